@@ -1,0 +1,64 @@
+// One thread's share of an fp32 product: the patches of gemm_vector_loads, laid out by warp.
+
+#pragma once
+
+#include "basics.cuh"
+#include "blend.cuh"
+
+// Four floats of a rows x cols matrix, from (row, col) rightwards; zeros past its edges.
+__device__ inline float4 load4(const float* matrix, int rows, int cols, int row, int col) {
+  if (row >= rows || col >= cols) return {};
+  return *reinterpret_cast<const float4*>(matrix + static_cast<size_t>(row) * cols + col);
+}
+
+__device__ inline float4& as_float4(float& first) { return reinterpret_cast<float4&>(first); }
+
+// kM x kN sums, in patches of 4 x 4. A warp's lanes form a grid of 4 x 8, so their patches cover
+// 16 x 32 elements together, and a thread's next patch lies that far down or across.
+template <int kM, int kN>
+struct ThreadTile {
+  static_assert(kM % 4 == 0 && kN % 4 == 0, "a thread owns whole patches of 4 x 4");
+  static constexpr int kLanesDown = 4, kLanesAcross = 8;
+  static constexpr int kWarpM = kLanesDown * kM, kWarpN = kLanesAcross * kN;
+
+  // What the thread needs for one k: part of a column of A, and part of a row of B.
+  struct __align__(16) Values {
+    float a[kM], b[kN];
+  };
+
+  __align__(16) float sums[kM][kN] = {};
+  int row, col;  // of the first patch, within the block's tile
+
+  __device__ ThreadTile(int warp_row, int warp_col)
+      : row(warp_row + lane_index() / kLanesAcross * 4),
+        col(warp_col + lane_index() % kLanesAcross * 4) {}
+
+  __device__ Values read(float* a_column, float* b_row) const {
+    Values values;
+    for (int m = 0; m < kM; m += 4) as_float4(values.a[m]) = as_float4(a_column[row + m * kLanesDown]);
+    for (int n = 0; n < kN; n += 4) as_float4(values.b[n]) = as_float4(b_row[col + n * kLanesAcross]);
+    return values;
+  }
+
+  __device__ void multiply(const Values& values) {
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kN; ++n) sums[m][n] += values.a[m] * values.b[n];
+    }
+  }
+
+  // C is M x N, and its rows start `pitch` floats apart.
+  __device__ void store(float* C, int M, int N, size_t pitch, int tile_row, int tile_col,
+                        float alpha, float beta) {
+#pragma unroll
+    for (int m = 0; m < kM; ++m) {
+#pragma unroll
+      for (int n = 0; n < kN; n += 4) {
+        const int i = tile_row + row + m / 4 * 4 * kLanesDown + m % 4;
+        const int j = tile_col + col + n * kLanesAcross;
+        if (i < M && j < N) blend(as_float4(C[i * pitch + j]), as_float4(sums[m][n]), alpha, beta);
+      }
+    }
+  }
+};

@@ -1,0 +1,24 @@
+"""LLM kernels, step by step: the course's CUDA kernels as a library."""
+
+from kernelsteps.ops.elementwise import arange, fill, mul
+from kernelsteps.ops.gemm import gemm, matmul
+from kernelsteps.ops.ladders import rungs
+from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
+from kernelsteps.runtime.gpu import backend
+from kernelsteps.runtime.raw import RawKernel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "KernelError",
+    "RawKernel",
+    "SetupError",
+    "arange",
+    "backend",
+    "fill",
+    "gemm",
+    "matmul",
+    "mul",
+    "rungs",
+]

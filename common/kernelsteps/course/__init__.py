@@ -1,0 +1,1 @@
+def missing_for(x): return None

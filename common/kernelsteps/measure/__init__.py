@@ -1,0 +1,1 @@
+"""Judge a result, time rivals and store what was measured."""

@@ -1,0 +1,85 @@
+"""Judge a product against float64, element by element, with a bound that follows from the types."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelsteps.ops.gemm import reference
+
+_FP32_ROUNDING = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a result compares with the right one."""
+
+    wrong: int  # elements
+    worst: float  # the largest error as a share of its bound; infinite for NaN or a wrong integer
+    detail: str = ""  # where it is wrong
+
+    @property
+    def passed(self) -> bool:
+        """Whether every element is within its bound."""
+        return self.wrong == 0
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The right answer, and how far from it each element may be."""
+
+    exact: Tensor
+    bound: Tensor
+
+    def judge(self, result: Tensor) -> Verdict:
+        """One element out of bounds fails the result, and so does one NaN."""
+        if result.shape != self.exact.shape:
+            shapes = f"the shape is {tuple(result.shape)}, not {tuple(self.exact.shape)}"
+            return Verdict(max(1, self.exact.numel()), math.inf, shapes)
+        if not result.numel():
+            return Verdict(0, 0.0)
+        error = (result.to(self.exact) - self.exact).abs_()
+        share = torch.where(error == 0, 0.0, error / self.bound).nan_to_num_(math.inf, math.inf)
+        wrong, worst = int((share > 1).sum()), float(share.max())
+        if not wrong:
+            return Verdict(0, worst)
+        where = tuple(map(int, torch.unravel_index(share.argmax(), share.shape)))
+        return Verdict(
+            wrong,
+            worst,
+            f"{wrong} of {result.numel()} elements are wrong; at {where} it gave "
+            f"{result[where].item():.7g} instead of {self.exact[where].item():.7g}",
+        )
+
+
+def expect(
+    a: Tensor,
+    b: Tensor,
+    result_type: torch.dtype,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> Expectation:
+    """What alpha * a @ b + beta * c must come to, when stored as `result_type`.
+
+    Integers must be exact. A float32 sum of K terms is rounded K times, by at most 2^-24 of the
+    sum of their sizes. On varied data those errors have either sign and grow as sqrt(K), which is
+    tight enough to tell float32 from TF32. Tensor cores truncate instead, once for 16 terms, so
+    their errors can all point one way. Last, the result is rounded to its own type.
+    """
+    exact = reference(a, b, c, alpha, beta)
+    if not result_type.is_floating_point:
+        return Expectation(exact, exact.new_zeros(()))
+    k = a.shape[-1]
+    roundings = 2 * math.sqrt(k) + 8 + (0 if a.dtype == torch.float32 else k / 8)
+    sizes = reference(a.abs(), b.abs(), None if c is None else c.abs(), abs(alpha), abs(beta))
+    limits = torch.finfo(result_type)
+    bound = sizes.mul_(roundings * _FP32_ROUNDING).add_(exact.abs(), alpha=limits.eps / 2)
+    return Expectation(exact, bound.add_(limits.smallest_normal * limits.eps))
+
+
+def poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An output in which an element that was never written fails the check."""
+    value = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
+    return torch.full(shape, value, dtype=dtype, device=device)

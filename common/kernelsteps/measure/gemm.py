@@ -1,0 +1,161 @@
+"""Check GEMM rungs, and race them against their peer."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelsteps.measure import checker, timer
+from kernelsteps.measure.checker import Verdict
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.results import Entry, Race
+from kernelsteps.ops import gemm_ladder
+from kernelsteps.ops.gemm import gemm
+from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
+from kernelsteps.runtime.errors import CompileError
+
+LAYOUTS = ("NN", "NT", "TN", "TT")
+# One element; inside one tile; ragged on every side; aligned but off the grid; a long K.
+CHECK_SHAPES = ((1, 1, 1), (35, 79, 19), (257, 301, 131), (384, 528, 208), (130, 136, 1040))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An M x K matrix times a K x N one. A "T" in the layout marks one that is stored transposed."""
+
+    shape: tuple[int, int, int]  # M, N, K
+    dtype: DType
+    layout: str
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Random A and B that use all their bits: a card draws less power on zeros, and speeds up."""
+        m, n, k = self.shape
+        dtype, device = getattr(torch, self.dtype.name), generator.device
+
+        def draw(rows: int, cols: int, letter: str) -> Tensor:
+            size = (cols, rows) if letter == "T" else (rows, cols)
+            stored = torch.empty(size, dtype=dtype, device=device)
+            if self.dtype == INT8:
+                stored.random_(-128, 128, generator=generator)
+            else:
+                stored.normal_(generator=generator)
+            return stored.T if letter == "T" else stored
+
+        return draw(m, k, self.layout[0]), draw(k, n, self.layout[1])
+
+    @property
+    def result_type(self) -> torch.dtype:
+        """The type of C."""
+        return torch.int32 if self.dtype == INT8 else getattr(torch, self.dtype.name)
+
+    def output(self) -> Tensor:
+        """A C on the GPU that fails the check wherever it is not written."""
+        return checker.poisoned(self.shape[:2], self.result_type, "cuda")
+
+
+def usual_layout(dtype: DType) -> str:
+    """The layout that every rung of this type reads without a copy."""
+    return "NN" if dtype == FLOAT32 else "NT"
+
+
+def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
+    """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta. Gives the worst verdict."""
+    measuring_card()
+    generator = torch.Generator("cuda").manual_seed(0)
+    worst = Verdict(0, 0.0)
+    for shape in CHECK_SHAPES:
+        problem = Problem(shape, dtype, usual_layout(dtype))
+        a, b = problem.inputs(generator)
+        for alpha, beta in ((1, 0), (2, -3)):
+            c = problem.output()
+            if beta:
+                c.random_(-100, 100, generator=generator)
+            expected = checker.expect(a, b, c.dtype, c, alpha, beta)
+            verdict = expected.judge(gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages))
+            if not verdict.passed:
+                case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
+                return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
+            worst = max(worst, verdict, key=lambda verdict: verdict.worst)
+    return worst
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    name, off = ("fp32_precision", "ieee") if torch.__version__ >= "2.9" else ("allow_tf32", False)
+    before = getattr(settings, name)
+    setattr(settings, name, off)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)
+
+
+def race(
+    problem: Problem, kernels: Sequence[str] | None = None, depths: Sequence[int | None] = (None,)
+) -> Race:
+    """Check these rungs, or the library's own choice, and time those that are right."""
+    card = measuring_card()
+    generator = torch.Generator("cuda").manual_seed(0)
+    m, n, k = problem.shape
+    count = timer.buffer_sets((m + n) * k * problem.dtype.size, card.l2_bytes)
+    inputs = [problem.inputs(generator) for _ in range(count)]
+    outputs = [problem.output() for _ in range(min(count, timer.buffer_sets(m * n, card.l2_bytes)))]
+    expected = checker.expect(*inputs[0], problem.result_type)
+
+    def ours(kernel: str | None, stages: int | None, index: int) -> Tensor:
+        c = outputs[index % len(outputs)]
+        return gemm(*inputs[index], c, kernel=kernel, stages=stages)  # type: ignore[no-any-return]
+
+    def theirs(index: int) -> Tensor:
+        multiply = torch._int_mm if problem.dtype == INT8 else torch.mm
+        return multiply(*inputs[index], out=outputs[index % len(outputs)])
+
+    entries, rivals = [], {}
+    for kernel in [None] if kernels is None else kernels:
+        for stages in depths:
+            rival = functools.partial(ours, kernel, stages)
+            outputs[0].copy_(problem.output())
+            label = kernel or gemm_ladder.choose("gemm", problem.dtype, card).name
+            label += f", {stages} stages" if stages else ""
+            try:
+                verdict = expected.judge(rival(0))
+                if verdict.passed and kernel:
+                    edges = check(kernel, problem.dtype, stages)
+                    verdict = verdict if edges.passed else edges
+            except ValueError as error:  # the card lacks the rung, or the memory for its stages
+                note = str(error).removeprefix("gemm: ").partition(". Leave")[0]
+                entries.append(Entry(kernel=label, status="unavailable", note=note))
+                continue
+            except CompileError as error:
+                verdict = Verdict(1, 0.0, str(error))
+            if verdict.passed:
+                entries.append(Entry(kernel=label, status="ok", error=verdict.worst))
+                rivals[label] = rival
+            else:
+                entries.append(Entry(kernel=label, status="wrong", note=verdict.detail))
+
+    with _without_tf32():
+        peer = Entry(kernel="torch._int_mm" if problem.dtype == INT8 else "cuBLAS", status="ok")
+        try:
+            theirs(0)
+            timings = timer.race({**rivals, peer.kernel: theirs}, count)
+        except RuntimeError as error:  # _int_mm, for one, takes only some shapes
+            peer = Entry(kernel=peer.kernel, status="unavailable", note=str(error).splitlines()[0])
+            timings = timer.race(rivals, count)
+
+    def timed(entry: Entry) -> Entry:
+        return entry.model_copy(update={"seconds": timings.get(entry.kernel)})
+
+    return Race(
+        ladder="gemm",
+        kind="dispatch" if kernels is None else "rungs",
+        dtype=problem.dtype.name,
+        layout=problem.layout,
+        shape=problem.shape,
+        peer=timed(peer),
+        entries=tuple(map(timed, entries)),
+    )

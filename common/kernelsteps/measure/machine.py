@@ -1,0 +1,64 @@
+"""Say where a measurement is made: the card, the software and the version of the sources."""
+
+import json
+import subprocess
+from importlib import metadata
+
+import torch
+
+from kernelsteps.measure.results import Machine
+from kernelsteps.runtime import cards, gpu, sources
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.errors import SetupError
+
+
+def measuring_card() -> Card:
+    """The current card, once torch is known to see it too: the references and peers are torch's."""
+    gpu.backend()
+    if not torch.cuda.is_available():
+        major = cards.driver_cuda_version()[0]
+        raise SetupError(
+            f"torch {torch.__version__} cannot use this GPU, and checks and timings need it: "
+            f"install a build of torch for CUDA {major} (see docs/installation.md)"
+        )
+    return cards.card(gpu.current_device())
+
+
+def _output(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
+
+
+def describe() -> Machine:
+    """This machine, for the record."""
+    card = measuring_card()
+    versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    cuda = ".".join(map(str, cards.driver_cuda_version()))
+    software = {
+        "NVRTC": gpu.compiler(gpu.current_device()).version,
+        "CuPy": gpu.cupy().__version__,
+        "torch": str(torch.__version__),
+    }
+    for wheel in ("nvidia-cublas", "nvidia-cublas-cu12"):
+        for installed in metadata.distributions(name=wheel):
+            if installed.version.split(".")[0] == str(torch.version.cuda).split(".")[0]:
+                software["cuBLAS"] = installed.version
+    driver = versions.split()[0] if versions else f"for CUDA {cuda}"
+    return Machine(card=card.name, sm=card.sm, driver=driver, software=software)
+
+
+def commit() -> str | None:
+    """The commit of the kernels in use, from their checkout or from pip's record of a git install."""
+    root = sources.roots()[0]
+    git = "git", "-C", str(root)
+    if (root / ".git").exists() and (head := _output(*git, "rev-parse", "HEAD")):
+        edited = _output(*git, "status", "--porcelain", "--", "*.cu", "*.cuh", "*.py")
+        return head + ("+edits" if edited else "")
+    if root == sources.BUNDLED:
+        for installed in metadata.distributions(name="kernelsteps"):
+            origin = json.loads(installed.read_text("direct_url.json") or "{}")
+            return origin.get("vcs_info", {}).get("commit_id")  # type: ignore[no-any-return]
+    return None

@@ -1,0 +1,107 @@
+"""Measurements, and the versioned JSON file that holds them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from kernelsteps.runtime.files import write_atomically
+
+FORMAT = 1
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Timing(_Record):
+    """Seconds for one call: the median of the samples, and their quartiles."""
+
+    median: Seconds
+    low: Seconds
+    high: Seconds
+
+
+class Entry(_Record):
+    """One kernel on one problem. Only a kernel that was right has a time."""
+
+    kernel: str
+    status: Literal["ok", "wrong", "unavailable"]
+    seconds: Timing | None = None
+    error: float | None = None  # the worst, as a share of the checker's bound
+    note: str = ""
+
+
+class Race(_Record):
+    """Kernels and their peer, timed together on one problem."""
+
+    ladder: str
+    kind: Literal["rungs", "dispatch"]  # named rungs, or the one that the library chose
+    dtype: str
+    layout: str
+    shape: tuple[PositiveInt, ...]  # M, N, K
+    peer: Entry
+    entries: tuple[Entry, ...]
+
+    def rate(self, entry: Entry) -> float | None:
+        """TFLOP/s, or TOP/s for integers."""
+        return 2 * math.prod(self.shape) / entry.seconds.median / 1e12 if entry.seconds else None
+
+    def ratio(self, entry: Entry) -> float | None:
+        """The entry's speed as a multiple of the peer's."""
+        if entry.seconds and self.peer.seconds:
+            return self.peer.seconds.median / entry.seconds.median
+        return None
+
+
+class Machine(_Record):
+    """Where and with what the measurements were made."""
+
+    card: str
+    sm: int
+    driver: str
+    software: dict[str, str]
+
+
+class Results(_Record):
+    """One run of `kernelsteps run`."""
+
+    format: Literal[1] = 1
+    date: str
+    commit: str | None  # of the sources, if they are in git; "+edits" marks uncommitted changes
+    machine: Machine
+    races: tuple[Race, ...]
+
+    @property
+    def failures(self) -> list[tuple[Race, Entry]]:
+        """Every kernel that gave a wrong result."""
+        return [(race, e) for race in self.races for e in race.entries if e.status == "wrong"]
+
+    def save(self, path: Path) -> None:
+        """Write the file, whole or not at all."""
+        write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())
+
+
+def load(path: Path) -> Results:
+    """Read a file that `Results.save` wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} is not a results file: it has no format number")
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format {version}, and this version reads up to {FORMAT}: upgrade kernelsteps"
+        )
+    try:
+        return Results.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{path} is damaged at {place}: {first['msg']}") from None

@@ -1,0 +1,82 @@
+"""Time rivals in the same run, in the same way."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+
+from kernelsteps.measure.results import Timing
+
+REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
+MOST_LAUNCHES = 1024
+WARM_ROUNDS, ROUNDS = 4, 16
+SLOW_SECONDS, SLOW_ROUNDS = 0.1, 4  # a longer graph runs in fewer of the rounds
+
+Rival = Callable[[int], object]
+
+
+def buffer_sets(bytes_read: int, l2_bytes: int) -> int:
+    """How many sets of inputs it takes for each to have left the L2 cache before its next turn."""
+    return min(math.ceil(2 * l2_bytes / max(bytes_read, 1)), MOST_LAUNCHES)
+
+
+def _timed(work: Callable[[], object]) -> Callable[[], float]:
+    """Queue the work between two events. The function returned waits, and gives the seconds."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    work()
+    end.record()
+
+    def seconds() -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    return seconds
+
+
+def _capture(rival: Rival, sets: int, passes: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for index in range(sets * passes):
+            rival(index % sets)
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
+    """Seconds for one call of each rival. `rival(i)` queues its work on buffer set i.
+
+    Each rival becomes a CUDA graph, which leaves Python's time out. The graphs take turns, forwards
+    and then backwards, so that all meet the same clocks and the same heat.
+    """
+    graphs, calls, slow = {}, {}, set()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        for name, rival in rivals.items():
+            rival(0)  # compile, load and allocate before anything is captured
+            graph = _capture(rival, sets, 1)
+            graph.replay()
+            seconds = _timed(graph.replay)()
+            passes = max(1, min(math.ceil(REPLAY_SECONDS / seconds), MOST_LAUNCHES // sets))
+            graphs[name] = graph if passes == 1 else _capture(rival, sets, passes)
+            calls[name] = sets * passes
+            if seconds > SLOW_SECONDS:
+                slow.add(name)
+
+        samples: dict[str, list[Callable[[], float]]] = {name: [] for name in rivals}
+        for turn in range(-WARM_ROUNDS, ROUNDS):
+            for name in reversed(graphs) if turn % 2 else graphs:
+                if name not in slow or 0 <= turn < SLOW_ROUNDS:
+                    sample = _timed(graphs[name].replay)
+                    if turn >= 0:
+                        samples[name].append(sample)
+    torch.cuda.synchronize()
+
+    timings = {}
+    for name, pending in samples.items():
+        low, median, high = np.percentile([sample() / calls[name] for sample in pending], (25, 50, 75))
+        timings[name] = Timing(median=median, low=low, high=high)
+    return timings

@@ -1,0 +1,1 @@
+"""The operators: argument checks, ladders, references and the choice of rung."""

@@ -1,0 +1,126 @@
+"""The first kernels: fill, arange and multiply."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelsteps.ops.copy import contiguous, copy, type_options
+from kernelsteps.ops.rung import Rung
+from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.arrays import describe, require_output, require_together
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.cards import OLDEST_SM
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.views import View
+
+THREADS = 256
+
+_TYPES = dict.fromkeys(dtypes.ALL, OLDEST_SM)
+FILL = Rung(file="step1_fp32_gemm/1_fill.cu", idea="one thread per element", types=_TYPES)
+ARANGE = Rung(file="step1_fp32_gemm/2_arange.cu", idea="a thread's own index", types=_TYPES)
+MULTIPLY = Rung(file="step1_fp32_gemm/3_multiply.cu", idea="reading memory", types=_TYPES)
+
+
+def _require_type(operator: str, name: str, dtype: DType) -> None:
+    if dtype not in _TYPES:
+        raise TypeError(f"{operator}: {name} is {dtype}, but must be {dtypes.listed(dtypes.ALL)}")
+
+
+def _launch(call: Call, rung: Rung, output: View, values: Sequence[object]) -> None:
+    kernel = call.kernel(rung.file, rung.name, type_options(output.dtype, output.dtype))
+    call.launch(kernel, (-(-output.size // THREADS),), (THREADS,), (*values, output.size))
+
+
+def _element(operator: str, name: str, value: Any, dtype: DType) -> bytes:
+    """A number as one element. Floats are rounded, and integers must be exact."""
+    if not isinstance(value, numbers.Real) and not (
+        isinstance(value, np.generic) and dtypes.of(value.dtype) == dtypes.BFLOAT16
+    ):
+        raise TypeError(f"{operator}: {name} is {value!r}, but must be a real number")
+    if dtype in dtypes.FLOATS:
+        with np.errstate(over="ignore"):
+            return np.array(float(value)).astype(dtype.numpy).tobytes()
+    limits, number = np.iinfo(dtype.numpy), np.asarray(value).item()
+    if not limits.min <= number <= limits.max or number != int(number):
+        raise ValueError(
+            f"{operator}: {name} is {value}, but {dtype} holds whole numbers from {limits.min} "
+            f"to {limits.max}"
+        )
+    return np.array(int(number), dtype.numpy).tobytes()
+
+
+def fill(x: Any, value: float, *, stream: object = None) -> Any:
+    """Set every element of `x` to `value`, in place, and return `x`.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> ks.fill(np.empty(3, np.float32), 1.5).tolist()
+    [1.5, 1.5, 1.5]
+    """
+    array = describe("fill", "x", x)
+    _require_type("fill", "x", array.view.dtype)
+    element = _element("fill", "value", value, array.view.dtype)
+    require_output("fill", array)
+    with calling("fill", [array], [array], stream) as call:
+        view = call.view(array)
+        if view.is_contiguous:
+            _launch(call, FILL, view, (view, element))
+        else:
+            one = call.scratch((), view.dtype)
+            _launch(call, FILL, one, (one, element))
+            copy(call, one.broadcast(view.shape), view)
+    return x
+
+
+def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = None) -> Any:
+    """0, 1, ..., n - 1, as int32 unless told.
+
+    The result is a NumPy array, or one of the kind and on the device of `like`.
+
+    >>> import kernelsteps as ks
+    >>> ks.arange(4).tolist()
+    [0, 1, 2, 3]
+    """
+    if not isinstance(n, numbers.Integral):
+        raise TypeError(f"arange: n is {n!r}, but must be an integer")
+    if n < 0:
+        raise ValueError(f"arange: n is {n}, but must not be negative")
+    result_type = dtypes.INT32 if dtype is None else dtypes.parse("arange", dtype)
+    _require_type("arange", "dtype", result_type)
+    _element("arange", "the last value", int(n) - 1, result_type)
+    # None of the elements of `like` is needed, so none is copied.
+    models = [] if like is None else [describe("arange", "like", like).emptied()]
+    with calling("arange", models, stream=stream) as call:
+        result = call.new((int(n),), result_type)
+        view = call.view(result)
+        _launch(call, ARANGE, view, (view,))
+    return result.owner
+
+
+def mul(a: Any, b: Any, *, stream: object = None) -> Any:
+    """a * b, element by element, for arrays of one type whose shapes broadcast.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> ks.mul(np.float32([1, 2]), np.float32([3, 4])).tolist()
+    [3.0, 8.0]
+    """
+    left, right = describe("mul", "a", a), describe("mul", "b", b)
+    require_together("mul", left, right)
+    dtype = left.view.dtype
+    if right.view.dtype != dtype:
+        raise TypeError(f"mul: a is {dtype} and b is {right.view.dtype}: convert one of them")
+    _require_type("mul", "a", dtype)
+    try:
+        shape = np.broadcast_shapes(left.view.shape, right.view.shape)
+    except ValueError:
+        raise ValueError(
+            f"mul: a is {left.view.shape} and b is {right.view.shape}, but their shapes must be "
+            "equal, or broadcast"
+        ) from None
+    with calling("mul", [left, right], stream=stream) as call:
+        result = call.new(shape, dtype)
+        inputs = [contiguous(call, call.view(array).broadcast(shape)) for array in (left, right)]
+        view = call.view(result)
+        _launch(call, MULTIPLY, view, (*inputs, view))
+    return result.owner

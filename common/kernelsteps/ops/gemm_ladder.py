@@ -1,0 +1,265 @@
+"""The GEMM ladder: every rung, declared once, and the choice among them."""
+
+import difflib
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelsteps.ops import gemm_tilings
+from kernelsteps.ops.copy import type_options
+from kernelsteps.ops.gemm_tilings import Tiling, Workload
+from kernelsteps.ops.rung import Rung
+from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
+
+# Each input type, and the type of its sums.
+SUM_TYPES = {FLOAT32: FLOAT32, FLOAT16: FLOAT32, BFLOAT16: FLOAT32, INT8: INT32}
+DEPTHS = (2, 3, 4)
+
+
+class Signature(enum.Enum):
+    """A kernel's parameters, before the closing alpha and beta."""
+
+    POINTERS = "A, B, C, M, N, K: dense and row-major, one product a launch"
+    MATRICES = "A, B, C as Matrix structs"
+    TENSOR_MAPS = "tensor maps of A and B, C as a Matrix, K"
+    PERSISTENT = "tensor maps of A, B and C, C as a Matrix, K; one block for each SM"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A launch's sizes, as C++ expressions that are evaluated in the rung's own file."""
+
+    tile: tuple[str, str] = ("kTileM", "kTileN")  # the part of C that one block computes
+    block: tuple[str, ...] = ("kThreads",)
+    shared_bytes: str = "0"  # dynamic
+    cluster: str = "1"
+    box_rows: tuple[str, ...] = ()  # for each tensor map
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        """All of them."""
+        return (*self.tile, *self.block, self.shared_bytes, self.cluster, *self.box_rows)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GemmRung(Rung):
+    """A rung of C = alpha * A * B + beta * C."""
+
+    signature: Signature
+    geometry: Geometry = Geometry()
+    alignment: int = 16  # bytes, of every row's start and length
+    any_layout: bool = False  # whether it has A_ALONG_K and B_ALONG_K
+    pipelined: bool = False  # whether it has STAGES
+    dependent: bool = False  # whether it waits for the previous kernel by itself
+    tilings: tuple[Tiling, ...] = ()
+    cost: Callable[[Tiling, Workload, Card], float] | None = None  # of a tiling: lower is faster
+
+    def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+        """For A and for B: the values of "K is contiguous" that it reads, the best first."""
+        if self.signature is Signature.POINTERS:
+            return (True,), (False,)
+        if self.any_layout and dtype != INT8:  # the tensor cores cannot transpose bytes
+            return (True, False), (True, False)
+        return (True,), (True,)
+
+    def tiling(self, work: Workload, card: Card) -> Tiling | None:
+        """The tile sizes expected to be fastest, for a rung that has a choice."""
+        cost = self.cost
+        return min(self.tilings, key=lambda tiling: cost(tiling, work, card)) if cost else None
+
+    def options(
+        self,
+        dtype: DType,
+        output: DType,
+        along_k: tuple[bool, bool] = (True, True),
+        tiling: Tiling | None = None,
+        stages: int | None = None,
+    ) -> tuple[str, ...]:
+        """The compiler options for one variant."""
+        macros = dict(tiling.macros) if tiling else {}
+        if self.any_layout:
+            macros |= {"A_ALONG_K": int(along_k[0]), "B_ALONG_K": int(along_k[1])}
+        if stages:
+            macros["STAGES"] = stages
+        return (*type_options(dtype, output), *(f"-D{key}={value}" for key, value in macros.items()))
+
+
+_FP32 = {FLOAT32: 70}
+_HOPPER = {FLOAT16: 90, BFLOAT16: 90, INT8: 90}
+_SQUARE = Geometry(tile=("kTile", "kTile"), block=("kTile", "kTile"))
+_RING = Geometry(shared_bytes="sizeof(Shared)")
+_BOX_A, _BOX_B = "decltype(Tiles::a)::kBoxRows", "decltype(Tiles::b)::kBoxRows"
+_BOX_C = "Outbox::kRows"
+
+# Among the rungs that take a type, each is faster than the one before it.
+LADDER = (
+    GemmRung(
+        file="step1_fp32_gemm/4_gemm_naive.cu",
+        idea="one thread per element of C",
+        types=_FP32,
+        signature=Signature.POINTERS,
+        geometry=_SQUARE,
+        alignment=4,
+    ),
+    GemmRung(
+        file="step1_fp32_gemm/5_gemm_coalesced.cu",
+        idea="neighbouring threads read neighbouring memory",
+        types=_FP32,
+        signature=Signature.POINTERS,
+        geometry=_SQUARE,
+        alignment=4,
+    ),
+    GemmRung(
+        file="step2_tiled/1_gemm_shared_tiles.cu",
+        idea="a block shares its tiles of A and B",
+        types=_FP32,
+        signature=Signature.POINTERS,
+        geometry=_SQUARE,
+        alignment=4,
+    ),
+    GemmRung(
+        file="step2_tiled/2_gemm_register_tiles.cu",
+        idea="a thread computes 8 x 8 elements",
+        types=_FP32,
+        signature=Signature.POINTERS,
+        alignment=4,
+    ),
+    GemmRung(
+        file="step2_tiled/3_gemm_vector_loads.cu",
+        idea="16-byte accesses without bank conflicts",
+        types=_FP32,
+        signature=Signature.POINTERS,
+    ),
+    GemmRung(
+        file="step2_tiled/4_gemm_warp_tiles.cu",
+        idea="warp tiles and double buffering",
+        types=_FP32,
+        signature=Signature.POINTERS,
+    ),
+    GemmRung(
+        file="step3_tensor_core/1_gemm_wmma.cu",
+        idea="tensor cores, through WMMA",
+        types={FLOAT16: 70, BFLOAT16: 80},
+        signature=Signature.MATRICES,
+    ),
+    GemmRung(
+        file="step3_tensor_core/2_gemm_mma.cu",
+        idea="mma and ldmatrix, with known layouts",
+        types={FLOAT16: 75, BFLOAT16: 80},
+        signature=Signature.MATRICES,
+    ),
+    GemmRung(
+        file="step3_tensor_core/3_gemm_swizzled.cu",
+        idea="swizzled shared memory",
+        types={FLOAT16: 75, BFLOAT16: 80},
+        signature=Signature.MATRICES,
+    ),
+    GemmRung(
+        file="step3_tensor_core/4_gemm_int8.cu",
+        idea="int8 with int32 sums",
+        types={INT8: 75},
+        signature=Signature.MATRICES,
+    ),
+    GemmRung(
+        file="step7_pipeline/1_gemm_cp_async.cu",
+        idea="a cp.async pipeline",
+        types={FLOAT16: 80, BFLOAT16: 80, INT8: 80},
+        signature=Signature.MATRICES,
+        geometry=_RING,
+        pipelined=True,
+    ),
+    GemmRung(
+        file="step7_pipeline/2_gemm_fp32_pipelined.cu",
+        idea="the pipeline in fp32, down to the registers",
+        types={FLOAT32: 80},
+        signature=Signature.MATRICES,
+        geometry=_RING,
+        any_layout=True,
+        pipelined=True,
+        tilings=gemm_tilings.FP32,
+        cost=gemm_tilings.fp32_cost,
+    ),
+    GemmRung(
+        file="step7_pipeline/3_gemm_wgmma.cu",
+        idea="TMA feeds wgmma",
+        types=_HOPPER,
+        hopper_only=True,
+        signature=Signature.TENSOR_MAPS,
+        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
+        any_layout=True,
+        pipelined=True,
+    ),
+    GemmRung(
+        file="step7_pipeline/4_gemm_warp_specialized.cu",
+        idea="a producer warp and consumer warps",
+        types=_HOPPER,
+        hopper_only=True,
+        signature=Signature.TENSOR_MAPS,
+        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
+        any_layout=True,
+        pipelined=True,
+    ),
+    GemmRung(
+        file="step7_pipeline/5_gemm_persistent.cu",
+        idea="persistent blocks, and results sent by TMA",
+        types=_HOPPER,
+        hopper_only=True,
+        signature=Signature.PERSISTENT,
+        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B, _BOX_C)),
+        any_layout=True,
+        pipelined=True,
+    ),
+    GemmRung(
+        file="step7_pipeline/6_gemm_cluster.cu",
+        idea="pairs of blocks share their loads",
+        types=_HOPPER,
+        hopper_only=True,
+        signature=Signature.PERSISTENT,
+        geometry=Geometry(
+            shared_bytes="sizeof(Shared)",
+            cluster="kCluster",
+            box_rows=(_BOX_A, f"{_BOX_B} / kCluster", _BOX_C),
+        ),
+        any_layout=True,
+        pipelined=True,
+        dependent=True,
+        tilings=gemm_tilings.HOPPER,
+        cost=gemm_tilings.hopper_cost,
+    ),
+)
+_BY_NAME = {rung.name: rung for rung in LADDER}
+
+
+def named(operator: str, name: object) -> GemmRung:
+    """The rung with this name."""
+    if isinstance(name, str) and name in _BY_NAME:
+        return _BY_NAME[name]
+    near = difflib.get_close_matches(str(name), _BY_NAME, n=1)
+    raise ValueError(
+        f"{operator}: kernel is {name!r}, but must be one of {', '.join(_BY_NAME)}"
+        + (f". Did you mean {near[0]}?" if near else "")
+    )
+
+
+def choose(
+    operator: str, dtype: DType, card: Card, forced: GemmRung | None = None, pipelined: bool = False
+) -> GemmRung:
+    """The forced rung if the card can run it, or else the highest one that it can."""
+    if forced:
+        if reason := forced.refuses(dtype, card):
+            raise ValueError(f"{operator}: {reason}. Leave `kernel` out for the best rung that runs")
+        return forced
+    for rung in reversed(LADDER):
+        if not rung.refuses(dtype, card) and (rung.pipelined or not pipelined):
+            return rung
+    if pipelined:
+        raise ValueError(
+            f"{operator}: no pipelined rung runs on {card.name} (SM{card.sm}): leave `stages` out"
+        )
+    usable = [t for t in SUM_TYPES if any(not rung.refuses(t, card) for rung in LADDER)]
+    raise ValueError(
+        f"{operator}: no rung runs {dtype} on {card.name} (SM{card.sm}): convert the arrays to "
+        f"{dtypes.listed(usable)}"
+    )

@@ -1,0 +1,25 @@
+"""Every ladder, by name."""
+
+from collections.abc import Mapping, Sequence
+
+from kernelsteps.ops import elementwise, gemm_ladder
+from kernelsteps.ops.rung import Rung
+
+LADDERS: Mapping[str, Sequence[Rung]] = {
+    "fill": [elementwise.FILL],
+    "arange": [elementwise.ARANGE],
+    "mul": [elementwise.MULTIPLY],
+    "gemm": gemm_ladder.LADDER,
+}
+
+
+def rungs(ladder: str) -> list[str]:
+    """The names of a ladder's rungs, in order. An operator's `kernel=` takes any of them.
+
+    >>> import kernelsteps as ks
+    >>> ks.rungs("gemm")[:2]
+    ['gemm_naive', 'gemm_coalesced']
+    """
+    if not isinstance(ladder, str) or ladder not in LADDERS:
+        raise ValueError(f"rungs: ladder is {ladder!r}, but must be one of {', '.join(LADDERS)}")
+    return [rung.name for rung in LADDERS[ladder]]

@@ -1,0 +1,48 @@
+"""What every rung declares, whatever its operation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import DType
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rung:
+    """One kernel that adds one idea."""
+
+    file: str  # from the top of the course; "stage/3_name.cu" holds the kernel `name`
+    idea: str
+    types: Mapping[DType, int]  # each input type, and the oldest SM that runs it
+    hopper_only: bool = False  # wgmma exists on SM90 and on no later card
+
+    @property
+    def name(self) -> str:
+        """The rung's name, which is also its kernel's."""
+        return self.file.rpartition("/")[2].partition("_")[2].removesuffix(".cu")
+
+    @property
+    def stage(self) -> str:
+        """The folder of the stage that teaches it."""
+        return PurePosixPath(self.file).parts[0]
+
+    def refuses_type(self, dtype: DType) -> str | None:
+        """Why it cannot take this type, if it cannot."""
+        if dtype in self.types:
+            return None
+        return f"{self.name} takes {dtypes.listed(list(self.types))}, not {dtype}"
+
+    def refuses(self, dtype: DType, card: Card) -> str | None:
+        """Why this card cannot run it on this type, if it cannot."""
+        if dtype not in self.types:
+            return self.refuses_type(dtype)
+        if self.hopper_only and card.sm != 90:
+            return f"{self.name} needs a Hopper card (SM90), and {card.name} is SM{card.sm}"
+        if card.sm < self.types[dtype]:
+            return (
+                f"{self.name} needs SM{self.types[dtype]} or later for {dtype}, and {card.name} "
+                f"is SM{card.sm}"
+            )
+        return None

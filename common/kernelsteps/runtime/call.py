@@ -1,0 +1,197 @@
+"""The one launch path: a call's device, its stream, its memory and its launches."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelsteps.runtime import arguments, cards, gpu
+from kernelsteps.runtime.arrays import Array, Kind, describe
+from kernelsteps.runtime.dtypes import INT8, DType
+from kernelsteps.runtime.kernel import Kernel, from_course
+from kernelsteps.runtime.views import View
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+
+
+class Call:
+    """One use of the GPU on behalf of a caller. Make one with `calling`."""
+
+    def __init__(self, kind: Kind, on_host: bool, device: int, stream: int) -> None:
+        self.device, self.stream, self.card = device, stream, cards.card(device)
+        self._kind, self._on_host = kind, on_host
+        self._views: dict[Array, View] = {}  # where each host array stands on the device
+        self._written: list[Array] = []
+        # Scratch memory is let go when the call ends, perhaps before its kernels do. That is safe:
+        # torch and CuPy hand it out again only to later work on the same stream.
+        self._scratch: list[object] = []
+
+    def view(self, array: Array) -> View:
+        """Where kernels find this array."""
+        return self._views.get(array, array.view)
+
+    def scratch(self, shape: Sequence[int], dtype: DType) -> View:
+        """Device memory for this call alone, from the caller's own allocator."""
+        size = math.prod(shape) * dtype.size
+        if self._kind == "torch" and not self._on_host:
+            torch = sys.modules["torch"]
+            memory = torch.empty(size, dtype=torch.uint8, device=self.device)
+            pointer = memory.data_ptr()
+        else:
+            memory = gpu.cupy().cuda.alloc(size)
+            pointer = memory.ptr
+        self._scratch.append(memory)
+        return View.contiguous(pointer, shape, dtype)
+
+    def new(self, shape: Sequence[int], dtype: DType) -> Array:
+        """A result for kernels to fill: an array of the caller's kind, on the caller's device."""
+        if self._kind == "torch":
+            torch = sys.modules["torch"]
+            place = "cpu" if self._on_host else self.device
+            owner = torch.empty(tuple(shape), dtype=getattr(torch, dtype.name), device=place)
+        else:
+            owner = (np if self._on_host else gpu.cupy()).empty(tuple(shape), dtype.numpy)
+        array = describe("", "the result", owner)
+        if self._on_host:
+            self._views[array] = self.scratch(shape, dtype)
+            self._written.append(array)
+        return array
+
+    def kernel(
+        self, file: str, name: str, options: tuple[str, ...] = (), constants: tuple[str, ...] = ()
+    ) -> Kernel:
+        """A course file's kernel, compiled for this call's card."""
+        compiler = gpu.compiler(self.device)
+        return from_course(file, name, compiler, self.card.architecture, options, constants)
+
+    def tensor_map(self, stack: View, box_rows: int) -> bytes:
+        """A TensorMap argument (see tma.cuh) for a stack of row-major matrices."""
+        return gpu.tensor_map(stack, box_rows)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        block: Sequence[int],
+        values: Sequence[object],
+        shared_bytes: int = 0,
+        dependent: bool = False,
+    ) -> None:
+        """Start a kernel. A `dependent` one may begin before the kernel ahead of it has ended."""
+        packed = arguments.pack(kernel, values)
+        grid3 = _dim3(kernel, "grid", grid, 0, MAX_GRID)
+        block3 = _dim3(kernel, "block", block, 1, MAX_BLOCK)
+        if math.prod(block3) > MAX_THREADS:
+            raise ValueError(
+                f"{kernel.name}: block is {tuple(block)}, or {math.prod(block3)} threads, but a "
+                f"block has at most {MAX_THREADS}"
+            )
+        needed = shared_bytes + kernel.resources.static_shared_bytes
+        if needed > self.card.shared_bytes:
+            raise ValueError(
+                f"{kernel.name} needs {needed} bytes of shared memory, but a block on "
+                f"{self.card.name} has at most {self.card.shared_bytes}: use smaller tiles or "
+                "fewer stages"
+            )
+        if all(grid3):
+            gpu.launch(
+                kernel, self.device, self.stream, grid3, block3, packed, shared_bytes, dependent
+            )
+
+    def upload(self, arrays: Sequence[Array], written: Sequence[Array]) -> None:
+        """Copy host arrays to the device. Those that share memory here share it there."""
+        groups: list[list[Array]] = []
+        end = 0
+        for array in sorted(arrays, key=lambda array: array.view.span):
+            if not groups or array.view.span[0] >= end:
+                groups.append([])
+            groups[-1].append(array)
+            end = max(end, array.view.span[1])
+        for group in groups:
+            start, end = group[0].view.span[0], max(array.view.span[1] for array in group)
+            base = self.scratch((end - start,), INT8).pointer
+            if end > start:
+                gpu.copy_and_wait(base, start, end - start, self.stream)
+            for array in group:
+                self._views[array] = array.view._replace(pointer=array.view.pointer - start + base)
+        self._written += written
+
+    def download(self) -> None:
+        """Bring back the host arrays that were written, leaving the gaps in a view untouched."""
+        for array in self._written:
+            there = self._views[array]
+            start, end = there.span
+            if end == start:
+                continue
+            if there.is_contiguous:
+                gpu.copy_and_wait(array.view.pointer, start, end - start, self.stream)
+            else:
+                landing = np.empty(end - start, np.uint8)
+                gpu.copy_and_wait(landing.ctypes.data, start, end - start, self.stream)
+                here = there._replace(pointer=there.pointer - start + landing.ctypes.data)
+                array.view.as_numpy()[...] = here.as_numpy()
+
+
+def _dim3(kernel: Kernel, name: str, given: Sequence[int], least: int, most: gpu.Dim3) -> gpu.Dim3:
+    x, y, z = (*given, 1, 1)[:3]
+    if not (least <= x <= most[0] and least <= y <= most[1] and least <= z <= most[2]):
+        raise ValueError(
+            f"{kernel.name}: {name} is {tuple(given)}, but its sizes must lie between {least} and "
+            f"{most}"
+        )
+    return x, y, z
+
+
+def _stream_handle(operator: str, stream: Any) -> int:
+    for attribute in ("cuda_stream", "ptr"):  # torch's and CuPy's
+        if isinstance(handle := getattr(stream, attribute, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(
+        f"{operator}: stream is of type {type(stream).__name__}, but must be a torch or CuPy stream"
+    )
+
+
+@contextlib.contextmanager
+def calling(
+    operator: str, arrays: Sequence[Array], written: Sequence[Array] = (), stream: object = None
+) -> Iterator[Call]:
+    """Work on these arrays, on their device and on the caller's current stream.
+
+    Device arrays are used where they are, and nothing waits. Host arrays are copied to the current
+    device, and those in `written` come back at the end, unless the body raises.
+    """
+    handle = None if stream is None else _stream_handle(operator, stream)
+    on_device = [array for array in arrays if array.device is not None]
+    leader = next(iter(on_device or arrays), None)
+    kind = leader.kind if leader else "NumPy"
+    cuda, previous = gpu.cupy().cuda, gpu.current_device()
+    device = previous if leader is None or leader.device is None else leader.device
+
+    with contextlib.ExitStack() as stack:
+        cuda.runtime.setDevice(device)  # this also gives a new thread its context
+        if device != previous:
+            stack.callback(cuda.runtime.setDevice, previous)
+        # A given stream becomes the current one, so that memory is allocated for that stream.
+        if kind == "torch" and on_device:
+            streams = sys.modules["torch"].cuda
+            if handle is not None:
+                wrapped = streams.ExternalStream(handle) if handle else streams.default_stream()
+                stack.enter_context(streams.stream(wrapped))
+            handle = streams.current_stream(device).cuda_stream
+        else:
+            if handle is not None:
+                stack.enter_context(gpu.wrap_stream(handle))
+            handle = cuda.get_current_stream().ptr
+
+        call = Call(kind, not on_device, device, handle)
+        if on_host := [array for array in arrays if array.device is None]:
+            call.upload(on_host, [array for array in written if array.device is None])
+        yield call
+        call.download()

@@ -1,0 +1,73 @@
+"""Compile CUDA source, through a cache keyed on all that can change the result."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelsteps.runtime import cache, sources
+from kernelsteps.runtime.errors import CompileError
+from kernelsteps.runtime.nvrtc import Nvrtc, Output
+
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
+
+
+def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
+    """The values of an option, however it is spelled: -Ix, -I x, --long=x, or in two items."""
+    values = []
+    for option, following in zip(options, [*options[1:], ""], strict=False):
+        if match := re.fullmatch(rf"\s*(?:{long}|{short})[= ]*(.*)", option):
+            values.append(match[1] or following)
+    return values
+
+
+def full_options(architecture: str, options: Sequence[str]) -> list[str]:
+    """The caller's options, and those that every kernel gets. Subnormals are never flushed."""
+    standard = [] if _option_values(options, "-std", "--std") else ["--std=c++17"]
+    includes = [f"-I{root / sources.INCLUDE_DIR}" for root in sources.roots()]
+    return [
+        f"--gpu-architecture={architecture}",
+        "--generate-line-info",
+        "--ptxas-options=--verbose",
+        *standard,
+        *options,
+        *includes,
+    ]
+
+
+def headers(code: str, options: Sequence[str]) -> dict[Path, str]:
+    """Every header that the code may reach, with its text, apart from the compiler's own."""
+    folders = [Path(), *map(Path, _option_values(options, "-I", "--include-path"))]
+    names = [*_option_values(options, "-include", "--pre-include"), *_INCLUDE.findall(code)]
+    wanted = [(name, folders) for name in names]
+    found: dict[Path, str] = {}
+    while wanted:
+        name, places = wanted.pop()
+        for path in ((place / name).resolve() for place in places if (place / name).is_file()):
+            if path not in found:
+                found[path] = sources.read_text(path)
+                wanted += [(inner, [path.parent, *folders]) for inner in _INCLUDE.findall(found[path])]
+    return found
+
+
+def compile_source(
+    code: str, filename: str, compiler: Nvrtc, architecture: str, options: Sequence[str] = ()
+) -> Output:
+    """Compile for one architecture, such as "sm_80". No GPU is needed."""
+    flags = full_options(architecture, options)
+    included = headers(code, flags)
+    ingredients = (code, filename, flags, sorted(included.items()), compiler.identity)
+    key = hashlib.sha256(repr(ingredients).encode()).hexdigest()
+    # `#include MACRO` hides a header from the key.
+    cacheable = not any(map(_COMPUTED_INCLUDE.search, (code, *included.values())))
+    if cacheable and (stored := cache.read(key)):
+        return stored
+
+    output = compiler.compile(code, filename, flags)
+    if not output.cubin:
+        log = re.sub(r"^(\S[^\n(]*)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
+        raise CompileError(f"{filename} does not compile for {architecture}:\n\n{log.strip()}")
+    if cacheable and headers(code, flags) == included:  # unless one was saved meanwhile
+        cache.write(key, output)
+    return output

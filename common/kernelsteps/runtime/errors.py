@@ -1,0 +1,13 @@
+"""The errors that are not about an argument. Bad arguments raise ValueError or TypeError."""
+
+
+class SetupError(RuntimeError):
+    """This machine lacks something. The message says what, and how to get it."""
+
+
+class CompileError(RuntimeError):
+    """A kernel does not compile. The message names the line as "file.cu:12"."""
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be launched, or failed while it ran."""

@@ -1,0 +1,185 @@
+"""The GPU backend: CuPy loads and launches what NVRTC compiled."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kernelsteps.runtime import cards, nvrtc
+from kernelsteps.runtime.cards import unwrap
+from kernelsteps.runtime.errors import KernelError, SetupError
+from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.views import View
+
+Dim3 = tuple[int, int, int]
+
+
+def _cuda_majors(device: int) -> tuple[int, ...]:
+    return cards.cuda_majors(cards.card(device).sm, cards.driver_cuda_version()[0])
+
+
+@functools.cache
+def cupy() -> Any:
+    """CuPy, once it is known to work with this driver."""
+    major = _cuda_majors(0)[0]
+    try:
+        import cupy as module
+
+        module.cuda.runtime.getDeviceCount()
+    except ModuleNotFoundError:
+        raise SetupError(
+            f"there is a GPU, but CuPy is not installed: {cards.install_line(major)}"
+        ) from None
+    except (ImportError, RuntimeError) as error:
+        raise SetupError(
+            f"CuPy is installed, but does not work with this driver ({error}): uninstall it, then "
+            f"{cards.install_line(major)}"
+        ) from None
+    return module
+
+
+@functools.cache
+def compiler(device: int) -> nvrtc.Nvrtc:
+    """The NVRTC whose code this device and its driver can run."""
+    return nvrtc.find(_cuda_majors(device))
+
+
+def current_device() -> int:
+    """The number of this thread's current device."""
+    return int(cupy().cuda.runtime.getDevice())
+
+
+def backend() -> str:
+    """Where kernels run: "gpu". Raises SetupError, with the cure, if they cannot run here."""
+    compiler(current_device())
+    return "gpu"
+
+
+def wrap_stream(handle: int) -> Any:
+    """Somebody else's stream, as CuPy's."""
+    cuda = cupy().cuda
+    if hasattr(cuda.Stream, "from_external"):
+        return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+    return cuda.ExternalStream(handle)  # CuPy 13
+
+
+_functions: weakref.WeakKeyDictionary[Kernel, dict[int, Any]] = weakref.WeakKeyDictionary()
+# A CUDA graph may replay a kernel long after its Python object is gone, so modules are never freed.
+_modules: dict[tuple[bytes, int], Any] = {}
+_loading = threading.Lock()
+
+
+def _function(kernel: Kernel, device: int) -> Any:
+    if function := _functions.get(kernel, {}).get(device):
+        return function
+    with _loading:
+        cuda = cupy().cuda
+        if (kernel.cubin, device) not in _modules:
+            module = cuda.Module()
+            module.load(kernel.cubin)
+            _modules[kernel.cubin, device] = module
+        function = _modules[kernel.cubin, device].get_function(kernel.name)
+        # Past 48 KiB, static and dynamic together, a kernel must opt in. That reserves nothing.
+        cuda.driver.funcSetAttribute(
+            function.ptr,
+            cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            cards.card(device).shared_bytes - kernel.resources.static_shared_bytes,
+        )
+        _functions.setdefault(kernel, {})[device] = function
+    return function
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype[Any]:
+    """CuPy passes a NumPy array of one element by value, whatever its type."""
+    return np.dtype([("bytes", np.uint8, size)])
+
+
+def launch(
+    kernel: Kernel,
+    device: int,
+    stream: int,
+    grid: Dim3,
+    block: Dim3,
+    arguments: Sequence[bytes],
+    shared_bytes: int,
+    dependent: bool,
+) -> None:
+    """Start a kernel on the current device, with arguments that are packed already."""
+    try:
+        function = _function(kernel, device)
+        if dependent:
+            _launch_dependent(function.ptr, stream, grid, block, arguments, shared_bytes)
+        else:
+            values = tuple(np.frombuffer(packed, _opaque(len(packed))) for packed in arguments)
+            function(grid, block, values, shared_mem=shared_bytes, stream=wrap_stream(stream))
+    except RuntimeError as error:
+        raise failure(f"{kernel.name} could not be launched", error) from None
+
+
+def _launch_dependent(
+    function: int, stream: int, grid: Dim3, block: Dim3, arguments: Sequence[bytes], shared: int
+) -> None:
+    """CuPy has no way to set this attribute, so the driver launches CuPy's function."""
+    api = cards.driver()
+    attribute = api.CUlaunchAttribute()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.sharedMemBytes, config.hStream = shared, api.CUstream(stream)
+    config.attrs, config.numAttrs = [attribute], 1
+    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+    unwrap(api.cuLaunchKernelEx(config, api.CUfunction(function), ctypes.addressof(pointers), 0))
+
+
+def failure(what: str, error: Exception) -> KernelError:
+    """The driver's complaint, with what to do about it."""
+    text = str(error).upper().replace("_", "")
+    if "OUTOFRESOURCES" in text or "INVALIDVALUE" in text:
+        cure = "Check the block's size against the kernel's registers and __launch_bounds__"
+    else:
+        cure = (
+            "After a fault in a kernel, this one or an earlier one, the GPU refuses all work from "
+            "the process: restart Python, and run under compute-sanitizer to find the line"
+        )
+    return KernelError(f"{what}: {error}. {cure}")
+
+
+@functools.lru_cache(maxsize=4096)
+def tensor_map(stack: View, box_rows: int) -> bytes:
+    """Describe a stack of row-major matrices to TMA, in boxes of 128-byte rows, swizzled."""
+    api, size = cards.driver(), stack.dtype.size
+    unsigned = {1: "UINT8", 2: "UINT16", 4: "UINT32"}[size]  # a copy cares only for the width
+    encoded = unwrap(
+        api.cuTensorMapEncodeTiled(
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{unsigned}"),
+            3,
+            stack.pointer,
+            [api.cuuint64_t(length) for length in reversed(stack.shape)],
+            [api.cuuint64_t(step * size) for step in reversed(stack.strides[:2])],
+            [api.cuuint32_t(length) for length in (128 // size, box_rows, 1)],
+            [api.cuuint32_t(1)] * 3,
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), 128)
+
+
+def copy_and_wait(destination: int, source: int, size: int, stream: int) -> None:
+    """Copy bytes between the host and a device, in either direction."""
+    runtime = cupy().cuda.runtime
+    try:
+        runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream)
+        runtime.streamSynchronize(stream)
+    except RuntimeError as error:
+        raise failure("a kernel failed", error) from None

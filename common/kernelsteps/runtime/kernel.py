@@ -1,0 +1,140 @@
+"""A compiled kernel, and what the compiler says about it: parameters, constants, resources."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelsteps.runtime import sources
+from kernelsteps.runtime.compiler import compile_source, full_options, headers
+from kernelsteps.runtime.errors import CompileError
+from kernelsteps.runtime.nvrtc import Nvrtc
+
+_PARAMETER = re.compile(r"\.param\s[^,]*?\.([busf])(\d+)\s[^,\[]*(?:\[(\d+)\])?")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of a kernel's parameters, as far as PTX describes it."""
+
+    kind: str  # "float", "integer" (pointers too), "bits" (either) or "struct"
+    size: int
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a kernel takes, according to the assembler."""
+
+    registers: int
+    static_shared_bytes: int
+    local_bytes: int  # a thread's stack: spills, and arrays that did not fit registers
+    spilled_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One kernel, compiled for one architecture."""
+
+    name: str
+    cubin: bytes
+    ptx: str
+    log: str
+    parameters: tuple[Parameter, ...]
+    resources: Resources
+    constants: Mapping[str, int]
+
+
+def build(
+    code: str,
+    filename: str,
+    name: str,
+    compiler: Nvrtc,
+    architecture: str,
+    options: Sequence[str] = (),
+    constants: Sequence[str] = (),
+) -> Kernel:
+    """Compile the kernel `name`.
+
+    `constants` are C++ expressions, such as "kTileM" or "sizeof(Shared)". The compiler evaluates
+    them, so the host never repeats a number that stands in the source.
+    """
+    code += "\n" + "".join(
+        f'extern "C" {{ __device__ long long kernelsteps_constant_{index} = {expression}; }}\n'
+        for index, expression in enumerate(constants)
+    )
+    output = compile_source(code, filename, compiler, architecture, options)
+    values = dict(re.findall(r"kernelsteps_constant_(\d+) = (\d+);", output.ptx))  # 0 is left out
+    return Kernel(
+        name,
+        output.cubin,
+        output.ptx,
+        output.log,
+        _parameters(output.ptx, filename, name),
+        _resources(output.log, name),
+        {expression: int(values.get(str(index), 0)) for index, expression in enumerate(constants)},
+    )
+
+
+def _parameters(ptx: str, filename: str, name: str) -> tuple[Parameter, ...]:
+    entries = dict(re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx))
+    if name not in entries:
+        raise CompileError(
+            f"{filename} has no kernel named {name!r}; it has {', '.join(entries) or 'none'}. "
+            f'Declare it as `extern "C" __global__ void {name}(...)`'
+        )
+    kinds = {"f": "float", "u": "integer", "s": "integer", "b": "bits"}
+    return tuple(
+        Parameter("struct" if count else kinds[letter], int(bits) // 8 * int(count or 1))
+        for letter, bits, count in _PARAMETER.findall(entries[name])
+    )
+
+
+def _resources(log: str, name: str) -> Resources:
+    report = log.partition(f"Function properties for {name}\n")[2].partition("Compiling entry")[0]
+
+    def number(unit: str) -> int:
+        match = re.search(rf"(\d+) {unit}", report)
+        return int(match[1]) if match else 0
+
+    return Resources(
+        number("registers"),
+        number("bytes smem"),
+        number("bytes stack frame"),
+        number("bytes spill stores"),
+    )
+
+
+_Stamp = list[tuple[int, int] | None]
+_built: dict[tuple[object, ...], tuple[Kernel, list[Path], _Stamp]] = {}
+
+
+def _stamp(paths: Sequence[Path]) -> _Stamp:
+    try:
+        return [(status.st_mtime_ns, status.st_size) for status in map(Path.stat, paths)]
+    except OSError:
+        return [None]
+
+
+def from_course(
+    file: str,
+    name: str,
+    compiler: Nvrtc,
+    architecture: str,
+    options: tuple[str, ...] = (),
+    constants: tuple[str, ...] = (),
+) -> Kernel:
+    """The kernel in a course file, built again whenever that file or a header has been saved."""
+    key = (sources.roots(), file, name, compiler, architecture, options, constants)
+    if known := _built.get(key):
+        kernel, paths, stamp = known
+        if _stamp(paths) == stamp:
+            return kernel
+
+    path = sources.locate(file)
+    code = sources.read_text(path)
+    options = (*options, f"-I{path.parent}")
+    paths = [path, *headers(code, full_options(architecture, options))]
+    stamp = _stamp(paths)
+    kernel = build(code, path.name, name, compiler, architecture, options, constants)
+    _built[key] = kernel, paths, stamp
+    return kernel

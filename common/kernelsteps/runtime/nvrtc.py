@@ -1,0 +1,126 @@
+"""Find NVIDIA's run-time compiler and its headers, and call it.
+
+The library is loaded through ctypes because cuda-bindings loads one NVRTC for the whole process, of
+its own choosing. Here the card and the driver choose, and each compiler gets its own headers.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelsteps.runtime.cards import install_line
+from kernelsteps.runtime.errors import SetupError
+
+# Where NVIDIA's wheels put the library, and a header that marks each folder of headers.
+_LIBRARY_DIRS = {13: "cu13/lib", 12: "cuda_nvrtc/lib"}
+_HEADERS = {
+    13: {
+        "cuda_fp16.h": "cu13/include",
+        "crt/mma.h": "cu13/include",
+        "cuda/std/cstdint": "cu13/include/cccl",
+    },
+    12: {
+        "cuda_fp16.h": "cuda_runtime/include",
+        "crt/mma.h": "cuda_nvcc/include",
+        "cuda/std/cstdint": "cuda_cccl/include",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one compilation gave. Without a cubin it failed, and the log says why."""
+
+    log: str
+    ptx: str = ""
+    cubin: bytes = b""
+
+
+@dataclass(frozen=True)
+class Nvrtc:
+    """One installed compiler."""
+
+    path: Path
+    include_dirs: tuple[Path, ...]
+
+    @functools.cached_property
+    def _library(self) -> ctypes.CDLL:
+        # NVRTC opens its companion by name alone, which works only if that is loaded already.
+        for companion in self.path.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(companion))
+        return ctypes.CDLL(str(self.path))
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Such as "13.0"."""
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        return f"{major.value}.{minor.value}"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Changes with the compiler or its headers, even by a patch release."""
+        wheels = {
+            record.name
+            for path in (self.path, *self.include_dirs)
+            for parent in path.parents
+            if parent.name == "nvidia"
+            for record in parent.parent.glob("nvidia_cuda_*.dist-info")
+        }
+        return " ".join([self.version, str(self.path.stat().st_size), *sorted(wheels)])
+
+    def compile(self, code: str, filename: str, options: Sequence[str]) -> Output:
+        """Compile to machine code. Other Python threads run meanwhile."""
+        library, program = self._library, ctypes.c_void_p()
+        flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
+        encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
+
+        def fetch(what: str) -> bytes:
+            size = ctypes.c_size_t()
+            getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+            buffer = ctypes.create_string_buffer(size.value)
+            getattr(library, f"nvrtcGet{what}")(program, buffer)
+            return buffer.raw
+
+        library.nvrtcCreateProgram(
+            ctypes.byref(program), code.encode(), filename.encode(), 0, None, None
+        )
+        try:
+            status = library.nvrtcCompileProgram(program, len(flags), encoded)
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if status != 0:
+                return Output(log)
+            return Output(log, fetch("PTX").rstrip(b"\0").decode(errors="replace"), fetch("CUBIN"))
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _locate(major: int) -> Nvrtc:
+    def folder_with(folder: str, file: str) -> Path:
+        for entry in filter(None, sys.path):
+            if Path(entry, "nvidia", folder, file).exists():
+                return Path(entry, "nvidia", folder)
+        raise SetupError(
+            f"kernels cannot be compiled, because CUDA {major}'s {file} is not installed: "
+            f"{install_line(major)}"
+        )
+
+    library = f"libnvrtc.so.{major}"
+    path = folder_with(_LIBRARY_DIRS[major], library) / library
+    folders = (folder_with(folder, header) for header, folder in _HEADERS[major].items())
+    return Nvrtc(path, tuple(dict.fromkeys(folders)))
+
+
+@functools.cache
+def find(majors: tuple[int, ...]) -> Nvrtc:
+    """The first of these CUDA releases whose compiler and headers are all installed."""
+    errors = []
+    for major in majors:
+        try:
+            return _locate(major)
+        except SetupError as error:
+            errors.append(error)
+    raise errors[0]

@@ -1,0 +1,105 @@
+"""A reader's own kernel, called as cupy.RawKernel is."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelsteps.runtime import gpu
+from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
+from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.kernel import Kernel, Parameter, build
+
+
+class RawKernel:
+    """A kernel in a string, compiled when it is first called.
+
+    `name` is that of an `extern "C" __global__` function in `code`, and `options` go to NVRTC. The
+    course's headers can be included by name.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> code = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
+    >>> x = np.ones(3, np.float32)
+    >>> ks.RawKernel(code, "scale")((1,), (3,), (x, 2.0))
+    >>> x.tolist()
+    [2.0, 2.0, 2.0]
+    """
+
+    def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
+        for label, value in (("code", code), ("name", name)):
+            if not isinstance(value, str):
+                raise TypeError(f"RawKernel: {label} is of type {type(value).__name__}, not str")
+        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+            raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
+        self.code, self.name, self.options = code, name, tuple(options)
+        self._kernels: dict[str, Kernel] = {}
+
+    def _compiled(self, device: int, architecture: str) -> Kernel:
+        if architecture not in self._kernels:
+            code, compiler = self.code.removeprefix("\ufeff"), gpu.compiler(device)
+            self._kernels[architecture] = build(
+                code, "kernel.cu", self.name, compiler, architecture, self.options
+            )
+        return self._kernels[architecture]
+
+    def __call__(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: Sequence[Any],
+        shared_mem: int = 0,
+        *,
+        stream: object = None,
+    ) -> None:
+        """Launch `grid` blocks of `block` threads, with `shared_mem` bytes of dynamic memory each.
+
+        An array arrives as a pointer to its first element, and its strides are the kernel's
+        business. Host arrays are copied to the GPU, and back if they are writable. Python numbers
+        take the width of their parameter; a NumPy scalar or record must have it already.
+        """
+        grid, block = self._sizes("grid", grid), self._sizes("block", block)
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"{self.name}: args must be a tuple, such as (x,)")
+        if not isinstance(shared_mem, int | np.integer) or shared_mem < 0:
+            raise ValueError(f"{self.name}: shared_mem is {shared_mem!r}, but must count bytes")
+        arrays = {
+            index: self._array(index, value) for index, value in enumerate(args) if kind_of(value)
+        }
+        if on_device := [array for array in arrays.values() if array.device is not None]:
+            require_together(self.name, *on_device)
+        written = [array for array in arrays.values() if array.writable]
+
+        with calling(self.name, list(arrays.values()), written, stream) as call:
+            kernel = self._compiled(call.device, call.card.architecture)
+            values = list(args)
+            for index, parameter in enumerate(kernel.parameters):
+                if index in arrays and not _by_value(args[index], parameter):
+                    values[index] = call.view(arrays[index])
+            call.launch(kernel, grid, block, values, int(shared_mem))
+
+    def _array(self, index: int, value: Any) -> Array:
+        plain = value.detach() if kind_of(value) == "torch" else value
+        array = describe(self.name, f"argument {index}", plain)
+        if array.owner is not plain:
+            raise ValueError(
+                f"{self.name}: argument {index} is not stored as whole, plain elements: pass a copy"
+            )
+        return array
+
+    def _sizes(self, name: str, given: Sequence[int]) -> tuple[int, ...]:
+        try:
+            sizes = tuple(map(operator.index, given))
+        except TypeError:
+            sizes = ()
+        if not 1 <= len(sizes) <= 3:
+            raise TypeError(
+                f"{self.name}: {name} is {given!r}, but must be a tuple of one to three integers"
+            )
+        return sizes
+
+
+def _by_value(value: object, parameter: Parameter) -> bool:
+    """As in CuPy, a NumPy array of one element is a value, wherever a pointer is not expected."""
+    takes_pointer = parameter.size == 8 and parameter.kind in ("integer", "bits")
+    return isinstance(value, np.ndarray) and value.size == 1 and not takes_pointer

@@ -1,0 +1,95 @@
+// Clusters: two blocks, one above the other in C, need the same tile of B and fetch half each.
+//
+// TMA delivers each half to both, which cuts the traffic from L2 by a third. A stage is then free
+// only when the consumers of both blocks have left it. This is the rung that the library runs, so
+// it also takes its tile size from the shape, and sets up while the kernel before it finishes.
+
+#include "cluster.cuh"
+#include "hopper_tiles.cuh"
+#include "outbox.cuh"
+#include "tile_order.cuh"
+
+#ifndef TILE_M  // the library picks these to suit the shape
+#define TILE_M 128
+#define TILE_N 256
+#define CLUSTER 2
+#endif
+#ifndef STAGES
+#define STAGES 4
+#endif
+
+constexpr int kStages = STAGES, kCluster = CLUSTER;
+constexpr int kTileM = TILE_M, kTileN = TILE_N;
+constexpr int kConsumerWarps = kTileM / 16;
+constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;  // the last warp is the producer
+using Tiles = Stage<kTileM, kTileN>;
+
+struct Shared {
+  Tiles stages[kStages];
+  OutputBoxes output[kConsumerWarps];
+  Mbarrier full[kStages], empty[kStages];
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster)
+    gemm_cluster(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
+                 const __grid_constant__ TensorMap C_map, Matrix<Output> C, int K, Sum alpha,
+                 Sum beta) {
+  Shared& shared = dynamic_shared<Shared>();
+  const TileOrder<kCluster * kTileM, kTileN> order(C.batches, C.rows, C.cols);
+  const int warp = warp_index(), lane = lane_index();
+  const int cluster = blockIdx.x / kCluster, clusters = gridDim.x / kCluster;
+  const int rank = blockIdx.x % kCluster;
+
+  if (threadIdx.x == 0) {
+    prefetch(A), prefetch(B), prefetch(C_map);
+    for (Mbarrier& barrier : shared.full) barrier.init(1);
+    for (Mbarrier& barrier : shared.empty) barrier.init(kCluster * kConsumerWarps);
+    publish_mbarriers();
+  }
+  __syncthreads();
+  cluster_sync();  // the other block's barriers are ready too
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  RingPosition<kStages> ring;
+  if (warp == kConsumerWarps) {
+    // Producer.
+    for (int index = cluster; lane == 0 && index < order.count; index += clusters) {
+      const auto [batch, tile_row, tile_col] = order[index];
+      for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
+        shared.empty[ring.slot].wait(ring.lap ^ 1);  // emptied on the lap before, or never used
+        Mbarrier& full = shared.full[ring.slot];
+        full.arrive_expecting(sizeof(Tiles));
+        shared.stages[ring.slot].a.load(A, batch, tile_row + rank * kTileM, k0, full);
+        shared.stages[ring.slot].b.load<kCluster>(B, batch, tile_col, k0, full, rank);
+      }
+    }
+  } else {
+    // Consumers.
+    const auto release = [&](int slot) {
+      if (lane < kCluster) shared.empty[slot].arrive_in_block(lane);
+    };
+    Outbox outbox{shared.output[warp]};
+    Sum sums[kTileN / 8][4];
+    for (int index = cluster; index < order.count; index += clusters) {
+      const auto [batch, tile_row, tile_col] = order[index];
+      int previous = 0;
+      for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
+        shared.full[ring.slot].wait(ring.lap);
+        shared.stages[ring.slot].multiply(sums, warp / 4, k0 > 0);
+        wgmma_wait<1>();  // this step runs on, and the one before has finished with its stage
+        if (k0 > 0) release(previous);
+        previous = ring.slot;
+      }
+      wgmma_finish(sums);
+      release(previous);
+
+      // Epilogue.
+      const int top = tile_row + rank * kTileM + 16 * warp;
+      blend_strip(sums, C, batch, top, tile_col, alpha, beta);
+      outbox.send(sums, C_map, batch, top, tile_col);
+    }
+    outbox.drain();
+  }
+  cluster_sync();  // a block may not leave while the other can still arrive at its barriers
+}

@@ -1,0 +1,51 @@
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from kernelsteps.runtime import nvrtc, sources
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _bundled_sources(monkeypatch):
+    """A test that switches to a reader's copy does not leave the next one there."""
+    monkeypatch.setattr(sources, "_roots", (sources.BUNDLED,))
+
+
+@pytest.fixture
+def compiler():
+    return nvrtc.find((13, 12))
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELSTEPS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def edit(tmp_path):
+    """edit(file, old, new) changes a file in a reader's copy of the course, which is then in use."""
+    root = tmp_path / "course"
+    shutil.copytree(sources.BUNDLED / sources.INCLUDE_DIR, root / sources.INCLUDE_DIR)
+    shutil.copy(sources.BUNDLED / sources.MARKER, root)
+    sources.use_nearest(root)
+
+    def change(file, old, new):
+        text = sources.locate(file).read_text()
+        assert old in text
+        (root / file).parent.mkdir(exist_ok=True)
+        (root / file).write_text(text.replace(old, new))
+        return root
+
+    return change
