@@ -75,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     for (int n = 0; n < kThreadN; n += 4) {
       const size_t row = tile_row + thread_row + m / 4 * kGapM + m % 4;
       const size_t col = tile_col + thread_col + n / 4 * kGapN;
-      if (row < M && col < N) blend(as_float4(C[row * N + col]), as_float4(sums[m][n]), alpha, beta);
+      if (row < M && col < N)
+        blend(as_float4(C[row * N + col]), as_float4(sums[m][n]), alpha, beta);
     }
   }
 }

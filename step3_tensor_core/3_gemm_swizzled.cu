@@ -23,7 +23,7 @@ struct __align__(kRowBytes) XorTile {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_swizzled(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, float alpha,
-             float beta) {
+                  float beta) {
   __shared__ XorTile<kTileM> a_tile;
   __shared__ XorTile<kTileN> b_tile;
 

@@ -15,11 +15,15 @@
 #define THREAD_N 8
 #endif
 #ifndef STAGES
-#define STAGES 3
+#define STAGES 4
 #endif
 
 constexpr int kStages = STAGES;
-constexpr int kTileM = TILE_M, kTileN = TILE_N, kTileK = 16;
+constexpr int kTileM = TILE_M, kTileN = TILE_N;
+// Found by timing: a step should unroll to at most 1024 multiply-adds, and large thread tiles do
+// better to get some of them going before they ask for more data.
+constexpr bool kLarge = THREAD_M * THREAD_N > 64;
+constexpr int kTileK = kLarge ? 8 : 16, kRequestAt = kLarge ? 2 : 0;
 using Thread = ThreadTile<THREAD_M, THREAD_N>;
 constexpr int kWarpsAcross = kTileN / Thread::kWarpN;
 constexpr int kThreads = kTileM / Thread::kWarpM * kWarpsAcross * kWarpSize;
@@ -47,7 +51,8 @@ __device__ void start_copy(float (&tile)[kTileK][kWidth + kPad], const Matrix<co
     for (int i = 0; i < kWidth; i += kRowsAtOnce, source += kRowsAtOnce * matrix.pitch) {
 #pragma unroll
       for (int k = 0; k < kTileK; k += 8) {
-        cp_async(&tile[col + k][row + i], source + k, matrix.contains(first + row + i, k0 + col + k));
+        cp_async(&tile[col + k][row + i], source + k,
+                 matrix.contains(first + row + i, k0 + col + k));
       }
     }
   } else {
@@ -87,9 +92,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   int stage = 0, free_stage = kStages - 1;
   Thread::Values next = thread.read(shared.a[0][0], shared.b[0][0]);
   for (int k0 = 0; k0 < K; k0 += kTileK) {
-    request(free_stage, k0 + (kStages - 1) * kTileK);
 #pragma unroll
     for (int k = 0; k < kTileK; ++k) {
+      if (k == kRequestAt) request(free_stage, k0 + (kStages - 1) * kTileK);
       const Thread::Values current = next;
       if (k == kTileK - 1) {  // this stage's last values are in registers: move on to the next
         cp_async_wait<kStages - 2>();

@@ -1,11 +1,11 @@
 // Persistent blocks: one for each SM, taking tile after tile, with a pipeline that never drains.
 //
-// A block that ends with its tile leaves the tensor cores idle twice: while it writes C, and while
-// its successor waits for a first stage. Here the producer runs on into the next tile during the
-// epilogue, and the epilogue only hands its results to TMA.
+// When a block ends with its tile, the tensor cores stand idle while its successor starts, sets up
+// its barriers and waits for a first stage. Here the producer runs on into the next tile while the
+// consumers write out the last one, so they come back to a full ring.
 
+#include "fragments.cuh"
 #include "hopper_tiles.cuh"
-#include "outbox.cuh"
 #include "tile_order.cuh"
 
 #ifndef STAGES
@@ -20,14 +20,12 @@ using Tiles = Stage<kTileM, kTileN>;
 
 struct Shared {
   Tiles stages[kStages];
-  OutputBoxes output[kConsumerWarps];
   Mbarrier full[kStages], empty[kStages];
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_persistent(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
-                    const __grid_constant__ TensorMap C_map, Matrix<Output> C, int K, Sum alpha,
-                    Sum beta) {
+                    Matrix<Output> C, int K, Sum alpha, Sum beta) {
   Shared& shared = dynamic_shared<Shared>();
   const TileOrder<kTileM, kTileN> order(C.batches, C.rows, C.cols);
   const int warp = warp_index(), lane = lane_index();
@@ -57,7 +55,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const auto release = [&](int slot) {
       if (lane == 0) shared.empty[slot].arrive();
     };
-    Outbox outbox{shared.output[warp]};
     Sum sums[kTileN / 8][4];
     for (int index = blockIdx.x; index < order.count; index += gridDim.x) {
       const auto [batch, tile_row, tile_col] = order[index];
@@ -73,10 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       release(previous);
 
       // Epilogue.
-      const int top = tile_row + 16 * warp;
-      blend_strip(sums, C, batch, top, tile_col, alpha, beta);
-      outbox.send(sums, C_map, batch, top, tile_col);
+      store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, alpha, beta);
     }
-    outbox.drain();
   }
 }

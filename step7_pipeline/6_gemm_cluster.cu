@@ -1,8 +1,9 @@
-// Clusters: two blocks, one above the other in C, need the same tile of B and fetch half each.
+// TMA does the rest: it carries the results out, and serves a cluster of two blocks with one load.
 //
-// TMA delivers each half to both, which cuts the traffic from L2 by a third. A stage is then free
-// only when the consumers of both blocks have left it. This is the rung that the library runs, so
-// it also takes its tile size from the shape, and sets up while the kernel before it finishes.
+// Consumers leave their results in shared memory and go back to work while TMA stores them. Two
+// blocks, one above the other in C, need the same tile of B, so each fetches half of it for both.
+// This is the rung that the library runs: it also takes its tile size from the shape, and sets up
+// while the kernel before it finishes.
 
 #include "cluster.cuh"
 #include "hopper_tiles.cuh"
@@ -14,15 +15,16 @@
 #define TILE_N 256
 #define CLUSTER 2
 #endif
-#ifndef STAGES
-#define STAGES 4
-#endif
 
-constexpr int kStages = STAGES, kCluster = CLUSTER;
-constexpr int kTileM = TILE_M, kTileN = TILE_N;
+constexpr int kTileM = TILE_M, kTileN = TILE_N, kCluster = CLUSTER;
 constexpr int kConsumerWarps = kTileM / 16;
 constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;  // the last warp is the producer
 using Tiles = Stage<kTileM, kTileN>;
+
+#ifndef STAGES  // as many as fit a block's 227 KB, less the outputs and 1 KB for the barriers
+#define STAGES (226 * 1024 - kConsumerWarps * sizeof(OutputBoxes)) / sizeof(Tiles)
+#endif
+constexpr int kStages = STAGES;
 
 struct Shared {
   Tiles stages[kStages];

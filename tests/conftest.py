@@ -35,7 +35,7 @@ def cache_dir(tmp_path, monkeypatch):
 
 @pytest.fixture
 def edit(tmp_path):
-    """edit(file, old, new) changes a file in a reader's copy of the course, which is then in use."""
+    """edit(file, old, new) changes a file in a reader's copy of the course, which is in use."""
     root = tmp_path / "course"
     shutil.copytree(sources.BUNDLED / sources.INCLUDE_DIR, root / sources.INCLUDE_DIR)
     shutil.copy(sources.BUNDLED / sources.MARKER, root)

@@ -40,7 +40,8 @@ struct OperandTile {
   }
 
   // For one slice of K, starting at row (or column) `first` of the tile: a multiple of 64. The next
-  // slice lies 32 bytes along a row, or 16 rows down; a descriptor's low bits count those in chunks.
+  // slice lies 32 bytes along a row, or 16 rows down; a descriptor's low bits count those in
+  // chunks.
   __device__ uint64_t descriptor(int first, int slice) const {
     constexpr int kSliceChunks = kAlongK ? 2 : 16 * kRowChunks;
     const uint32_t start = shared_address(boxes) + first * kRowBytes;

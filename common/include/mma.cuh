@@ -20,14 +20,15 @@ __device__ inline void ldmatrix_x4(uint32_t (&words)[4], const void* row) {
 template <typename T, typename Sum>
 __device__ void mma(Sum (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
-#define MMA_SM80(SHAPE_AND_TYPES, SUM)                                             \
-  asm("mma.sync.aligned." SHAPE_AND_TYPES                                          \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-      : SUM(c[0]), SUM(c[1]), SUM(c[2]), SUM(c[3])                                 \
+#define MMA_SM80(SHAPE_AND_TYPES, SUM)                                   \
+  asm("mma.sync.aligned." SHAPE_AND_TYPES                                \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : SUM(c[0]), SUM(c[1]), SUM(c[2]), SUM(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <>
-__device__ inline void mma<__half>(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ inline void mma<__half>(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                   uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
   MMA_SM80("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 #else  // SM75 takes half of K at a time

@@ -18,7 +18,8 @@ struct Outbox {
 
   // Sends the strip whose corner is C's element (top, left). TMA trims it at C's edges.
   template <int kCount>
-  __device__ void send(Sum (&strip)[kCount][4], const TensorMap& map, int batch, int top, int left) {
+  __device__ void send(Sum (&strip)[kCount][4], const TensorMap& map, int batch, int top,
+                       int left) {
     static_assert(kCount >= kFragments, "the tile must be at least 128 bytes wide");
 #pragma unroll
     for (int next = 0; next < kCount; next += kFragments) {

@@ -35,16 +35,23 @@ struct ThreadTile {
 
   __device__ Values read(float* a_column, float* b_row) const {
     Values values;
-    for (int m = 0; m < kM; m += 4) as_float4(values.a[m]) = as_float4(a_column[row + m * kLanesDown]);
-    for (int n = 0; n < kN; n += 4) as_float4(values.b[n]) = as_float4(b_row[col + n * kLanesAcross]);
+    for (int m = 0; m < kM; m += 4)
+      as_float4(values.a[m]) = as_float4(a_column[row + m * kLanesDown]);
+    for (int n = 0; n < kN; n += 4)
+      as_float4(values.b[n]) = as_float4(b_row[col + n * kLanesAcross]);
     return values;
   }
 
+  // Odd rows run backwards, so that every multiply-add shares an operand with the one before it.
+  // The hardware keeps that operand at hand and saves a read of the register file.
   __device__ void multiply(const Values& values) {
 #pragma unroll
     for (int m = 0; m < kM; ++m) {
 #pragma unroll
-      for (int n = 0; n < kN; ++n) sums[m][n] += values.a[m] * values.b[n];
+      for (int i = 0; i < kN; ++i) {
+        const int n = m % 2 ? kN - 1 - i : i;
+        sums[m][n] += values.a[m] * values.b[n];
+      }
     }
   }
 

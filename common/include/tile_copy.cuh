@@ -16,12 +16,13 @@ __device__ inline void for_each_chunk(const Matrix<const Element>& matrix, int t
                                       Visit visit) {
   constexpr int kRowsAtOnce = kThreads / kRowChunks;
   static_assert(kRows % kRowsAtOnce == 0, "the threads must share the tile's rows evenly");
-  const int chunk = threadIdx.x % kRowChunks, k = k0 + chunk * kChunkElements;
+  const int row = threadIdx.x / kRowChunks, chunk = threadIdx.x % kRowChunks;
+  const int k = k0 + chunk * kChunkElements;
+  const int rows_left = k < matrix.cols ? matrix.rows - (top + row) : 0;
+  const Element* source = matrix.at(blockIdx.z, top + row, k);
 #pragma unroll
-  for (int first = 0; first < kRows; first += kRowsAtOnce) {
-    const int row = first + threadIdx.x / kRowChunks;
-    const auto* source = reinterpret_cast<const uint4*>(matrix.at(blockIdx.z, top + row, k));
-    visit(row, chunk, source, matrix.contains(top + row, k));
+  for (int i = 0; i < kRows; i += kRowsAtOnce, source += kRowsAtOnce * matrix.pitch) {
+    visit(row + i, chunk, reinterpret_cast<const uint4*>(source), i < rows_left);
   }
 }
 

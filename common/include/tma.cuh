@@ -34,7 +34,8 @@ __device__ inline void tma_multicast(void* box, const TensorMap& map, int batch,
 }
 
 // Copies a box to global memory, leaving out what lies outside the matrix, as a group of its own.
-__device__ inline void tma_store(const void* box, const TensorMap& map, int batch, int row, int col) {
+__device__ inline void tma_store(const void* box, const TensorMap& map, int batch, int row,
+                                 int col) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(
           shared_address(box)),
@@ -50,7 +51,9 @@ __device__ inline void tma_store_wait() {
 }
 
 // The engine has its own path to shared memory. This lets it see what this thread wrote there.
-__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_for_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Fetches a map ahead of the first copy that needs it.
 __device__ inline void prefetch(const TensorMap& map) {

@@ -27,7 +27,8 @@ struct WarpTile {
         ldmatrix_x4(a[m], &a_tile.at(row + 16 * m + lane % 16, chunk + lane / 16));
       }
       for (int n = 0; n < kN / 16; ++n) {
-        ldmatrix_x4(b[n], &b_tile.at(col + 16 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        ldmatrix_x4(b[n],
+                    &b_tile.at(col + 16 * n + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
       }
 #pragma unroll
       for (int m = 0; m < kM / 16; ++m) {

@@ -21,7 +21,9 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address, uint32_t bytes_bet
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Closes the group.
-__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits for all groups but the newest kPending. Their tiles may then be overwritten.
 template <int kPending>
@@ -45,7 +47,8 @@ __device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
 }
 
 // Inline PTX has no arrays, and a wgmma of width 256 names 128 registers, so macros spell the lists
-// out. Operands %0 to %2 are marked as outputs only so that their numbers are the same at any width.
+// out. Operands %0 to %2 are marked as outputs only so that their numbers are the same at any
+// width.
 // clang-format off
 #define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
 #define NAMES_64 NAMES_32 \

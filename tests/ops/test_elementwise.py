@@ -46,7 +46,9 @@ def test_arange_defaults_and_like():
 
 @pytest.mark.gpu
 @every_type
-@pytest.mark.parametrize("shapes", [((777,), (777,)), ((3, 1, 5), (4, 1)), ((), ()), ((0, 3), (3,))])
+@pytest.mark.parametrize(
+    "shapes", [((777,), (777,)), ((3, 1, 5), (4, 1)), ((), ()), ((0, 3), (3,))]
+)
 def test_mul(dtype, shapes):
     a, b = (np.asarray(small_integers(s, dtype, seed)) for seed, s in enumerate(shapes))
     assert_equal(ks.mul(a, b), a.astype("f8") * b.astype("f8"))

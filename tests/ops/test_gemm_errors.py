@@ -16,12 +16,17 @@ def read_only(array):
     return array
 
 
-INT8 = {"A": ones(4, 4, dtype="int8"), "B": ones(4, 4, dtype="int8"), "C": ones(4, 4, dtype="int32")}
+INT8 = {
+    "A": ones(4, 4, dtype="int8"),
+    "B": ones(4, 4, dtype="int8"),
+    "C": ones(4, 4, dtype="int32"),
+}
 TORCH = {"A": torch.ones(4, 4), "B": torch.ones(4, 4)}
 REPEATED = np.lib.stride_tricks.as_strided(ones(4), (4, 4), (0, 4))
 
 CASES = [
-    ({"A": ones(64, 32), "B": ones(48, 16)}, ValueError, "A is (64, 32) and B is (48, 16), but A's columns must equal B's rows"),
+    ({"A": ones(64, 32), "B": ones(48, 16)}, ValueError,
+     "A is (64, 32) and B is (48, 16), but A's columns must equal B's rows"),
     ({"A": ones(5, 4), "trans_a": True}, ValueError, "A's rows (trans_a=True) must equal"),
     ({"A": ones(4)}, ValueError, "A is (4,), but must have at least two axes"),
     ({"A": ones(2, 4, 4), "B": ones(3, 4, 4)}, ValueError, "leading axes"),

@@ -10,7 +10,16 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.runtime import gpu
-from tests.support import RUNGS, TYPES, assert_equal, card, exact, numpy_type, require, small_integers
+from tests.support import (
+    RUNGS,
+    TYPES,
+    assert_equal,
+    card,
+    exact,
+    numpy_type,
+    require,
+    small_integers,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +44,9 @@ def test_the_result_is_of_the_inputs_kind(dtype):
     cupy = gpu.cupy()
     a, b = small_integers((33, 48), dtype), small_integers((48, 24), dtype, 1)
     for device in ("cpu", "cuda"):
-        left, right = (torch.tensor(x.astype("f4")).to(device, getattr(torch, dtype)) for x in (a, b))
+        left, right = (
+            torch.tensor(x.astype("f4")).to(device, getattr(torch, dtype)) for x in (a, b)
+        )
         result = ks.matmul(left, right)
         assert result.device == left.device
         assert result.dtype == (torch.int32 if dtype == "int8" else left.dtype)
@@ -86,7 +97,9 @@ def test_an_output_beside_its_input_in_one_buffer():
 
 
 def test_mixed_devices_are_refused():
-    with pytest.raises(ValueError, match="A is a torch array on GPU 0 and B is a torch array on the"):
+    with pytest.raises(
+        ValueError, match="A is a torch array on GPU 0 and B is a torch array on the"
+    ):
         ks.matmul(integers(4, 4), integers(4, 4).cpu())
 
 

@@ -86,7 +86,9 @@ def test_float32_is_not_tf32_and_keeps_subnormals(kernel, dtype):
 def test_int8_extremes(kernel, dtype):
     a, b = np.full((1, 64), -128, dtype), np.full((64, 8), -128, dtype)
     assert_equal(ks.matmul(a, b, kernel=kernel), np.full((1, 8), 1048576))
-    assert_equal(ks.matmul(np.stack([a, a]), np.stack([b, b]), kernel=kernel), np.full((2, 1, 8), 1048576))
+    assert_equal(
+        ks.matmul(np.stack([a, a]), np.stack([b, b]), kernel=kernel), np.full((2, 1, 8), 1048576)
+    )
 
 
 @every_rung
@@ -141,7 +143,7 @@ def test_column_major_output(kernel, dtype):
 
 
 TILINGS = [
-    pytest.param(rung.name, dtype.name, tiling, id=f"{dtype}-{tiling.m}x{tiling.n}")
+    pytest.param(rung.name, dtype.name, tiling, id=f"{dtype}-{tiling}")
     for rung in gemm_ladder.LADDER
     for dtype in rung.types
     for tiling in rung.tilings

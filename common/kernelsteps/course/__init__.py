@@ -1,1 +1,1 @@
-def missing_for(x): return None
+"""What notebooks and the command line call: listings, checks, races, plots and pictures."""

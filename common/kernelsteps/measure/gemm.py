@@ -24,14 +24,14 @@ CHECK_SHAPES = ((1, 1, 1), (35, 79, 19), (257, 301, 131), (384, 528, 208), (130,
 
 @dataclass(frozen=True)
 class Problem:
-    """An M x K matrix times a K x N one. A "T" in the layout marks one that is stored transposed."""
+    """An M x K matrix times a K x N one. A "T" in the layout marks one stored transposed."""
 
     shape: tuple[int, int, int]  # M, N, K
     dtype: DType
     layout: str
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Random A and B that use all their bits: a card draws less power on zeros, and speeds up."""
+        """Random A and B that use all their bits: on zeros a card runs cooler, and faster."""
         m, n, k = self.shape
         dtype, device = getattr(torch, self.dtype.name), generator.device
 
@@ -62,7 +62,7 @@ def usual_layout(dtype: DType) -> str:
 
 
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
-    """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta. Gives the worst verdict."""
+    """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
     measuring_card()
     generator = torch.Generator("cuda").manual_seed(0)
     worst = Verdict(0, 0.0)
@@ -74,7 +74,9 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
             if beta:
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
-            verdict = expected.judge(gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages))
+            verdict = expected.judge(
+                gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages)
+            )
             if not verdict.passed:
                 case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
                 return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
@@ -114,7 +116,8 @@ def race(
         multiply = torch._int_mm if problem.dtype == INT8 else torch.mm
         return multiply(*inputs[index], out=outputs[index % len(outputs)])
 
-    entries, rivals = [], {}
+    entries = []
+    rivals: dict[str, timer.Rival] = {}
     for kernel in [None] if kernels is None else kernels:
         for stages in depths:
             rival = functools.partial(ours, kernel, stages)
@@ -142,10 +145,10 @@ def race(
         peer = Entry(kernel="torch._int_mm" if problem.dtype == INT8 else "cuBLAS", status="ok")
         try:
             theirs(0)
-            timings = timer.race({**rivals, peer.kernel: theirs}, count)
+            rivals[peer.kernel] = theirs
         except RuntimeError as error:  # _int_mm, for one, takes only some shapes
             peer = Entry(kernel=peer.kernel, status="unavailable", note=str(error).splitlines()[0])
-            timings = timer.race(rivals, count)
+        timings = timer.race(rivals, count)
 
     def timed(entry: Entry) -> Entry:
         return entry.model_copy(update={"seconds": timings.get(entry.kernel)})

@@ -51,7 +51,7 @@ def describe() -> Machine:
 
 
 def commit() -> str | None:
-    """The commit of the kernels in use, from their checkout or from pip's record of a git install."""
+    """The commit of the kernels in use, from their checkout or pip's record of a git install."""
     root = sources.roots()[0]
     git = "git", "-C", str(root)
     if (root / ".git").exists() and (head := _output(*git, "rev-parse", "HEAD")):

@@ -97,7 +97,8 @@ def load(path: Path) -> Results:
         raise ValueError(f"{path} is not a results file: it has no format number")
     if version > FORMAT:
         raise ValueError(
-            f"{path} has format {version}, and this version reads up to {FORMAT}: upgrade kernelsteps"
+            f"{path} has format {version}, and this version reads up to {FORMAT}: "
+            "upgrade kernelsteps"
         )
     try:
         return Results.model_validate(content)

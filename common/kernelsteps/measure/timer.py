@@ -23,7 +23,7 @@ def buffer_sets(bytes_read: int, l2_bytes: int) -> int:
 
 def _timed(work: Callable[[], object]) -> Callable[[], float]:
     """Queue the work between two events. The function returned waits, and gives the seconds."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     work()
     end.record()
@@ -54,7 +54,7 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     """
     graphs, calls, slow = {}, {}, set()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(torch.cuda.Stream()):
         for name, rival in rivals.items():
             rival(0)  # compile, load and allocate before anything is captured
             graph = _capture(rival, sets, 1)
@@ -77,6 +77,15 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
 
     timings = {}
     for name, pending in samples.items():
-        low, median, high = np.percentile([sample() / calls[name] for sample in pending], (25, 50, 75))
+        low, median, high = np.percentile(
+            [sample() / calls[name] for sample in pending], (25, 50, 75)
+        )
         timings[name] = Timing(median=median, low=low, high=high)
     return timings
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written a second by a copy that is far larger than the L2 cache."""
+    source = torch.randint(256, (2**29,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.numel() / race({"copy": lambda _: target.copy_(source)})["copy"].median

@@ -15,7 +15,7 @@ def type_options(element: DType, output: DType) -> tuple[str, ...]:
 
 
 def copy_matrices(call: Call, source: View, destination: View) -> None:
-    """Copy matrices with the same batch axes. Larger ones are padded with zeros, smaller cropped."""
+    """Copy matrices with the same batch axes. Sizes may differ: it pads with zeros, or crops."""
     if not destination.size:
         return
     kernel = call.kernel(FILE, NAME, type_options(source.dtype, destination.dtype), CONSTANTS)

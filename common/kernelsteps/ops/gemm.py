@@ -34,8 +34,8 @@ def gemm(
     """alpha * op(A) @ op(B) + beta * C, written into C if it is given, and returned.
 
     op(A) is (..., M, K) and op(B) is (..., K, N), where op swaps the last two axes if `trans_a` or
-    `trans_b` says so. Leading axes broadcast. The arrays are NumPy, torch or CuPy, with any strides,
-    and the result is of the same kind, on the same device. With beta = 0, C is never read.
+    `trans_b` says so. Leading axes broadcast. The arrays are NumPy, torch or CuPy, with any
+    strides, and the result is of the same kind, on the same device. With beta = 0, C is not read.
 
     A and B are both float32, float16, bfloat16 or int8. Floats are summed in float32 and rounded
     once, to their own type unless `dtype` or a float32 C says otherwise. int8 gives exact int32,
@@ -101,7 +101,10 @@ def _gemm(
     element = _element_type(operator, a, b)
     result_type = _result_type(operator, element, dtype, given[0].view.dtype if given else None)
     shape = _result_shape(operator, a, b, trans_a, trans_b)
-    alpha, beta = _scalar(operator, "alpha", alpha, element), _scalar(operator, "beta", beta, element)
+    alpha, beta = (
+        _scalar(operator, "alpha", alpha, element),
+        _scalar(operator, "beta", beta, element),
+    )
     forced = _forced_rung(operator, kernel, stages, element)
     if given:
         if given[0].view.shape != shape:
@@ -158,7 +161,9 @@ def _result_type(operator: str, element: DType, dtype: object, of_c: DType | Non
     return asked
 
 
-def _result_shape(operator: str, a: Array, b: Array, trans_a: bool, trans_b: bool) -> tuple[int, ...]:
+def _result_shape(
+    operator: str, a: Array, b: Array, trans_a: bool, trans_b: bool
+) -> tuple[int, ...]:
     for array, name, flag in ((a, "trans_a", trans_a), (b, "trans_b", trans_b)):
         if not isinstance(flag, bool | np.bool_):  # BLAS's "N" would count as true
             raise TypeError(f"{operator}: {name} is {flag!r}, but must be True or False")
@@ -210,5 +215,7 @@ def _forced_rung(
     if reason := rung.refuses_type(element):
         raise TypeError(f"{operator}: {reason}. Convert the arrays, or leave `kernel` out")
     if stages is not None and not rung.pipelined:
-        raise ValueError(f"{operator}: stages is {stages}, but {kernel} has no pipeline: leave it out")
+        raise ValueError(
+            f"{operator}: stages is {stages}, but {kernel} has no pipeline: leave it out"
+        )
     return rung

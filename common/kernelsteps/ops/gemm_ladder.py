@@ -2,7 +2,6 @@
 
 import difflib
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelsteps.ops import gemm_tilings
@@ -23,8 +22,7 @@ class Signature(enum.Enum):
 
     POINTERS = "A, B, C, M, N, K: dense and row-major, one product a launch"
     MATRICES = "A, B, C as Matrix structs"
-    TENSOR_MAPS = "tensor maps of A and B, C as a Matrix, K"
-    PERSISTENT = "tensor maps of A, B and C, C as a Matrix, K; one block for each SM"
+    TENSOR_MAPS = "tensor maps of A, B and perhaps C, then C as a Matrix, and K"
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,9 @@ class GemmRung(Rung):
     alignment: int = 16  # bytes, of every row's start and length
     any_layout: bool = False  # whether it has A_ALONG_K and B_ALONG_K
     pipelined: bool = False  # whether it has STAGES
+    persistent: bool = False  # whether it takes one block for each SM, not for each tile
     dependent: bool = False  # whether it waits for the previous kernel by itself
     tilings: tuple[Tiling, ...] = ()
-    cost: Callable[[Tiling, Workload, Card], float] | None = None  # of a tiling: lower is faster
 
     def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
         """For A and for B: the values of "K is contiguous" that it reads, the best first."""
@@ -66,8 +64,7 @@ class GemmRung(Rung):
 
     def tiling(self, work: Workload, card: Card) -> Tiling | None:
         """The tile sizes expected to be fastest, for a rung that has a choice."""
-        cost = self.cost
-        return min(self.tilings, key=lambda tiling: cost(tiling, work, card)) if cost else None
+        return gemm_tilings.best(self.tilings, work, card) if self.tilings else None
 
     def options(
         self,
@@ -83,7 +80,10 @@ class GemmRung(Rung):
             macros |= {"A_ALONG_K": int(along_k[0]), "B_ALONG_K": int(along_k[1])}
         if stages:
             macros["STAGES"] = stages
-        return (*type_options(dtype, output), *(f"-D{key}={value}" for key, value in macros.items()))
+        return (
+            *type_options(dtype, output),
+            *(f"-D{key}={value}" for key, value in macros.items()),
+        )
 
 
 _FP32 = {FLOAT32: 70}
@@ -179,7 +179,6 @@ LADDER = (
         any_layout=True,
         pipelined=True,
         tilings=gemm_tilings.FP32,
-        cost=gemm_tilings.fp32_cost,
     ),
     GemmRung(
         file="step7_pipeline/3_gemm_wgmma.cu",
@@ -203,20 +202,22 @@ LADDER = (
     ),
     GemmRung(
         file="step7_pipeline/5_gemm_persistent.cu",
-        idea="persistent blocks, and results sent by TMA",
+        idea="persistent blocks that never drain the pipeline",
         types=_HOPPER,
         hopper_only=True,
-        signature=Signature.PERSISTENT,
-        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B, _BOX_C)),
+        signature=Signature.TENSOR_MAPS,
+        persistent=True,
+        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
         any_layout=True,
         pipelined=True,
     ),
     GemmRung(
         file="step7_pipeline/6_gemm_cluster.cu",
-        idea="pairs of blocks share their loads",
+        idea="TMA stores the results, and loads for two blocks at once",
         types=_HOPPER,
         hopper_only=True,
-        signature=Signature.PERSISTENT,
+        signature=Signature.TENSOR_MAPS,
+        persistent=True,
         geometry=Geometry(
             shared_bytes="sizeof(Shared)",
             cluster="kCluster",
@@ -226,7 +227,6 @@ LADDER = (
         pipelined=True,
         dependent=True,
         tilings=gemm_tilings.HOPPER,
-        cost=gemm_tilings.hopper_cost,
     ),
 )
 _BY_NAME = {rung.name: rung for rung in LADDER}
@@ -249,7 +249,9 @@ def choose(
     """The forced rung if the card can run it, or else the highest one that it can."""
     if forced:
         if reason := forced.refuses(dtype, card):
-            raise ValueError(f"{operator}: {reason}. Leave `kernel` out for the best rung that runs")
+            raise ValueError(
+                f"{operator}: {reason}. Leave `kernel` out for the best rung that runs"
+            )
         return forced
     for rung in reversed(LADDER):
         if not rung.refuses(dtype, card) and (rung.pipelined or not pipelined):

@@ -48,7 +48,10 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     in_place = c.dtype == output and c.shape[-1] == n and _usable(rung, c)
     result = c if in_place else _staged(call, rung, c, (m, n), output, read=product.beta != 0)
 
-    work = Workload(math.prod(c.shape[:-2]), m, n, k * dtype.size)
+    pitches = (max(view.strides[-2:]) * dtype.size for view in (a, b))
+    work = Workload(
+        math.prod(c.shape[:-2]), m, n, k * dtype.size, not any(p % 128 for p in pitches)
+    )
     along_k = a_along_k, b_along_k
     options = rung.options(dtype, output, along_k, rung.tiling(work, call.card), stages)
     kernel = call.kernel(rung.file, rung.name, options, rung.geometry.expressions)
@@ -155,7 +158,7 @@ def _launch(
     cluster = value(geometry.cluster)
     across, down = -(-n // tile_n), -(-m // (tile_m * cluster))
     grid: tuple[int, ...] = (across, down, batches)
-    if rung.signature is Signature.PERSISTENT:
+    if rung.persistent:
         grid = (min(across * down * batches, call.card.multiprocessors // cluster) * cluster,)
 
     operands: Sequence[object]

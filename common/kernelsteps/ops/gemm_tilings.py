@@ -1,5 +1,11 @@
-"""The tile sizes of the two rungs that the library runs, and a model of which suits a shape."""
+"""The tile sizes of the two rungs that the library runs, and a model of which suits a shape.
 
+Large tiles load the least for each multiply-add, and small ones leave fewer SMs idle. The models'
+constants were fitted to timings of every tiling on some thirty shapes, on an H200.
+"""
+
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,22 +19,77 @@ class Workload(NamedTuple):
     m: int
     n: int
     k_bytes: int
+    whole_lines: bool  # whether the rows of A and B start a multiple of 128 bytes apart
+
+    def waves(self, tile_m: int, tile_n: int, at_once: int) -> int:
+        """How many turns it takes to compute all the tiles, `at_once` at a time."""
+        tiles = self.batches * math.ceil(self.m / tile_m) * math.ceil(self.n / tile_n)
+        return math.ceil(tiles / at_once)
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """One compiled variant of a rung: a block computes m x n elements of C."""
+class Fp32Tiling:
+    """A variant of gemm_fp32_pipelined."""
 
     m: int
     n: int
-    macros: tuple[tuple[str, int], ...]
+    thread_m: int
+    thread_n: int
+    efficiency: float  # its speed on a large product, against the largest tile's
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the kernel is compiled with."""
+        return {
+            "TILE_M": self.m,
+            "TILE_N": self.n,
+            "THREAD_M": self.thread_m,
+            "THREAD_N": self.thread_n,
+        }
+
+    def cost(self, work: Workload, card: Card) -> float:
+        """The busiest SM's share of the work."""
+        return work.waves(self.m, self.n, card.multiprocessors) * self.m * self.n / self.efficiency
 
 
-def _fp32(m, n, tm, tn):
-    return Tiling(m, n, (("TILE_M", m), ("TILE_N", n), ("THREAD_M", tm), ("THREAD_N", tn)))
-def _hopper(m, n, c):
-    return Tiling(m, n, (("TILE_M", m), ("TILE_N", n), ("CLUSTER", c)))
-FP32 = (_fp32(128,256,16,8),)
-HOPPER = (_hopper(128,256,2),)
-def fp32_cost(t, w, c): return 0
-hopper_cost = fp32_cost
+@dataclass(frozen=True)
+class HopperTiling:
+    """A variant of gemm_cluster."""
+
+    m: int
+    n: int
+    cluster: int
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the kernel is compiled with."""
+        return {"TILE_M": self.m, "TILE_N": self.n, "CLUSTER": self.cluster}
+
+    def cost(self, work: Workload, card: Card) -> float:
+        """Roughly, clock cycles. A step waits for the slower of its product and its loads."""
+        rows = self.m + self.n / self.cluster  # of 128 bytes, that one block fetches for a step
+        product = self.m * self.n / 32
+        loads = rows * (1.5 if work.whole_lines else 4)  # a row across two cache lines costs more
+        step = max(product, loads) + 0.3 * rows
+        waves = work.waves(self.m * self.cluster, self.n, card.multiprocessors // self.cluster)
+        return waves * math.ceil(work.k_bytes / 128) * step + 1500 * (self.cluster - 1)
+
+
+Tiling = Fp32Tiling | HopperTiling
+
+FP32 = (
+    Fp32Tiling(128, 256, 16, 8, efficiency=1.0),
+    Fp32Tiling(64, 128, 8, 8, efficiency=0.95),
+    Fp32Tiling(32, 64, 4, 4, efficiency=0.65),
+)
+HOPPER = (
+    *(HopperTiling(128, n, cluster) for n in (256, 224, 192, 160, 128) for cluster in (2, 1)),
+    HopperTiling(128, 96, 1),
+    *(HopperTiling(64, n, 1) for n in (128, 96, 64)),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def best(tilings: tuple[Tiling, ...], work: Workload, card: Card) -> Tiling:
+    """The one expected to be fastest."""
+    return min(tilings, key=lambda tiling: tiling.cost(work, card))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from kernelsteps.ops import elementwise, gemm_ladder
 from kernelsteps.ops.rung import Rung
+from kernelsteps.runtime import dtypes
 
 LADDERS: Mapping[str, Sequence[Rung]] = {
     "fill": [elementwise.FILL],
@@ -13,8 +14,8 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
 }
 
 
-def rungs(ladder: str) -> list[str]:
-    """The names of a ladder's rungs, in order. An operator's `kernel=` takes any of them.
+def rungs(ladder: str, *, dtype: object = None) -> list[str]:
+    """The names of a ladder's rungs, in order; with `dtype`, of those that take that type.
 
     >>> import kernelsteps as ks
     >>> ks.rungs("gemm")[:2]
@@ -22,4 +23,5 @@ def rungs(ladder: str) -> list[str]:
     """
     if not isinstance(ladder, str) or ladder not in LADDERS:
         raise ValueError(f"rungs: ladder is {ladder!r}, but must be one of {', '.join(LADDERS)}")
-    return [rung.name for rung in LADDERS[ladder]]
+    element = None if dtype is None else dtypes.parse("rungs", dtype)
+    return [rung.name for rung in LADDERS[ladder] if element is None or element in rung.types]

@@ -36,7 +36,7 @@ def _pack_one(label: str, value: object, parameter: Parameter) -> bytes:
     elif isinstance(value, int) and kind in ("integer", "bits"):
         if not -(2 ** (8 * size - 1)) <= value < 2 ** (8 * size):
             raise ValueError(f"{label} is {value}, which does not fit its parameter's {size} bytes")
-        return (value % 2 ** (8 * size)).to_bytes(size, "little")
+        return value.to_bytes(size, "little", signed=value < 0)
     elif isinstance(value, int | float) and kind in ("float", "bits") and size in (4, 8):
         try:
             return struct.pack("<f" if size == 4 else "<d", float(value))

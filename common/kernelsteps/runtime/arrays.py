@@ -1,4 +1,4 @@
-"""Read NumPy, torch and CuPy arrays in one way, and refuse those that a kernel must not be given."""
+"""Read NumPy, torch and CuPy arrays in one way, and refuse those that no kernel may be given."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -26,7 +26,9 @@ class Array:
     @property
     def place(self) -> str:
         """Such as "a torch array on GPU 0", for a message."""
-        return f"a {self.kind} array on {'the CPU' if self.device is None else f'GPU {self.device}'}"
+        return (
+            f"a {self.kind} array on {'the CPU' if self.device is None else f'GPU {self.device}'}"
+        )
 
     def emptied(self) -> "Array":
         """Of the same kind and in the same place, with no elements."""
@@ -82,7 +84,9 @@ def _describe_tensor(operator: str, name: str, tensor: Any, dtype: dtypes.DType)
     writable = plain is tensor and not (
         tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
     )
-    return Array(name, plain, "torch", tensor.device.index if tensor.is_cuda else None, view, writable)
+    return Array(
+        name, plain, "torch", tensor.device.index if tensor.is_cuda else None, view, writable
+    )
 
 
 def require_together(operator: str, first: Array, *others: Array) -> None:

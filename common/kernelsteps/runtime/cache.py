@@ -28,7 +28,9 @@ def read(key: str) -> Output | None:
     """The entry, if it is there and whole. A zip file has a checksum for each of its parts."""
     try:
         with zipfile.ZipFile(_path(key)) as entry:
-            return Output(entry.read("log").decode(), entry.read("ptx").decode(), entry.read("cubin"))
+            return Output(
+                entry.read("log").decode(), entry.read("ptx").decode(), entry.read("cubin")
+            )
     except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
 

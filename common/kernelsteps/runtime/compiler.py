@@ -47,7 +47,9 @@ def headers(code: str, options: Sequence[str]) -> dict[Path, str]:
         for path in ((place / name).resolve() for place in places if (place / name).is_file()):
             if path not in found:
                 found[path] = sources.read_text(path)
-                wanted += [(inner, [path.parent, *folders]) for inner in _INCLUDE.findall(found[path])]
+                wanted += [
+                    (inner, [path.parent, *folders]) for inner in _INCLUDE.findall(found[path])
+                ]
     return found
 
 

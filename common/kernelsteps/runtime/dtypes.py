@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class DType:
         if self == BFLOAT16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
         return np.dtype(self.name)
 
 
@@ -39,23 +39,23 @@ INT8 = DType("int8", 1, "int8_t")
 FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
 ALL = (*FLOATS, INT64, INT32, INT8)
 
-_BY_NAME = {dtype.name: dtype for dtype in ALL}
-_BY_NAME |= {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME |= {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 
 
 @functools.lru_cache(maxsize=256)
 def of(dtype: Any) -> DType:
     """The type for a NumPy or torch dtype."""
     name = str(dtype).removeprefix("torch.")  # a byte-swapped float32 reads ">f4", and is unknown
-    return _BY_NAME.get(name) or DType(name, dtype.itemsize)
+    return BY_NAME.get(name) or DType(name, dtype.itemsize)
 
 
 def parse(operator: str, given: object) -> DType:
     """The type that a `dtype=` argument names."""
     if isinstance(given, DType):
         return given
-    if isinstance(given, str) and given in _BY_NAME:
-        return _BY_NAME[given]
+    if isinstance(given, str) and given in BY_NAME:
+        return BY_NAME[given]
     if type(given).__module__ == "torch":
         return of(given)
     try:

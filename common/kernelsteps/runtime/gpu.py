@@ -168,7 +168,7 @@ def tensor_map(stack: View, box_rows: int) -> bytes:
             [api.cuuint32_t(1)] * 3,
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

@@ -104,15 +104,16 @@ def _resources(log: str, name: str) -> Resources:
     )
 
 
-_Stamp = list[tuple[int, int] | None]
-_built: dict[tuple[object, ...], tuple[Kernel, list[Path], _Stamp]] = {}
+_Stamp = tuple[int, int] | None
+_built: dict[tuple[object, ...], tuple[Kernel, dict[Path, _Stamp]]] = {}
 
 
-def _stamp(paths: Sequence[Path]) -> _Stamp:
+def _stamp(path: Path) -> _Stamp:
     try:
-        return [(status.st_mtime_ns, status.st_size) for status in map(Path.stat, paths)]
+        status = path.stat()
     except OSError:
-        return [None]
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def from_course(
@@ -126,15 +127,15 @@ def from_course(
     """The kernel in a course file, built again whenever that file or a header has been saved."""
     key = (sources.roots(), file, name, compiler, architecture, options, constants)
     if known := _built.get(key):
-        kernel, paths, stamp = known
-        if _stamp(paths) == stamp:
+        kernel, stamps = known
+        if all(_stamp(path) == stamp for path, stamp in stamps.items()):
             return kernel
 
+    stamps = {root / file: _stamp(root / file) for root in sources.roots()}
     path = sources.locate(file)
     code = sources.read_text(path)
     options = (*options, f"-I{path.parent}")
-    paths = [path, *headers(code, full_options(architecture, options))]
-    stamp = _stamp(paths)
+    stamps |= {path: _stamp(path) for path in headers(code, full_options(architecture, options))}
     kernel = build(code, path.name, name, compiler, architecture, options, constants)
-    _built[key] = kernel, paths, stamp
+    _built[key] = kernel, stamps
     return kernel

@@ -26,7 +26,9 @@ def locate(relative: str) -> Path:
     for root in _roots:
         if (root / relative).is_file():
             return root / relative
-    raise SetupError(f"{relative} is missing from {_roots[0]}: restore it, or reinstall kernelsteps")
+    raise SetupError(
+        f"{relative} is missing from {_roots[0]}: restore it, or reinstall kernelsteps"
+    )
 
 
 def use_nearest(start: Path) -> Path:
@@ -41,6 +43,8 @@ def use_nearest(start: Path) -> Path:
 
 def check_marker(path: Path) -> None:
     """Refuse a copy of the course that this version cannot read."""
+    if not path.exists():
+        return
     try:
         version = json.loads(path.read_bytes())["format"]
     except (ValueError, KeyError, TypeError):
@@ -58,5 +62,5 @@ def check_marker(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A source file as any editor may have saved it."""
+    """A source file, with or without a byte-order mark, whatever its comments' encoding."""
     return path.read_text(encoding="utf-8-sig", errors="replace")

@@ -1,0 +1,182 @@
+"""The `kernelsteps` command. It exits with 0, with 1 if a check failed, or with 2 on bad input."""
+
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import rich.box
+import rich.progress
+import rich.table
+import typer
+from rich.console import Console
+
+from kernelsteps.course import copy_out
+from kernelsteps.course.doctor import findings
+from kernelsteps.ops.gemm_ladder import LADDER, SUM_TYPES
+from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.runtime import dtypes, gpu, sources
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.errors import KernelError, SetupError
+
+if TYPE_CHECKING:
+    from kernelsteps.course.tables import Table
+
+app = typer.Typer(
+    help="LLM kernels, step by step.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+console = Console(markup=False, emoji=False, highlight=False)
+
+STAGES = list(dict.fromkeys(rung.stage for rung in LADDER))
+
+
+class BadInput(Exception):
+    """A mistake on the command line."""
+
+
+def _stage(text: str) -> str:
+    for stage in STAGES:
+        short = stage.partition("_")[0]
+        if Path(text).name in (stage, short, short.removeprefix("step")):
+            return stage
+    raise BadInput(f"there is no stage {text!r}: choose from {', '.join(STAGES)}, or their numbers")
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    parts = [part.strip() for part in re.split("[xX×,]", text)]
+    if len(parts) in (1, 3) and all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
+        m, n, k = (list(map(int, parts)) * 3)[:3]
+        if min(m, n, k) > 0 and max(m, n, k) <= MAX_EXTENT:
+            return m, n, k
+    raise BadInput(
+        f"--shape is {text!r}, but must be one size, or three as MxNxK, each from 1 to {MAX_EXTENT}"
+    )
+
+
+def _dtype(text: str) -> DType:
+    if (dtype := dtypes.BY_NAME.get(text.lower())) and dtype in SUM_TYPES:
+        return dtype
+    raise BadInput(f"--dtype is {text!r}, but must be {dtypes.listed(list(SUM_TYPES))}")
+
+
+def _say(text: str) -> None:
+    console.print(text, soft_wrap=True)
+
+
+def _print(table: "Table") -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.header):
+        grid.add_column(
+            name, justify="right" if index else "left", no_wrap=not index, overflow="fold"
+        )
+    for row in table.rows:
+        grid.add_row(*row)
+    _say(table.title)
+    console.print(grid)
+    for note in table.notes:
+        _say(note)
+
+
+@app.command()
+def run(
+    stages: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STAGE]...", help="Folders or numbers; all by default."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("results"),
+    shape: Annotated[
+        list[str] | None, typer.Option(help="One size, or MxNxK. May be repeated.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="float32, float16, bfloat16 or int8. May be repeated.")
+    ] = None,
+) -> None:
+    """Check and time every rung, then write results.json, plots and an HTML page."""
+    chosen = [_stage(text) for text in stages or STAGES]
+    shapes = list(dict.fromkeys(map(_shape, shape or [])))
+    types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(SUM_TYPES)
+    if not any(rung.stage in chosen and t in rung.types for rung in LADDER for t in types):
+        raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
+    root = sources.use_nearest(Path.cwd())
+    gpu.backend()
+    out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
+
+    import torch
+
+    from kernelsteps.course import report, tables
+    from kernelsteps.course.run import Job, measure, plan
+    from kernelsteps.measure.machine import measuring_card
+
+    card = measuring_card()
+    _say(f"Running on {card.name}, with the kernels in {root}")
+    jobs = plan(card, chosen, types, shapes)
+    bar = rich.progress.Progress(
+        *rich.progress.Progress.get_default_columns()[:2],
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=console,
+    )
+
+    def tracked() -> Iterator[Job]:
+        task = bar.add_task("", total=len(jobs))
+        for job in jobs:
+            what = "every rung" if job.kernels else job.problem.layout
+            label = f"{job.problem.dtype} {tables.shape_name(job.problem.shape)}, {what}"
+            bar.update(task, description=f"{label:32}")
+            yield job
+            bar.advance(task)
+        bar.update(task, description="Measured")
+
+    try:
+        with bar:
+            results = measure(tracked())
+    except torch.OutOfMemoryError:
+        raise BadInput(
+            f"{card.name} has too little free memory for this: choose a smaller --shape"
+        ) from None
+
+    written = report.write(results, out)
+    for table in (*report.rung_tables(results), *report.dispatch_tables(results)):
+        _print(table)
+    _say(f"Wrote {', '.join(map(str, written))}")
+    if results.failures:
+        _say(
+            f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}"
+        )
+        raise typer.Exit(1)
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the copy goes.")],
+) -> None:
+    """Copy the lessons and kernels to a folder of your own. No file there is overwritten."""
+    added, kept = copy_out.copy_out(folder)
+    for file in kept:
+        _say(f"Kept your {file}, which differs from this version's")
+    _say(f"Added {len(added)} files to {folder}. Start with {STAGES[0]}, in `jupyter lab`.")
+
+
+@app.command()
+def doctor() -> None:
+    """Say what was found, what is missing, and how to get it."""
+    fine = True
+    for finding in findings():
+        _say(f"{'ok' if finding.fine else 'MISSING':8}{finding.subject:10}{finding.text}")
+        fine &= finding.fine
+    raise typer.Exit(0 if fine else 1)
+
+
+def main() -> None:
+    """Run the command. A user's mistake gets one message, and no traceback."""
+    try:
+        app()
+    except (BadInput, SetupError, KernelError, OSError) as error:
+        print(f"kernelsteps: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, KernelError) else 2)

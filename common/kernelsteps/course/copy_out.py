@@ -1,0 +1,44 @@
+"""`kernelsteps init`: give the reader a copy of the course to edit."""
+
+import json
+from pathlib import Path
+
+from kernelsteps.runtime import sources
+from kernelsteps.runtime.files import write_atomically
+
+_PATTERNS = (
+    "step*/**/*.ipynb",
+    "step*/**/*.cu",
+    "common/include/*.cuh",
+    "common/kernels/*.cu",
+)
+_SETTINGS = {
+    "pytest.ini": "[pytest]\naddopts = -ra -p kernelsteps.course.pytest_plugin\n",
+    sources.MARKER: json.dumps({"format": sources.MARKER_FORMAT}) + "\n",
+}
+
+
+def course_files() -> dict[Path, bytes]:
+    """The files of a copy, by their path from its top."""
+    found = (path for pattern in _PATTERNS for path in sorted(sources.BUNDLED.glob(pattern)))
+    files = {
+        path.relative_to(sources.BUNDLED): path.read_bytes()
+        for path in found
+        if path.parent.name != ".ipynb_checkpoints"
+    }
+    return files | {Path(name): text.encode() for name, text in _SETTINGS.items()}
+
+
+def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Add the files that the folder lacks. Returns those, and the differing ones kept."""
+    sources.check_marker(folder / sources.MARKER)
+    added, kept = [], []
+    for file, content in course_files().items():
+        target = folder / file
+        if not target.exists() and not target.is_symlink():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(target, content)
+            added.append(file)
+        elif not target.is_file() or target.read_bytes() != content:
+            kept.append(file)
+    return added, kept

@@ -1,0 +1,76 @@
+"""`kernelsteps doctor`: what was found, what is missing, and the line that fixes it."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kernelsteps.ops.gemm import matmul
+from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.runtime import cache, cards, gpu, nvrtc, sources
+from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that the course needs."""
+
+    subject: str
+    fine: bool
+    text: str
+
+
+def _examine(subject: str, probe: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, True, probe())
+    except (SetupError, CompileError, KernelError) as error:
+        return Finding(subject, False, str(error))
+
+
+def _card() -> str:
+    major, minor = cards.driver_cuda_version()
+    card = cards.card(0)
+    cards.cuda_majors(card.sm, major)
+    runs = [rung for rung in LADDER if any(not rung.refuses(t, card) for t in rung.types)]
+    return (
+        f"{card.name} (SM{card.sm}), with a driver for CUDA {major}.{minor}; it runs "
+        f"{len(runs)} of the {len(LADDER)} GEMM rungs"
+    )
+
+
+def _torch() -> str:
+    try:
+        import torch
+
+        from kernelsteps.measure.machine import measuring_card
+    except (ImportError, OSError) as error:
+        raise SetupError(f"torch cannot be imported ({error}): run `pip install torch`") from None
+    measuring_card()
+    return f"{torch.__version__}, which sees the GPU"
+
+
+def _product() -> str:
+    ones = np.ones((8, 8), np.float32)
+    if not (matmul(ones, ones) == 8).all():
+        raise KernelError("a product of ones came out wrong: undo your edits to the kernels")
+    return "compiled, ran and gave the right answer"
+
+
+def findings() -> Iterator[Finding]:
+    """Each need in turn. One that depends on a missing one is left out."""
+    yield Finding("Python", True, f"{platform.python_version()} on {platform.system()}")
+    yield _examine("Course", lambda: str(sources.use_nearest(Path.cwd())))
+    yield Finding("Cache", True, str(cache.folder()))
+    yield (card := _examine("GPU", _card))
+    yield (
+        compiler := _examine(
+            "NVRTC", lambda: (gpu.compiler(0) if card.fine else nvrtc.find((13, 12))).version
+        )
+    )
+    if card.fine:
+        yield (cupy := _examine("CuPy", lambda: gpu.cupy().__version__))
+        if cupy.fine and compiler.fine:
+            yield _examine("torch", _torch)
+            yield _examine("A kernel", _product)

@@ -1,0 +1,50 @@
+"""Show the real source files, whole, in part or as a diff, as highlighted Markdown."""
+
+import difflib
+import re
+from pathlib import Path
+
+from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.runtime import sources
+
+
+def path_of(name: str) -> Path:
+    """The file of a rung, such as "gemm_naive", or of a header, such as "mma.cuh"."""
+    if name.endswith(".cuh"):
+        return sources.locate(f"{sources.INCLUDE_DIR}/{name}")
+    files = {rung.name: rung.file for ladder in LADDERS.values() for rung in ladder}
+    if name not in files:
+        raise ValueError(f"{name!r} is neither a header nor one of the rungs {', '.join(files)}")
+    return sources.locate(files[name])
+
+
+def _fenced(title: str, language: str, lines: list[str]) -> str:
+    text = "\n".join(lines).rstrip()
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{title}\n\n{fence}{language}\n{text}\n{fence}"
+
+
+def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str:
+    """From the first line that contains `start` up to, but without, the next that contains `stop`.
+
+    If an edit has removed either text, that end of the file stands in for it.
+    """
+    path = path_of(name)
+    lines = sources.read_text(path).splitlines()
+    first = next((i for i, line in enumerate(lines) if start and start in line), 0)
+    end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
+    part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
+    return _fenced(f"`{path.name}`{part}", "cpp", lines[first:end])
+
+
+def diff(before: str, after: str) -> str:
+    """What changed from one rung to another, after their opening comments."""
+
+    def code(path: Path) -> list[str]:
+        lines = sources.read_text(path).splitlines()
+        return lines[lines.index("") + 1 :] if "" in lines else lines
+
+    old, new = path_of(before), path_of(after)
+    changes = list(difflib.unified_diff(code(old), code(new), n=2, lineterm=""))[3:]
+    lines = ["..." if line.startswith("@@") else line for line in changes]
+    return _fenced(f"From `{old.name}` to `{new.name}`", "diff", lines)

@@ -1,0 +1,205 @@
+"""The diagrams of the lessons. Each is drawn from numbers that the notebook works out itself."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from numpy.typing import ArrayLike
+
+from kernelsteps.course.plots import Picture
+
+SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
+_INK, _PALE, _MARK = "#1f78b4", "#d6e6f2", "#d95f02"
+
+
+def _shade(index: int) -> Any:
+    return matplotlib.colormaps["Set3"](index % 12)
+
+
+def _box(
+    axes: Axes, x: float, y: float, width: float, height: float, colour: Any, text: str = ""
+) -> None:
+    axes.add_patch(Rectangle((x, y), width, height, facecolor=colour, edgecolor="white"))
+    axes.text(x + width / 2, y + height / 2, text, ha="center", va="center", fontsize=8)
+
+
+def _bare(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, labelsize=8)
+
+
+def cells(
+    grids: Mapping[str, ArrayLike],
+    xlabel: str = "",
+    ylabel: str = "",
+    colours: ArrayLike | None = None,
+) -> Picture:
+    """Grids of numbers side by side. Equal numbers, or equal `colours`, get equal colours."""
+    arrays = {title: np.atleast_2d(grid) for title, grid in grids.items()}
+    rows, cols = max(a.shape[0] for a in arrays.values()), sum(a.shape[1] for a in arrays.values())
+    side = min(0.42, 8.5 / cols, 4.6 / rows)
+    figure = Figure(
+        (max(6, side * cols + 0.9 * len(arrays)), side * rows + 1), layout="constrained"
+    )
+    widths = [array.shape[1] for array in arrays.values()]
+    panels = figure.subplots(1, len(arrays), squeeze=False, width_ratios=widths)
+    for axes, (title, array) in zip(panels.flat, arrays.items(), strict=True):
+        shades = array if colours is None else np.atleast_2d(colours)
+        for (row, col), value in np.ndenumerate(array):
+            _box(axes, col - 0.5, row - 0.5, 1, 1, _shade(int(shades[row, col])), str(value))
+        height, width = array.shape
+        axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), aspect="equal")
+        axes.set(xticks=range(width), yticks=range(height) if height > 1 else [])
+        axes.set(xlabel=xlabel, ylabel=ylabel)
+        _bare(axes, title)
+    return Picture(figure)
+
+
+def product(
+    shape: tuple[int, int, int], rows: range, cols: range, step: range, title: str
+) -> Picture:
+    """What some rows and columns of C need of A and B, with one `step` along K drawn darker."""
+    m, n, k = shape
+    figure = Figure((6, 5), layout="constrained")
+    axes = figure.subplots()
+    everything = range(k)
+    matrices = [
+        (f"A ({m} × {k})", 0, k + 1, m, k, (rows, everything), (rows, step), _INK),
+        (f"B ({k} × {n})", k + 1, 0, k, n, (everything, cols), (step, cols), _INK),
+        (f"C ({m} × {n})", k + 1, k + 1, m, n, (rows, cols), (rows, cols), _MARK),
+    ]
+    for name, left, top, height, width, needed, now, colour in matrices:
+        for row, col in np.ndindex(height, width):
+            shade = "#9ec5e0" if row in needed[0] and col in needed[1] else "#eeeeee"
+            _box(
+                axes,
+                left + col,
+                top + row,
+                1,
+                1,
+                colour if row in now[0] and col in now[1] else shade,
+            )
+        if left:
+            axes.text(left + width + 0.3, top + height / 2, name, va="center")
+        else:
+            axes.text(width / 2, top - 0.3, name, ha="center")
+    axes.set(xlim=(0, 1.2 * (k + 1 + n)), ylim=(k + 1 + m, 0), aspect="equal", xticks=[], yticks=[])
+    _bare(axes, title)
+    return Picture(figure)
+
+
+def sectors(requests: Mapping[str, ArrayLike], width: int = 4) -> Picture:
+    """The 32-byte sectors that each request touches, given each lane's address in bytes."""
+    figure = Figure((9, 1.15 * len(requests)), layout="constrained")
+    panels = figure.subplots(len(requests), squeeze=False)
+    for axes, (title, addresses) in zip(panels.flat, requests.items(), strict=True):
+        wanted = np.unique(addresses)
+        touched = np.unique(wanted // SECTOR_BYTES).tolist()
+        for place, sector in enumerate(touched):
+            axes.add_patch(Rectangle((place, 0), 0.88, 1, color=_PALE, linewidth=0))
+            for offset in wanted[wanted // SECTOR_BYTES == sector] % SECTOR_BYTES:
+                corner = place + 0.88 * offset / SECTOR_BYTES, 0
+                axes.add_patch(
+                    Rectangle(corner, 0.88 * width / SECTOR_BYTES, 1, color=_INK, linewidth=0)
+                )
+        used = len(wanted) * width / (len(touched) * SECTOR_BYTES)
+        axes.set(xlim=(0, 32), ylim=(0, 1), xticks=[], yticks=[])
+        count = f"{len(touched)} sector{'s' * (len(touched) > 1)}"
+        _bare(axes, f"{title}: {count}, {used:.1%} of the bytes used")
+    return Picture(figure)
+
+
+def banks(requests: Mapping[str, ArrayLike], width: int = 4) -> Picture:
+    """Lanes over the 32 banks, given each lane's address in bytes. A bank serves a word a pass."""
+    layouts = []
+    for addresses in requests.values():
+        lanes: dict[int, list[int]] = {}
+        for lane, address in enumerate(np.ravel(addresses).tolist()):
+            lanes.setdefault(address, []).append(lane)  # lanes that want one word share it
+        queue: Counter[int] = Counter()
+        boxes = []
+        for address, sharers in lanes.items():
+            bank = address // BANK_BYTES % BANKS
+            boxes.append((bank, queue[bank], sharers))
+            queue[bank] += 1
+        layouts.append((boxes, max(queue.values())))
+
+    heights = [passes for _, passes in layouts]
+    figure = Figure((9, 0.27 * sum(heights) + 0.75 * len(heights) + 0.2), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
+    for axes, title, (boxes, passes) in zip(panels.flat, requests, layouts, strict=True):
+        axes.set_facecolor("#f4f4f4")
+        for bank, turn, sharers in boxes:
+            label = f"{sharers[0]}{'+' * (len(sharers) > 1)}"
+            _box(axes, bank - 0.5, turn - 0.5, width // BANK_BYTES, 1, _shade(sharers[0]), label)
+        axes.set(
+            xlim=(-0.5, BANKS - 0.5), ylim=(passes - 0.5, -0.5), xticks=range(BANKS), yticks=[]
+        )
+        _bare(axes, f"{title}: {passes} pass{'es' * (passes > 1)}")
+    panels.flat[-1].set_xlabel("bank (the boxes are lanes)")
+    return Picture(figure)
+
+
+Span = tuple[float, float, int, str]  # start, length, which colour, label
+
+
+def timelines(cases: Mapping[str, Mapping[str, Sequence[Span]]]) -> Picture:
+    """Who is busy when: for each case, rows of spans on one schematic clock."""
+    heights = [len(rows) for rows in cases.values()]
+    figure = Figure((9, 0.32 * sum(heights) + 0.5 * len(cases) + 0.4), layout="constrained")
+    panels = figure.subplots(len(cases), squeeze=False, height_ratios=heights)
+    end = max(s[0] + s[1] for rows in cases.values() for spans in rows.values() for s in spans)
+    for axes, (title, rows) in zip(panels.flat, cases.items(), strict=True):
+        for row, spans in enumerate(rows.values()):
+            for start, length, shade, label in spans:
+                _box(axes, start, row - 0.45, length, 0.9, _shade(shade), label)
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set(xlim=(0, end), ylim=(len(rows) - 0.5, -0.5), xticks=[])
+        _bare(axes, title)
+    panels.flat[-1].set_xlabel("time → (a sketch, not a measurement)")
+    return Picture(figure)
+
+
+def pipeline(*depths: int, load: float, multiply: float, steps: int = 6) -> Picture:
+    """A ring of stages at each depth. A stage is refilled once its tiles have been multiplied."""
+    cases = {}
+    for depth in depths:
+        rows: dict[str, list[Span]] = {f"stage {stage}": [] for stage in range(depth)}
+        rows["arithmetic"] = []
+        free, done = [0.0] * depth, 0.0
+        for step in range(steps):
+            stage = step % depth
+            rows[f"stage {stage}"].append((free[stage], load, step, f"load {step}"))
+            start = max(done, free[stage] + load)
+            rows["arithmetic"].append((start, multiply, step, str(step)))
+            free[stage] = done = start + multiply
+        cases[f"{depth} stage{'s' * (depth > 1)}"] = rows
+    return timelines(cases)
+
+
+def tile_schedule(tiles: int = 3) -> Picture:
+    """One SM's tiles under the last three Hopper rungs."""
+    cases = {}
+    for title, restarts, writing in (
+        ("gemm_warp_specialized", True, 1.6),
+        ("gemm_persistent", False, 1.6),
+        ("gemm_cluster", False, 0.5),
+    ):
+        rows: dict[str, list[Span]] = {"TMA loads": [], "tensor cores": [], "writing C": []}
+        now, lead, work = 0.0, 1.2, 7.0
+        for tile in range(tiles):
+            first = restarts or tile == 0
+            start = now + (0.6 + lead if first else 0)
+            loading = start - lead if first else now - writing - lead
+            rows["TMA loads"].append((loading, start + work - lead - loading, tile, f"tile {tile}"))
+            rows["tensor cores"].append((start, work, tile, f"tile {tile}"))
+            rows["writing C"].append((start + work, 1.6, tile, str(tile)))
+            now = start + work + writing
+        cases[title] = rows
+    return timelines(cases)

@@ -1,0 +1,170 @@
+"""Plots of measurements. A rung has one colour across the course, and its stage sets the hue."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from kernelsteps.course.tables import shape_name, unit
+from kernelsteps.measure.results import Race
+from kernelsteps.ops.gemm_ladder import LADDER
+
+_HUES = {
+    "step1_fp32_gemm": "Oranges",
+    "step2_tiled": "Greens",
+    "step3_tensor_core": "Blues",
+    "step7_pipeline": "Purples",
+}
+_TYPE_COLOURS = {
+    "float32": "#d95f02",
+    "float16": "#1f78b4",
+    "bfloat16": "#1b9e77",
+    "int8": "#7570b3",
+}
+_LAYOUT_MARKERS = {"NN": "o", "NT": "s", "TN": "^", "TT": "D"}
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A figure that a notebook shows as a PNG. It needs no display, and leaves pyplot alone."""
+
+    figure: Figure
+
+    def png(self) -> bytes:
+        """The picture's file."""
+        file = io.BytesIO()
+        self.figure.savefig(file, format="png", dpi=100, metadata={"Software": None})
+        return file.getvalue()
+
+    _repr_png_ = png
+
+    def __repr__(self) -> str:
+        return "<picture>"
+
+
+def colour(kernel: str) -> tuple[float, float, float, float]:
+    """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
+    name = kernel.partition(",")[0]
+    for stage, hue in _HUES.items():
+        names = [rung.name for rung in LADDER if rung.stage == stage]
+        if name in names:
+            return matplotlib.colormaps[hue](0.4 + 0.5 * (names.index(name) + 0.5) / len(names))
+    return 0.5, 0.5, 0.5, 1.0
+
+
+def _bars(axes: Axes, race: Race) -> None:
+    peer = race.rate(race.peer)
+    rates = [race.rate(entry) for entry in race.entries]
+    right = max([peer or 0, *filter(None, rates)]) or 1
+    for row, (entry, rate) in enumerate(zip(race.entries, rates, strict=True)):
+        label: str = entry.status
+        if rate:
+            axes.barh(row, rate, color=colour(entry.kernel), height=0.72)
+            label = f"{rate:,.1f}" if rate < 100 else f"{rate:,.0f}"
+            label += f"  ({rate / peer:.0%})" if peer else ""
+        box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+        axes.text((rate or 0) + 0.012 * right, row, label, va="center", fontsize=9, bbox=box)
+    if peer:
+        axes.axvline(peer, color="black", linestyle="--", linewidth=1, zorder=2)
+        above = axes.get_xaxis_transform()
+        axes.text(
+            peer,
+            1.01,
+            f"{race.peer.kernel}: {peer:,.0f}",
+            transform=above,
+            ha="center",
+            va="bottom",
+            fontsize=9,
+        )
+    axes.set_yticks(range(len(rates)), [entry.kernel for entry in race.entries])
+    axes.set(xlim=(0, 1.22 * right), ylim=(len(rates) - 0.4, -0.6), xlabel=unit(race))
+    axes.set_title(
+        f"{race.dtype}, {shape_name(race.shape)}", loc="left", fontsize=11, weight="bold", x=-0.27
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def ladder(races: Sequence[Race], card: str) -> Picture:
+    """One panel for each race, one bar for each rung, and the peer as a line."""
+    heights = [len(race.entries) + 0.4 for race in races]
+    figure = Figure((9, 0.8 + 0.26 * sum(heights) + 0.8 * len(races)), layout="constrained")
+    panels = figure.subplots(len(races), squeeze=False, height_ratios=heights)
+    for axes, race in zip(panels.flat, races, strict=True):
+        _bars(axes, race)
+    figure.suptitle(f"Matrix products on {card}, and their share of the peer's speed")
+    shown = {entry.kernel.partition(",")[0] for race in races for entry in race.entries}
+    stages = dict.fromkeys(rung.stage for rung in LADDER if rung.name in shown)
+    keys = [Patch(color=matplotlib.colormaps[_HUES[stage]](0.65), label=stage) for stage in stages]
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def dispatch(races: Sequence[Race], card: str) -> Picture:
+    """The library's own choice against the peer, shape by shape."""
+    shapes = sorted({race.shape for race in races}, key=lambda shape: (len(set(shape)) > 1, shape))
+    figure = Figure((9, 4.8), layout="constrained")
+    axes = figure.subplots()
+    for offset, (dtype, shade) in enumerate(_TYPE_COLOURS.items()):
+        for layout, marker in _LAYOUT_MARKERS.items():
+            points = [
+                (shapes.index(race.shape) + 0.17 * (offset - 1.5), ratio)
+                for race in races
+                if (race.dtype, race.layout) == (dtype, layout)
+                and (ratio := race.ratio(race.entries[0]))
+            ]
+            if points:
+                axes.plot(
+                    *zip(*points, strict=True),
+                    marker,
+                    color=shade,
+                    markersize=4.5,
+                    fillstyle="none",
+                    label=f"{dtype} {layout}",
+                )
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="the peer")
+    axes.set_xticks(range(len(shapes)), map(shape_name, shapes), rotation=35, ha="right")
+    axes.set(xlabel="M×N×K", ylabel="speed, as a multiple of the peer's", ylim=(0, None))
+    axes.set_title(f"ks.matmul against cuBLAS (int8: torch._int_mm), on {card}")
+    axes.grid(axis="y", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: str) -> Picture:
+    """Rungs under the limits set by memory (`bandwidth`, bytes a second) and by the peer's rate."""
+    peak = race.rate(race.peer) or max(race.rate(entry) or 0 for entry in race.entries)
+    ridge = peak * 1e12 / bandwidth
+    x = np.array(
+        [min(*intensities.values(), ridge) / 4, ridge, max(*intensities.values(), ridge) * 8]
+    )
+    figure = Figure((8, 4.4), layout="constrained")
+    axes = figure.subplots()
+    axes.loglog(
+        x[:2],
+        x[:2] * bandwidth / 1e12,
+        color="black",
+        label=f"memory: {bandwidth / 1e12:.2f} TB/s, copying",
+    )
+    axes.loglog(
+        x[1:],
+        [peak, peak],
+        "--",
+        color="black",
+        label=f"arithmetic: {peak:.0f} {unit(race)}, {race.peer.kernel}",
+    )
+    for entry in race.entries:
+        if entry.kernel in intensities and (rate := race.rate(entry)):
+            point = intensities[entry.kernel], rate
+            axes.plot(*point, "o", color=colour(entry.kernel), markersize=9, label=entry.kernel)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.set(xlabel="FLOP per byte fetched", ylabel=unit(race), title=f"The roofline of {card}")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right", frameon=False)
+    return Picture(figure)

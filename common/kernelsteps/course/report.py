@@ -1,0 +1,101 @@
+"""Turn results into tables, plots and one self-contained HTML page."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from kernelsteps.course import plots, tables
+from kernelsteps.course.run import MAIN_SHAPES
+from kernelsteps.course.tables import Table
+from kernelsteps.measure.results import Race, Results
+from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.runtime.files import write_atomically
+
+
+def _of_kind(results: Results, kind: str) -> list[Race]:
+    return [race for race in results.races if race.kind == kind]
+
+
+def provenance(results: Results) -> str:
+    """Where, when and from what the results were made."""
+    machine = results.machine
+    software = ", ".join(f"{name} {version}" for name, version in machine.software.items())
+    commit, plus, edits = (results.commit or "").partition("+")
+    origin = f", at commit {commit[:10]}{plus}{edits}" if commit else ""
+    return f"{machine.card}, driver {machine.driver}, {software}; {results.date}{origin}."
+
+
+def rung_tables(results: Results) -> list[Table]:
+    """One for each ladder that was raced."""
+    return [tables.rungs(race, results.machine.card) for race in _of_kind(results, "rungs")]
+
+
+def dispatch_tables(results: Results) -> list[Table]:
+    """The library against its peers: on the main shapes, and on any others."""
+    races = _of_kind(results, "dispatch")
+    groups = {
+        "main shapes": [race for race in races if race.shape in MAIN_SHAPES],
+        "other shapes": [race for race in races if race.shape not in MAIN_SHAPES],
+    }
+    title = f"ks.matmul as a multiple of its peer's speed, on {results.machine.card}"
+    return [tables.dispatch(group, f"{title}: {name}") for name, group in groups.items() if group]
+
+
+def stage_table(results: Results) -> Table:
+    """Each stage's fastest rung, for each ladder."""
+    races, rows = _of_kind(results, "rungs"), []
+
+    def best(race: Race, stage: str) -> str:
+        names = {rung.name for rung in LADDER if rung.stage == stage}
+        timed = [entry for entry in race.entries if entry.kernel in names and entry.seconds]
+        if not timed:
+            return ""
+        fastest = max(timed, key=lambda entry: race.rate(entry) or 0)
+        ratio = race.ratio(fastest)
+        return f"{race.rate(fastest):,.1f}" + (f" ({ratio:.0%})" if ratio else "")
+
+    for stage in dict.fromkeys(rung.stage for rung in LADDER):
+        if any(cells := [best(race, stage) for race in races]):
+            rows.append([stage, *cells])
+    return Table(
+        f"Each stage's best on {results.machine.card}, in TFLOP/s or TOP/s (share of the peer)",
+        ["Stage", *(f"{race.dtype}, {tables.shape_name(race.shape)}" for race in races)],
+        rows,
+    )
+
+
+def pictures(results: Results) -> dict[str, bytes]:
+    """PNG files by name. bfloat16's ladder is left out beside float16's, which it repeats."""
+    races, card = _of_kind(results, "rungs"), results.machine.card
+    if any(race.dtype == "float16" for race in races):
+        races = [race for race in races if race.dtype != "bfloat16"]
+    files = {"ladder.png": plots.ladder(races, card).png()} if races else {}
+    if races := _of_kind(results, "dispatch"):
+        files["dispatch.png"] = plots.dispatch(races, card).png()
+    return files
+
+
+def page(results: Results, images: dict[str, bytes]) -> str:
+    """HTML that needs no other file."""
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    return environment.get_template("report.html").render(
+        results=results,
+        provenance=provenance(results),
+        stages=stage_table(results),
+        ladders=rung_tables(results),
+        dispatch=dispatch_tables(results),
+        images={name: base64.b64encode(png).decode() for name, png in images.items()},
+        rungs=LADDER,
+    )
+
+
+def write(results: Results, folder: Path) -> Sequence[Path]:
+    """Write the results, their plots and their page into a folder that exists."""
+    results.save(folder / "results.json")  # first, so that nothing after it can lose them
+    files = pictures(results)
+    files["index.html"] = page(results, files).encode()
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [folder / name for name in ("results.json", *files)]

@@ -1,0 +1,97 @@
+"""Measurements as tables, for the terminal, the notebooks, the HTML page and the docs."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelsteps.measure.results import Entry, Race
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text in rows. The first column holds names, and the others numbers."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+    def markdown(self) -> str:
+        """With every cell's text kept as text."""
+
+        def escaped(text: str) -> str:
+            return re.sub(r"[\\`*<>\[\]|$&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+        def line(cells: Sequence[str]) -> str:
+            return f"| {' | '.join(map(escaped, cells))} |"
+
+        rule = "|:--" + "|--:" * (len(self.header) - 1) + "|"
+        grid = "\n".join([line(self.header), rule, *map(line, self.rows)])
+        return "\n\n".join([f"**{escaped(self.title)}**", grid, *map(escaped, self.notes)])
+
+    _repr_markdown_ = markdown
+
+    def __repr__(self) -> str:
+        return f"<table: {self.title}>"
+
+
+def shape_name(shape: Sequence[int]) -> str:
+    """4096³, or 2048×14336×4096."""
+    return f"{shape[0]}³" if len(set(shape)) == 1 else "×".join(map(str, shape))
+
+
+def unit(race: Race) -> str:
+    """Of the race's rates."""
+    return "TOP/s" if race.dtype == "int8" else "TFLOP/s"
+
+
+def rungs(race: Race, card: str) -> Table:
+    """One row for each rung, and one for the peer."""
+
+    def row(entry: Entry) -> list[str]:
+        if not entry.seconds:
+            return [entry.kernel, entry.status, "", "", ""]
+        time, ratio = entry.seconds, race.ratio(entry)
+        return [
+            entry.kernel,
+            f"{time.median * 1e6:,.1f}",
+            f"{(time.high - time.low) / time.median:.1%}",
+            f"{race.rate(entry):,.1f}",
+            f"{ratio:.3f}" if ratio else "",
+        ]
+
+    entries = [*race.entries, race.peer]
+    return Table(
+        f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, on {card}",
+        ["Kernel", "µs", "Spread", unit(race), f"× {race.peer.kernel}"],
+        [row(entry) for entry in entries],
+        [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note],
+    )
+
+
+def dispatch(races: Sequence[Race], title: str) -> Table:
+    """The library's speed against the peer's: types and layouts down, shapes across."""
+    shapes = list(dict.fromkeys(race.shape for race in races))
+    by_row: dict[str, dict[tuple[int, ...], Race]] = {}
+    for race in races:
+        by_row.setdefault(f"{race.dtype} {race.layout}", {})[race.shape] = race
+
+    def cell(race: Race | None) -> str:
+        if race is None:
+            return ""
+        ratio = race.ratio(race.entries[0])
+        return (
+            f"{ratio:.2f}"
+            if ratio
+            else "no peer"
+            if race.entries[0].seconds
+            else race.entries[0].status
+        )
+
+    rows = []
+    for name, row in by_row.items():
+        ratios = [ratio for race in row.values() if (ratio := race.ratio(race.entries[0]))]
+        mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
+        rows.append([name, *(cell(row.get(shape)) for shape in shapes), mean])
+    return Table(title, ["Type", *map(shape_name, shapes), "Geometric mean"], rows)

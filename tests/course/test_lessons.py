@@ -1,0 +1,105 @@
+"""The notebooks as committed, and what they call to show code."""
+
+import ast
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+
+from kernelsteps.course import listing, pictures
+from kernelsteps.course.copy_out import copy_out
+from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.runtime import sources
+
+NOTEBOOKS = sorted(sources.BUNDLED.glob("step*/*.ipynb"))
+every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+
+
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+@every_notebook
+def test_it_was_run_from_top_to_bottom_without_complaint(path):
+    cells = code_cells(path)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    for output in (output for cell in cells for output in cell.outputs):
+        assert output.output_type != "error"
+        assert output.get("name") != "stderr"
+
+
+@every_notebook
+def test_the_code_that_it_shows_is_todays(path):
+    render = {"lesson.show": listing.excerpt, "lesson.diff": listing.diff}
+    for cell in code_cells(path):
+        shown = [output.get("data", {}).get("text/markdown") for output in cell.outputs]
+        for call in ast.walk(ast.parse(cell.source)):
+            if isinstance(call, ast.Call) and ast.unparse(call.func) in render:
+                names = [argument.value for argument in call.args]
+                marks = {keyword.arg: keyword.value.value for keyword in call.keywords}
+                text = listing.path_of(names[0]).read_text()
+                assert all(mark in text for mark in marks.values())
+                assert render[ast.unparse(call.func)](*names, **marks) in shown, (
+                    "run `make notebooks`"
+                )
+
+
+def test_every_rung_has_a_verdict_that_nbval_compares():
+    compared = "".join(
+        output.get("text", "")
+        for path in NOTEBOOKS
+        for cell in code_cells(path)
+        if "nbval-ignore-output" not in cell.metadata.get("tags", [])
+        for output in cell.outputs
+    )
+    assert [rung.name for rung in LADDER if f"{rung.name} is right" not in compared] == []
+
+
+@pytest.mark.gpu
+def test_a_broken_kernel_fails_its_notebook(tmp_path):
+    copy_out(tmp_path)
+    kernel = tmp_path / "step1_fp32_gemm/5_gemm_coalesced.cu"
+    kernel.write_text(kernel.read_text().replace("size_t k = 0", "size_t k = 1"))
+    command = [sys.executable, "-m", "pytest", "--nbval", "-x", "step1_fp32_gemm"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "gemm_coalesced is wrong" in done.stdout
+
+
+def test_an_excerpt_and_a_diff():
+    lines = listing.excerpt("gemm_naive", start="float sum", stop="With beta").splitlines()
+    assert (len(lines), lines[3]) == (6, "  float sum = 0.0f;")
+    assert "+  const size_t row = blockIdx.y * kTile + threadIdx.y;" in listing.diff(
+        "gemm_naive", "gemm_coalesced"
+    )
+    with pytest.raises(ValueError, match="neither a header nor one of the rungs"):
+        listing.excerpt("gemm_fast")
+
+
+def test_a_readers_comment_cannot_leave_the_listing(edit):
+    root = edit("step1_fp32_gemm/1_fill.cu", "// Fill", "/*\n```\n<b>*/ // Fill")
+    assert listing.excerpt("fill").splitlines()[2] == "````cpp"
+    shutil.rmtree(root / "step1_fp32_gemm")
+    assert listing.excerpt("fill").splitlines()[2] == "```cpp"
+
+
+def titles(picture):
+    assert picture.png().startswith(b"\x89PNG")
+    return [axes.get_title("left") for axes in picture.figure.axes]
+
+
+def test_the_pictures_count_sectors_and_passes():
+    lane = np.arange(32)
+    assert titles(pictures.sectors({"a": 4 * lane + 4, "b": 0 * lane})) == [
+        "a: 5 sectors, 80.0% of the bytes used",
+        "b: 1 sector, 12.5% of the bytes used",
+    ]
+    requests = {"column": 128 * lane, "padded": 132 * lane, "shared": 0 * lane}
+    assert titles(pictures.banks(requests)) == [
+        "column: 32 passes",
+        "padded: 1 pass",
+        "shared: 1 pass",
+    ]

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from kernelsteps.measure.results import load
+from kernelsteps.runtime import sources
+
+# Written by the first release. Never regenerate it: every later one must open it.
+FORMAT_1 = sources.BUNDLED / "tests/measure/results_format_1.json"
+
+
+def test_format_1_opens_whole(tmp_path):
+    load(FORMAT_1).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FORMAT_1.read_text())
+
+
+def test_rates_and_ratios():
+    race = load(FORMAT_1).races[0]
+    entry, (m, n, k) = race.entries[0], race.shape
+    assert race.rate(entry) * 1e12 * entry.seconds.median == pytest.approx(2 * m * n * k)
+    assert race.ratio(entry) == pytest.approx(race.rate(entry) / race.rate(race.peer))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "r.json").write_text(FORMAT_1.read_text(), encoding=encoding, newline="\r\n")
+    assert load(tmp_path / "r.json") == load(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda text: text[:200], "is not JSON"),
+        (lambda text: "[]", "no format number"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "upgrade kernelsteps"),
+        (lambda text: text.replace('"median": ', '"median": -'), "races.0.peer.seconds.median"),
+    ],
+)
+def test_refused(tmp_path, change, text):
+    (tmp_path / "r.json").write_text(change(FORMAT_1.read_text()))
+    with pytest.raises(ValueError, match=f"r.json .*{text}"):
+        load(tmp_path / "r.json")

@@ -1,0 +1,113 @@
+"""Every kernel compiles for each architecture that it claims, and the top rungs never spill."""
+
+import itertools
+
+import pytest
+
+from kernelsteps.ops import copy, gemm_ladder
+from kernelsteps.ops.gemm_ladder import DEPTHS, LADDER, SUM_TYPES
+from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.runtime import cards, dtypes, nvrtc, sources
+from kernelsteps.runtime.kernel import from_course
+from tests.support import A100, H100, RTX5090, T4, V100
+
+CARDS = [V100, T4, A100, H100, RTX5090]
+
+
+def compiler_for(card):
+    return nvrtc.find(cards.cuda_majors(card.sm, 13))
+
+
+def build(rung, dtype, card, *, output=None, compiler=None, **variant):
+    output = output or (dtypes.INT32 if dtype == dtypes.INT8 else dtype)
+    options = rung.options(dtype, output, **variant)
+    compiler = compiler or compiler_for(card)
+    geometry = rung.geometry
+    kernel = from_course(
+        rung.file, rung.name, compiler, card.architecture, options, geometry.expressions
+    )
+    assert "warning #" not in kernel.log
+    assert "Potential Performance Loss" not in kernel.log  # ptxas has serialized the wgmmas
+    shared = kernel.resources.static_shared_bytes + kernel.constants[geometry.shared_bytes]
+    assert shared <= card.shared_bytes
+    return kernel
+
+
+def assert_in_registers(kernel):
+    assert kernel.resources.registers > 0
+    assert (kernel.resources.spilled_bytes, kernel.resources.local_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("rung", "dtype", "card"),
+    [
+        pytest.param(rung, dtype, card, id=f"{rung.name}-{dtype}-{card.architecture}")
+        for rung, card in itertools.product(LADDER, CARDS)
+        for dtype in rung.types
+        if not rung.refuses(dtype, card)
+    ],
+)
+def test_gemm_rungs(rung, dtype, card):
+    kernel = build(rung, dtype, card)
+    if rung is gemm_ladder.choose("test", dtype, card):
+        assert_in_registers(kernel)
+        assert_in_registers(build(rung, dtype, card, output=SUM_TYPES[dtype]))
+
+
+@pytest.mark.parametrize(
+    ("rung", "dtype", "tiling"),
+    [
+        pytest.param(rung, dtype, tiling, id=f"{dtype}-{tiling}")
+        for rung in LADDER
+        for dtype, tiling in itertools.product(rung.types, rung.tilings)
+        if dtype != dtypes.BFLOAT16
+    ],
+)
+def test_every_tiling_in_every_layout(rung, dtype, tiling):
+    for along_k in itertools.product(*rung.layouts(dtype)):
+        kernel = build(rung, dtype, H100, along_k=along_k, tiling=tiling)
+        assert_in_registers(kernel)
+        assert [kernel.constants[size] for size in rung.geometry.tile] == [tiling.m, tiling.n]
+
+
+@pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
+def test_each_depth_takes_more_shared_memory(rung):
+    kernels = [build(rung, next(iter(rung.types)), H100, stages=stages) for stages in DEPTHS]
+    two, three, four = (kernel.constants[rung.geometry.shared_bytes] for kernel in kernels)
+    assert two < three < four
+
+
+@pytest.mark.parametrize("dtype", SUM_TYPES, ids=str)
+def test_hopper_with_a_cuda_12_driver(dtype):
+    rung = gemm_ladder.choose("test", dtype, H100)
+    assert_in_registers(build(rung, dtype, H100, compiler=nvrtc.find((12,))))
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
+def test_the_small_kernels(card):
+    kernels = [(r.file, r.name) for name in ("fill", "arange", "mul") for r in LADDERS[name]]
+    for (file, name), dtype in itertools.product([*kernels, (copy.FILE, copy.NAME)], dtypes.ALL):
+        options = copy.type_options(dtype, dtype)
+        assert_in_registers(from_course(file, name, compiler_for(card), card.architecture, options))
+
+
+def test_a_spill_is_noticed(edit):
+    rung = gemm_ladder.named("test", "gemm_warp_tiles")
+    edit(rung.file, "__launch_bounds__(kThreads, 2)", "__launch_bounds__(kThreads, 4)")
+    with pytest.raises(AssertionError):
+        assert_in_registers(build(rung, dtypes.FLOAT32, T4))
+
+
+def test_an_edited_tile_size_changes_the_geometry(edit):
+    rung = gemm_ladder.named("test", "gemm_register_tiles")
+    assert build(rung, dtypes.FLOAT32, T4).constants["kThreads"] == 256
+    edit(rung.file, "kTileM = 128", "kTileM = 64")
+    constants = build(rung, dtypes.FLOAT32, T4).constants
+    assert (constants["kTileM"], constants["kThreads"]) == (64, 128)
+
+
+def test_every_kernel_file_is_a_rung():
+    files = {
+        path.relative_to(sources.BUNDLED).as_posix() for path in sources.BUNDLED.glob("step*/*.cu")
+    }
+    assert files == {rung.file for ladder in LADDERS.values() for rung in ladder}

@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from kernelsteps.course.copy_out import course_files
+from kernelsteps.measure.results import load
+from kernelsteps.runtime import sources
+
+NAIVE = "step1_fp32_gemm/4_gemm_naive.cu"
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def kernelsteps(*arguments, cwd, **environment):
+    command = [sys.executable, "-m", "kernelsteps", *arguments]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["step9"], "there is no stage 'step9'"),
+        (["--shape", "64x64"], "--shape is '64x64'"),
+        (["--shape", "0"], "--shape is '0'"),
+        (["--dtype", "float64"], "must be float32, float16, bfloat16 or int8"),
+        (["1", "--dtype", "int8"], "no rung of step1_fp32_gemm takes int8"),
+        (["step1_fp32_gemm/", "--shape", "8×8×8", "--dtype", "fp32"], "nvidia-smi"),
+    ],
+)
+def test_run_refuses_and_writes_nothing(tmp_path, arguments, text):
+    status, output = kernelsteps("run", *arguments, cwd=tmp_path, **NO_GPU)
+    assert (status, text in output, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_doctor_without_a_gpu(tmp_path):
+    status, output = kernelsteps("doctor", cwd=tmp_path, **NO_GPU)
+    assert status == 1
+    assert "MISSING GPU" in output
+    assert "ok      NVRTC" in output
+
+
+def test_init_never_overwrites(tmp_path):
+    folder = tmp_path / "[red] my course"
+    status, output = kernelsteps("init", str(folder), cwd=tmp_path)
+    assert (status, str(folder) in output) == (0, True)
+    assert all((folder / file).is_file() for file in course_files())
+
+    (folder / NAIVE).write_text("mine")
+    (folder / "pytest.ini").unlink()
+    status, output = kernelsteps("init", ".", cwd=folder)
+    assert (status, (folder / NAIVE).read_text()) == (0, "mine")
+    assert f"Kept your {NAIVE}" in output
+    assert (folder / "pytest.ini").is_file()
+    assert str(folder) in kernelsteps("doctor", cwd=folder / "step2_tiled", **NO_GPU)[1]
+
+
+def test_init_onto_a_file(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    status, output = kernelsteps("init", "notes", cwd=tmp_path)
+    assert (status, "notes" in output, (tmp_path / "notes").read_text()) == (2, True, "mine")
+
+
+@pytest.mark.parametrize(("marker", "text"), [('{"format": 2}', "upgrade"), ("{", "is damaged")])
+def test_a_copy_that_cannot_be_read(tmp_path, marker, text):
+    (tmp_path / sources.MARKER).write_text(marker)
+    for command in (["run"], ["init", "."]):
+        status, output = kernelsteps(*command, cwd=tmp_path)
+        assert (status, text in output) == (2, True)
+
+
+def test_a_plain_import_ignores_the_working_directory(tmp_path):
+    kernelsteps("init", ".", cwd=tmp_path)
+    program = f"from kernelsteps.runtime import sources; print(sources.locate({NAIVE!r}))"
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert output.strip() == str(sources.BUNDLED / NAIVE)
+
+
+def test_the_wheel_carries_the_course(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
+    subprocess.run([*build, sources.BUNDLED], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        assert "kernelsteps/course/report.html" in wheel.namelist()
+    site = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    assert (
+        "site/kernelsteps/bundle"
+        in kernelsteps("doctor", cwd=tmp_path, PYTHONPATH=site, **NO_GPU)[1]
+    )
+    kernelsteps("init", "copy", cwd=tmp_path, PYTHONPATH=site)
+    for file, content in course_files().items():
+        assert (tmp_path / "copy" / file).read_bytes() == content
+
+
+@pytest.mark.gpu
+def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
+    kernelsteps("init", ".", cwd=tmp_path)
+    kernel = tmp_path / NAIVE
+    kernel.write_text(kernel.read_text().replace("size_t k = 0", "size_t k = 1"))
+    status, output = kernelsteps("run", "1", "--shape", "512", "--out", "a/b", cwd=tmp_path)
+    assert status == 1
+    assert "Wrong results from gemm_naive" in output
+    (race,) = load(tmp_path / "a/b/results.json").races
+    assert [entry.status for entry in race.entries] == ["wrong", "ok"]
+    assert (tmp_path / "a/b/index.html").is_file()
+
+
+@pytest.mark.gpu
+def test_a_shape_beyond_the_cards_memory(tmp_path):
+    status, output = kernelsteps("run", "1", "--shape", "1000000", cwd=tmp_path)
+    assert (status, "smaller --shape" in output) == (2, True)
