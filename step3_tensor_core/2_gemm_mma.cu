@@ -13,7 +13,7 @@ constexpr int kWarpsAcross = kTileN / kWarpN;
 constexpr int kThreads = kTileM / kWarpM * kWarpsAcross * kWarpSize;
 static_assert(kTileM % kWarpM == 0 && kTileN % kWarpN == 0, "warps must cover the tile");
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     gemm_mma(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, float alpha,
              float beta) {
   __shared__ PlainTile<kTileM> a_tile;

@@ -21,7 +21,7 @@ struct __align__(kRowBytes) XorTile {
   __device__ uint4& at(int row, int chunk) { return chunks[row][chunk ^ (row % 8)]; }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     gemm_swizzled(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, float alpha,
                   float beta) {
   __shared__ XorTile<kTileM> a_tile;

@@ -16,7 +16,7 @@ constexpr int kWarpsAcross = kTileN / kWarpN;
 constexpr int kThreads = kTileM / kWarpM * kWarpsAcross * kWarpSize;
 static_assert(kTileM % kWarpM == 0 && kTileN % kWarpN == 0, "warps must cover the tile");
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     gemm_int8(Matrix<const int8_t> A, Matrix<const int8_t> B, Matrix<int> C, int alpha, int beta) {
   __shared__ SwizzledTile<kTileM> a_tile;
   __shared__ SwizzledTile<kTileN> b_tile;

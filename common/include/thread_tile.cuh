@@ -29,16 +29,20 @@ struct ThreadTile {
   __align__(16) float sums[kM][kN] = {};
   int row, col;  // of the first patch, within the block's tile
 
+  // Four neighbouring lanes form a square, and so want only two different vectors of A and two of
+  // B. Shared memory serves such a request sixteen lanes at a time, not eight.
   __device__ ThreadTile(int warp_row, int warp_col)
-      : row(warp_row + lane_index() / kLanesAcross * 4),
-        col(warp_col + lane_index() % kLanesAcross * 4) {}
+      : row(warp_row + (lane_index() / 16 * 2 + lane_index() % 2) * 4),
+        col(warp_col + lane_index() / 2 % kLanesAcross * 4) {}
 
   __device__ Values read(float* a_column, float* b_row) const {
     Values values;
-    for (int m = 0; m < kM; m += 4)
+    for (int m = 0; m < kM; m += 4) {
       as_float4(values.a[m]) = as_float4(a_column[row + m * kLanesDown]);
-    for (int n = 0; n < kN; n += 4)
+    }
+    for (int n = 0; n < kN; n += 4) {
       as_float4(values.b[n]) = as_float4(b_row[col + n * kLanesAcross]);
+    }
     return values;
   }
 

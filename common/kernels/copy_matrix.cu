@@ -23,7 +23,7 @@ struct Strided {
   __device__ void walk(int64_t batch, int64_t top, int64_t left, Visit visit) const {
     T* corner = data + batch * batch_stride + top * row_stride + left * col_stride;
     const bool along_rows = llabs(col_stride) <= llabs(row_stride);
-#pragma unroll 8
+#pragma unroll 4
     for (int first = 0; first < kTile; first += kThreads / kTile) {
       const int slow = first + threadIdx.x / kTile, fast = threadIdx.x % kTile;
       const int row = along_rows ? slow : fast, col = along_rows ? fast : slow;

@@ -71,6 +71,7 @@ def _say(text: str) -> None:
 def _print(table: "Table") -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(table.header):
+        name = re.sub(r"(?<=\d)×", "\n×", name)  # three sizes take three lines
         grid.add_column(
             name, justify="right" if index else "left", no_wrap=not index, overflow="fold"
         )

@@ -1,6 +1,7 @@
 """Compilation, its cache, and what is read from its output."""
 
 import dataclasses
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,6 +28,12 @@ def compilations(monkeypatch):
 
 def test_the_second_time_comes_from_the_cache(compiler, compilations):
     assert (value(compiler), value(compiler), len(compilations)) == (1, 1, 1)
+
+
+def test_the_resource_report_survives_a_second_compilation(compiler, cache_dir):
+    for _ in range(2):
+        assert build(PLAIN, "f.cu", "f", compiler, "sm_90a").resources.registers > 0
+        shutil.rmtree(cache_dir)
 
 
 def test_source_options_architecture_and_compiler_are_in_the_key(compiler, compilations):

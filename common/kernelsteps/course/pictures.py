@@ -43,7 +43,7 @@ def cells(
     """Grids of numbers side by side. Equal numbers, or equal `colours`, get equal colours."""
     arrays = {title: np.atleast_2d(grid) for title, grid in grids.items()}
     rows, cols = max(a.shape[0] for a in arrays.values()), sum(a.shape[1] for a in arrays.values())
-    side = min(0.42, 8.5 / cols, 4.6 / rows)
+    side = min(0.42, 7.4 / cols, 4.6 / rows)
     figure = Figure(
         (max(6, side * cols + 0.9 * len(arrays)), side * rows + 1), layout="constrained"
     )

@@ -38,7 +38,7 @@ class Picture:
     def png(self) -> bytes:
         """The picture's file."""
         file = io.BytesIO()
-        self.figure.savefig(file, format="png", dpi=100, metadata={"Software": None})
+        self.figure.savefig(file, dpi=100, format="png", bbox_inches="tight")
         return file.getvalue()
 
     _repr_png_ = png
@@ -68,7 +68,7 @@ def _bars(axes: Axes, race: Race) -> None:
             label = f"{rate:,.1f}" if rate < 100 else f"{rate:,.0f}"
             label += f"  ({rate / peer:.0%})" if peer else ""
         box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        axes.text((rate or 0) + 0.012 * right, row, label, va="center", fontsize=9, bbox=box)
+        axes.text((rate or 0) + 0.008 * right, row, label, va="center", fontsize=9, bbox=box)
     if peer:
         axes.axvline(peer, color="black", linestyle="--", linewidth=1, zorder=2)
         above = axes.get_xaxis_transform()
@@ -84,7 +84,7 @@ def _bars(axes: Axes, race: Race) -> None:
     axes.set_yticks(range(len(rates)), [entry.kernel for entry in race.entries])
     axes.set(xlim=(0, 1.22 * right), ylim=(len(rates) - 0.4, -0.6), xlabel=unit(race))
     axes.set_title(
-        f"{race.dtype}, {shape_name(race.shape)}", loc="left", fontsize=11, weight="bold", x=-0.27
+        f"{race.dtype}, {shape_name(race.shape)}", loc="left", fontsize=11, weight="bold"
     )
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -100,7 +100,8 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     shown = {entry.kernel.partition(",")[0] for race in races for entry in race.entries}
     stages = dict.fromkeys(rung.stage for rung in LADDER if rung.name in shown)
     keys = [Patch(color=matplotlib.colormaps[_HUES[stage]](0.65), label=stage) for stage in stages]
-    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    if len(keys) > 1:
+        figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     return Picture(figure)
 
 
@@ -128,7 +129,12 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
                 )
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="the peer")
     axes.set_xticks(range(len(shapes)), map(shape_name, shapes), rotation=35, ha="right")
-    axes.set(xlabel="M×N×K", ylabel="speed, as a multiple of the peer's", ylim=(0, None))
+    axes.set(xlabel="M×N×K", ylabel="speed, as a multiple of the peer's", yscale="log")
+    low, high = axes.get_ylim()
+    marks = (0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 10)
+    axes.set_yticks([mark for mark in marks if 0.9 * low < mark < 1.1 * high])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.set_title(f"ks.matmul against cuBLAS (int8: torch._int_mm), on {card}")
     axes.grid(axis="y", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

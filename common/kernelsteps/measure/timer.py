@@ -86,6 +86,8 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
 
 def copy_bandwidth() -> float:
     """Bytes read and written a second by a copy that is far larger than the L2 cache."""
-    source = torch.randint(256, (2**29,), dtype=torch.uint8, device="cuda")
+    source = torch.randn(2**27, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.numel() / race({"copy": lambda _: target.copy_(source)})["copy"].median
+    # Flipping the sign makes it a kernel. In a graph, a plain copy goes to a slower copy engine.
+    timing = race({"copy": lambda _: torch.neg(source, out=target)})["copy"]
+    return 2 * source.nbytes / timing.median

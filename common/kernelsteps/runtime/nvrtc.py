@@ -76,6 +76,8 @@ class Nvrtc:
         """Compile to machine code. Other Python threads run meanwhile."""
         library, program = self._library, ctypes.c_void_p()
         flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
+        if tuple(map(int, self.version.split("."))) >= (12, 9):
+            flags.append("--no-cache")  # a hit in NVRTC's own cache leaves out the resource report
         encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
 
         def fetch(what: str) -> bytes:
