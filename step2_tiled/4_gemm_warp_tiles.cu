@@ -60,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   };
 
   fetch(0);
-  for (int k0 = 0, buffer = 0; k0 < K; k0 += kTileK, buffer ^= 1) {
+  for (int k0 = 0; k0 < K; k0 += kTileK) {
+    const int buffer = k0 / kTileK % 2;
     stash(buffer);  // slower warps may still be reading, but from the other buffer
     __syncthreads();
     fetch(k0 + kTileK);  // a thread waits for a load only when it first uses the value

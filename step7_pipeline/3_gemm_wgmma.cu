@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   for (int step = 0; step < kStages; ++step) request(step);
 
-  Sum sums[kTileN / 8][4];  // each warp holds a strip of 16 rows
+  Sum sums[kTileN / 8][4] = {};  // each warp holds a strip of 16 rows
   for (int step = 0; step < steps; ++step) {
     shared.full[step % kStages].wait(step / kStages % 2);
     shared.stages[step % kStages].multiply(sums, warp / 4, step > 0);

@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   } else {
     // Consumers.
-    Sum sums[kTileN / 8][4];
+    Sum sums[kTileN / 8][4] = {};
     int previous = 0;
     for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
       shared.full[ring.slot].wait(ring.lap);

@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const auto release = [&](int slot) {
       if (lane == 0) shared.empty[slot].arrive();
     };
-    Sum sums[kTileN / 8][4];
+    Sum sums[kTileN / 8][4] = {};
     for (int index = blockIdx.x; index < order.count; index += gridDim.x) {
       const auto [batch, tile_row, tile_col] = order[index];
       int previous = 0;

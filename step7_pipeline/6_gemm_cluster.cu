@@ -72,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
       if (lane < kCluster) shared.empty[slot].arrive_in_block(lane);
     };
     Outbox outbox{shared.output[warp]};
-    Sum sums[kTileN / 8][4];
+    Sum sums[kTileN / 8][4] = {};
     for (int index = cluster; index < order.count; index += clusters) {
       const auto [batch, tile_row, tile_col] = order[index];
       int previous = 0;

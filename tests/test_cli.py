@@ -27,6 +27,7 @@ def kernelsteps(*arguments, cwd, **environment):
     [
         (["step9"], "there is no stage 'step9'"),
         (["--shape", "64x64"], "--shape is '64x64'"),
+        (["--shape", "2000000000"], "no card has the memory"),
         (["--shape", "0"], "--shape is '0'"),
         (["--dtype", "float64"], "must be float32, float16, bfloat16 or int8"),
         (["1", "--dtype", "int8"], "no rung of step1_fp32_gemm takes int8"),
@@ -76,9 +77,13 @@ def test_a_copy_that_cannot_be_read(tmp_path, marker, text):
 
 def test_a_plain_import_ignores_the_working_directory(tmp_path):
     kernelsteps("init", ".", cwd=tmp_path)
-    program = f"from kernelsteps.runtime import sources; print(sources.locate({NAIVE!r}))"
+    file = "step2_tiled/1_gemm_shared_tiles.cu"
+    for stray in (file, "blend.cuh", "common/include/blend.cuh"):
+        (tmp_path / stray).write_text("#error this is not the package's file")
+    program = f"""from kernelsteps.runtime import kernel, nvrtc
+print(kernel.from_course({file!r}, "gemm_shared_tiles", nvrtc.find((13, 12)), "sm_80").name)"""
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert output.strip() == str(sources.BUNDLED / NAIVE)
+    assert output == "gemm_shared_tiles\n"
 
 
 def test_the_wheel_carries_the_course(tmp_path):
@@ -108,6 +113,23 @@ def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
     (race,) = load(tmp_path / "a/b/results.json").races
     assert [entry.status for entry in race.entries] == ["wrong", "ok"]
     assert (tmp_path / "a/b/index.html").is_file()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        ("kTile = 32", "kTile = 64", "4096 threads"),
+        ("float beta)", "float beta, int extra)", "takes 9 arguments"),
+        ("float sum = 0.0f;", "float sum = 0.0f", "4_gemm_naive.cu:"),
+        ("C[row * N + col]", "C[row * N + col + (1ll << 40)]", "gemm_naive failed"),
+    ],
+)
+def test_run_fails_on_a_rung_that_an_edit_has_broken(tmp_path, old, new, text):
+    kernelsteps("init", ".", cwd=tmp_path)
+    (tmp_path / NAIVE).write_text((tmp_path / NAIVE).read_text().replace(old, new))
+    status, output = kernelsteps("run", "1", "--shape", "512", cwd=tmp_path)
+    assert (status, text in output) == (1, True)
 
 
 @pytest.mark.gpu

@@ -41,6 +41,7 @@ def publish(path: Path) -> None:
     if not results.commit or results.commit.endswith("+edits"):
         raise ValueError(f"{path} was not measured on committed sources")
     name = re.sub("[^a-z0-9]+", "-", results.machine.card.lower()).strip("-")
+    (ROOT / "common/results").mkdir(exist_ok=True)
     results.save(ROOT / f"common/results/{name}.json")
     for file, png in report.pictures(results).items():
         (ROOT / "docs" / file).write_bytes(png)

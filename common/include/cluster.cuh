@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 // Waits for every thread of the cluster. It orders no memory, which keeps it cheap.
 __device__ inline void cluster_sync() {

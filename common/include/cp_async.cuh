@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 // Starts copying one T, of 4 or 16 bytes. Unless `inside`, it reads nothing and writes zeros.
 template <typename T>

@@ -5,7 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 #ifndef ELEMENT
 #define ELEMENT float

@@ -5,8 +5,8 @@
 
 #pragma once
 
-#include "matrix.cuh"
-#include "tensor_types.cuh"
+#include <matrix.cuh>
+#include <tensor_types.cuh>
 
 // Two neighbouring outputs, moved by one instruction.
 struct __align__(2 * sizeof(Output)) OutputPair {

@@ -2,11 +2,11 @@
 
 #pragma once
 
-#include "matrix.cuh"
-#include "swizzle.cuh"
-#include "tensor_types.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include <matrix.cuh>
+#include <swizzle.cuh>
+#include <tensor_types.cuh>
+#include <tma.cuh>
+#include <wgmma.cuh>
 
 constexpr int kTileK = kRowBytes / sizeof(Element);
 constexpr int kSlices = kRowBytes / 32;  // one wgmma takes 32 bytes of K

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 // A batch of row-major matrices in global memory. Every row starts on a 16-byte boundary, and
 // where `cols` does not end on one, the row is padded up to it (an input's with zeros).

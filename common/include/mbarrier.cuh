@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 // A phase ends when the set number of threads has arrived and every announced byte has landed.
 // The next phase then begins by itself, so phases are told apart by their parity: 0, 1, 0, ...

@@ -5,7 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 // Loads four matrices of 8 rows x 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8,
 // and receives from each matrix the four bytes at row l / 4, word l % 4.

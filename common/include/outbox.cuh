@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "fragments.cuh"
-#include "swizzle.cuh"
-#include "tma.cuh"
+#include <fragments.cuh>
+#include <swizzle.cuh>
+#include <tma.cuh>
 
 // Two boxes of 16 rows x 128 bytes in shared memory: the warp fills one while the other leaves.
 using OutputBoxes = SwizzledTile<16>[2];

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 constexpr int kChunkBytes = 16;  // one vector load, or one row of an ldmatrix
 constexpr int kRowBytes = 128;   // all 32 banks, once

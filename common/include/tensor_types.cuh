@@ -6,7 +6,7 @@
 #define ELEMENT __half
 #endif
 
-#include "element.cuh"
+#include <element.cuh>
 
 // Sums are 32 bits wide, whatever goes in.
 template <typename T>

@@ -2,8 +2,8 @@
 
 #pragma once
 
-#include "basics.cuh"
-#include "blend.cuh"
+#include <basics.cuh>
+#include <blend.cuh>
 
 // Four floats of a rows x cols matrix, from (row, col) rightwards; zeros past its edges.
 __device__ inline float4 load4(const float* matrix, int rows, int cols, int row, int col) {

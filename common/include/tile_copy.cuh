@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "matrix.cuh"
-#include "swizzle.cuh"
-#include "tensor_types.cuh"
+#include <matrix.cuh>
+#include <swizzle.cuh>
+#include <tensor_types.cuh>
 
 constexpr int kTileK = kRowBytes / sizeof(Element);
 constexpr int kChunkElements = kChunkBytes / sizeof(Element);

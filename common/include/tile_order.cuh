@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 struct TileCorner {
   int batch, row, col;

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "mbarrier.cuh"
+#include <mbarrier.cuh>
 
 // Written by the host: a batch of matrices, the size of a box, and the swizzle. Kernels take it as
 // a __grid_constant__ parameter, because the engine reads it by its address.

@@ -2,9 +2,9 @@
 
 #pragma once
 
-#include "fragments.cuh"
-#include "mma.cuh"
-#include "swizzle.cuh"
+#include <fragments.cuh>
+#include <mma.cuh>
+#include <swizzle.cuh>
 
 // kM x kN sums, as fragments of 16 x 8.
 template <int kM, int kN>

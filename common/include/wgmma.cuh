@@ -5,7 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "basics.cuh"
+#include <basics.cuh>
 
 constexpr int kWarpgroupSize = 4 * kWarpSize;
 constexpr int kWgmmaM = 64;  // rows of C for a warpgroup: 16 for each warp
@@ -99,7 +99,8 @@ __device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
   }
 
 // Starts sums = A * B, or sums += A * B if `add`, over 32 bytes of K. `a` and `b` are descriptors.
-// Each warp's sums are a strip of kCount fragments, laid out as mma's are.
+// Each warp's sums are a strip of kCount fragments, laid out as mma's are. Initialize them even
+// if they are to be replaced, or CUDA 12.8's assembler makes every wgmma wait for the one before.
 template <typename T, bool kAAlongK, bool kBAlongK, typename Sum, int kCount>
 __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uint32_t add) {
   static_assert(kCount % 4 == 0 && kCount <= 32, "the width must be a multiple of 32, up to 256");

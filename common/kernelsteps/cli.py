@@ -51,6 +51,8 @@ def _shape(text: str) -> tuple[int, int, int]:
     parts = [part.strip() for part in re.split("[xX×,]", text)]
     if len(parts) in (1, 3) and all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
         m, n, k = (list(map(int, parts)) * 3)[:3]
+        if max(m * n, m * k, n * k) > 2**40:
+            raise BadInput(f"--shape is {text!r}, which no card has the memory for")
         if min(m, n, k) > 0 and max(m, n, k) <= MAX_EXTENT:
             return m, n, k
     raise BadInput(

@@ -77,10 +77,13 @@ def test_each_depth_takes_more_shared_memory(rung):
     assert two < three < four
 
 
-@pytest.mark.parametrize("dtype", SUM_TYPES, ids=str)
-def test_hopper_with_a_cuda_12_driver(dtype):
-    rung = gemm_ladder.choose("test", dtype, H100)
-    assert_in_registers(build(rung, dtype, H100, compiler=nvrtc.find((12,))))
+@pytest.mark.parametrize("card", [T4, A100, H100], ids=lambda card: card.architecture)
+def test_with_a_cuda_12_driver(card):
+    for rung in LADDER:
+        for dtype in (dtype for dtype in rung.types if not rung.refuses(dtype, card)):
+            kernel = build(rung, dtype, card, compiler=nvrtc.find((12,)))
+            if rung is gemm_ladder.choose("test", dtype, card):
+                assert_in_registers(kernel)
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)

@@ -82,7 +82,7 @@ def test_more_elements_than_32_bits_count():
         (lambda: ks.arange(200, dtype="int8"), ValueError, "the last value is 199"),
         (lambda: ks.mul(np.ones(3), np.ones(4)), ValueError, r"a is \(3,\) and b is \(4,\)"),
         (lambda: ks.mul(np.ones(3), np.ones(3, "f4")), TypeError, "float64 and b is float32"),
-        (lambda: ks.mul(np.ones(3), 2), TypeError, "b is of type int"),
+        (lambda: ks.mul(np.ones(3), 2), TypeError, "b is a scalar"),
     ],
 )
 def test_refused(call, error, text):

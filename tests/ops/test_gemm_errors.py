@@ -50,6 +50,8 @@ CASES = [
     ({"C": REPEATED}, ValueError, "overlap each other"),
     ({"C": None, "beta": 1.0}, ValueError, "there is no C"),
     ({"alpha": "2"}, TypeError, "alpha is '2'"),
+    ({"alpha": 10**400}, ValueError, "alpha is too large"),
+    ({"dtype": torch.device("cpu")}, TypeError, "dtype is device"),
     ({"beta": 1j}, TypeError, "beta is 1j"),
     ({**INT8, "alpha": 0.5}, ValueError, "whole number"),
     ({**INT8, "beta": float("nan")}, ValueError, "whole number"),
@@ -79,6 +81,11 @@ def test_an_output_that_overlaps_an_input(part):
     with pytest.raises(ValueError, match="C overlaps B"):
         ks.gemm(ones(4, 4), whole[:4], whole[part])
     assert (whole == 1).all()
+
+
+def test_a_tensor_without_memory():
+    with pytest.raises(TypeError, match="A has no plain memory"):
+        torch.vmap(lambda a: ks.matmul(a, a))(torch.ones(2, 4, 4))
 
 
 def test_matmul_speaks_in_its_own_name():

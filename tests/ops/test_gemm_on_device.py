@@ -4,7 +4,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 
@@ -235,7 +234,15 @@ def test_any_order_of_imports(imports):
     assert (done.stdout, done.stderr) == ("729.0\n", "")
 
 
-def test_a_packed_record_field_can_be_read():
-    records = np.zeros((8, 8), [("flag", "i1"), ("value", "f4")])
-    records["value"] = small_integers((8, 8), "float32")
-    assert_equal(ks.matmul(records["value"], records["value"]), exact(*[records["value"]] * 2))
+def test_cupys_current_stream_is_captured():
+    cupy = gpu.cupy()
+    a, c = cupy.ones((64, 64), "float16"), cupy.zeros((64, 64), "float16")
+    ks.gemm(a, a, c)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ks.gemm(a, a, c, alpha=2)
+        graph = stream.end_capture()
+        assert c.get()[0, 0] == 64
+        graph.launch()
+        assert c.get()[0, 0] == 128

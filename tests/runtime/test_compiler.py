@@ -81,6 +81,15 @@ def test_a_course_kernel_follows_its_file_and_its_headers(compiler, edit):
     assert constants() == {"kTileK": 16, "kWarpSize": 16}
 
 
+def test_a_header_that_the_copy_lacks_comes_from_the_package(compiler, edit):
+    root = edit(
+        "common/include/swizzle.cuh", "#pragma once", "#pragma once\nconstexpr int kMine = 7;"
+    )
+    (root / "common/include/tile_copy.cuh").unlink()
+    file = "step3_tensor_core/2_gemm_mma.cu"
+    assert from_course(file, "gemm_mma", compiler, "sm_80", (), ("kMine",)).constants["kMine"] == 7
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252"])
 def test_a_file_saved_on_windows(compiler, edit, encoding):
     file = "step1_fp32_gemm/4_gemm_naive.cu"

@@ -117,3 +117,11 @@ except ks.KernelError as error:
 def test_refused(call, text):
     with pytest.raises(TypeError, match=text):
         call()
+
+
+@pytest.mark.gpu
+def test_overlapping_host_arrays_keep_their_alignment():
+    code = 'extern "C" __global__ void f(const float* x, float4* y) { *y = {*x, *x, *x, *x}; }'
+    x = torch.arange(8.0).numpy()
+    ks.RawKernel(code, "f")((1,), (1,), (x[1:], x[4:]))
+    assert x.tolist() == [0, 1, 2, 3, 1, 1, 1, 1]

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from kernelsteps.measure import checker, timer
-from kernelsteps.measure.checker import Verdict
+from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.gemm import gemm
+from kernelsteps.runtime import gpu
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
-from kernelsteps.runtime.errors import CompileError
+from kernelsteps.runtime.errors import CardLimitError, CompileError
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # One element; inside one tile; ragged on every side; aligned but off the grid; a long K.
@@ -61,6 +62,15 @@ def usual_layout(dtype: DType) -> str:
     return "NN" if dtype == FLOAT32 else "NT"
 
 
+def _judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
+    """Wait for the kernel first, so that a fault is put down to it and not to the checker."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise gpu.failure(f"{kernel or 'the default rung'} failed", error) from None
+    return expected.judge(result)
+
+
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
     measuring_card()
@@ -74,9 +84,8 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
             if beta:
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
-            verdict = expected.judge(
-                gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages)
-            )
+            gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages)
+            verdict = _judged(kernel, expected, c)
             if not verdict.passed:
                 case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
                 return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
@@ -125,15 +134,15 @@ def race(
             label = kernel or gemm_ladder.choose("gemm", problem.dtype, card).name
             label += f", {stages} stages" if stages else ""
             try:
-                verdict = expected.judge(rival(0))
+                verdict = _judged(kernel, expected, rival(0))
                 if verdict.passed and kernel:
                     edges = check(kernel, problem.dtype, stages)
                     verdict = verdict if edges.passed else edges
-            except ValueError as error:  # the card lacks the rung, or the memory for its stages
+            except CardLimitError as error:
                 note = str(error).removeprefix("gemm: ").partition(". Leave")[0]
                 entries.append(Entry(kernel=label, status="unavailable", note=note))
                 continue
-            except CompileError as error:
+            except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
                 verdict = Verdict(1, 0.0, str(error))
             if verdict.passed:
                 entries.append(Entry(kernel=label, status="ok", error=verdict.worst))

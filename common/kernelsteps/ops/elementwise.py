@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelsteps.ops.copy import contiguous, copy, type_options
 from kernelsteps.ops.rung import Rung
+from kernelsteps.ops.scalars import number
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
@@ -33,24 +34,6 @@ def _launch(call: Call, rung: Rung, output: View, values: Sequence[object]) -> N
     call.launch(kernel, (-(-output.size // THREADS),), (THREADS,), (*values, output.size))
 
 
-def _element(operator: str, name: str, value: Any, dtype: DType) -> bytes:
-    """A number as one element. Floats are rounded, and integers must be exact."""
-    if not isinstance(value, numbers.Real) and not (
-        isinstance(value, np.generic) and dtypes.of(value.dtype) == dtypes.BFLOAT16
-    ):
-        raise TypeError(f"{operator}: {name} is {value!r}, but must be a real number")
-    if dtype in dtypes.FLOATS:
-        with np.errstate(over="ignore"):
-            return np.array(float(value)).astype(dtype.numpy).tobytes()
-    limits, number = np.iinfo(dtype.numpy), np.asarray(value).item()
-    if not limits.min <= number <= limits.max or number != int(number):
-        raise ValueError(
-            f"{operator}: {name} is {value}, but {dtype} holds whole numbers from {limits.min} "
-            f"to {limits.max}"
-        )
-    return np.array(int(number), dtype.numpy).tobytes()
-
-
 def fill(x: Any, value: float, *, stream: object = None) -> Any:
     """Set every element of `x` to `value`, in place, and return `x`.
 
@@ -60,7 +43,9 @@ def fill(x: Any, value: float, *, stream: object = None) -> Any:
     """
     array = describe("fill", "x", x)
     _require_type("fill", "x", array.view.dtype)
-    element = _element("fill", "value", value, array.view.dtype)
+    dtype = array.view.dtype
+    with np.errstate(over="ignore"):  # a float that is too large becomes infinity
+        element = np.array(number("fill", "value", value, dtype)).astype(dtype.numpy).tobytes()
     require_output("fill", array)
     with calling("fill", [array], [array], stream) as call:
         view = call.view(array)
@@ -88,7 +73,7 @@ def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = N
         raise ValueError(f"arange: n is {n}, but must not be negative")
     result_type = dtypes.INT32 if dtype is None else dtypes.parse("arange", dtype)
     _require_type("arange", "dtype", result_type)
-    _element("arange", "the last value", int(n) - 1, result_type)
+    number("arange", "the last value", int(n) - 1, result_type)
     # None of the elements of `like` is needed, so none is copied.
     models = [] if like is None else [describe("arange", "like", like).emptied()]
     with calling("arange", models, stream=stream) as call:

@@ -1,6 +1,5 @@
 """ks.gemm and ks.matmul: their arguments, and the plain reference that they must agree with."""
 
-import math
 import numbers
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm_ladder import DEPTHS, SUM_TYPES, GemmRung
+from kernelsteps.ops.scalars import number
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -35,7 +35,8 @@ def gemm(
 
     op(A) is (..., M, K) and op(B) is (..., K, N), where op swaps the last two axes if `trans_a` or
     `trans_b` says so. Leading axes broadcast. The arrays are NumPy, torch or CuPy, with any
-    strides, and the result is of the same kind, on the same device. With beta = 0, C is not read.
+    strides, and the result is of the same kind, on the same device. As in BLAS, C is not read
+    if beta is 0, and neither are A and B if alpha is 0.
 
     A and B are both float32, float16, bfloat16 or int8. Floats are summed in float32 and rounded
     once, to their own type unless `dtype` or a float32 C says otherwise. int8 gives exact int32,
@@ -101,10 +102,8 @@ def _gemm(
     element = _element_type(operator, a, b)
     result_type = _result_type(operator, element, dtype, given[0].view.dtype if given else None)
     shape = _result_shape(operator, a, b, trans_a, trans_b)
-    alpha, beta = (
-        _scalar(operator, "alpha", alpha, element),
-        _scalar(operator, "beta", beta, element),
-    )
+    alpha = number(operator, "alpha", alpha, SUM_TYPES[element])
+    beta = number(operator, "beta", beta, SUM_TYPES[element])
     forced = _forced_rung(operator, kernel, stages, element)
     if given:
         if given[0].view.shape != shape:
@@ -188,20 +187,6 @@ def _result_shape(
         return (*np.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
     except ValueError:
         raise ValueError(f"{both}, but their leading axes must be equal, or broadcast") from None
-
-
-def _scalar(operator: str, name: str, value: object, element: DType) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{operator}: {name} is {value!r}, but must be a real number")
-    number = float(value)
-    if element != INT8:
-        return number
-    if not math.isfinite(number) or number != int(number) or abs(number) >= 2**31:
-        raise ValueError(
-            f"{operator}: {name} is {value}, but int8 products are exact, so it must be a whole "
-            "number that fits int32"
-        )
-    return int(number)
 
 
 def _forced_rung(

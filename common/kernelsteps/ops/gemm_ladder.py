@@ -11,6 +11,7 @@ from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
+from kernelsteps.runtime.errors import CardLimitError
 
 # Each input type, and the type of its sums.
 SUM_TYPES = {FLOAT32: FLOAT32, FLOAT16: FLOAT32, BFLOAT16: FLOAT32, INT8: INT32}
@@ -249,7 +250,7 @@ def choose(
     """The forced rung if the card can run it, or else the highest one that it can."""
     if forced:
         if reason := forced.refuses(dtype, card):
-            raise ValueError(
+            raise CardLimitError(
                 f"{operator}: {reason}. Leave `kernel` out for the best rung that runs"
             )
         return forced
@@ -257,11 +258,11 @@ def choose(
         if not rung.refuses(dtype, card) and (rung.pipelined or not pipelined):
             return rung
     if pipelined:
-        raise ValueError(
+        raise CardLimitError(
             f"{operator}: no pipelined rung runs on {card.name} (SM{card.sm}): leave `stages` out"
         )
     usable = [t for t in SUM_TYPES if any(not rung.refuses(t, card) for rung in LADDER)]
-    raise ValueError(
+    raise CardLimitError(
         f"{operator}: no rung runs {dtype} on {card.name} (SM{card.sm}): convert the arrays to "
         f"{dtypes.listed(usable)}"
     )

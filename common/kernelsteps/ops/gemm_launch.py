@@ -33,6 +33,8 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     if not product.c.size:
         return
     a, b, c = _fold_batches(product.a, product.b, product.c)
+    if product.alpha == 0:  # not even a NaN in A or B counts
+        a, b = a.narrowed(-1, 0, 0), b.narrowed(-1, 0, 0)
     dense = rung.signature is Signature.POINTERS
     if not dense and not _usable(rung, c) and _usable(rung, c.transposed()):
         a, b, c = b, a, c.transposed()  # a column-major C is the row-major result of B^T * A^T

@@ -50,9 +50,9 @@ def describe(operator: str, name: str, value: Any) -> Array:
     """The argument `name` as an Array."""
     kind = kind_of(value)
     if kind is None or hasattr(value, "mask"):
+        what = "a scalar" if np.isscalar(value) else f"of type {type(value).__name__}"
         raise TypeError(
-            f"{operator}: {name} is of type {type(value).__name__}, but must be a plain NumPy, "
-            "torch or CuPy array"
+            f"{operator}: {name} is {what}, but must be a plain NumPy, torch or CuPy array"
         )
     dtype = dtypes.of(value.dtype)
     if kind == "torch":
@@ -80,7 +80,13 @@ def _describe_tensor(operator: str, name: str, tensor: Any, dtype: dtypes.DType)
             "dense one on the CPU or a CUDA device"
         )
     plain = tensor.resolve_neg()  # a tensor may carry a sign that is not in its memory
-    view = View(plain.data_ptr(), tuple(plain.shape), tuple(plain.stride()), dtype)
+    try:
+        view = View(plain.data_ptr(), tuple(plain.shape), tuple(plain.stride()), dtype)
+    except RuntimeError:
+        raise TypeError(
+            f"{operator}: {name} has no plain memory of its own, as a nested tensor or one under "
+            "vmap has not: pass an ordinary tensor"
+        ) from None
     writable = plain is tensor and not (
         tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
     )

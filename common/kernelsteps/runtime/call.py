@@ -11,12 +11,14 @@ import numpy as np
 from kernelsteps.runtime import arguments, cards, gpu
 from kernelsteps.runtime.arrays import Array, Kind, describe
 from kernelsteps.runtime.dtypes import INT8, DType
+from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.kernel import Kernel, from_course
 from kernelsteps.runtime.views import View
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+ALIGNMENT = 256  # of every allocation on a device
 
 
 class Call:
@@ -26,7 +28,7 @@ class Call:
         self.device, self.stream, self.card = device, stream, cards.card(device)
         self._kind, self._on_host = kind, on_host
         self._views: dict[Array, View] = {}  # where each host array stands on the device
-        self._written: list[Array] = []
+        self._results: list[Array] = []  # host arrays made by `new`
         # Scratch memory is let go when the call ends, perhaps before its kernels do. That is safe:
         # torch and CuPy hand it out again only to later work on the same stream.
         self._scratch: list[object] = []
@@ -59,7 +61,7 @@ class Call:
         array = describe("", "the result", owner)
         if self._on_host:
             self._views[array] = self.scratch(shape, dtype)
-            self._written.append(array)
+            self._results.append(array)
         return array
 
     def kernel(
@@ -93,7 +95,7 @@ class Call:
             )
         needed = shared_bytes + kernel.resources.static_shared_bytes
         if needed > self.card.shared_bytes:
-            raise ValueError(
+            raise CardLimitError(
                 f"{kernel.name} needs {needed} bytes of shared memory, but a block on "
                 f"{self.card.name} has at most {self.card.shared_bytes}: use smaller tiles or "
                 "fewer stages"
@@ -103,8 +105,24 @@ class Call:
                 kernel, self.device, self.stream, grid3, block3, packed, shared_bytes, dependent
             )
 
-    def upload(self, arrays: Sequence[Array], written: Sequence[Array]) -> None:
-        """Copy host arrays to the device. Those that share memory here share it there."""
+    def _sent(self, start: int, end: int, offset: int = 0) -> int:
+        """The device address of a copy of these host bytes, `offset` past an aligned one."""
+        copy = self.scratch((offset + end - start,), INT8).pointer + offset
+        if end > start:
+            gpu.copy_and_wait(copy, start, end - start, self.stream)
+        return copy
+
+    def upload(self, array: Array) -> None:
+        """Copy a host array to the device. A view that is mostly gaps goes without them."""
+        view, (start, end) = array.view, array.view.span
+        if end - start > 2 * view.size * view.dtype.size:
+            packed = view.as_numpy().copy()
+            view = View.contiguous(packed.ctypes.data, view.shape, view.dtype)
+            start, end = view.span
+        self._views[array] = view._replace(pointer=view.pointer - start + self._sent(start, end))
+
+    def upload_as_they_lie(self, arrays: Sequence[Array]) -> None:
+        """Copy host arrays, gaps and all. Those that share memory here share it there."""
         groups: list[list[Array]] = []
         end = 0
         for array in sorted(arrays, key=lambda array: array.view.span):
@@ -114,21 +132,19 @@ class Call:
             end = max(end, array.view.span[1])
         for group in groups:
             start, end = group[0].view.span[0], max(array.view.span[1] for array in group)
-            base = self.scratch((end - start,), INT8).pointer
-            if end > start:
-                gpu.copy_and_wait(base, start, end - start, self.stream)
+            # Not all of a group can be aligned afresh, so each keeps the alignment that it has.
+            base = self._sent(start, end, start % ALIGNMENT if len(group) > 1 else 0)
             for array in group:
                 self._views[array] = array.view._replace(pointer=array.view.pointer - start + base)
-        self._written += written
 
-    def download(self) -> None:
-        """Bring back the host arrays that were written, leaving the gaps in a view untouched."""
-        for array in self._written:
+    def download(self, written: Sequence[Array]) -> None:
+        """Bring back these host arrays and the new ones, leaving the gaps in a view untouched."""
+        for array in (*written, *self._results):
             there = self._views[array]
             start, end = there.span
             if end == start:
                 continue
-            if there.is_contiguous:
+            if there.is_contiguous and array.view.is_contiguous:
                 gpu.copy_and_wait(array.view.pointer, start, end - start, self.stream)
             else:
                 landing = np.empty(end - start, np.uint8)
@@ -160,12 +176,17 @@ def _stream_handle(operator: str, stream: Any) -> int:
 
 @contextlib.contextmanager
 def calling(
-    operator: str, arrays: Sequence[Array], written: Sequence[Array] = (), stream: object = None
+    operator: str,
+    arrays: Sequence[Array],
+    written: Sequence[Array] = (),
+    stream: object = None,
+    raw: bool = False,
 ) -> Iterator[Call]:
     """Work on these arrays, on their device and on the caller's current stream.
 
     Device arrays are used where they are, and nothing waits. Host arrays are copied to the current
-    device, and those in `written` come back at the end, unless the body raises.
+    device, and those in `written` come back at the end, unless the body raises. A `raw` kernel
+    knows its arrays' strides and distances by itself, and does not say which of them it writes.
     """
     handle = None if stream is None else _stream_handle(operator, stream)
     on_device = [array for array in arrays if array.device is not None]
@@ -191,7 +212,14 @@ def calling(
             handle = cuda.get_current_stream().ptr
 
         call = Call(kind, not on_device, device, handle)
-        if on_host := [array for array in arrays if array.device is None]:
-            call.upload(on_host, [array for array in written if array.device is None])
+        on_host = [array for array in arrays if array.device is None]
+        if raw:
+            call.upload_as_they_lie(on_host)
+        else:
+            for array in on_host:
+                call.upload(array)
         yield call
-        call.download()
+        call.download([array for array in written if array.device is None])
+        if kind == "torch" and not raw:
+            for array in written:  # so that autograd refuses to use a saved value that has changed
+                sys.modules["torch"].autograd.graph.increment_version(array.owner)

@@ -36,11 +36,11 @@ def full_options(architecture: str, options: Sequence[str]) -> list[str]:
     ]
 
 
-def headers(code: str, options: Sequence[str]) -> dict[Path, str]:
+def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]:
     """Every header that the code may reach, with its text, apart from the compiler's own."""
-    folders = [Path(), *map(Path, _option_values(options, "-I", "--include-path"))]
+    folders = [*map(Path, _option_values(options, "-I", "--include-path"))]
     names = [*_option_values(options, "-include", "--pre-include"), *_INCLUDE.findall(code)]
-    wanted = [(name, folders) for name in names]
+    wanted = [(name, [Path(filename).parent, Path(), *folders]) for name in names]
     found: dict[Path, str] = {}
     while wanted:
         name, places = wanted.pop()
@@ -58,7 +58,7 @@ def compile_source(
 ) -> Output:
     """Compile for one architecture, such as "sm_80". No GPU is needed."""
     flags = full_options(architecture, options)
-    included = headers(code, flags)
+    included = headers(code, filename, flags)
     ingredients = (code, filename, flags, sorted(included.items()), compiler.identity)
     key = hashlib.sha256(repr(ingredients).encode()).hexdigest()
     # `#include MACRO` hides a header from the key.
@@ -70,6 +70,6 @@ def compile_source(
     if not output.cubin:
         log = re.sub(r"^(\S[^\n(]*)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
         raise CompileError(f"{filename} does not compile for {architecture}:\n\n{log.strip()}")
-    if cacheable and headers(code, flags) == included:  # unless one was saved meanwhile
+    if cacheable and headers(code, filename, flags) == included:  # unless one was saved meanwhile
         cache.write(key, output)
     return output

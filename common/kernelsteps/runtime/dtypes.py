@@ -1,6 +1,7 @@
 """One name for an element type, whichever library it comes from."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -56,7 +57,7 @@ def parse(operator: str, given: object) -> DType:
         return given
     if isinstance(given, str) and given in BY_NAME:
         return BY_NAME[given]
-    if type(given).__module__ == "torch":
+    if (torch := sys.modules.get("torch")) and isinstance(given, torch.dtype):
         return of(given)
     try:
         return of(np.dtype(given))  # type: ignore[call-overload]

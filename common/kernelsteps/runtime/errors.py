@@ -1,4 +1,4 @@
-"""The errors that are not about an argument. Bad arguments raise ValueError or TypeError."""
+"""Our own errors. Bad arguments raise ValueError or TypeError."""
 
 
 class SetupError(RuntimeError):
@@ -11,3 +11,7 @@ class CompileError(RuntimeError):
 
 class KernelError(RuntimeError):
     """A kernel could not be launched, or failed while it ran."""
+
+
+class CardLimitError(ValueError):
+    """The request is sound, but this card lacks the instructions or the shared memory for it."""

@@ -149,7 +149,7 @@ def failure(what: str, error: Exception) -> KernelError:
             "After a fault in a kernel, this one or an earlier one, the GPU refuses all work from "
             "the process: restart Python, and run under compute-sanitizer to find the line"
         )
-    return KernelError(f"{what}: {error}. {cure}")
+    return KernelError(f"{what}: {str(error).splitlines()[0]}. {cure}")
 
 
 @functools.lru_cache(maxsize=4096)

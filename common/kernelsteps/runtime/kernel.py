@@ -134,8 +134,9 @@ def from_course(
     stamps = {root / file: _stamp(root / file) for root in sources.roots()}
     path = sources.locate(file)
     code = sources.read_text(path)
-    options = (*options, f"-I{path.parent}")
-    stamps |= {path: _stamp(path) for path in headers(code, full_options(architecture, options))}
-    kernel = build(code, path.name, name, compiler, architecture, options, constants)
+    stamps |= {
+        path: _stamp(path) for path in headers(code, str(path), full_options(architecture, options))
+    }
+    kernel = build(code, str(path), name, compiler, architecture, options, constants)
     _built[key] = kernel, stamps
     return kernel

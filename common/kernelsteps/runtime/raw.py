@@ -70,7 +70,7 @@ class RawKernel:
             require_together(self.name, *on_device)
         written = [array for array in arrays.values() if array.writable]
 
-        with calling(self.name, list(arrays.values()), written, stream) as call:
+        with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
             kernel = self._compiled(call.device, call.card.architecture)
             values = list(args)
             for index, parameter in enumerate(kernel.parameters):

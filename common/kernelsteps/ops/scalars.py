@@ -1,0 +1,28 @@
+"""Read a scalar argument as a value of a given type."""
+
+import numbers
+
+import numpy as np
+
+from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.dtypes import DType
+
+
+def number(operator: str, name: str, value: object, dtype: DType) -> float:
+    """A Python float, or for an integer type an int, which must be exact and in range."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(plain, numbers.Real):
+        raise TypeError(f"{operator}: {name} is {value!r}, but must be a real number")
+    try:
+        real = float(plain)
+    except OverflowError:
+        raise ValueError(f"{operator}: {name} is too large for any floating-point type") from None
+    if dtype in dtypes.FLOATS:
+        return real
+    exact, limits = plain if isinstance(plain, int) else real, np.iinfo(dtype.numpy)
+    if not limits.min <= exact <= limits.max or exact != int(exact):
+        raise ValueError(
+            f"{operator}: {name} is {value}, but {dtype} holds whole numbers from {limits.min} "
+            f"to {limits.max}"
+        )
+    return int(exact)

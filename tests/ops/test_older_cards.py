@@ -1,0 +1,45 @@
+"""Run the code of older cards on this one: the driver compiles their PTX for whatever it has."""
+
+import dataclasses
+
+import pytest
+
+import kernelsteps as ks
+from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.runtime import call, cards
+from kernelsteps.runtime.kernel import from_course
+from tests.support import A100, T4, assert_equal, card, exact, small_integers
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[T4, A100], ids=lambda older: older.name)
+def older(request, monkeypatch):
+    if card().sm <= request.param.sm:
+        pytest.skip(f"{card().name} is no newer")
+    shared_bytes = min(card().shared_bytes, request.param.shared_bytes)
+    older = dataclasses.replace(request.param, shared_bytes=shared_bytes)
+
+    def as_ptx(*arguments):
+        kernel = from_course(*arguments)
+        assert f".target {older.architecture}" in kernel.ptx
+        return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
+
+    monkeypatch.setattr(cards, "card", lambda index: older)
+    monkeypatch.setattr(call, "from_course", as_ptx)
+    return older
+
+
+def test_every_rung_that_it_has(older):
+    for rung in LADDER:
+        for dtype in (dtype.name for dtype in rung.types if not rung.refuses(dtype, older)):
+            a, b = small_integers((2, 150, 300), dtype), small_integers((300, 141), dtype, 1)
+            assert_equal(ks.matmul(a, b, kernel=rung.name), exact(a, b))
+
+
+def test_a_rung_that_it_lacks_writes_nothing(older):
+    a, c = small_integers((8, 8), "float16"), small_integers((8, 8), "float16", 1)
+    before = c.copy()
+    with pytest.raises(ValueError, match=f"needs a Hopper card .*{older.name}"):
+        ks.gemm(a, a, c, kernel="gemm_cluster")
+    assert_equal(c, before)
