@@ -41,7 +41,7 @@ format: $(VENV)/installed-lint
 	$(BIN)/clang-format -i $(CUDA_FILES)
 
 notebooks: $(INSTALLED)
-	$(BIN)/jupyter execute --inplace --NbClientApp.timeout=600 --NotebookClient.record_timing=False $(NOTEBOOKS)
+	$(BIN)/python tools/run_notebooks.py $(NOTEBOOKS)
 
 sanitize: $(INSTALLED)
 	compute-sanitizer --tool memcheck --error-exitcode 1 $(BIN)/python tools/sanitize.py

@@ -1,0 +1,28 @@
+"""Run notebooks from top to bottom and store their outputs. One that fails is left as it was.
+
+Usage: python tools/run_notebooks.py step1_fp32_gemm/fp32_gemm.ipynb ...
+"""
+
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+from kernelsteps.runtime.files import write_atomically
+
+
+def run(path: Path) -> None:
+    """The cells' running times are left out, since they would change every cell in a diff."""
+    notebook = nbformat.read(path, as_version=4)
+    place = {"metadata": {"path": path.parent}}
+    NotebookClient(
+        notebook, timeout=600, record_timing=False, coalesce_streams=True, resources=place
+    ).execute()
+    write_atomically(path, (nbformat.writes(notebook) + "\n").encode())
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        print(name, flush=True)
+        run(Path(name))
