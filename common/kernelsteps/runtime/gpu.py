@@ -82,6 +82,8 @@ def _function(kernel: Kernel, device: int) -> Any:
         if (kernel.cubin, device) not in _modules:
             module = cuda.Module()
             module.load(kernel.cubin)
+            # Not at exit either, where after a fault each one would print a traceback.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
             _modules[kernel.cubin, device] = module
         function = _modules[kernel.cubin, device].get_function(kernel.name)
         # Past 48 KiB, static and dynamic together, a kernel must opt in. That reserves nothing.
