@@ -14,7 +14,7 @@ EXTRAS = test$(if $(CUDA),$(COMMA)cu$(CUDA))
 COMMA = ,
 INSTALLED = $(VENV)/installed$(CUDA)
 
-CUDA_FILES = $(wildcard step*/*.cu common/*/*.cu common/include/*.cuh)
+CUDA_FILES = $(wildcard step*/*.cu common/*/*.cu common/include/*.cuh common/include/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb)
 
 .PHONY: run test lab lint format notebooks sanitize

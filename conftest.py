@@ -1,15 +1,17 @@
-"""Skip the tests and the docstrings' examples that launch kernels where none can run."""
+"""Skip the tests that need a real GPU where kernels run in the simulator."""
 
 import pytest
 
 import kernelsteps as ks
 
 
+def pytest_report_header() -> str:
+    """Say where the kernels run."""
+    return f"kernelsteps backend: {ks.backend()}"
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """The reason given is the one that a reader would get."""
-    try:
-        ks.backend()
-    except ks.SetupError as error:
-        for item in items:
-            if item.get_closest_marker("gpu") or isinstance(item, pytest.DoctestItem):
-                item.add_marker(pytest.mark.skip(reason=str(error)))
+    """Every other test runs on either backend."""
+    for item in items:
+        if item.get_closest_marker("gpu") and ks.backend() == "sim":
+            item.add_marker(pytest.mark.skip(reason="this is about a real GPU"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelsteps.ops.gemm_ladder import LADDER, named
-from kernelsteps.runtime import cards, dtypes, gpu
+from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.cards import Card
 
 V100 = Card("V100", 70, 80, 96 * 1024, 6 << 20)
@@ -20,7 +20,15 @@ RUNGS = [pair for pair in RUNGS_AND_TYPES if pair[1] != "bfloat16"]
 
 
 def card():
-    return cards.card(gpu.current_device())
+    return backends.card()
+
+
+def simulated():
+    return backends.backend() == "sim"
+
+
+def torch_device():
+    return "cpu" if simulated() else "cuda"
 
 
 def require(kernel, dtype):

@@ -8,9 +8,10 @@ import pytest
 from kernelsteps.course.copy_out import course_files
 from kernelsteps.measure.results import load
 from kernelsteps.runtime import sources
+from tests.support import simulated
 
 NAIVE = "step1_fp32_gemm/4_gemm_naive.cu"
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "KERNELSTEPS_BACKEND": ""}
 
 
 def kernelsteps(*arguments, cwd, **environment):
@@ -31,7 +32,6 @@ def kernelsteps(*arguments, cwd, **environment):
         (["--shape", "0"], "--shape is '0'"),
         (["--dtype", "float64"], "must be float32, float16, bfloat16 or int8"),
         (["1", "--dtype", "int8"], "no rung of step1_fp32_gemm takes int8"),
-        (["step1_fp32_gemm/", "--shape", "8×8×8", "--dtype", "fp32"], "nvidia-smi"),
     ],
 )
 def test_run_refuses_and_writes_nothing(tmp_path, arguments, text):
@@ -41,9 +41,33 @@ def test_run_refuses_and_writes_nothing(tmp_path, arguments, text):
 
 def test_doctor_without_a_gpu(tmp_path):
     status, output = kernelsteps("doctor", cwd=tmp_path, **NO_GPU)
-    assert status == 1
-    assert "MISSING GPU" in output
-    assert "ok      NVRTC" in output
+    assert status == 0
+    assert "none    GPU" in output
+    assert "ok      Backend   the simulator" in output
+    status, output = kernelsteps("doctor", cwd=tmp_path, **NO_GPU | {"KERNELSTEPS_BACKEND": "gpu"})
+    assert (status, "MISSING Backend" in output) == (1, True)
+
+
+def test_run_without_a_gpu_counts_and_labels_the_stored_times(tmp_path):
+    arguments = "run", "step1_fp32_gemm/", "--shape", "64×64×64", "--dtype", "fp32"
+    status, output = kernelsteps(*arguments, cwd=tmp_path, **NO_GPU)
+    assert (status, "Running in the simulator" in output) == (0, True)
+    (race,) = load(tmp_path / "results/results.json").races
+    assert [entry.seconds for entry in race.entries] == [None, None]
+    steps = 64**3 // 32
+    assert [entry.counts["global_load_sectors"] for entry in race.entries] == [
+        33 * steps,
+        5 * steps,
+    ]
+    page = (tmp_path / "results/index.html").read_text()
+    assert "H100 80GB HBM3 (stored run)" in page
+    assert "H100 80GB HBM3" not in (page + output).replace("H100 80GB HBM3 (stored run)", "")
+    assert sorted(path.name for path in tmp_path.glob("*/*.png")) == ["counts.png", "ladder.png"]
+
+
+def test_a_shape_beyond_the_simulators_patience(tmp_path):
+    status, output = kernelsteps("run", "1", "--shape", "100000", cwd=tmp_path, **NO_GPU)
+    assert (status, "--shape of 512" in output, "KERNELSTEPS_MAX_SECONDS" in output) == (2, 1, 1)
 
 
 def test_init_never_overwrites(tmp_path):
@@ -102,12 +126,11 @@ def test_the_wheel_carries_the_course(tmp_path):
         assert (tmp_path / "copy" / file).read_bytes() == content
 
 
-@pytest.mark.gpu
 def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
     kernelsteps("init", ".", cwd=tmp_path)
     kernel = tmp_path / NAIVE
     kernel.write_text(kernel.read_text().replace("size_t k = 0", "size_t k = 1"))
-    status, output = kernelsteps("run", "1", "--shape", "512", "--out", "a/b", cwd=tmp_path)
+    status, output = kernelsteps("run", "1", "--shape", "128", "--out", "a/b", cwd=tmp_path)
     assert status == 1
     assert "Wrong results from gemm_naive" in output
     (race,) = load(tmp_path / "a/b/results.json").races
@@ -115,20 +138,23 @@ def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
     assert (tmp_path / "a/b/index.html").is_file()
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("old", "new", "text"),
     [
         ("kTile = 32", "kTile = 64", "4096 threads"),
         ("float beta)", "float beta, int extra)", "takes 9 arguments"),
         ("float sum = 0.0f;", "float sum = 0.0f", "4_gemm_naive.cu:"),
-        ("C[row * N + col]", "C[row * N + col + (1ll << 40)]", "gemm_naive failed"),
+        (
+            "C[row * N + col]",
+            "C[row * N + col + (1ll << 40)]",
+            "out of bounds" if simulated() else "gemm_naive failed",
+        ),
     ],
 )
 def test_run_fails_on_a_rung_that_an_edit_has_broken(tmp_path, old, new, text):
     kernelsteps("init", ".", cwd=tmp_path)
     (tmp_path / NAIVE).write_text((tmp_path / NAIVE).read_text().replace(old, new))
-    status, output = kernelsteps("run", "1", "--shape", "512", cwd=tmp_path)
+    status, output = kernelsteps("run", "1", "--shape", "128", cwd=tmp_path)
     assert (status, text in output) == (1, True)
 
 

@@ -2,13 +2,13 @@
 
 #pragma once
 
-// NVRTC has no standard library.
+// NVRTC has no standard library. These agree with the ones in NVIDIA's own headers.
 using int8_t = signed char;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned int;
-using int64_t = long;
-using uint64_t = unsigned long;
+using int64_t = long long;
+using uint64_t = unsigned long long;
 
 constexpr int kWarpSize = 32;
 

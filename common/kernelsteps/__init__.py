@@ -3,8 +3,8 @@
 from kernelsteps.ops.elementwise import arange, fill, mul
 from kernelsteps.ops.gemm import gemm, matmul
 from kernelsteps.ops.ladders import rungs
+from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
-from kernelsteps.runtime.gpu import backend
 from kernelsteps.runtime.raw import RawKernel
 
 __version__ = "0.1.0"
@@ -21,4 +21,5 @@ __all__ = [
     "matmul",
     "mul",
     "rungs",
+    "use_backend",
 ]

@@ -17,9 +17,9 @@ from kernelsteps.course import copy_out
 from kernelsteps.course.doctor import findings
 from kernelsteps.ops.gemm_ladder import LADDER, SUM_TYPES
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
-from kernelsteps.runtime import dtypes, gpu, sources
+from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
-from kernelsteps.runtime.errors import KernelError, SetupError
+from kernelsteps.runtime.errors import KernelError, SetupError, TooSlowError
 
 if TYPE_CHECKING:
     from kernelsteps.course.tables import Table
@@ -74,6 +74,7 @@ def _print(table: "Table") -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(table.header):
         name = re.sub(r"(?<=\d)×", "\n×", name)  # three sizes take three lines
+        name = name.replace(" ", "\n") if len(table.header) > 5 else name
         grid.add_column(
             name, justify="right" if index else "left", no_wrap=not index, overflow="fold"
         )
@@ -99,14 +100,17 @@ def run(
         list[str] | None, typer.Option(help="float32, float16, bfloat16 or int8. May be repeated.")
     ] = None,
 ) -> None:
-    """Check and time every rung, then write results.json, plots and an HTML page."""
+    """Check and time every rung, then write results.json, plots and an HTML page.
+
+    Without a GPU, check and count them in the simulator, and show stored times.
+    """
     chosen = [_stage(text) for text in stages or STAGES]
     shapes = list(dict.fromkeys(map(_shape, shape or [])))
     types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(SUM_TYPES)
     if not any(rung.stage in chosen and t in rung.types for rung in LADDER for t in types):
         raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
     root = sources.use_nearest(Path.cwd())
-    gpu.backend()
+    simulated = backends.backend() == "sim"
     out.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
 
@@ -116,8 +120,8 @@ def run(
     from kernelsteps.course.run import Job, measure, plan
     from kernelsteps.measure.machine import measuring_card
 
-    card = measuring_card()
-    _say(f"Running on {card.name}, with the kernels in {root}")
+    card = backends.card() if simulated else measuring_card()
+    _say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
     jobs = plan(card, chosen, types, shapes)
     bar = rich.progress.Progress(
         *rich.progress.Progress.get_default_columns()[:2],
@@ -134,7 +138,7 @@ def run(
             bar.update(task, description=f"{label:32}")
             yield job
             bar.advance(task)
-        bar.update(task, description="Measured")
+        bar.update(task, description="Counted" if simulated else "Measured")
 
     try:
         with bar:
@@ -143,8 +147,18 @@ def run(
         raise BadInput(
             f"{card.name} has too little free memory for this: choose a smaller --shape"
         ) from None
+    except TooSlowError:
+        raise BadInput(
+            "this would take the simulator too long: choose a --shape of 512 or less, or allow "
+            "more seconds for a launch with KERNELSTEPS_MAX_SECONDS"
+        ) from None
 
     written = report.write(results, out)
+    for table in report.count_tables(results):
+        _print(table)
+    if simulated:
+        _say("The simulator has no times. These came with the course:")
+        _print(report.stage_table(report.timed(results)))
     for table in (*report.rung_tables(results), *report.dispatch_tables(results)):
         _print(table)
     _say(f"Wrote {', '.join(map(str, written))}")
@@ -171,8 +185,8 @@ def doctor() -> None:
     """Say what was found, what is missing, and how to get it."""
     fine = True
     for finding in findings():
-        _say(f"{'ok' if finding.fine else 'MISSING':8}{finding.subject:10}{finding.text}")
-        fine &= finding.fine
+        _say(f"{finding.state:8}{finding.subject:10}{finding.text}")
+        fine &= finding.state != "MISSING"
     raise typer.Exit(0 if fine else 1)
 
 

@@ -58,7 +58,6 @@ def test_every_rung_has_a_verdict_that_nbval_compares():
     assert [rung.name for rung in LADDER if f"{rung.name} is right" not in compared] == []
 
 
-@pytest.mark.gpu
 def test_a_broken_kernel_fails_its_notebook(tmp_path):
     copy_out(tmp_path)
     kernel = tmp_path / "step1_fp32_gemm/5_gemm_coalesced.cu"

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from kernelsteps.measure import gemm
+from kernelsteps.measure import counts, gemm
 from kernelsteps.measure.checker import expect, poisoned
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
+from tests.support import simulated
 
 
 def operands(dtype, k=512):
@@ -70,7 +71,6 @@ def test_beta_zero_ignores_a_poisoned_c():
     assert expect(a, b, a.dtype, poisoned((48, 40), a.dtype, "cpu"), 2, 0).judge(2 * a @ b).passed
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kernel", "dtype", "file", "old", "new"),
     [
@@ -85,5 +85,6 @@ def test_a_broken_kernel_fails(edit, kernel, dtype, file, old, new):
     assert gemm.check(kernel, dtype).passed
     edit(file, old, new)
     assert not gemm.check(kernel, dtype).passed
-    (entry,) = gemm.race(gemm.Problem((512, 512, 512), dtype, "NN"), [kernel]).entries
-    assert (entry.status, entry.seconds) == ("wrong", None)
+    measure = counts.survey if simulated() else gemm.race
+    (entry,) = measure(gemm.Problem((64, 64, 64), dtype, "NN"), [kernel]).entries
+    assert (entry.status, entry.seconds, entry.counts) == ("wrong", None, None)

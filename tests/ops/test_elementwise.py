@@ -4,12 +4,11 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.runtime import dtypes
-from tests.support import assert_equal, numpy_type, small_integers
+from tests.support import assert_equal, numpy_type, small_integers, torch_device
 
 every_type = pytest.mark.parametrize("dtype", [dtype.name for dtype in dtypes.ALL])
 
 
-@pytest.mark.gpu
 @every_type
 def test_fill(dtype):
     x = np.zeros(1000, numpy_type(dtype))
@@ -17,7 +16,6 @@ def test_fill(dtype):
     assert_equal(x, np.full(1000, -7))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("part", [np.s_[::2, 1], np.s_[::-1, :, 1:3], np.s_[1:2], np.s_[:0]])
 def test_fill_leaves_the_rest_of_a_view_alone(part):
     x = np.zeros((5, 4, 70), np.float32)
@@ -27,7 +25,6 @@ def test_fill_leaves_the_rest_of_a_view_alone(part):
     assert_equal(x, expected)
 
 
-@pytest.mark.gpu
 @every_type
 def test_arange(dtype):
     result = ks.arange(100, dtype=dtype)
@@ -35,7 +32,6 @@ def test_arange(dtype):
     assert_equal(result, np.arange(100))
 
 
-@pytest.mark.gpu
 def test_arange_defaults_and_like():
     assert ks.arange(0).shape == (0,)
     assert ks.arange(257).dtype == np.int32
@@ -44,7 +40,6 @@ def test_arange_defaults_and_like():
         assert torch.equal(result, torch.arange(257, dtype=torch.int32, device=device))
 
 
-@pytest.mark.gpu
 @every_type
 @pytest.mark.parametrize(
     "shapes", [((777,), (777,)), ((3, 1, 5), (4, 1)), ((), ()), ((0, 3), (3,))]
@@ -54,11 +49,10 @@ def test_mul(dtype, shapes):
     assert_equal(ks.mul(a, b), a.astype("f8") * b.astype("f8"))
 
 
-@pytest.mark.gpu
 def test_mul_of_views_and_of_torch_bfloat16():
     a = small_integers((70, 70), "float32")
     assert_equal(ks.mul(a.T, a[::-1]), a.T * a[::-1])
-    x = torch.tensor([0, 1, 2], dtype=torch.bfloat16, device="cuda")
+    x = torch.tensor([0, 1, 2], dtype=torch.bfloat16, device=torch_device())
     assert ks.mul(x, x).tolist() == [0, 1, 4]
 
 

@@ -1,14 +1,12 @@
-"""ks.gemm on host arrays: what is sent to the GPU, and what comes back."""
+"""ks.gemm on host arrays: what is sent to the device, and what comes back."""
 
 import numpy as np
 import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.runtime import gpu
-from tests.support import assert_equal, exact, numpy_type, require, small_integers
-
-pytestmark = pytest.mark.gpu
+from kernelsteps.runtime import gpu, simulator
+from tests.support import assert_equal, exact, numpy_type, require, simulated, small_integers
 
 
 def test_a_packed_record_field_can_be_read():
@@ -26,8 +24,9 @@ def test_views_of_two_types_in_one_buffer():
 
 
 def test_the_gaps_of_a_narrow_view_are_not_sent(monkeypatch):
-    sizes, copy = [], gpu.copy_and_wait
-    monkeypatch.setattr(gpu, "copy_and_wait", lambda *args: sizes.append(args[2]) or copy(*args))
+    device = simulator.Simulator if simulated() else gpu.Gpu
+    sizes, send = [], device.send
+    monkeypatch.setattr(device, "send", lambda *args: sizes.append(args[3]) or send(*args))
     wide = small_integers((64, 4096), "float32")
     assert_equal(ks.matmul(wide[:, :8], wide[:8, :8]), exact(wide[:, :8], wide[:8, :8]))
     assert max(sizes) == 64 * 8 * 4

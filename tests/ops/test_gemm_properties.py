@@ -10,7 +10,7 @@ import kernelsteps as ks
 from kernelsteps.measure.checker import expect
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.runtime import dtypes
-from tests.support import RUNGS, assert_equal, card, exact, require, small_integers
+from tests.support import RUNGS, assert_equal, card, exact, require, small_integers, torch_device
 
 sizes = st.integers(1, 200) | st.sampled_from([16, 64, 128, 144, 256])
 shapes = st.tuples(sizes, sizes, sizes)
@@ -27,7 +27,6 @@ def draw_rung(data, only=None):
     return data.draw(st.sampled_from(pairs))
 
 
-@pytest.mark.gpu
 @given(st.data(), shapes, seeds, st.floats(-2, 2, width=16), st.floats(-2, 2, width=16))
 def test_float16_is_within_its_bound(data, shape, seed, alpha, beta):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data, "float16")
@@ -37,7 +36,6 @@ def test_float16_is_within_its_bound(data, shape, seed, alpha, beta):
     assert verdict.passed, verdict.detail
 
 
-@pytest.mark.gpu
 @given(st.data(), shapes, seeds)
 def test_int8_is_exact(data, shape, seed):
     require(None, "int8")
@@ -46,7 +44,6 @@ def test_int8_is_exact(data, shape, seed):
     assert_equal(ks.matmul(a, b, kernel=kernel), exact(a, b))
 
 
-@pytest.mark.gpu
 @given(st.data(), shapes, seeds)
 def test_any_shape_on_any_rung(data, shape, seed):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data)
@@ -54,7 +51,6 @@ def test_any_shape_on_any_rung(data, shape, seed):
     assert_equal(ks.matmul(a, b, kernel=kernel), exact(a, b))
 
 
-@pytest.mark.gpu
 @given(shapes, seeds, st.sampled_from(["float32", "float16"]))
 def test_the_layout_never_changes_the_result(shape, seed, dtype):
     m, n, k = shape
@@ -65,11 +61,12 @@ def test_the_layout_never_changes_the_result(shape, seed, dtype):
     assert_equal(ks.matmul(np.asfortranarray(a), np.asfortranarray(b)), plain)
 
 
-@pytest.mark.gpu
 @given(st.data(), shapes, st.integers(1, 15))
 def test_misaligned_arrays_match_fresh_copies(data, shape, offset):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data)
-    a, b = (torch.tensor(small_integers(size, dtype)).cuda() for size in [(m, k), (k, n)])
+    a, b = (
+        torch.tensor(small_integers(size, dtype)).to(torch_device()) for size in [(m, k), (k, n)]
+    )
     fresh = ks.matmul(a, b, kernel=kernel)
 
     def shifted(x):
@@ -79,7 +76,6 @@ def test_misaligned_arrays_match_fresh_copies(data, shape, offset):
     assert torch.equal(result, fresh)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
 @given(st.tuples(sizes, sizes, st.integers(1, 700)), seeds)
 def test_the_depth_never_changes_the_result(rung, shape, seed):

@@ -14,11 +14,11 @@ from tests.support import (
     exact,
     numpy_type,
     require,
+    simulated,
     small_integers,
     sum_type,
 )
 
-pytestmark = pytest.mark.gpu
 every_rung = pytest.mark.parametrize(("kernel", "dtype"), RUNGS)
 
 
@@ -39,7 +39,8 @@ def test_ragged_ones(kernel, dtype):
 @every_rung
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
 def test_layouts(kernel, dtype, layout):
-    for m, n, k in ((272, 304, 336), (131, 67, 45), (1, 48, 32), (48, 1, 32), (32, 48, 1)):
+    large = (144, 272, 48) if simulated() and dtype == "float32" else (272, 304, 336)
+    for m, n, k in (large, (131, 67, 45), (1, 48, 32), (48, 1, 32), (32, 48, 1)):
         a, b = small_integers((m, k), dtype), small_integers((k, n), dtype, 1)
         trans_a, trans_b = (letter == "T" for letter in layout)
         result = ks.matmul(
@@ -155,6 +156,7 @@ TILINGS = [
 def test_every_tiling(kernel, dtype, tiling, monkeypatch):
     rung = dataclasses.replace(gemm_ladder.named("test", kernel), tilings=(tiling,))
     monkeypatch.setitem(gemm_ladder._BY_NAME, kernel, rung)
-    a, b = small_integers((2, 336, 1168), dtype), small_integers((2, 1168, 528), dtype, 1)
+    k = 80 if simulated() and dtype == "float32" else 1168
+    a, b = small_integers((2, 336, k), dtype), small_integers((2, k, 528), dtype, 1)
     assert_equal(ks.matmul(a, b.mT.copy().mT, kernel=kernel), exact(a, b))
     assert_equal(ks.matmul(a.mT.copy().mT, b, kernel=kernel), exact(a, b))

@@ -1,4 +1,4 @@
-"""Run the code of older cards on this one: the driver compiles their PTX for whatever it has."""
+"""Run the code of older cards here: the simulator and the driver both take their PTX."""
 
 import dataclasses
 
@@ -6,11 +6,9 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps.ops.gemm_ladder import LADDER
-from kernelsteps.runtime import call, cards
+from kernelsteps.runtime import call, cards, simulator
 from kernelsteps.runtime.kernel import from_course
 from tests.support import A100, T4, assert_equal, card, exact, small_integers
-
-pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(params=[T4, A100], ids=lambda older: older.name)
@@ -26,6 +24,7 @@ def older(request, monkeypatch):
         return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
 
     monkeypatch.setattr(cards, "card", lambda index: older)
+    monkeypatch.setattr(simulator.Simulator, "card", older)
     monkeypatch.setattr(call, "from_course", as_ptx)
     return older
 
@@ -33,7 +32,7 @@ def older(request, monkeypatch):
 def test_every_rung_that_it_has(older):
     for rung in LADDER:
         for dtype in (dtype.name for dtype in rung.types if not rung.refuses(dtype, older)):
-            a, b = small_integers((2, 150, 300), dtype), small_integers((300, 141), dtype, 1)
+            a, b = small_integers((2, 150, 100), dtype), small_integers((100, 141), dtype, 1)
             assert_equal(ks.matmul(a, b, kernel=rung.name), exact(a, b))
 
 

@@ -11,9 +11,7 @@ from safetensors.torch import load_file
 
 import kernelsteps as ks
 from kernelsteps.measure.checker import expect
-from tests.support import TYPES, require
-
-pytestmark = pytest.mark.gpu
+from tests.support import TYPES, require, simulated, torch_device
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +30,7 @@ def weights():
 def converted(x, dtype):
     if dtype == "int8":
         x = (x.float() * 127 / x.abs().amax(-1, keepdim=True).float()).round()
-    return x.to("cuda", getattr(torch, dtype))
+    return x.to(torch_device(), getattr(torch, dtype))
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -40,7 +38,7 @@ def test_every_projection_of_a_layer(weights, dtype):
     require(None, dtype)
     layer = {name: w for name, w in weights.items() if ".layers.0." in name and "proj" in name}
     assert len(layer) == 7
-    tokens = weights["model.embed_tokens.weight"][:333].float()
+    tokens = weights["model.embed_tokens.weight"][: 33 if simulated() else 333].float()
     hidden = tokens @ layer["model.layers.0.mlp.up_proj.weight"].float().T
     for name, w in layer.items():
         x, w = converted(hidden if "down" in name else tokens, dtype), converted(w, dtype)

@@ -7,7 +7,7 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.runtime import gpu
-from tests.support import card
+from tests.support import card, simulated
 
 SCALE = ks.RawKernel(
     """extern "C" __global__ void scale(const float* x, float* y, float by, int n) {
@@ -29,17 +29,16 @@ SHARED = ks.RawKernel(
 )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("scalars", [(2.0, 100), (2, np.int32(100)), (np.float32(2), 100)])
 def test_every_kind_of_array(scalars):
     x = np.arange(100, dtype=np.float32)
-    for convert in (np.array, torch.tensor, lambda x: torch.tensor(x).cuda(), gpu.cupy().array):
+    on_device = () if simulated() else (lambda x: torch.tensor(x).cuda(), gpu.cupy().array)
+    for convert in (np.array, torch.tensor, *on_device):
         y = convert(0 * x)
         SCALE((2,), (64,), (convert(x), y, *scalars))
         assert y.tolist() == (2 * x).tolist()
 
 
-@pytest.mark.gpu
 def test_host_arrays_that_share_memory_share_it_on_the_device():
     x = np.arange(8, dtype=np.float32)
     SCALE((1,), (8,), (x, x, 2.0, 8))
@@ -47,7 +46,6 @@ def test_host_arrays_that_share_memory_share_it_on_the_device():
     assert x.tolist() == [0, 2, 4, 6, 0, -2, -4, -6]
 
 
-@pytest.mark.gpu
 def test_a_record_goes_by_value_and_options_reach_the_compiler():
     code = """struct Pair { int a; float b; };
               extern "C" __global__ void add(Pair p, float* out) { *out = p.a + p.b + EXTRA; }"""
@@ -56,7 +54,6 @@ def test_a_record_goes_by_value_and_options_reach_the_compiler():
     assert out[0] == 12.5
 
 
-@pytest.mark.gpu
 def test_static_and_dynamic_shared_memory_together_opt_in():
     out = np.zeros(1, np.int32)
     SHARED((1,), (1,), (out, 48 * 1024), shared_mem=48 * 1024)
@@ -65,7 +62,6 @@ def test_static_and_dynamic_shared_memory_together_opt_in():
         SHARED((1,), (1,), (out, 1), shared_mem=card().shared_bytes)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("grid", "block", "text"),
     [((1, 65536), (1,), "grid is"), ((1,), (0,), "block is"), ((1,), (64, 32), "2048 threads")],
@@ -77,14 +73,12 @@ def test_limits(grid, block, text):
     assert not y.any()
 
 
-@pytest.mark.gpu
 def test_an_empty_grid_does_nothing():
     y = np.zeros(4, np.float32)
     SCALE((0,), (4,), (y + 1, y, 1.0, 4))
     assert not y.any()
 
 
-@pytest.mark.gpu
 def test_a_compile_error_names_its_line():
     with pytest.raises(ks.CompileError, match=r"kernel\.cu:2: error"):
         ks.RawKernel('extern "C" __global__ void f() {\n  oops;\n}', "f")((1,), (1,), ())
@@ -119,7 +113,6 @@ def test_refused(call, text):
         call()
 
 
-@pytest.mark.gpu
 def test_overlapping_host_arrays_keep_their_alignment():
     code = 'extern "C" __global__ void f(const float* x, float4* y) { *y = {*x, *x, *x, *x}; }'
     x = torch.arange(8.0).numpy()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.runtime import cards, gpu, nvrtc
+from kernelsteps.runtime import backends, cards, gpu, nvrtc
 from tests.support import H100
 
 
@@ -51,17 +51,27 @@ def run_without_gpu(program):
     ).stdout
 
 
-def test_without_a_gpu_nothing_is_written():
+def test_without_a_gpu_kernels_run_in_the_simulator_unless_a_gpu_is_asked_for():
     output = run_without_gpu("""
-import numpy as np, kernelsteps as ks
+import os, numpy as np, kernelsteps as ks
+os.environ.pop("KERNELSTEPS_BACKEND", None)
 a, c = np.ones((2, 2), "f4"), np.zeros((2, 2), "f4")
+print(ks.backend(), ks.matmul(a, a).sum())
+os.environ["KERNELSTEPS_BACKEND"] = "gpu"
 try:
     ks.gemm(a, a, c)
 except ks.SetupError as error:
     print(c.sum(), error)
 """)
-    assert output.startswith("0.0 ")
+    assert output.startswith("sim 8.0\n0.0 ")
     assert "nvidia-smi" in output
+
+
+def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.setattr(backends, "why_no_gpu", lambda: "CuPy is not installed")
+    monkeypatch.setattr(cards, "has_gpu", lambda: True)
+    with pytest.warns(UserWarning, match="simulator, because CuPy is not installed"):
+        assert backends._default.__wrapped__() == "sim"
 
 
 def test_importing_loads_nothing_heavy():

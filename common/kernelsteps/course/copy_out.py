@@ -9,11 +9,11 @@ from kernelsteps.runtime.files import write_atomically
 _PATTERNS = (
     "step*/**/*.ipynb",
     "step*/**/*.cu",
-    "common/include/*.cuh",
+    "common/include/**/*.cuh",
     "common/kernels/*.cu",
 )
 _SETTINGS = {
-    "pytest.ini": "[pytest]\naddopts = -ra -p kernelsteps.course.pytest_plugin\n",
+    "pytest.ini": "[pytest]\naddopts = -ra\n",
     sources.MARKER: json.dumps({"format": sources.MARKER_FORMAT}) + "\n",
 }
 

@@ -4,12 +4,13 @@ import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from kernelsteps.ops.gemm import matmul
 from kernelsteps.ops.gemm_ladder import LADDER
-from kernelsteps.runtime import cache, cards, gpu, nvrtc, sources
+from kernelsteps.runtime import backends, cache, cards, gpu, simulator, sources
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 
 
@@ -18,15 +19,15 @@ class Finding:
     """One thing that the course needs."""
 
     subject: str
-    fine: bool
+    state: Literal["ok", "none", "MISSING"]  # "none" is for what the course can do without
     text: str
 
 
 def _examine(subject: str, probe: Callable[[], str]) -> Finding:
     try:
-        return Finding(subject, True, probe())
+        return Finding(subject, "ok", probe())
     except (SetupError, CompileError, KernelError) as error:
-        return Finding(subject, False, str(error))
+        return Finding(subject, "MISSING", str(error))
 
 
 def _card() -> str:
@@ -47,6 +48,8 @@ def _torch() -> str:
         from kernelsteps.measure.machine import measuring_card
     except (ImportError, OSError) as error:
         raise SetupError(f"torch cannot be imported ({error}): run `pip install torch`") from None
+    if backends.backend() == "sim":
+        return str(torch.__version__)
     measuring_card()
     return f"{torch.__version__}, which sees the GPU"
 
@@ -58,19 +61,26 @@ def _product() -> str:
     return "compiled, ran and gave the right answer"
 
 
+def _backend() -> str:
+    return {"gpu": "the GPU", "sim": "the simulator"}[backends.backend()]
+
+
 def findings() -> Iterator[Finding]:
     """Each need in turn. One that depends on a missing one is left out."""
-    yield Finding("Python", True, f"{platform.python_version()} on {platform.system()}")
+    yield Finding("Python", "ok", f"{platform.python_version()} on {platform.system()}")
     yield _examine("Course", lambda: str(sources.use_nearest(Path.cwd())))
-    yield Finding("Cache", True, str(cache.folder()))
-    yield (card := _examine("GPU", _card))
+    yield Finding("Cache", "ok", str(cache.folder()))
+    card = _examine("GPU", _card)
+    yield card if cards.has_gpu() else Finding("GPU", "none", card.text)
+    usable = card.state == "ok"
     yield (
         compiler := _examine(
-            "NVRTC", lambda: (gpu.compiler(0) if card.fine else nvrtc.find((13, 12))).version
+            "NVRTC", lambda: (gpu.compiler(0) if usable else simulator.compiler()).version
         )
     )
-    if card.fine:
-        yield (cupy := _examine("CuPy", lambda: gpu.cupy().__version__))
-        if cupy.fine and compiler.fine:
-            yield _examine("torch", _torch)
-            yield _examine("A kernel", _product)
+    if usable:
+        yield _examine("CuPy", lambda: gpu.cupy().__version__)
+    yield (backend := _examine("Backend", _backend))
+    if backend.state == compiler.state == "ok":
+        yield _examine("torch", _torch)
+        yield _examine("A kernel", _product)

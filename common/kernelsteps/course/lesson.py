@@ -1,4 +1,4 @@
-"""What a notebook calls: start, show a kernel, check it, race it."""
+"""What a notebook calls: start, show a kernel, check it, count it, race it."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -7,40 +7,47 @@ from pathlib import Path
 
 from IPython.display import Markdown, display
 
-from kernelsteps.course import listing, plots, tables
+from kernelsteps.course import listing, plots, stored, tables
 from kernelsteps.course.plots import Picture
-from kernelsteps.course.run import ladder_shape
+from kernelsteps.course.run import Shape, ladder_shape
 from kernelsteps.course.tables import Table
+from kernelsteps.measure import counts as counting
 from kernelsteps.measure import gemm, timer
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Race
 from kernelsteps.ops.gemm_ladder import GemmRung, named
-from kernelsteps.runtime import dtypes, gpu, sources
+from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import from_course
+
+
+def _simulated() -> bool:
+    return backends.backend() == "sim"
 
 
 def _type(rung: GemmRung, dtype: object) -> DType:
     return next(iter(rung.types)) if dtype is None else dtypes.parse("lesson", dtype)
 
 
-def missing_for(kernels: Sequence[str]) -> str | None:
-    """Why a lesson that runs these rungs cannot run here, if it cannot."""
-    try:
+def start(*needs: str) -> None:
+    """Use the kernels in the reader's copy of the course, and say where they will run.
+
+    If the card cannot run one of the rungs in `needs`, the whole lesson goes to the simulator.
+    """
+    root, card = sources.use_nearest(Path.cwd()), backends.card()
+    for rung in (named("start", kernel) for kernel in needs):
+        if reason := rung.refuses(_type(rung, None), card):
+            print(f"{reason}.")
+            os.environ["KERNELSTEPS_BACKEND"] = "sim"
+            break
+    version = backends.compiler().version
+    if _simulated():
+        print(f"Running in the simulator, as an SM90, with NVRTC {version}.")
+        print("It checks and counts. Any time that you see is from a stored run on a real card.")
+    else:
         card = measuring_card()
-    except SetupError as error:
-        return str(error)
-    rungs = (named("lesson", kernel) for kernel in kernels)
-    return next(filter(None, (rung.refuses(_type(rung, None), card) for rung in rungs)), None)
-
-
-def start() -> None:
-    """Use the kernels in the reader's copy of the course, and say where they will run."""
-    root = sources.use_nearest(Path.cwd())
-    card = measuring_card()
-    version = gpu.compiler(gpu.current_device()).version
-    print(f"Running on {card.name}: SM{card.sm}, {card.multiprocessors} SMs, NVRTC {version}.")
+        print(f"Running on {card.name}: SM{card.sm}, {card.multiprocessors} SMs, NVRTC {version}.")
     print(
         f"Kernels are read from the folder {root.name!r} ({os.path.relpath(root)}), edits included."
     )
@@ -62,12 +69,60 @@ def diff(before: str, after: str) -> None:
 
 
 def check(kernel: str, dtype: object = None) -> None:
-    """Hold a rung against float64 on awkward shapes. Raises AssertionError if it is wrong."""
+    """Hold a rung against float64 on awkward shapes. Raises AssertionError if it is wrong.
+
+    In the simulator, a mistake that it can name raises KernelError.
+    """
     element = _type(named("check", kernel), dtype)
     verdict = gemm.check(kernel, element)
     if not verdict.passed:
         raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
     print(f"{kernel} is right for {element}, on all {len(gemm.CHECK_SHAPES)} shapes.")
+
+
+def _problem(
+    caller: str,
+    kernels: Sequence[str],
+    dtype: object,
+    shape: object,
+    usual: Callable[[DType], Shape],
+) -> gemm.Problem:
+    element = _type(named(caller, kernels[0] if kernels else None), dtype)
+    for kernel in kernels:
+        if reason := named(caller, kernel).refuses_type(element):
+            raise TypeError(f"{caller}: {reason}")
+    match usual(element) if shape is None else shape:
+        case (int(m), int(n), int(k)) if min(m, n, k) > 0:
+            return gemm.Problem((m, n, k), element, gemm.usual_layout(element))
+    raise ValueError(f"{caller}: shape is {shape!r}, but must be three sizes, (M, N, K)")
+
+
+def _require_right(outcome: Race) -> Race:
+    for entry in outcome.entries:
+        if entry.status == "wrong":
+            raise AssertionError(f"{entry.kernel} is wrong for {outcome.dtype}: {entry.note}")
+    return outcome
+
+
+def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> Table:
+    """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
+    problem = _problem("counts", kernels, dtype, shape, counting.usual_shape)
+    entries = [counting.count(problem, kernel) for kernel in kernels]
+    return tables.counted(_require_right(counting.as_race(problem, entries)))
+
+
+def _bandwidths() -> tuple[dict[str, float], str]:
+    if _simulated():
+        return stored.bandwidths()
+    card = measuring_card()
+    return timer.bandwidths(), card.name
+
+
+def bandwidths() -> Table:
+    """How fast `multiply` moves bytes, beside a plain copy."""
+    measured, card = _bandwidths()
+    rows = [[name, f"{rate / 1e9:,.0f}"] for name, rate in measured.items()]
+    return Table(f"Arrays of 256 MB, on {card}", ["Kernel", "GB/s"], rows)
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +138,7 @@ class Standings:
 
     def roofline(self, intensities: dict[str, float]) -> Picture:
         """Under this card's roofline, given each rung's FLOP per byte."""
-        return plots.roofline(self.race, intensities, timer.copy_bandwidth(), self.card)
+        return plots.roofline(self.race, intensities, _bandwidths()[0]["copy"], self.card)
 
     def _repr_markdown_(self) -> str:
         return tables.rungs(self.race, self.card).markdown()
@@ -95,18 +150,23 @@ class Standings:
 def race(
     *kernels: str,
     dtype: object = None,
-    shape: tuple[int, int, int] | None = None,
+    shape: Shape | None = None,
     stages: Sequence[int | None] = (None,),
 ) -> Standings:
-    """Check rungs, and time them beside their peer, on a shape (M, N, K) that suits the card."""
-    card = measuring_card()
-    element = _type(named("race", kernels[0] if kernels else None), dtype)
-    problem = gemm.Problem(shape or ladder_shape(card), element, gemm.usual_layout(element))
-    outcome = gemm.race(problem, kernels, stages)
-    for entry in outcome.entries:
-        if entry.status == "wrong":
-            raise AssertionError(f"{entry.kernel} is wrong for {element}: {entry.note}")
-    return Standings(outcome, card.name)
+    """Check rungs, and time them beside their peer, on a shape (M, N, K) that suits the card.
+
+    The simulator has no times, so there this gives a stored race of the course's own kernels.
+    """
+    problem = _problem("race", kernels, dtype, shape, lambda _: ladder_shape(backends.card()))
+    if not _simulated():
+        return Standings(_require_right(gemm.race(problem, kernels, stages)), measuring_card().name)
+    labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
+    if found := stored.race(labels, problem.dtype.name, problem.shape):
+        return Standings(*found)
+    raise SetupError(
+        "race: timing needs a GPU, and the course has no stored run of this race. "
+        "`lesson.counts` takes the same rungs, and shows what they do"
+    )
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -117,11 +177,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 def resources(*kernels: str) -> Table:
     """What each rung takes from an SM, according to the compiler."""
-    card, rows = measuring_card(), []
+    card, compiler, rows = backends.card(), backends.compiler(), []
     for rung in (named("resources", kernel) for kernel in kernels):
         element, geometry = _type(rung, None), rung.geometry
         options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
-        compiler = gpu.compiler(gpu.current_device())
         kernel = from_course(
             rung.file, rung.name, compiler, card.architecture, options, geometry.expressions
         )
@@ -144,4 +203,4 @@ def resources(*kernels: str) -> Table:
         "Shared KB a block",
         "Bytes spilled",
     ]
-    return Table(f"Compiled for {card.name}", header, rows)
+    return Table(f"Compiled for {card.name} (SM{card.sm})", header, rows)

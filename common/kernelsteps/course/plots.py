@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelsteps.course.tables import shape_name, unit
+from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.results import Race
 from kernelsteps.ops.gemm_ladder import LADDER
 
@@ -102,6 +102,33 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     keys = [Patch(color=matplotlib.colormaps[_HUES[stage]](0.65), label=stage) for stage in stages]
     if len(keys) > 1:
         figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def counts(races: Sequence[Race]) -> Picture:
+    """For each race a row of panels, with a bar for each rung."""
+    heights = [len(race.entries) + 0.4 for race in races]
+    figure = Figure((10.5, 0.7 + 0.26 * sum(heights) + 0.7 * len(races)), layout="constrained")
+    shown = "Instructions", "Sectors read", "Shared passes"
+    grid = figure.subplots(len(races), len(shown), squeeze=False, height_ratios=heights)
+    for panels, race in zip(grid, races, strict=True):
+        for axes, name in zip(panels, shown, strict=True):
+            values = [costs(entry.counts)[name] if entry.counts else 0 for entry in race.entries]
+            bars = axes.barh(
+                range(len(values)), values, 0.72, color=[colour(e.kernel) for e in race.entries]
+            )
+            labels = [
+                f"{value:,}" if entry.counts else entry.status
+                for entry, value in zip(race.entries, values, strict=True)
+            ]
+            axes.bar_label(bars, labels, padding=3, fontsize=9)
+            axes.set(xlim=(0, 1.45 * max(*values, 1)), ylim=(len(values) - 0.4, -0.6))
+            axes.set(xticks=[], yticks=[], xlabel=name.lower())
+            axes.spines[["top", "right"]].set_visible(False)
+        panels[0].set_yticks(range(len(race.entries)), [entry.kernel for entry in race.entries])
+        title = f"{race.dtype}, {shape_name(race.shape)}"
+        panels[0].set_title(title, loc="left", fontsize=11, weight="bold")
+    figure.suptitle("What each rung does, counted on PTX in the simulator. These are not times")
     return Picture(figure)
 
 

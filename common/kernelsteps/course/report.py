@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from kernelsteps.course import plots, tables
+from kernelsteps.course import plots, stored, tables
 from kernelsteps.course.run import MAIN_SHAPES
 from kernelsteps.course.tables import Table
 from kernelsteps.measure.results import Race, Results
@@ -24,7 +24,20 @@ def provenance(results: Results) -> str:
     software = ", ".join(f"{name} {version}" for name, version in machine.software.items())
     commit, plus, edits = (results.commit or "").partition("+")
     origin = f", at commit {commit[:10]}{plus}{edits}" if commit else ""
-    return f"{machine.card}, driver {machine.driver}, {software}; {results.date}{origin}."
+    driver = f", driver {machine.driver}" if machine.driver else ""
+    return (
+        f"{machine.card[0].upper()}{machine.card[1:]}{driver}, {software}; {results.date}{origin}."
+    )
+
+
+def timed(results: Results) -> Results:
+    """The results themselves, or for the simulator's, the stored times of the same rungs."""
+    return stored.beside(results) if _of_kind(results, "counts") else results
+
+
+def count_tables(results: Results) -> list[Table]:
+    """One for each ladder that was simulated."""
+    return [tables.counted(race) for race in _of_kind(results, "counts")]
 
 
 def rung_tables(results: Results) -> list[Table]:
@@ -66,26 +79,37 @@ def stage_table(results: Results) -> Table:
     )
 
 
+def _drawn(results: Results, kind: str) -> list[Race]:
+    """bfloat16's ladder is left out beside float16's, which it repeats."""
+    races = _of_kind(results, kind)
+    repeated = any(race.dtype == "float16" for race in races)
+    return [race for race in races if not (repeated and race.dtype == "bfloat16")]
+
+
 def pictures(results: Results) -> dict[str, bytes]:
-    """PNG files by name. bfloat16's ladder is left out beside float16's, which it repeats."""
-    races, card = _of_kind(results, "rungs"), results.machine.card
-    if any(race.dtype == "float16" for race in races):
-        races = [race for race in races if race.dtype != "bfloat16"]
-    files = {"ladder.png": plots.ladder(races, card).png()} if races else {}
-    if races := _of_kind(results, "dispatch"):
-        files["dispatch.png"] = plots.dispatch(races, card).png()
+    """PNG files by name."""
+    files, times = {}, timed(results)
+    if races := _drawn(results, "counts"):
+        files["counts.png"] = plots.counts(races).png()
+    if races := _drawn(times, "rungs"):
+        files["ladder.png"] = plots.ladder(races, times.machine.card).png()
+    if races := _of_kind(times, "dispatch"):
+        files["dispatch.png"] = plots.dispatch(races, times.machine.card).png()
     return files
 
 
 def page(results: Results, images: dict[str, bytes]) -> str:
     """HTML that needs no other file."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    times = timed(results)
     return environment.get_template("report.html").render(
         results=results,
         provenance=provenance(results),
-        stages=stage_table(results),
-        ladders=rung_tables(results),
-        dispatch=dispatch_tables(results),
+        counts=count_tables(results),
+        timed_on=provenance(times),
+        stages=stage_table(times),
+        ladders=rung_tables(times),
+        dispatch=dispatch_tables(times),
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         rungs=LADDER,
     )

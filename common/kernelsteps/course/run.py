@@ -4,10 +4,11 @@ import datetime
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kernelsteps.measure import gemm, machine
+from kernelsteps.measure import counts, gemm, machine
 from kernelsteps.measure.gemm import LAYOUTS, Problem, usual_layout
 from kernelsteps.measure.results import Results
 from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import INT8, DType
 
@@ -47,13 +48,13 @@ def ladder_shape(card: Card) -> Shape:
 def plan(
     card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
 ) -> list[Job]:
-    """Race the stages' rungs. The last stage also brings the library's dispatch, on many shapes."""
-    jobs = []
+    """Race the stages' rungs. On a GPU the last stage also brings the library's own choices."""
+    jobs, simulated = [], card is simulator.CARD
     for dtype in types:
         if names := tuple(r.name for r in LADDER if r.stage in stages and dtype in r.types):
-            for shape in shapes or [ladder_shape(card)]:
+            for shape in shapes or [counts.usual_shape(dtype) if simulated else ladder_shape(card)]:
                 jobs.append(Job(Problem(shape, dtype, usual_layout(dtype)), names))
-    if LADDER[-1].stage not in stages:
+    if simulated or LADDER[-1].stage not in stages:
         return jobs
 
     usual = [s for s in (*MAIN_SHAPES, *OTHER_SHAPES) if _is_large(card) or max(s) <= 4096]
@@ -68,10 +69,16 @@ def plan(
 
 
 def measure(jobs: Iterable[Job]) -> Results:
-    """Run the jobs."""
+    """Time the jobs, or in the simulator count them."""
+    simulated = backends.backend() == "sim"
     return Results(
         date=datetime.date.today().isoformat(),
         commit=machine.commit(),
         machine=machine.describe(),
-        races=tuple(gemm.race(job.problem, job.kernels) for job in jobs),
+        races=tuple(
+            counts.survey(job.problem, job.kernels or ())
+            if simulated
+            else gemm.race(job.problem, job.kernels)
+            for job in jobs
+        ),
     )

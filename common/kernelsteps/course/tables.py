@@ -1,8 +1,9 @@
 """Measurements as tables, for the terminal, the notebooks, the HTML page and the docs."""
 
+import collections
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelsteps.measure.results import Entry, Race
@@ -67,6 +68,33 @@ def rungs(race: Race, card: str) -> Table:
         ["Kernel", "µs", "Spread", unit(race), f"× {race.peer.kernel}"],
         [row(entry) for entry in entries],
         [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note],
+    )
+
+
+def costs(counts: Mapping[str, int]) -> dict[str, int]:
+    """The simulator's counters, summed up in the lessons' words. TMA's bytes count as sectors."""
+    return {
+        "Instructions": counts["instructions"],
+        "Sectors read": counts["global_load_sectors"] + counts["bulk_load_bytes"] // 32,
+        "Sectors written": counts["global_store_sectors"] + counts["bulk_store_bytes"] // 32,
+        "Shared passes": counts["shared_load_wavefronts"] + counts["shared_store_wavefronts"],
+        "Conflicts": counts["shared_load_conflicts"] + counts["shared_store_conflicts"],
+    }
+
+
+def counted(race: Race) -> Table:
+    """One row for each rung that was simulated."""
+    names = list(costs(collections.defaultdict(int)))
+
+    def row(entry: Entry) -> list[str]:
+        cells = [f"{n:,}" for n in costs(entry.counts).values()] if entry.counts else [entry.status]
+        return [entry.kernel, *cells, *[""] * (len(names) - len(cells))]
+
+    return Table(
+        f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, counted on PTX in the simulator",
+        ["Kernel", *names],
+        [row(entry) for entry in race.entries],
+        [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in race.entries if entry.note],
     )
 
 

@@ -14,13 +14,15 @@ from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.gemm import gemm
-from kernelsteps.runtime import gpu
+from kernelsteps.runtime import backends, gpu
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
 from kernelsteps.runtime.errors import CardLimitError, CompileError
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # One element; inside one tile; ragged on every side; aligned but off the grid; a long K.
 CHECK_SHAPES = ((1, 1, 1), (35, 79, 19), (257, 301, 131), (384, 528, 208), (130, 136, 1040))
+# The same kinds, smaller, for where every multiply-add is simulated by itself.
+SMALL_SHAPES = ((1, 1, 1), (35, 79, 19), (131, 141, 35), (144, 272, 48), (34, 40, 144))
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Problem:
         """The type of C."""
         return torch.int32 if self.dtype == INT8 else getattr(torch, self.dtype.name)
 
-    def output(self) -> Tensor:
-        """A C on the GPU that fails the check wherever it is not written."""
-        return checker.poisoned(self.shape[:2], self.result_type, "cuda")
+    def output(self, device: str = "cuda") -> Tensor:
+        """A C that fails the check wherever it is not written."""
+        return checker.poisoned(self.shape[:2], self.result_type, device)
 
 
 def usual_layout(dtype: DType) -> str:
@@ -62,10 +64,21 @@ def usual_layout(dtype: DType) -> str:
     return "NN" if dtype == FLOAT32 else "NT"
 
 
+def peer_name(dtype: DType) -> str:
+    """What a user would call instead."""
+    return "torch._int_mm" if dtype == INT8 else "cuBLAS"
+
+
+def label(kernel: str, stages: int | None) -> str:
+    """An entry's name."""
+    return f"{kernel}, {stages} stages" if stages else kernel
+
+
 def _judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
     """Wait for the kernel first, so that a fault is put down to it and not to the checker."""
     try:
-        torch.cuda.synchronize()
+        if result.is_cuda:
+            torch.cuda.synchronize()
     except RuntimeError as error:
         raise gpu.failure(f"{kernel or 'the default rung'} failed", error) from None
     return expected.judge(result)
@@ -73,14 +86,16 @@ def _judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdic
 
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
-    measuring_card()
-    generator = torch.Generator("cuda").manual_seed(0)
-    worst = Verdict(0, 0.0)
-    for shape in CHECK_SHAPES:
+    simulated = backends.backend() == "sim"
+    if not simulated:
+        measuring_card()
+    device = "cpu" if simulated else "cuda"
+    generator, worst = torch.Generator(device).manual_seed(0), Verdict(0, 0.0)
+    for shape in SMALL_SHAPES if simulated and dtype == FLOAT32 else CHECK_SHAPES:
         problem = Problem(shape, dtype, usual_layout(dtype))
         a, b = problem.inputs(generator)
         for alpha, beta in ((1, 0), (2, -3)):
-            c = problem.output()
+            c = problem.output(device)
             if beta:
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
@@ -131,8 +146,7 @@ def race(
         for stages in depths:
             rival = functools.partial(ours, kernel, stages)
             outputs[0].copy_(problem.output())
-            label = kernel or gemm_ladder.choose("gemm", problem.dtype, card).name
-            label += f", {stages} stages" if stages else ""
+            name = label(kernel or gemm_ladder.choose("gemm", problem.dtype, card).name, stages)
             try:
                 verdict = _judged(kernel, expected, rival(0))
                 if verdict.passed and kernel:
@@ -140,18 +154,18 @@ def race(
                     verdict = verdict if edges.passed else edges
             except CardLimitError as error:
                 note = str(error).removeprefix("gemm: ").partition(". Leave")[0]
-                entries.append(Entry(kernel=label, status="unavailable", note=note))
+                entries.append(Entry(kernel=name, status="unavailable", note=note))
                 continue
             except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
                 verdict = Verdict(1, 0.0, str(error))
             if verdict.passed:
-                entries.append(Entry(kernel=label, status="ok", error=verdict.worst))
-                rivals[label] = rival
+                entries.append(Entry(kernel=name, status="ok", error=verdict.worst))
+                rivals[name] = rival
             else:
-                entries.append(Entry(kernel=label, status="wrong", note=verdict.detail))
+                entries.append(Entry(kernel=name, status="wrong", note=verdict.detail))
 
     with _without_tf32():
-        peer = Entry(kernel="torch._int_mm" if problem.dtype == INT8 else "cuBLAS", status="ok")
+        peer = Entry(kernel=peer_name(problem.dtype), status="ok")
         try:
             theirs(0)
             rivals[peer.kernel] = theirs

@@ -7,14 +7,15 @@ from importlib import metadata
 import torch
 
 from kernelsteps.measure.results import Machine
-from kernelsteps.runtime import cards, gpu, sources
+from kernelsteps.runtime import backends, cards, gpu, sources
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.errors import SetupError
 
 
 def measuring_card() -> Card:
     """The current card, once torch is known to see it too: the references and peers are torch's."""
-    gpu.backend()
+    if backends.backend() == "sim":
+        raise SetupError("timing needs a GPU: the simulator counts what a kernel does, not seconds")
     if not torch.cuda.is_available():
         major = cards.driver_cuda_version()[0]
         raise SetupError(
@@ -34,6 +35,10 @@ def _output(*command: str) -> str | None:
 
 def describe() -> Machine:
     """This machine, for the record."""
+    if backends.backend() == "sim":
+        software = {"NVRTC": backends.compiler().version, "NumPy": metadata.version("numpy")}
+        card = backends.card()
+        return Machine(card=card.name, sm=card.sm, driver="", software=software)
     card = measuring_card()
     versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     cuda = ".".join(map(str, cards.driver_cuda_version()))

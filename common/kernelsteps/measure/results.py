@@ -33,6 +33,7 @@ class Entry(_Record):
     status: Literal["ok", "wrong", "unavailable"]
     seconds: Timing | None = None
     error: float | None = None  # the worst, as a share of the checker's bound
+    counts: dict[str, int] | None = None  # the simulator's, which has no times
     note: str = ""
 
 
@@ -40,7 +41,8 @@ class Race(_Record):
     """Kernels and their peer, timed together on one problem."""
 
     ladder: str
-    kind: Literal["rungs", "dispatch"]  # named rungs, or the one that the library chose
+    # Named rungs; the one that the library chose; or named rungs in the simulator.
+    kind: Literal["rungs", "dispatch", "counts"]
     dtype: str
     layout: str
     shape: tuple[PositiveInt, ...]  # M, N, K
@@ -75,6 +77,7 @@ class Results(_Record):
     commit: str | None  # of the sources, if they are in git; "+edits" marks uncommitted changes
     machine: Machine
     races: tuple[Race, ...]
+    bandwidths: dict[str, float] = {}  # in bytes a second
 
     @property
     def failures(self) -> list[tuple[Race, Entry]]:

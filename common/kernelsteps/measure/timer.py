@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kernelsteps.measure.results import Timing
+from kernelsteps.ops.elementwise import mul
 
 REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
 MOST_LAUNCHES = 1024
@@ -84,10 +85,10 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     return timings
 
 
-def copy_bandwidth() -> float:
-    """Bytes read and written a second by a copy that is far larger than the L2 cache."""
-    source = torch.randn(2**27, device="cuda")
-    target = torch.empty_like(source)
+def bandwidths() -> dict[str, float]:
+    """Bytes read and written a second by "multiply" and by a "copy", far beyond the L2 cache."""
+    a, b = torch.randn(2, 2**26, device="cuda")
     # Flipping the sign makes it a kernel. In a graph, a plain copy goes to a slower copy engine.
-    timing = race({"copy": lambda _: torch.neg(source, out=target)})["copy"]
-    return 2 * source.nbytes / timing.median
+    timings = race({"multiply": lambda _: mul(a, b), "copy": lambda _: torch.neg(a, out=b)})
+    arrays = {"multiply": 3, "copy": 2}
+    return {name: count * a.nbytes / timings[name].median for name, count in arrays.items()}

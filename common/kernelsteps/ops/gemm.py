@@ -1,5 +1,6 @@
 """ks.gemm and ks.matmul: their arguments, and the plain reference that they must agree with."""
 
+import math
 import numbers
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm_ladder import DEPTHS, SUM_TYPES, GemmRung
 from kernelsteps.ops.scalars import number
-from kernelsteps.runtime import dtypes
+from kernelsteps.runtime import backends, dtypes, simulator
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
@@ -111,6 +112,8 @@ def _gemm(
         require_output(operator, given[0], a, b)
     elif beta != 0:
         raise ValueError(f"{operator}: beta is {beta}, but there is no C for it to scale: pass one")
+    if alpha != 0 and backends.backend() == "sim":
+        require_simulable(operator, element, shape, a.view.shape[-2 if trans_a else -1])
 
     with calling(operator, [a, b, *given], given, stream) as call:
         rung = gemm_ladder.choose(operator, element, call.card, forced, stages is not None)
@@ -121,6 +124,15 @@ def _gemm(
         product = gemm_launch.Product(left, right, call.view(c), alpha, beta)
         gemm_launch.run(call, rung, product, stages)
     return c.owner
+
+
+def require_simulable(operator: str, element: DType, shape: tuple[int, ...], k: int) -> None:
+    """Refuse, before anything is copied, a product that no computer would simulate in time."""
+    per_second = 5e8 if element == FLOAT32 else 1e10  # multiply-adds, a few times what one does
+    settings, seconds = backends.settings(), math.prod(shape) * k / per_second
+    if seconds > settings.max_seconds:
+        what = f"{operator}: a {element} result of {shape} with K = {k}"
+        raise simulator.too_slow(what, seconds, settings, "sizes of 512 or less")
 
 
 def _element_type(operator: str, a: Array, b: Array) -> DType:

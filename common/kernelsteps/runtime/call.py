@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import arguments, cards, gpu
+from kernelsteps.runtime import arguments, backends, gpu
 from kernelsteps.runtime.arrays import Array, Kind, describe
-from kernelsteps.runtime.dtypes import INT8, DType
+from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import CardLimitError
+from kernelsteps.runtime.gpu import Gpu
 from kernelsteps.runtime.kernel import Kernel, from_course
+from kernelsteps.runtime.simulator import Simulator
 from kernelsteps.runtime.views import View
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -22,45 +24,38 @@ ALIGNMENT = 256  # of every allocation on a device
 
 
 class Call:
-    """One use of the GPU on behalf of a caller. Make one with `calling`."""
+    """One use of a backend on behalf of a caller. Make one with `calling`."""
 
-    def __init__(self, kind: Kind, on_host: bool, device: int, stream: int) -> None:
-        self.device, self.stream, self.card = device, stream, cards.card(device)
-        self._kind, self._on_host = kind, on_host
-        self._views: dict[Array, View] = {}  # where each host array stands on the device
-        self._results: list[Array] = []  # host arrays made by `new`
-        # Scratch memory is let go when the call ends, perhaps before its kernels do. That is safe:
-        # torch and CuPy hand it out again only to later work on the same stream.
-        self._scratch: list[object] = []
+    def __init__(self, kind: Kind, home: int | None, device: Gpu | Simulator) -> None:
+        self.device, self.card = device, device.card
+        self._kind, self._home = kind, home  # the caller's GPU, or None for the host
+        self._views: dict[Array, View] = {}  # where each copied array stands on the device
+        self._results: list[Array] = []  # those of them that `new` has made
+
+    def is_copied(self, array: Array) -> bool:
+        """Whether kernels cannot use it where it is."""
+        return array.device is None or isinstance(self.device, Simulator)
 
     def view(self, array: Array) -> View:
         """Where kernels find this array."""
         return self._views.get(array, array.view)
 
-    def scratch(self, shape: Sequence[int], dtype: DType) -> View:
-        """Device memory for this call alone, from the caller's own allocator."""
-        size = math.prod(shape) * dtype.size
-        if self._kind == "torch" and not self._on_host:
-            torch = sys.modules["torch"]
-            memory = torch.empty(size, dtype=torch.uint8, device=self.device)
-            pointer = memory.data_ptr()
-        else:
-            memory = gpu.cupy().cuda.alloc(size)
-            pointer = memory.ptr
-        self._scratch.append(memory)
+    def scratch(self, shape: Sequence[int], dtype: DType, name: str = "a temporary array") -> View:
+        """Device memory for this call alone."""
+        pointer = self.device.allocate(math.prod(shape) * dtype.size, name, dtype.size)
         return View.contiguous(pointer, shape, dtype)
 
     def new(self, shape: Sequence[int], dtype: DType) -> Array:
         """A result for kernels to fill: an array of the caller's kind, on the caller's device."""
         if self._kind == "torch":
             torch = sys.modules["torch"]
-            place = "cpu" if self._on_host else self.device
+            place = "cpu" if self._home is None else self._home
             owner = torch.empty(tuple(shape), dtype=getattr(torch, dtype.name), device=place)
         else:
-            owner = (np if self._on_host else gpu.cupy()).empty(tuple(shape), dtype.numpy)
+            owner = (np if self._home is None else gpu.cupy()).empty(tuple(shape), dtype.numpy)
         array = describe("", "the result", owner)
-        if self._on_host:
-            self._views[array] = self.scratch(shape, dtype)
+        if self.is_copied(array):
+            self._views[array] = self.scratch(shape, dtype, array.name)
             self._results.append(array)
         return array
 
@@ -68,12 +63,12 @@ class Call:
         self, file: str, name: str, options: tuple[str, ...] = (), constants: tuple[str, ...] = ()
     ) -> Kernel:
         """A course file's kernel, compiled for this call's card."""
-        compiler = gpu.compiler(self.device)
+        compiler = self.device.compiler
         return from_course(file, name, compiler, self.card.architecture, options, constants)
 
     def tensor_map(self, stack: View, box_rows: int) -> bytes:
         """A TensorMap argument (see tma.cuh) for a stack of row-major matrices."""
-        return gpu.tensor_map(stack, box_rows)
+        return self.device.tensor_map(stack, box_rows)
 
     def launch(
         self,
@@ -101,28 +96,29 @@ class Call:
                 "fewer stages"
             )
         if all(grid3):
-            gpu.launch(
-                kernel, self.device, self.stream, grid3, block3, packed, shared_bytes, dependent
-            )
+            self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
 
-    def _sent(self, start: int, end: int, offset: int = 0) -> int:
-        """The device address of a copy of these host bytes, `offset` past an aligned one."""
-        copy = self.scratch((offset + end - start,), INT8).pointer + offset
+    def _sent(self, arrays: Sequence[Array], start: int, end: int, offset: int = 0) -> int:
+        """The device address of a copy of these bytes, `offset` past an aligned one."""
+        name = " and ".join(array.name for array in arrays)
+        item = math.gcd(*(array.view.dtype.size for array in arrays))
+        copy = self.device.allocate(end - start, name, item, offset)
         if end > start:
-            gpu.copy_and_wait(copy, start, end - start, self.stream)
+            self.device.send(copy, start, end - start)
         return copy
 
     def upload(self, array: Array) -> None:
-        """Copy a host array to the device. A view that is mostly gaps goes without them."""
+        """Copy an array to the device. A host view that is mostly gaps goes without them."""
         view, (start, end) = array.view, array.view.span
-        if end - start > 2 * view.size * view.dtype.size:
+        if array.device is None and end - start > 2 * view.size * view.dtype.size:
             packed = view.as_numpy().copy()
             view = View.contiguous(packed.ctypes.data, view.shape, view.dtype)
             start, end = view.span
-        self._views[array] = view._replace(pointer=view.pointer - start + self._sent(start, end))
+        base = self._sent([array], start, end)
+        self._views[array] = view._replace(pointer=view.pointer - start + base)
 
     def upload_as_they_lie(self, arrays: Sequence[Array]) -> None:
-        """Copy host arrays, gaps and all. Those that share memory here share it there."""
+        """Copy arrays, gaps and all. Those that share memory here share it there."""
         groups: list[list[Array]] = []
         end = 0
         for array in sorted(arrays, key=lambda array: array.view.span):
@@ -133,22 +129,22 @@ class Call:
         for group in groups:
             start, end = group[0].view.span[0], max(array.view.span[1] for array in group)
             # Not all of a group can be aligned afresh, so each keeps the alignment that it has.
-            base = self._sent(start, end, start % ALIGNMENT if len(group) > 1 else 0)
+            base = self._sent(group, start, end, start % ALIGNMENT if len(group) > 1 else 0)
             for array in group:
                 self._views[array] = array.view._replace(pointer=array.view.pointer - start + base)
 
     def download(self, written: Sequence[Array]) -> None:
-        """Bring back these host arrays and the new ones, leaving the gaps in a view untouched."""
+        """Bring back these arrays and the new ones, leaving the gaps in a view untouched."""
         for array in (*written, *self._results):
             there = self._views[array]
             start, end = there.span
             if end == start:
                 continue
-            if there.is_contiguous and array.view.is_contiguous:
-                gpu.copy_and_wait(array.view.pointer, start, end - start, self.stream)
+            if array.device is not None or (there.is_contiguous and array.view.is_contiguous):
+                self.device.fetch(array.view.span[0], start, end - start)
             else:
                 landing = np.empty(end - start, np.uint8)
-                gpu.copy_and_wait(landing.ctypes.data, start, end - start, self.stream)
+                self.device.fetch(landing.ctypes.data, start, end - start)
                 here = there._replace(pointer=there.pointer - start + landing.ctypes.data)
                 array.view.as_numpy()[...] = here.as_numpy()
 
@@ -174,6 +170,27 @@ def _stream_handle(operator: str, stream: Any) -> int:
     )
 
 
+def _make_current(
+    stack: contextlib.ExitStack, home: int | None, handle: int | None, for_torch: bool
+) -> tuple[int, int]:
+    """Switch to a GPU and a stream, or stay with the current ones. Gives both."""
+    cuda, previous = gpu.cupy().cuda, gpu.current_device()
+    device = previous if home is None else home
+    cuda.runtime.setDevice(device)  # this also gives a new thread its context
+    if device != previous:
+        stack.callback(cuda.runtime.setDevice, previous)
+    # A given stream becomes the current one, so that memory is allocated for that stream.
+    if for_torch:
+        streams = sys.modules["torch"].cuda
+        if handle is not None:
+            wrapped = streams.ExternalStream(handle) if handle else streams.default_stream()
+            stack.enter_context(streams.stream(wrapped))
+        return device, streams.current_stream(device).cuda_stream
+    if handle is not None:
+        stack.enter_context(gpu.wrap_stream(handle))
+    return device, cuda.get_current_stream().ptr
+
+
 @contextlib.contextmanager
 def calling(
     operator: str,
@@ -184,7 +201,7 @@ def calling(
 ) -> Iterator[Call]:
     """Work on these arrays, on their device and on the caller's current stream.
 
-    Device arrays are used where they are, and nothing waits. Host arrays are copied to the current
+    A GPU uses its own arrays where they are, and nothing waits. All others are copied to the
     device, and those in `written` come back at the end, unless the body raises. A `raw` kernel
     knows its arrays' strides and distances by itself, and does not say which of them it writes.
     """
@@ -192,34 +209,30 @@ def calling(
     on_device = [array for array in arrays if array.device is not None]
     leader = next(iter(on_device or arrays), None)
     kind = leader.kind if leader else "NumPy"
-    cuda, previous = gpu.cupy().cuda, gpu.current_device()
-    device = previous if leader is None or leader.device is None else leader.device
+    home = leader.device if leader else None
+    simulated = backends.backend() == "sim"
 
     with contextlib.ExitStack() as stack:
-        cuda.runtime.setDevice(device)  # this also gives a new thread its context
-        if device != previous:
-            stack.callback(cuda.runtime.setDevice, previous)
-        # A given stream becomes the current one, so that memory is allocated for that stream.
-        if kind == "torch" and on_device:
-            streams = sys.modules["torch"].cuda
-            if handle is not None:
-                wrapped = streams.ExternalStream(handle) if handle else streams.default_stream()
-                stack.enter_context(streams.stream(wrapped))
-            handle = streams.current_stream(device).cuda_stream
+        device: Gpu | Simulator
+        if simulated and home is None:
+            device = Simulator(backends.settings(), None)
         else:
-            if handle is not None:
-                stack.enter_context(gpu.wrap_stream(handle))
-            handle = cuda.get_current_stream().ptr
+            for_torch = kind == "torch" and home is not None
+            index, handle = _make_current(stack, home, handle, for_torch)
+            if simulated:
+                device = Simulator(backends.settings(), handle)
+            else:
+                device = Gpu(index, handle, for_torch)
 
-        call = Call(kind, not on_device, device, handle)
-        on_host = [array for array in arrays if array.device is None]
+        call = Call(kind, home, device)
+        copied = [array for array in arrays if call.is_copied(array)]
         if raw:
-            call.upload_as_they_lie(on_host)
+            call.upload_as_they_lie(copied)
         else:
-            for array in on_host:
+            for array in copied:
                 call.upload(array)
         yield call
-        call.download([array for array in written if array.device is None])
+        call.download([array for array in written if call.is_copied(array)])
         if kind == "torch" and not raw:
             for array in written:  # so that autograd refuses to use a saved value that has changed
                 sys.modules["torch"].autograd.graph.increment_version(array.owner)

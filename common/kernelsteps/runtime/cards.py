@@ -40,8 +40,8 @@ def driver() -> Any:
         (status,) = api.cuInit(0)
     except (RuntimeError, OSError):
         raise SetupError(
-            "no NVIDIA driver was found, and kernels need a GPU to run. If this machine has one, "
-            "install its driver until `nvidia-smi` lists it; on Colab, choose a GPU runtime"
+            "no NVIDIA driver was found. If this machine has a GPU, install its driver until "
+            "`nvidia-smi` lists it; on Colab, choose a GPU runtime"
         ) from None
     if status != api.CUresult.CUDA_SUCCESS:
         raise SetupError(
@@ -49,6 +49,15 @@ def driver() -> Any:
             "lists one, and that CUDA_VISIBLE_DEVICES does not hide it"
         )
     return api
+
+
+def has_gpu() -> bool:
+    """Whether the driver offers one."""
+    try:
+        driver()
+    except SetupError:
+        return False
+    return True
 
 
 def unwrap(reply: tuple[Any, ...]) -> Any:

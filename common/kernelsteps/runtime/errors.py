@@ -12,6 +12,12 @@ class CompileError(RuntimeError):
 class KernelError(RuntimeError):
     """A kernel could not be launched, or failed while it ran."""
 
+    diagnosis: str | None = None  # the simulator's name for the mistake, such as "data race"
+
+
+class TooSlowError(ValueError):
+    """The request is sound, but too large for the simulator to finish in the time allowed."""
+
 
 class CardLimitError(ValueError):
     """The request is sound, but this card lacks the instructions or the shared memory for it."""

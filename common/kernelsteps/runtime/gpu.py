@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -54,12 +55,6 @@ def current_device() -> int:
     return int(cupy().cuda.runtime.getDevice())
 
 
-def backend() -> str:
-    """Where kernels run: "gpu". Raises SetupError, with the cure, if they cannot run here."""
-    compiler(current_device())
-    return "gpu"
-
-
 def wrap_stream(handle: int) -> Any:
     """Somebody else's stream, as CuPy's."""
     cuda = cupy().cuda
@@ -102,28 +97,6 @@ def _opaque(size: int) -> np.dtype[Any]:
     return np.dtype([("bytes", np.uint8, size)])
 
 
-def launch(
-    kernel: Kernel,
-    device: int,
-    stream: int,
-    grid: Dim3,
-    block: Dim3,
-    arguments: Sequence[bytes],
-    shared_bytes: int,
-    dependent: bool,
-) -> None:
-    """Start a kernel on the current device, with arguments that are packed already."""
-    try:
-        function = _function(kernel, device)
-        if dependent:
-            _launch_dependent(function.ptr, stream, grid, block, arguments, shared_bytes)
-        else:
-            values = tuple(np.frombuffer(packed, _opaque(len(packed))) for packed in arguments)
-            function(grid, block, values, shared_mem=shared_bytes, stream=wrap_stream(stream))
-    except RuntimeError as error:
-        raise failure(f"{kernel.name} could not be launched", error) from None
-
-
 def _launch_dependent(
     function: int, stream: int, grid: Dim3, block: Dim3, arguments: Sequence[bytes], shared: int
 ) -> None:
@@ -149,7 +122,7 @@ def failure(what: str, error: Exception) -> KernelError:
     else:
         cure = (
             "After a fault in a kernel, this one or an earlier one, the GPU refuses all work from "
-            "the process: restart Python, and run under compute-sanitizer to find the line"
+            "the process: restart Python, and run it with KERNELSTEPS_BACKEND=sim to find the line"
         )
     return KernelError(f"{what}: {str(error).splitlines()[0]}. {cure}")
 
@@ -185,3 +158,56 @@ def copy_and_wait(destination: int, source: int, size: int, stream: int) -> None
         runtime.streamSynchronize(stream)
     except RuntimeError as error:
         raise failure("a kernel failed", error) from None
+
+
+class Gpu:
+    """The device of one call. Its memory comes from the allocator of the caller's library."""
+
+    def __init__(self, device: int, stream: int, for_torch: bool) -> None:
+        self._device, self._stream, self._for_torch = device, stream, for_torch
+        self.card, self.compiler = cards.card(device), compiler(device)
+        # Memory is let go when the call ends, perhaps before its kernels do. That is safe: torch
+        # and CuPy hand it out again only to later work on the same stream.
+        self._memory: list[Any] = []
+
+    def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
+        """A pointer to `size` bytes, `offset` past an aligned address."""
+        if self._for_torch:
+            torch = sys.modules["torch"]
+            self._memory.append(torch.empty(offset + size, dtype=torch.uint8, device=self._device))
+            return int(self._memory[-1].data_ptr()) + offset
+        self._memory.append(cupy().cuda.alloc(offset + size))
+        return int(self._memory[-1].ptr) + offset
+
+    def send(self, pointer: int, source: int, size: int) -> None:
+        """Copy the caller's bytes here."""
+        copy_and_wait(pointer, source, size, self._stream)
+
+    def fetch(self, destination: int, pointer: int, size: int) -> None:
+        """And back."""
+        copy_and_wait(destination, pointer, size, self._stream)
+
+    def tensor_map(self, stack: View, box_rows: int) -> bytes:
+        """See the function of this name."""
+        return tensor_map(stack, box_rows)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Dim3,
+        block: Dim3,
+        arguments: Sequence[bytes],
+        shared_bytes: int,
+        dependent: bool,
+    ) -> None:
+        """Start a kernel, with arguments that are packed already."""
+        stream = self._stream
+        try:
+            function = _function(kernel, self._device)
+            if dependent:
+                _launch_dependent(function.ptr, stream, grid, block, arguments, shared_bytes)
+            else:
+                values = tuple(np.frombuffer(packed, _opaque(len(packed))) for packed in arguments)
+                function(grid, block, values, shared_mem=shared_bytes, stream=wrap_stream(stream))
+        except RuntimeError as error:
+            raise failure(f"{kernel.name} could not be launched", error) from None

@@ -42,6 +42,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     resources: Resources
     constants: Mapping[str, int]
+    sources: Mapping[str, str]  # the text of its file, and then of its headers, by path
 
 
 def build(
@@ -58,6 +59,8 @@ def build(
     `constants` are C++ expressions, such as "kTileM" or "sizeof(Shared)". The compiler evaluates
     them, so the host never repeats a number that stands in the source.
     """
+    included = headers(code, filename, full_options(architecture, options))
+    texts = {filename: code} | {str(path): text for path, text in included.items()}
     code += "\n" + "".join(
         f'extern "C" {{ __device__ long long kernelsteps_constant_{index} = {expression}; }}\n'
         for index, expression in enumerate(constants)
@@ -72,6 +75,7 @@ def build(
         _parameters(output.ptx, filename, name),
         _resources(output.log, name),
         {expression: int(values.get(str(index), 0)) for index, expression in enumerate(constants)},
+        texts,
     )
 
 

@@ -1,15 +1,17 @@
 """A reader's own kernel, called as cupy.RawKernel is."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import gpu
+from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
-from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.kernel import Kernel, Parameter, build
+from kernelsteps.sim.report import Counters, Report
 
 
 class RawKernel:
@@ -33,15 +35,15 @@ class RawKernel:
         if isinstance(options, str) or not all(isinstance(option, str) for option in options):
             raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
         self.code, self.name, self.options = code, name, tuple(options)
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[object, Kernel] = {}
+        self._parameter_names = _parameter_names(code, name)
 
-    def _compiled(self, device: int, architecture: str) -> Kernel:
-        if architecture not in self._kernels:
-            code, compiler = self.code.removeprefix("\ufeff"), gpu.compiler(device)
-            self._kernels[architecture] = build(
-                code, "kernel.cu", self.name, compiler, architecture, self.options
-            )
-        return self._kernels[architecture]
+    def _compiled(self, call: Call) -> Kernel:
+        target = call.device.compiler, call.card.architecture
+        if target not in self._kernels:
+            code = self.code.removeprefix("\ufeff")
+            self._kernels[target] = build(code, "kernel.cu", self.name, *target, self.options)
+        return self._kernels[target]
 
     def __call__(
         self,
@@ -55,8 +57,8 @@ class RawKernel:
         """Launch `grid` blocks of `block` threads, with `shared_mem` bytes of dynamic memory each.
 
         An array arrives as a pointer to its first element, and its strides are the kernel's
-        business. Host arrays are copied to the GPU, and back if they are writable. Python numbers
-        take the width of their parameter; a NumPy scalar or record must have it already.
+        business. Host arrays are copied to the device, and back if they are writable. Python
+        numbers take the width of their parameter; a NumPy scalar or record must have it already.
         """
         grid, block = self._sizes("grid", grid), self._sizes("block", block)
         if not isinstance(args, tuple | list):
@@ -71,16 +73,45 @@ class RawKernel:
         written = [array for array in arrays.values() if array.writable]
 
         with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
-            kernel = self._compiled(call.device, call.card.architecture)
+            kernel = self._compiled(call)
             values = list(args)
             for index, parameter in enumerate(kernel.parameters):
                 if index in arrays and not _by_value(args[index], parameter):
                     values[index] = call.view(arrays[index])
             call.launch(kernel, grid, block, values, int(shared_mem))
 
+    def simulate(
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: Sequence[Any],
+        shared_mem: int = 0,
+        *,
+        check: bool | None = None,
+        max_steps: int | None = None,
+        max_seconds: float | None = None,
+    ) -> Report:
+        """Launch in the simulator, whatever the backend, and report what the kernel did.
+
+        The other arguments are those of `use_backend`.
+
+        >>> import numpy as np, kernelsteps as ks
+        >>> code = 'extern "C" __global__ void clear(float* x) { x[8 * threadIdx.x] = 0; }'
+        >>> report = ks.RawKernel(code, "clear").simulate((1,), (32,), (np.ones(256, np.float32),))
+        >>> report.counters.global_store_requests, report.counters.global_store_sectors
+        (1, 32)
+        """
+        chosen = backends.use_backend(
+            "sim", check=check, max_steps=max_steps, max_seconds=max_seconds
+        )
+        with chosen, simulator.recording() as reports:
+            self(grid, block, args, shared_mem)
+        return reports[0] if reports else Report(self.name, Counters(), {}, {})
+
     def _array(self, index: int, value: Any) -> Array:
         plain = value.detach() if kind_of(value) == "torch" else value
-        array = describe(self.name, f"argument {index}", plain)
+        known = "".join(f" (`{name}`)" for name in self._parameter_names[index : index + 1])
+        array = describe(self.name, f"argument {index}{known}", plain)
         if array.owner is not plain:
             raise ValueError(
                 f"{self.name}: argument {index} is not stored as whole, plain elements: pass a copy"
@@ -97,6 +128,14 @@ class RawKernel:
                 f"{self.name}: {name} is {given!r}, but must be a tuple of one to three integers"
             )
         return sizes
+
+
+def _parameter_names(code: str, name: str) -> list[str]:
+    """For messages. Gives none unless the list is a plain one."""
+    bare = re.sub(r"//.*|/\*[\s\S]*?\*/", " ", code)
+    listed = re.search(rf"\b{re.escape(name)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
+    names = [re.search(r"\w[\s*]+(\w+)\s*$", one) for one in listed[1].split(",")] if listed else []
+    return [match[1] for match in names if match] if all(names) else []
 
 
 def _by_value(value: object, parameter: Parameter) -> bool:

@@ -1,0 +1,49 @@
+"""The GPU measurements that come with the course, for a reader who has no GPU to measure."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from kernelsteps.measure.results import Race, Results, load
+from kernelsteps.runtime import sources
+
+FILE = "nvidia-h100-80gb-hbm3.json"
+FOLDER = sources.BUNDLED / "common/results"
+LESSONS = FOLDER / "lessons"  # the few races that only a lesson runs, and the bandwidths
+
+
+def _labelled(folder: Path) -> Results:
+    """With a name for the card that no table or plot can show without saying that it is stored."""
+    results = load(folder / FILE)
+    machine = results.machine.model_copy(update={"card": f"{results.machine.card} (stored run)"})
+    return results.model_copy(update={"machine": machine})
+
+
+def _only(race: Race, kernels: Collection[str]) -> Race:
+    entries = tuple(entry for entry in race.entries if entry.kernel in kernels)
+    return race.model_copy(update={"entries": entries})
+
+
+def beside(counted: Results) -> Results:
+    """What was measured for the rungs and types that these results count."""
+    results = _labelled(FOLDER)
+    kernels = {entry.kernel for race in counted.races for entry in race.entries}
+    types = {race.dtype for race in counted.races}
+    races = [_only(race, kernels) for race in results.races if race.dtype in types]
+    return results.model_copy(update={"races": tuple(race for race in races if race.entries)})
+
+
+def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[Race, str] | None:
+    """A race that has all these entries, and its card."""
+    for results in map(_labelled, (FOLDER, LESSONS)):
+        for whole in results.races:
+            found = _only(whole, labels)
+            matches = (whole.kind, whole.dtype, whole.shape) == ("rungs", dtype, shape)
+            if matches and len(found.entries) == len(set(labels)):
+                return found, results.machine.card
+    return None
+
+
+def bandwidths() -> tuple[dict[str, float], str]:
+    """Those of `timer.bandwidths`, and their card."""
+    results = _labelled(LESSONS)
+    return results.bandwidths, results.machine.card

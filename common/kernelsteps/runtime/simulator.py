@@ -1,0 +1,177 @@
+"""The simulator as a backend: an H100's limits, memory on the host, and errors in our terms."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from kernelsteps.runtime import gpu, nvrtc
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.errors import KernelError, TooSlowError
+from kernelsteps.runtime.gpu import Dim3
+from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.views import View
+from kernelsteps.sim.faults import Fault, TooSlow
+from kernelsteps.sim.memory import Memory, Region
+from kernelsteps.sim.report import Report
+from kernelsteps.sim.settings import Settings
+from kernelsteps.sim.tensor_map import TensorMap
+
+if TYPE_CHECKING:
+    from kernelsteps.sim.program import Program
+
+CARD = Card("the simulator", 90, 132, 227 * 1024, 50 << 20)
+REGISTERS = 65536  # of one SM, and so of one block
+QUIET_SECONDS = 3.0  # a launch shows its progress after this long
+
+_recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
+# As on a GPU, __device__ variables keep their values for as long as the process runs.
+_variables: dict[str, dict[int, Region]] = {}
+
+
+def compiler() -> nvrtc.Nvrtc:
+    """Any release will do."""
+    return nvrtc.find((13, 12))
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Report]]:
+    """Gives a list that gains the report of each simulated launch."""
+    reports: list[Report] = []
+    token = _recordings.set((*_recordings.get(), reports))
+    try:
+        yield reports
+    finally:
+        _recordings.reset(token)
+
+
+@functools.lru_cache(maxsize=32)
+def _program(kernel: Kernel) -> "Program":
+    from kernelsteps.sim.program import Program  # only now: a GPU's user never needs it
+
+    variables = _variables.get(kernel.ptx, {})
+    program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
+    if any(region.writable for region in variables.values()):
+        _variables[kernel.ptx] = variables
+    return program
+
+
+def too_slow(what: str, seconds: float, settings: Settings, smaller: str) -> TooSlowError:
+    """The refusal of work that would take at least that long."""
+    return TooSlowError(
+        f"{what} would take the simulator over {seconds:,.0f} s, and it allows "
+        f"{settings.max_seconds:g} s. Try {smaller}, or raise the limit: pass `max_seconds` to "
+        "`use_backend` or `simulate`, or set KERNELSTEPS_MAX_SECONDS"
+    )
+
+
+class _Progress:
+    """One line, rewritten once a second, and wiped at the end."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._due, self._width = name, QUIET_SECONDS, 0
+
+    def show(self, seconds: float, share: float) -> None:
+        if seconds >= self._due:
+            line = f"Simulating {self._name}: {share:.0%} of its blocks done (Ctrl-C stops it)"
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            self._due, self._width = seconds + 1, len(line)
+
+    def close(self) -> None:
+        if self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
+
+
+class Simulator:
+    """The device of one call. It works on copies, so a launch that fails changes no array."""
+
+    card = CARD
+
+    def __init__(self, settings: Settings, stream: int | None) -> None:
+        self._settings, self._stream, self._memory = settings, stream, Memory()
+        self.compiler = compiler()
+
+    def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
+        """Poisoned bytes. A message about an access beyond them uses the name and the item size."""
+        return self._memory.allocate(size, name, item, offset)
+
+    def _copy(self, destination: int, source: int, size: int) -> None:
+        if self._stream is None:
+            ctypes.memmove(destination, source, size)
+        else:  # some of the caller's arrays are on a GPU
+            gpu.copy_and_wait(destination, source, size, self._stream)
+
+    def send(self, pointer: int, source: int, size: int) -> None:
+        """Copy the caller's bytes here."""
+        self._copy(self._memory.bytes_from(pointer).ctypes.data, source, size)
+
+    def fetch(self, destination: int, pointer: int, size: int) -> None:
+        """And back."""
+        self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
+
+    def tensor_map(self, stack: View, box_rows: int) -> bytes:
+        """As `gpu.tensor_map`."""
+        item = stack.dtype.size
+        strides = tuple(step * item for step in stack.strides[::-1])
+        box = 128 // item, box_rows, 1
+        return TensorMap(stack.pointer, item, 128, stack.shape[::-1], strides, box).encoded()
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Dim3,
+        block: Dim3,
+        arguments: Sequence[bytes],
+        shared_bytes: int,
+        dependent: bool,
+    ) -> None:
+        """Run a kernel to its end."""
+        from kernelsteps.sim import launch
+
+        try:
+            program = _program(kernel)
+            _require_launchable(kernel, program, grid, block)
+            with contextlib.closing(_Progress(kernel.name)) as progress:
+                report = launch.run(
+                    program,
+                    self._memory,
+                    grid,
+                    block,
+                    arguments,
+                    shared_bytes,
+                    self._settings,
+                    progress.show,
+                )
+        except Fault as fault:
+            error = KernelError(f"{kernel.name}, in the simulator: {fault}")
+            error.diagnosis = fault.diagnosis
+            raise error from None
+        except TooSlow as slow:
+            smaller = f"about {slow.blocks:,} blocks" if slow.blocks else "a much smaller size"
+            what = f"{kernel.name}: a grid of {math.prod(grid):,} blocks"
+            raise too_slow(what, slow.seconds, self._settings, smaller) from None
+        for reports in _recordings.get():
+            reports.append(report)
+
+
+def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: Dim3) -> None:
+    """Refuse what the driver would."""
+    threads, registers = math.prod(block), kernel.resources.registers
+    bound = math.prod(program.attributes.get("maxntid", block))
+    cluster = program.attributes.get("reqnctapercluster", ())
+    if threads > bound:
+        reason = f"a block has {threads} threads, and its __launch_bounds__ allow {bound}"
+    elif -(-threads // 32) * 32 * -(-registers // 8) * 8 > REGISTERS:
+        reason = (
+            f"{threads} threads with {registers} registers each need more than an SM's "
+            f"{REGISTERS}. Use smaller blocks, or __launch_bounds__"
+        )
+    elif any(size % part for size, part in zip(grid, cluster, strict=False)):
+        reason = f"the grid is {grid}, which is not a whole number of its clusters of {cluster}"
+    else:
+        return
+    raise KernelError(f"{kernel.name} could not be launched: {reason}")

@@ -1,0 +1,165 @@
+"""Load, store and update memory in any space, with every check and every count."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelsteps.sim import counting
+from kernelsteps.sim.batch import Batch
+from kernelsteps.sim.lanes import Lanes, at
+from kernelsteps.sim.memory import LOCAL, REGION_BITS, SHARED, region_of
+from kernelsteps.sim.races import STRONG, WARP_WIDE, Touch
+from kernelsteps.sim.shared import Pattern
+from kernelsteps.sim.types import UNSIGNED, Array, split
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The accesses that go to one space, and for global memory to one region."""
+
+    space: str
+    addresses: Array
+    low: int = 0
+    high: int = 0
+
+
+def _parts(batch: Batch, space: str, addresses: Array, counter: str) -> Iterator[_Part]:
+    """Each in turn, with its threads made active. Idle threads get a harmless address."""
+    if space == "shared":
+        yield _Part(space, addresses)
+        return
+    if not batch.lanes.full and addresses.size > 1:
+        addresses = np.where(batch.lanes.mask, addresses, at(addresses, batch.lanes.first()))
+    if space == "local":
+        yield _Part(space, addresses)
+        return
+    low, high = int(addresses.min()), int(addresses.max())
+    number = region_of(low)
+    if number != region_of(high):
+        regions = (addresses + (1 << REGION_BITS - 1)) >> REGION_BITS
+        if counter and (in_global := batch.lanes.only(regions > LOCAL)):
+            batch.count(f"global_{counter}_requests", in_global.warps)
+            batch.count(f"global_{counter}_sectors", _sectors(addresses, regions, in_global))
+        for _ in batch.each_value(regions):
+            yield from _parts(batch, space, addresses, "")
+    elif space == "generic" and number in (SHARED, LOCAL):
+        yield _Part("shared" if number == SHARED else "local", addresses - (number << REGION_BITS))
+    else:
+        yield _Part("global", addresses, low, high)
+        if counter and space in ("global", "generic"):
+            batch.count(f"global_{counter}_requests", batch.lanes.warps)
+            batch.count(f"global_{counter}_sectors", counting.sectors(addresses, batch.lanes))
+
+
+def _sectors(addresses: Array, regions: Array, lanes: Lanes) -> int:
+    parts = (lanes.only(regions == number) for number in np.unique(regions))
+    return sum(counting.sectors(addresses, part) for part in parts if part)
+
+
+def _locate(batch: Batch, part: _Part, width: int, verb: str) -> tuple[Array, Array]:
+    if part.space == "local":
+        return batch.local.locate(batch, part.addresses, width, verb)
+    return batch.memory.locate(batch, part.addresses, part.low, part.high, width, verb)
+
+
+def shared_request(batch: Batch, addresses: Array, width: int, verb: str, merge: bool) -> Pattern:
+    """Check and count a request to shared memory by the active threads."""
+    pattern = batch.shared.pattern(addresses, width, verb, merge)
+    counter = "load" if verb == "reads" else "store"
+    batch.count(f"shared_{counter}_requests", batch.lanes.warps)
+    batch.count(f"shared_{counter}_wavefronts", pattern.wavefronts)
+    batch.count(f"shared_{counter}_conflicts", pattern.conflicts)
+    return pattern
+
+
+def scatter(lanes: Lanes, cells: Array, index: Array, values: Array) -> None:
+    """Write these threads' values."""
+    mask, index, values = np.broadcast_arrays(lanes.mask, index, values)
+    if lanes.full:
+        cells[index] = values
+    else:
+        cells[index[mask]] = values[mask]
+
+
+def _differ(a: Array, b: Array) -> Array:
+    if a.itemsize <= 8:
+        return a != b
+    halves = split(a, UNSIGNED[8]) != split(b, UNSIGNED[8])
+    return halves[..., 0] | halves[..., 1]
+
+
+def _synchronize(batch: Batch) -> None:
+    """A flag may have been read: the reader sees what fences have published."""
+    if batch.step.result_used:
+        batch.look()
+        if batch.clocks.published.any():
+            batch.clocks.acquire(batch.warps_of(batch.lanes), batch.clocks.published)
+
+
+def publish(batch: Batch) -> None:
+    """A fence: whoever reads a flag after this sees what the active threads have done."""
+    clocks = batch.clocks
+    clocks.published = clocks.release(batch.warps_of(batch.lanes), clocks.published)
+
+
+def load(batch: Batch, space: str, addresses: Array, width: int, flags: int = 0) -> Array:
+    """A cell of `width` bytes for each active thread."""
+    result = None
+    for part in _parts(batch, space, addresses, "load"):
+        if part.space == "shared":
+            pattern = shared_request(batch, part.addresses, width, "reads", not flags & WARP_WIDE)
+            if batch.shared.races and not batch.step.speculative:
+                batch.shared.races.read(pattern.touch, flags)
+            values = batch.shared.gather(pattern.offsets, width)
+        else:
+            cells, index = _locate(batch, part, width, "reads")
+            values = cells.take(index)
+        result = values if result is None else np.where(batch.lanes.mask, values, result)
+    if flags & STRONG:
+        _synchronize(batch)
+    assert result is not None
+    return result
+
+
+def store(batch: Batch, space: str, addresses: Array, values: Array, flags: int = 0) -> None:
+    """Write a cell for each active thread."""
+    width = values.itemsize
+    batch.events += 1
+    for part in _parts(batch, space, addresses, "store"):
+        if part.space != "shared":
+            scatter(batch.lanes, *_locate(batch, part, width, "writes"), values)
+            continue
+        shared, races = batch.shared, batch.shared.races
+        offsets, touch, *_ = shared_request(batch, part.addresses, width, "writes", merge=False)
+        cells, index = shared.locate(offsets, width)
+        if races:
+            changes = _differ(cells.take(index), values)
+            races.write(touch, flags, changes)
+        scatter(batch.lanes, cells, index, values)
+        if races and not flags & STRONG:
+            losers = batch.lanes.only(_differ(cells.take(index), values))
+            if losers:
+                races.collision(losers.first(), at(offsets, losers.first()))
+
+
+def update(
+    batch: Batch, space: str, addresses: Array, width: int, apply: Callable[[Array, Array], Array]
+) -> Array:
+    """An atomic. `apply(cells, index)` makes the change, and gives each thread's old values."""
+    result = None
+    for part in _parts(batch, space, addresses, "atomic"):
+        if part.space == "shared":
+            offsets = batch.shared.offsets(part.addresses, width, "updates")
+            if races := batch.shared.races:
+                touch = Touch.of(batch.lanes, offsets, width)
+                races.read(touch, STRONG)
+                races.write(touch, STRONG)
+            batch.count("shared_atomic_requests", batch.lanes.warps)
+            old = apply(*batch.shared.locate(offsets, width))
+        else:
+            old = apply(*_locate(batch, part, width, "updates"))
+        result = old if result is None else np.where(batch.lanes.mask[..., None], old, result)
+    _synchronize(batch)
+    assert result is not None
+    return result

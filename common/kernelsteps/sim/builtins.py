@@ -1,0 +1,111 @@
+"""The functions that the driver supplies: printf, assert, malloc and free."""
+
+import re
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kernelsteps.sim.batch import Batch
+from kernelsteps.sim.memory import FIRST_ALLOCATION, LOCAL, REGION_BITS, SHARED
+from kernelsteps.sim.step import Slot
+from kernelsteps.sim.types import Array
+
+_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh?|ll?|z|)([%a-zA-Z])")
+
+
+class _Thread:
+    """The caller."""
+
+    def __init__(self, batch: Batch, lane: tuple[int, int]) -> None:
+        self.batch, self.lane = batch, lane
+
+    def memory(self, pointer: int) -> Array:
+        """The bytes from a generic address on."""
+        batch, (region, offset) = self.batch, divmod(pointer, 1 << REGION_BITS)
+        if region == LOCAL:
+            return batch.local.stacks(0)[self.lane][offset:]
+        if region == SHARED:
+            start = self.lane[1] // batch.geometry.padded * batch.shared.layout.size
+            return batch.shared.data[self.lane[0], start + offset :]
+        return batch.memory.bytes_from(pointer)
+
+    def string(self, pointer: int) -> str:
+        """A C string."""
+        content = self.memory(pointer)[: 1 << 16].tobytes().partition(b"\0")[0]
+        return content.decode(errors="replace") if pointer else "(null)"
+
+
+def _printf(thread: _Thread, template: int, values: int) -> int:
+    packed, position, count = thread.memory(values).tobytes(), 0, 0
+
+    def take(code: str) -> int | float:
+        nonlocal position, count
+        size = struct.calcsize(code)
+        position, count = -(-position // size) * size + size, count + 1
+        return struct.unpack(code, packed[position - size : position].ljust(size, b"\0"))[0]
+
+    def convert(match: re.Match[str]) -> str:
+        flags, width, precision, length, letter = match.groups()
+        if letter not in "diuoxXcspfFeEgGaA":
+            return "%" if letter == "%" else match[0]
+        width, precision = (str(take("i")) if x == "*" else x for x in (width, precision))
+        form = f"%{flags}{width}" + ("" if precision is None else f".{precision}")
+        if letter in "aA":
+            text = re.sub(r"\.?0*p", "p", float(take("d")).hex())
+            return f"%{flags}{width}s" % (text if letter == "a" else text.upper())
+        if letter in "fFeEgG":
+            return (form + letter) % take("d")
+        if letter in "sp":
+            pointer = int(take("Q"))
+            text = thread.string(pointer) if letter == "s" else hex(pointer) if pointer else "(nil)"
+            return (form + "s") % text
+        bits = {"": 32, "h": 16, "hh": 8}.get(length, 64)
+        value = int(take("Q" if bits == 64 else "I")) % (256 if letter == "c" else 1 << bits)
+        return (form + letter) % (value - (value >> bits - 1 << bits) * (letter in "di"))
+
+    thread.batch.printed.append(_CONVERSION.sub(convert, thread.string(template)))
+    return count
+
+
+def _assert(thread: _Thread, condition: int, *place: int) -> int:
+    deed = f"finds that `{thread.string(condition)}` does not hold"
+    cure = "The kernel asserts this itself: check the launch's sizes and arguments against it."
+    raise thread.batch.fault("failed assertion", thread.lane, deed, cure)
+
+
+def _malloc(thread: _Thread, size: int) -> int:
+    heap = 8 << 20  # all that a GPU has for this by default
+    return thread.batch.memory.allocate(size, "memory from malloc") if size <= heap else 0
+
+
+def _free(thread: _Thread, pointer: int) -> int:
+    regions, number = thread.batch.memory.regions, pointer >> REGION_BITS
+    if number >= FIRST_ALLOCATION and number in regions and regions[number].name.endswith("malloc"):
+        del regions[number]
+    elif pointer:
+        deed, cure = "frees what malloc has not given", "Free each pointer from malloc once."
+        raise thread.batch.fault("invalid operation", thread.lane, deed, cure)
+    return 0
+
+
+FUNCTIONS: dict[str, Callable[..., int]] = {
+    "vprintf": _printf,
+    "__assertfail": _assert,
+    "malloc": _malloc,
+    "free": _free,
+}
+
+
+def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[Slot]) -> None:
+    """For each active thread in turn."""
+    base = batch.frame.base
+    stacks = batch.local.stacks(base + batch.frame.code.local_bytes)
+    for row, column in np.argwhere(np.broadcast_to(batch.lanes.mask, stacks.shape[:2])).tolist():
+        frame = stacks[row, column, base:]
+        values = [
+            int.from_bytes(frame[at : at + size].tobytes(), "little") for at, size in arguments
+        ]
+        result = FUNCTIONS[name](_Thread(batch, (row, column)), *values)
+        for at, size in results:
+            frame[at : at + size] = list(result.to_bytes(size, "little"))

@@ -1,0 +1,54 @@
+"""Which lane holds which element of a matrix. One rule serves mma, WMMA and wgmma.
+
+A matrix is cut into pieces of 8 rows by 4 units, counted downwards and then across. Lane l holds
+unit l % 4 of row l / 4 of each piece. A unit is one register of an input, or two sums side by side.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kernelsteps.sim.lanes import WARP
+from kernelsteps.sim.types import Array, Type
+
+
+def to_matrices(registers: Sequence[Array], width: int, kind: Type, rows: int, unit: int) -> Array:
+    """Each warp's matrix, as (batch rows, warps, rows, columns). A unit has `unit` registers."""
+    count, height = len(registers), max(map(len, registers))
+    stacked = np.empty((height, width, count), registers[0].dtype)
+    for index, register in enumerate(registers):
+        stacked[:, :, index] = register
+    down = rows // 8
+    pieces = stacked.reshape(height, width // WARP, 8, 4, count // unit // down, down, unit)
+    ordered = np.ascontiguousarray(pieces.transpose(0, 1, 5, 2, 4, 3, 6))
+    return ordered.reshape(height, width // WARP, rows, -1).view(kind.element)
+
+
+def to_registers(matrices: Array, size: int, unit: int) -> Array:
+    """The reverse, as (registers, batch rows, threads), for registers of `size` bytes."""
+    height, warps, rows, _ = matrices.shape
+    words = np.ascontiguousarray(matrices).view(f"u{size}")
+    pieces = words.reshape(height, warps, rows // 8, 8, -1, 4, unit)
+    return np.ascontiguousarray(pieces.transpose(4, 2, 6, 0, 1, 3, 5)).reshape(
+        -1, height, warps * WARP
+    )
+
+
+def sum_unit(kind: Type) -> int:
+    """Registers for two sums of this type."""
+    return 1 if kind.size == 2 else 2
+
+
+def factors(matrices: Array, kind: Type) -> Array:
+    """As floats that BLAS can multiply. float32 holds any instruction's sum of 8-bit products."""
+    if kind.name == "tf32":
+        return (matrices.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    return matrices.astype(np.float64 if kind.size == 8 else np.float32)
+
+
+def summed(product: Array, addend: Array, kind: Type, saturate: bool) -> Array:
+    """The result, in the sums' type."""
+    if kind.is_float:
+        return (product + addend).astype(kind.element, copy=False)
+    total = product.astype(np.int64) + addend
+    return (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.int32)

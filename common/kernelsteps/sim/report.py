@@ -1,0 +1,123 @@
+"""What a launch did, in total and line by line."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from kernelsteps.sim.lanes import Lanes
+from kernelsteps.sim.step import Block, Kind, Step
+
+NAMES = (
+    *(
+        f"global_{access}_{unit}"
+        for access in ("load", "store", "atomic")
+        for unit in ("requests", "sectors")
+    ),
+    *(
+        f"shared_{access}_{unit}"
+        for access in ("load", "store")
+        for unit in ("requests", "wavefronts", "conflicts")
+    ),
+    "shared_atomic_requests",
+    "bulk_load_bytes",
+    "bulk_store_bytes",
+    "instructions",
+    *(f"{kind}_instructions" for kind in get_args(Kind)),
+    "active_lanes",
+)
+
+
+class Counters(Mapping[str, int]):
+    """Counts by name, as items or as attributes. docs/simulator.md defines each."""
+
+    def __init__(self, parts: Iterable[Mapping[str, int]] = ()) -> None:
+        self._counts = dict.fromkeys(NAMES, 0)
+        for part in parts:
+            for name, count in part.items():
+                self._counts[name] += count
+
+    def __getitem__(self, name: str) -> int:
+        return self._counts[name]
+
+    def __getattr__(self, name: str) -> int:
+        if name not in NAMES:
+            raise AttributeError(f"there is no counter {name!r}: there are {', '.join(NAMES)}")
+        return self._counts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NAMES)
+
+    def __len__(self) -> int:
+        return len(NAMES)
+
+    def __repr__(self) -> str:
+        return f"Counters({', '.join(f'{name}={n}' for name, n in self.items() if n)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One simulated launch. Everything is counted on PTX, and nothing is a time.
+
+    `lines` has the counters of each line of the kernel's file, by its number, and `source` has its
+    text. What a header does counts for the line that calls it.
+    """
+
+    kernel: str
+    counters: Counters
+    lines: Mapping[int, Counters]
+    source: Mapping[int, str]
+
+    def __repr__(self) -> str:
+        rows = [f"{self.kernel}, in the simulator. Counted on PTX, not on machine code:"]
+        rows += [f"  {name:26}{count:>14,}" for name, count in self.counters.items() if count]
+        for number, counters in self.lines.items():
+            if costs := list(_memory_costs(counters)):
+                rows += [f"line {number}:  {self.source[number]}", *costs]
+        return "\n".join(rows)
+
+
+def _memory_costs(counters: Counters) -> Iterator[str]:
+    for space, unit in (("global", "sectors"), ("shared", "wavefronts")):
+        for access in ("load", "store"):
+            if requests := counters[f"{space}_{access}_requests"]:
+                each = counters[f"{space}_{access}_{unit}"] / requests
+                yield f"  {space} {access}s: {requests:,} requests, {each:.3g} {unit} each"
+
+
+class Tally:
+    """The counts of a launch that is running."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[Step, str]] = Counter()
+        self._warps: Counter[Block] = Counter()
+        self._threads: Counter[Block] = Counter()
+
+    def visit(self, block: Block, lanes: Lanes) -> None:
+        """These threads have run the block."""
+        self._warps[block] += lanes.warps
+        self._threads[block] += lanes.count
+
+    def report(self, kernel: str, file: str) -> Report:
+        """Line 0 stands for code that belongs to no line of `file`."""
+        lines: dict[int, Counter[str]] = defaultdict(Counter)
+        source = {0: "(code that the compiler added)"}
+
+        def counts_of(step: Step) -> Counter[str]:
+            for line in step.where:
+                if line.file == file:
+                    source[line.number] = line.text
+                    return lines[line.number]
+            return lines[0]
+
+        for (step, name), amount in self.counts.items():
+            counts_of(step)[name] += amount
+        for block, warps in self._warps.items():
+            for step in block.steps:
+                if step.kind:
+                    counts = counts_of(step)
+                    counts["instructions"] += warps
+                    counts[f"{step.kind}_instructions"] += warps
+                    counts["active_lanes"] += self._threads[block]
+        by_line = {number: Counters([lines[number]]) for number in sorted(lines)}
+        return Report(kernel, Counters(lines.values()), by_line, {n: source[n] for n in by_line})

@@ -1,0 +1,12 @@
+"""How to simulate."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `ks.use_backend`."""
+
+    check: bool = True
+    max_steps: float = 2_000_000
+    max_seconds: float = 300

@@ -1,0 +1,33 @@
+"""Store the measurements that lessons show without a GPU, and that `kernelsteps run` does not make.
+
+Usage: python tools/measure_lessons.py, on the card whose results `course/stored.py` names
+"""
+
+from kernelsteps.course import run, stored
+from kernelsteps.measure import gemm, timer
+from kernelsteps.measure.gemm import Problem
+from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
+
+
+def main() -> None:
+    """A test fails if a lesson has a race that is missing here."""
+    hopper = "gemm_warp_specialized", "gemm_persistent", "gemm_cluster"
+    races = (
+        gemm.race(Problem((4096, 4096, 4096), FLOAT16, "NT"), ["gemm_cp_async"], (2, 3, 4)),
+        gemm.race(
+            Problem((1024, 1024, 1024), FLOAT32, "NN"), ["gemm_warp_tiles", "gemm_fp32_pipelined"]
+        ),
+        *(
+            gemm.race(Problem(shape, FLOAT16, "NT"), hopper)
+            for shape in ((4096, 4096, 512), (1024, 1024, 1024), (4096, 4096, 4096 + 8))
+        ),
+    )
+    results = run.measure([]).model_copy(update={"races": races, "bandwidths": timer.bandwidths()})
+    if results.failures:
+        raise SystemExit(f"{results.failures[0][1].kernel} is wrong")
+    stored.LESSONS.mkdir(exist_ok=True)
+    results.save(stored.LESSONS / stored.FILE)
+
+
+if __name__ == "__main__":
+    main()
