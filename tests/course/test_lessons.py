@@ -1,6 +1,7 @@
 """The notebooks as committed, and what they call to show code."""
 
 import ast
+import os
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,12 @@ import nbformat
 import numpy as np
 import pytest
 
-from kernelsteps.course import listing, pictures
+import kernelsteps as ks
+from kernelsteps.course import lesson, listing, pictures
 from kernelsteps.course.copy_out import copy_out
 from kernelsteps.ops.gemm_ladder import LADDER
-from kernelsteps.runtime import sources
+from kernelsteps.runtime import backends, sources
+from tests.support import T4
 
 NOTEBOOKS = sorted(sources.BUNDLED.glob("step*/*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
@@ -102,3 +105,29 @@ def test_the_pictures_count_sectors_and_passes():
         "padded: 1 pass",
         "shared: 1 pass",
     ]
+
+
+def test_a_lesson_that_the_card_cannot_run_goes_to_the_simulator(monkeypatch, capsys):
+    monkeypatch.setenv("KERNELSTEPS_BACKEND", "")
+    monkeypatch.setattr(backends, "card", lambda: T4)
+    lesson.start("gemm_swizzled", "gemm_cp_async")
+    assert os.environ["KERNELSTEPS_BACKEND"] == "sim"
+    assert "and T4 is SM75.\nRunning in the simulator" in capsys.readouterr().out
+
+
+def test_the_simulator_shows_only_stored_times_and_says_so():
+    with ks.use_backend("sim"):
+        assert "(stored run)" in repr(lesson.race("gemm_naive"))
+        assert "(stored run)" in repr(lesson.bandwidths())
+        with pytest.raises(ks.SetupError, match=r"no stored run.*lesson\.counts"):
+            lesson.race("gemm_naive", shape=(64, 64, 64))
+        with pytest.raises(ks.SetupError, match="timing needs a GPU"):
+            lesson.seconds(lambda: None)
+
+
+@pytest.mark.parametrize("call", [lesson.counts, lesson.race])
+def test_bad_requests_are_refused(call):
+    with pytest.raises(ValueError, match="must be three sizes"):
+        call("gemm_naive", shape=(64, 0, 64))
+    with pytest.raises(TypeError, match="gemm_mma takes float16 or bfloat16, not float32"):
+        call("gemm_naive", "gemm_mma")
