@@ -14,6 +14,9 @@ EXTRAS = test$(if $(CUDA),$(COMMA)cu$(CUDA))
 COMMA = ,
 INSTALLED = $(VENV)/installed$(CUDA)
 
+# A notebook's cells must stay together.
+PARALLEL = -n auto --maxprocesses 4 --dist loadfile
+
 CUDA_FILES = $(wildcard step*/*.cu common/*/*.cu common/include/*.cuh common/include/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb)
 
@@ -23,7 +26,7 @@ run: $(INSTALLED)
 	$(BIN)/kernelsteps run $(ARGS)
 
 test: $(INSTALLED)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval $(PARALLEL) $(ARGS)
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab $(ARGS) --LabApp.default_url=/lab/tree/step1_fp32_gemm/fp32_gemm.ipynb

@@ -14,6 +14,7 @@ def main() -> None:
     hopper = "gemm_warp_specialized", "gemm_persistent", "gemm_cluster"
     races = (
         gemm.race(Problem((4096, 4096, 4096), FLOAT16, "NT"), ["gemm_cp_async"], (2, 3, 4)),
+        gemm.race(Problem((512, 512, 512), FLOAT32, "NN"), ["gemm_warp_tiles"]),
         gemm.race(
             Problem((1024, 1024, 1024), FLOAT32, "NN"), ["gemm_warp_tiles", "gemm_fp32_pipelined"]
         ),

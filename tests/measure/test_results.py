@@ -11,7 +11,10 @@ FORMAT_1 = sources.BUNDLED / "tests/measure/results_format_1.json"
 
 def test_format_1_opens_whole(tmp_path):
     load(FORMAT_1).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(FORMAT_1.read_text())
+    again = load(tmp_path / "again.json")
+    assert again == load(FORMAT_1)
+    whole = load(FORMAT_1).model_dump_json(exclude_unset=True)
+    assert json.loads(whole) == json.loads(FORMAT_1.read_text())
 
 
 def test_rates_and_ratios():

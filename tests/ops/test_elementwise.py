@@ -35,7 +35,7 @@ def test_arange(dtype):
 def test_arange_defaults_and_like():
     assert ks.arange(0).shape == (0,)
     assert ks.arange(257).dtype == np.int32
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", torch_device()):
         result = ks.arange(257, like=torch.empty(3, device=device))
         assert torch.equal(result, torch.arange(257, dtype=torch.int32, device=device))
 

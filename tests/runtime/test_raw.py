@@ -118,3 +118,16 @@ def test_overlapping_host_arrays_keep_their_alignment():
     x = torch.arange(8.0).numpy()
     ks.RawKernel(code, "f")((1,), (1,), (x[1:], x[4:]))
     assert x.tolist() == [0, 1, 2, 3, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64", "float16"])
+def test_an_array_of_the_wrong_type_is_refused(dtype):
+    y = np.zeros(4, np.float32)
+    with pytest.raises(TypeError, match=rf"0 \(`x`\) is an array of {dtype}.*float\*.*to float32"):
+        SCALE((1,), (4,), (np.ones(4, dtype), y, 1.0, 4))
+
+
+@pytest.mark.parametrize("code", ["#include <stdio.h>", "__device__ float x = -INFINITY;"])
+def test_the_missing_c_library_is_explained(code):
+    with pytest.raises(ks.CompileError, match="NVRTC has no C library"):
+        ks.RawKernel(code, "f")((1,), (1,), ())

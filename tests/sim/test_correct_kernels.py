@@ -148,23 +148,55 @@ CASES = {
            x[t] = __shfl_sync(~0u, t, 7);""",
         np.where(T % 32 < 8, T // 32 * 32 + 7, 0),
     ),
+    "the writer alone tests a variable": (
+        """__shared__ int k;
+           if (threadIdx.x == 0) k = x[t + 1] + 5;
+           if (threadIdx.x == 0 && k > 3) x[t] = 1;""",
+        1 * (LOCAL == 0),
+    ),
+    "a loop around atomicCAS, twice": (
+        """__shared__ int top;
+           if (threadIdx.x == 0) top = 0;
+           __syncthreads();
+           for (int v = t; v < 256; v += 128) {
+             int old = top, seen;
+             do { seen = old, old = atomicCAS(&top, seen, max(seen, v)); } while (old != seen);
+           }
+           __syncthreads();
+           x[t] = top;""",
+        T - LOCAL + 191,
+    ),
+    "an early return in a function": (
+        "reverse<40>(x + 64 * blockIdx.x);",
+        np.where(LOCAL < 40, 39 - LOCAL, 0),
+    ),
     "a loop that watches the clock": (
         "for (long long start = clock64(); clock64() - start < 100000;) {} x[t] = 1;",
         1 + 0 * T,
     ),
 }
+REVERSE = """template <int kCount> __device__ void reverse(int* x) {
+  __shared__ int s[64];
+  if (threadIdx.x >= kCount) return;
+  s[threadIdx.x] = threadIdx.x;
+  __syncthreads();
+  x[threadIdx.x] = s[kCount - 1 - threadIdx.x];
+}"""
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
 def test_case(name, options):
     body, expected = CASES[name]
+    if options and "atomicCAS," in name:
+        pytest.skip("without inlining, the first load cannot be told from any other")
     x = zeros(128)
-    ks.RawKernel(kernel(body).code, "f", options)((2,), (64,), (x,))
+    ks.RawKernel(kernel(body, before=REVERSE).code, "f", options)((2,), (64,), (x,))
     assert x.tolist() == expected.tolist()
 
 
-def test_blocks_of_different_batches_wait_for_each_other():
+@pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
+def test_blocks_of_different_batches_wait_for_each_other(options):
     body = """if (threadIdx.x == 0) {
                 atomicAdd(x, 1);
                 while (atomicAdd(x, 0) < gridDim.x) {}
@@ -172,7 +204,7 @@ def test_blocks_of_different_batches_wait_for_each_other():
               __syncthreads();
               if (threadIdx.x == 1) x[1 + blockIdx.x] = *(volatile int*)x;"""
     x = zeros(41)
-    kernel(body)((40,), (1024,), (x,))
+    ks.RawKernel(kernel(body).code, "f", options)((40,), (1024,), (x,))
     assert (x == 40).all()
 
 

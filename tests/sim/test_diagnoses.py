@@ -81,6 +81,22 @@ MISTAKES = {
         "data race",
         "byte 0 of `s`",
     ),
+    "a read before atomics": (
+        f"{SHARED} s[t] = 0; __syncthreads(); x[t] = s[0]; atomicAdd(s, 1);",
+        "data race",
+        "which read it",
+    ),
+    "the last lane overwrites what its warp reads": (
+        f"{SHARED} s[t] = t; __syncthreads(); x[t] = s[t / 32]; if (t == 31) s[0] = 9;"
+        "__syncthreads(); x[t] += s[0];",
+        "data race",
+        "Thread (31, 0, 0) of block (0, 0, 0) writes byte 0 of `s`",
+    ),
+    "a read that the compiler takes out of its condition": (
+        f"{SHARED} s[t] = x[t];\nx[t] = t > 4 ? s[0] + 1 : 7;",
+        "data race",
+        "Thread (5, 0, 0) of block (0, 0, 0) reads byte 0 of `s`, at\n    kernel.cu:4",
+    ),
     "never written": (
         f"{SHARED} if (t < 50) s[t] = t; __syncthreads(); x[t] = s[63 - t];",
         "read of unwritten shared memory",
@@ -149,10 +165,26 @@ MISTAKES = {
         "endless loop",
         "nothing changes",
     ),
+    "a tree that never reaches its top": (
+        f"{SHARED} s[t] = 0; __syncthreads();"
+        "for (int k = 32; k >= 0; k >>= 1) { if (t < k) s[t] += s[t + k]; __syncthreads(); }",
+        "endless loop",
+        "nothing changes",
+    ),
+    "a counter that is never advanced": (
+        "volatile int* y = x; for (int i = 0; i < 9;) y[t] = i;",
+        "endless loop",
+        "nothing changes",
+    ),
+    "an unsigned index below zero": (
+        "x[t] = x[threadIdx.x - 1];",
+        "access out of bounds",
+        "unsigned index",
+    ),
     "a loop that only counts": (
         "for (unsigned i = 1; i != 0; i += 2) *(volatile int*)x = i;",
         "endless loop",
-        "after 20,000 instructions",
+        "after 30,000 instructions",
     ),
     "an assertion": (
         "assert(t < 60);",
@@ -183,7 +215,7 @@ def test_mistake(name):
     broken = kernel(body, before='#include "mbarrier.cuh"')
     broken.code = broken.code.replace("extern", "__constant__ int table[8]; extern", 1)
     x = zeros()
-    error = diagnosis(broken.simulate, (1,), (64,), (x,), max_steps=20_000)
+    error = diagnosis(broken.simulate, (1,), (64,), (x,), max_steps=30_000)
     assert (error.diagnosis, text in str(error)) == (expected, True), str(error)
     assert str(error).startswith(f"f, in the simulator: {expected}.")
     assert not x.any()
@@ -193,6 +225,12 @@ def test_the_block_is_named_when_it_is_in_a_later_batch():
     body = f"{SHARED} s[t % 64] = t; if (blockIdx.y != 77 || blockIdx.x != 3) __syncthreads();"
     error = diagnosis(kernel(body + "x[0] = s[5];").simulate, (8, 99), (64,), (zeros(),))
     assert (error.diagnosis, "of block (3, 77, 0)" in str(error)) == ("data race", True)
+
+
+def test_the_block_is_named_whose_values_differ():
+    body = "__shared__ volatile int m; if (threadIdx.x == 0) m = 0; __syncwarp();"
+    body += "if (threadIdx.x == 32) (int&)m = blockIdx.x == 2; __syncthreads(); x[0] = m;"
+    assert "of block (2, 0, 0)" in str(diagnosis(kernel(body).simulate, (4,), (64,), (zeros(),)))
 
 
 def test_the_argument_is_named_when_one_instruction_reaches_two():
@@ -214,6 +252,12 @@ def test_endless_recursion():
     )
     error = diagnosis(kernel("x[t] = down(t);", before=before).simulate, (1,), (2,), (zeros(),))
     assert (error.diagnosis, "256 calls deep" in str(error)) == ("endless loop", True)
+
+
+def test_a_shuffle_from_an_absent_thread_gives_a_nan():
+    absent = kernel("if (t) return; x[0] = __shfl_down_sync(~0u, 1.0f, 1);", "float* x")
+    absent.simulate((1,), (32,), (x := np.zeros(1, np.float32),))
+    assert np.isnan(x[0])
 
 
 def test_without_checks_early_data_is_not_there_yet():

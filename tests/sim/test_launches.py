@@ -73,6 +73,11 @@ def test_printf(capsys):
     )
 
 
+def test_printf_where_python_differs_from_c(capsys):
+    kernel('printf("%.*f|%#o|%+u|%#x", -1, 1.5, 8, 3, 0);', "").simulate((1,), (1,), ())
+    assert capsys.readouterr().out == "1.500000|010|3|0"
+
+
 def test_what_was_printed_before_a_fault_is_shown(capsys):
     diagnosis(kernel('printf("here"); x[99] = 1;').simulate, (1,), (1,), (zeros(),))
     assert capsys.readouterr().out == "here"
@@ -90,6 +95,11 @@ def test_a_launch_that_would_take_hours_is_refused():
     with pytest.raises(ValueError, match=r"Try about [\d,]+ blocks.*KERNELSTEPS_MAX_SECONDS"):
         LONG.simulate((10**9,), (256,), (x := zeros(), 2))
     assert not x.any()
+
+
+def test_a_large_grid_in_an_endless_loop_is_told_so():
+    with pytest.raises(ValueError, match=r"a loop may be endless:\n    kernel\.cu:3"):
+        LONG.simulate((10**6,), (256,), (zeros(), 10**9))
 
 
 def test_a_product_that_would_take_hours_is_refused_before_it_is_copied():

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from IPython.display import Markdown, display
@@ -131,6 +131,11 @@ class Standings:
 
     race: Race
     card: str
+    notes: tuple[str, ...] = ()
+
+    def _table(self) -> Table:
+        table = tables.rungs(self.race, self.card)
+        return replace(table, notes=[*table.notes, *self.notes])
 
     def plot(self) -> Picture:
         """As bars, with the peer as a line."""
@@ -141,10 +146,10 @@ class Standings:
         return plots.roofline(self.race, intensities, _bandwidths()[0]["copy"], self.card)
 
     def _repr_markdown_(self) -> str:
-        return tables.rungs(self.race, self.card).markdown()
+        return self._table().markdown()
 
     def __repr__(self) -> str:
-        return repr(tables.rungs(self.race, self.card))
+        return repr(self._table())
 
 
 def race(
@@ -162,7 +167,9 @@ def race(
         return Standings(_require_right(gemm.race(problem, kernels, stages)), measuring_card().name)
     labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
     if found := stored.race(labels, problem.dtype.name, problem.shape):
-        return Standings(*found)
+        return Standings(
+            *found, ("Your edits do not change these times. They show in lesson.counts.",)
+        )
     raise SetupError(
         "race: timing needs a GPU, and the course has no stored run of this race. "
         "`lesson.counts` takes the same rungs, and shows what they do"

@@ -34,7 +34,10 @@ class Table:
     _repr_markdown_ = markdown
 
     def __repr__(self) -> str:
-        return f"<table: {self.title}>"
+        rows = [self.header, *self.rows]
+        first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], rest)]) for row in rows)
+        return "\n".join([self.title, *lines, *self.notes])
 
 
 def shape_name(shape: Sequence[int]) -> str:

@@ -46,8 +46,12 @@ def _pack_one(label: str, value: object, parameter: Parameter) -> bytes:
         given, packed = f"a Python {type(value).__name__}", b""
     if fits and len(packed) == size:
         return packed
-    wanted = {"float": "a float", "integer": "an integer or pointer", "bits": "a value"}
+    wanted = {"float": "a float", "integer": "an integer", "bits": "a value"}
+    scalar = {"float": f"np.float{8 * size}(x)", "integer": f"np.int{8 * size}(x)"}
+    pointer = " or a pointer" * (size == 8 and kind in ("integer", "bits"))
     raise TypeError(
         f"{label} is {given}, but its parameter is {wanted.get(kind, 'a struct or half')} of "
-        f"{size} bytes: pass an array for a pointer, and otherwise a NumPy scalar of that type"
+        f"{size} bytes{pointer}: pass {scalar.get(kind, 'a NumPy scalar or record of that size')}"
+        + " or an array"
+        * bool(pointer)
     )

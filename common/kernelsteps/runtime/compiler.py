@@ -11,6 +11,15 @@ from kernelsteps.runtime.nvrtc import Nvrtc, Output
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
+_NEEDS_LIBRARY = re.compile(
+    r'cannot open source file "(c?(std\w+|math|float|assert|limits)|cuda)(\.h)?"'
+    r'|"(INFINITY|NAN|M_PI|(FLT|DBL|U?INT)_[A-Z]+|u?int\d+_t)" is undefined'
+)
+_NO_LIBRARY = """
+
+NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
+its like, include "basics.cuh". For INFINITY or FLT_MAX, include <cuda/std/limits> and use
+cuda::std::numeric_limits<float>. Write M_PI out."""
 
 
 def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
@@ -69,7 +78,10 @@ def compile_source(
     output = compiler.compile(code, filename, flags)
     if not output.cubin:
         log = re.sub(r"^(\S[^\n(]*)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
-        raise CompileError(f"{filename} does not compile for {architecture}:\n\n{log.strip()}")
+        hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) else ""
+        raise CompileError(
+            f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"
+        )
     if cacheable and headers(code, filename, flags) == included:  # unless one was saved meanwhile
         cache.write(key, output)
     return output

@@ -84,7 +84,8 @@ def _parameters(ptx: str, filename: str, name: str) -> tuple[Parameter, ...]:
     if name not in entries:
         raise CompileError(
             f"{filename} has no kernel named {name!r}; it has {', '.join(entries) or 'none'}. "
-            f'Declare it as `extern "C" __global__ void {name}(...)`'
+            'Declare it as `extern "C" __global__ void`. A template cannot be: make it a '
+            "__device__ function, and call it from such a kernel"
         )
     kinds = {"f": "float", "u": "integer", "s": "integer", "b": "bits"}
     return tuple(

@@ -1,13 +1,12 @@
 """A reader's own kernel, called as cupy.RawKernel is."""
 
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import backends, simulator
+from kernelsteps.runtime import backends, signature, simulator
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.kernel import Kernel, Parameter, build
@@ -36,7 +35,7 @@ class RawKernel:
             raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
         self.code, self.name, self.options = code, name, tuple(options)
         self._kernels: dict[object, Kernel] = {}
-        self._parameter_names = _parameter_names(code, name)
+        self._declared = signature.declared(code, name)
 
     def _compiled(self, call: Call) -> Kernel:
         target = call.device.compiler, call.card.architecture
@@ -110,8 +109,11 @@ class RawKernel:
 
     def _array(self, index: int, value: Any) -> Array:
         plain = value.detach() if kind_of(value) == "torch" else value
-        known = "".join(f" (`{name}`)" for name in self._parameter_names[index : index + 1])
+        declared = self._declared[index] if index < len(self._declared) else None
+        known = f" (`{declared.name}`)" if declared else ""
         array = describe(self.name, f"argument {index}{known}", plain)
+        if declared and (reason := declared.refuses(array.view.dtype)):
+            raise TypeError(f"{self.name}: {array.name} {reason}")
         if array.owner is not plain:
             raise ValueError(
                 f"{self.name}: argument {index} is not stored as whole, plain elements: pass a copy"
@@ -128,14 +130,6 @@ class RawKernel:
                 f"{self.name}: {name} is {given!r}, but must be a tuple of one to three integers"
             )
         return sizes
-
-
-def _parameter_names(code: str, name: str) -> list[str]:
-    """For messages. Gives none unless the list is a plain one."""
-    bare = re.sub(r"//.*|/\*[\s\S]*?\*/", " ", code)
-    listed = re.search(rf"\b{re.escape(name)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
-    names = [re.search(r"\w[\s*]+(\w+)\s*$", one) for one in listed[1].split(",")] if listed else []
-    return [match[1] for match in names if match] if all(names) else []
 
 
 def _by_value(value: object, parameter: Parameter) -> bool:

@@ -15,7 +15,7 @@ from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.gpu import Dim3
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
-from kernelsteps.sim.faults import Fault, TooSlow
+from kernelsteps.sim.faults import Fault, TooSlow, quoted
 from kernelsteps.sim.memory import Memory, Region
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.settings import Settings
@@ -75,9 +75,10 @@ class _Progress:
     def __init__(self, name: str) -> None:
         self._name, self._due, self._width = name, QUIET_SECONDS, 0
 
-    def show(self, seconds: float, share: float) -> None:
+    def show(self, seconds: float, share: float, steps: int) -> None:
         if seconds >= self._due:
-            line = f"Simulating {self._name}: {share:.0%} of its blocks done (Ctrl-C stops it)"
+            state = f"{share:.0%} of its blocks done, the next at step {steps:,}"
+            line = f"Simulating {self._name}: {state} (Ctrl-C stops it)".ljust(self._width)
             print(f"\r{line}", end="", file=sys.stderr, flush=True)
             self._due, self._width = seconds + 1, len(line)
 
@@ -153,7 +154,9 @@ class Simulator:
         except TooSlow as slow:
             smaller = f"about {slow.blocks:,} blocks" if slow.blocks else "a much smaller size"
             what = f"{kernel.name}: a grid of {math.prod(grid):,} blocks"
-            raise too_slow(what, slow.seconds, self._settings, smaller) from None
+            refusal = too_slow(what, slow.seconds, self._settings, smaller)
+            hint = f". No block had finished, so a loop may be endless:{quoted(slow.where)}"
+            raise TooSlowError(f"{refusal}{'' if slow.blocks else hint}") from None
         for reports in _recordings.get():
             reports.append(report)
 

@@ -13,6 +13,8 @@ from kernelsteps.sim.races import STRONG, WARP_WIDE, Touch
 from kernelsteps.sim.shared import Pattern
 from kernelsteps.sim.types import UNSIGNED, Array, split
 
+_LONG = 20_000  # steps
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -103,14 +105,18 @@ def publish(batch: Batch) -> None:
     clocks.published = clocks.release(batch.warps_of(batch.lanes), clocks.published)
 
 
-def load(batch: Batch, space: str, addresses: Array, width: int, flags: int = 0) -> Array:
+def load(
+    batch: Batch, space: str, addresses: Array, width: int, flags: int = 0, counted: bool = True
+) -> Array:
     """A cell of `width` bytes for each active thread."""
     result = None
-    for part in _parts(batch, space, addresses, "load"):
+    for part in _parts(batch, space, addresses, "load" if counted else ""):
         if part.space == "shared":
             pattern = shared_request(batch, part.addresses, width, "reads", not flags & WARP_WIDE)
-            if batch.shared.races and not batch.step.speculative:
-                batch.shared.races.read(pattern.touch, flags)
+            if batch.step.speculative:
+                batch.postponed[batch.step] = batch.lanes, pattern.offsets, width
+            elif batch.shared.races:
+                batch.shared.races.read(pattern.touch, flags | STRONG * batch.step.tolerant)
             values = batch.shared.gather(pattern.offsets, width)
         else:
             cells, index = _locate(batch, part, width, "reads")
@@ -122,25 +128,40 @@ def load(batch: Batch, space: str, addresses: Array, width: int, flags: int = 0)
     return result
 
 
+def _note_store(batch: Batch, cells: Array, index: Array, values: Array) -> None:
+    """One that changes nothing is no event. That is worth finding out once a loop has run long."""
+    if batch.steps < _LONG or batch.lanes.only(_differ(cells.take(index), values)):
+        batch.events += 1
+
+
 def store(batch: Batch, space: str, addresses: Array, values: Array, flags: int = 0) -> None:
     """Write a cell for each active thread."""
     width = values.itemsize
-    batch.events += 1
     for part in _parts(batch, space, addresses, "store"):
         if part.space != "shared":
-            scatter(batch.lanes, *_locate(batch, part, width, "writes"), values)
+            cells, index = _locate(batch, part, width, "writes")
+            _note_store(batch, cells, index, values)
+            scatter(batch.lanes, cells, index, values)
             continue
         shared, races = batch.shared, batch.shared.races
         offsets, touch, *_ = shared_request(batch, part.addresses, width, "writes", merge=False)
         cells, index = shared.locate(offsets, width)
+        _note_store(batch, cells, index, values)
         if races:
             changes = _differ(cells.take(index), values)
             races.write(touch, flags, changes)
         scatter(batch.lanes, cells, index, values)
-        if races and not flags & STRONG:
-            losers = batch.lanes.only(_differ(cells.take(index), values))
-            if losers:
-                races.collision(losers.first(), at(offsets, losers.first()))
+        if not flags & STRONG:
+            require_kept(batch, offsets, values)
+
+
+def require_kept(batch: Batch, offsets: Array, values: Array) -> None:
+    """After a store to shared memory: a value that is not there has lost to another thread's."""
+    shared = batch.shared
+    if shared.races and (
+        losers := batch.lanes.only(_differ(shared.gather(offsets, values.itemsize), values))
+    ):
+        shared.races.collision(losers.first(), at(offsets, losers.first()))
 
 
 def update(
@@ -151,10 +172,8 @@ def update(
     for part in _parts(batch, space, addresses, "atomic"):
         if part.space == "shared":
             offsets = batch.shared.offsets(part.addresses, width, "updates")
-            if races := batch.shared.races:
-                touch = Touch.of(batch.lanes, offsets, width)
-                races.read(touch, STRONG)
-                races.write(touch, STRONG)
+            if batch.shared.races:
+                batch.shared.races.update(Touch.of(batch.lanes, offsets, width))
             batch.count("shared_atomic_requests", batch.lanes.warps)
             old = apply(*batch.shared.locate(offsets, width))
         else:

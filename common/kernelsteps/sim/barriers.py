@@ -48,7 +48,7 @@ class _Barrier:
             self.ended = np.where(done, clock, batch.clocks.widened(self.ended))
             self.clock = np.where(self.arrivals.any(1, keepdims=True), clock, 0)
             self.votes, self.cast = np.where(done, self.cast, self.votes), self.cast * ~done
-            batch.events += 1
+            batch.events, batch.meetings = batch.events + 1, batch.meetings + 1
 
 
 class Barriers:

@@ -52,6 +52,7 @@ class Batch:
     """Steps work on `lanes`, the threads that are active, in the registers of `frame`."""
 
     step: Step
+    last_look: Step
     frame: Frame
     registers: list[Any]
 
@@ -74,10 +75,11 @@ class Batch:
 
         self.steps = 0
         self.events = 0  # anything that could end another thread's wait
+        self.meetings = 0  # those events that were the end of a barrier
         self.looks = 0  # how often a thread has looked for one
-        self.last_look: Step | None = None
         self.timed_out = False  # whether a wait that is allowed to give up does so
         self.printed: list[str] = []
+        self.postponed: dict[Step, tuple[Lanes, Array, int]] = {}  # see `excuses`
 
     def frame_base(self, depth: int) -> int:
         """Where a frame starts in local memory. Every device function gets the same room."""

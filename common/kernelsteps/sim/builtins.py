@@ -50,7 +50,8 @@ def _printf(thread: _Thread, template: int, values: int) -> int:
         if letter not in "diuoxXcspfFeEgGaA":
             return "%" if letter == "%" else match[0]
         width, precision = (str(take("i")) if x == "*" else x for x in (width, precision))
-        form = f"%{flags}{width}" + ("" if precision is None else f".{precision}")
+        tail = width + ("" if precision is None or "-" in precision else f".{precision}")
+        form = f"%{flags}{tail}"
         if letter in "aA":
             text = re.sub(r"\.?0*p", "p", float(take("d")).hex())
             return f"%{flags}{width}s" % (text if letter == "a" else text.upper())
@@ -62,7 +63,10 @@ def _printf(thread: _Thread, template: int, values: int) -> int:
             return (form + "s") % text
         bits = {"": 32, "h": 16, "hh": 8}.get(length, 64)
         value = int(take("Q" if bits == 64 else "I")) % (256 if letter == "c" else 1 << bits)
-        return (form + letter) % (value - (value >> bits - 1 << bits) * (letter in "di"))
+        if letter in "di":
+            return (form + letter) % (value - (value >> bits - 1 << bits))
+        unused = "[+ ]" if value else "[+ #]"  # Python would heed these, and C does not
+        return (f"%{re.sub(unused, '', flags)}{tail}{letter}" % value).replace("0o", "0")
 
     thread.batch.printed.append(_CONVERSION.sub(convert, thread.string(template)))
     return count

@@ -7,6 +7,7 @@ from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Block, Code, Jump, Slot
 
 MAX_DEPTH = 256
+_MAX_STACK = 1 << 14  # bytes for a thread in a recursion; a GPU gives it 1024
 
 
 def _copy(
@@ -14,7 +15,7 @@ def _copy(
 ) -> None:
     """From the current frame to the one that many calls deeper."""
     here, there = batch.frame.base, batch.frame_base(batch.frame.depth + deeper)
-    stacks = batch.local.stacks(batch.frame_base(batch.frame.depth + 2))
+    stacks = batch.local.stacks(batch.frame_base(batch.frame.depth + max(deeper, 0) + 1))
     mask = lanes.mask.repeat(batch.rows // len(lanes.mask), axis=0)
     for (source, size), (target, _) in zip(sources, targets, strict=False):
         moved = stacks[:, :, here + source : here + source + size]
@@ -27,11 +28,13 @@ def pass_arguments(batch: Batch, call: Jump, address: int) -> Code:
     if code is None:
         cure = "Check that the pointer was set, in device code, to a __device__ function."
         raise batch.fault("invalid operation", lane, "calls a pointer to no function", cure)
-    if batch.frame.depth >= MAX_DEPTH:
+    depth = batch.frame.depth
+    recursive = depth >= len(batch.launch.program.functions)
+    if depth >= MAX_DEPTH or (recursive and batch.frame.base - batch.frame_base(1) > _MAX_STACK):
         cure = (
             "Check that the recursion ends. A GPU's stack holds about a kilobyte for each thread."
         )
-        raise batch.fault("endless loop", lane, f"is {MAX_DEPTH} calls deep", cure)
+        raise batch.fault("endless loop", lane, f"is {depth} calls deep", cure)
     batch.events += 1
     _copy(batch, batch.lanes, call.arguments, code.parameters, 1)
     return code

@@ -166,6 +166,13 @@ class Decoder:
             batch, np.ascontiguousarray(halves).view(kind.storage)[..., 0]
         )
 
+    def note_choice(self, value: Operand, predicate: Operand, when: bool) -> None:
+        """The step's result depends on `value` only where the predicate is `when`."""
+        taken, decider = self.register(value), self.register(predicate)
+        if taken and decider:
+            choice = {self.symbols.register(taken): (self.symbols.register(decider), when)}
+            self.step.chooses = (self.step.chooses or {}) | choice
+
     def vector(self, operand: Operand) -> tuple[Operand, ...]:
         """The items in braces, or the one that stands without."""
         return operand if isinstance(operand, tuple) else (operand,)

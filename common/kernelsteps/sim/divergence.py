@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kernelsteps.sim.faults import Fault, quoted
+from kernelsteps.sim.faults import Fault, SourceLine, quoted
 from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Code, Step
 from kernelsteps.sim.types import Array
@@ -51,27 +51,36 @@ def _fault(batch: "Batch", barrier: Step, waiting: Lanes, others: Array, deed: s
 class Divergence:
     """What has to be known about one kernel's code."""
 
-    def __init__(self, code: Code, texts: Mapping[str, Sequence[str]]) -> None:
-        self._code, self._texts = code, texts
+    def __init__(self, codes: Sequence[Code], texts: Mapping[str, Sequence[str]]) -> None:
+        self._codes, self._texts = codes, texts
+        self._may_return = functools.cache(self._returns)
 
-    @functools.cached_property
-    def _may_return(self) -> bool:
+    def _function_around(self, line: SourceLine) -> str:
+        lines = self._texts[line.file]
+        heads = [at for at, text in enumerate(lines) if re.search("__(device|global)__", text)]
+        start = max((at for at in heads if at < line.number), default=0)
+        return "\n".join(
+            lines[start : min((at for at in heads if at >= line.number), default=None)]
+        )
+
+    def _returns(self, barrier: Step) -> bool:
         """In PTX a `return` looks like the end of an `if`, so the source has to tell."""
-        steps = [step for block in self._code.blocks for step in block.steps]
-        lines = [step.where[-1] for step in steps if step.where]
-        if len({line.file for line in lines}) != 1 or any(
-            step.instruction.opcode == "exit" for step in steps
-        ):
+        entry, *called = ([step for b in code.blocks for step in b.steps] for code in self._codes)
+        steps = [*entry, *(step for steps in called for step in steps)]
+        if not barrier.where or any(step.instruction.opcode == "exit" for step in steps):
             return True
-        numbers = [line.number for line in lines]
-        body = "\n".join(self._texts[lines[0].file][min(numbers) - 1 : max(numbers)])
+        # An inlined barrier names its callers. One in a function of its own could have any.
+        lines = barrier.where
+        if all(step.instruction is not barrier.instruction for step in entry):
+            lines += tuple(line for step in steps if step.jump for line in step.where)
         everything = "\n".join(line for text in self._texts.values() for line in text)
         macros = re.findall(r"#\s*define(?:.*\\\r?\n)*.*", everything)
-        return any(re.search(r"\breturn\b", re.sub("//.*", "", text)) for text in (body, *macros))
+        code = "\n".join([*map(self._function_around, set(lines)), *macros])
+        return bool(re.search(r"\breturn\b", re.sub(r"//.*|/\*[\s\S]*?\*/", "", code)))
 
     def check_arrival(self, batch: "Batch") -> None:
         """The active threads have come to a __syncthreads()."""
-        if batch.exits and not self._may_return:
+        if batch.exits and not self._may_return(batch.step):
             gone = batch.present & ~batch.alive
             if waiting := batch.lanes.only(_same_block(batch, gone)):
                 raise _fault(batch, batch.step, waiting, gone, _SKIPS)
@@ -80,7 +89,9 @@ class Divergence:
         """The active threads are bound to come to `step`, while these wait at a __syncthreads()."""
         if is_syncthreads(step) and step.kind and step.where != barrier.where:
             deed = f"waits at another one:{quoted(step.where)}"
-        elif step.jump and step.jump.kind == "exit" and not step.guard and not self._may_return:
+        elif (
+            step.jump and step.jump.kind == "exit" and not (step.guard or self._may_return(barrier))
+        ):
             deed = _SKIPS
         else:
             return

@@ -65,8 +65,11 @@ class Unsupported(Exception):
 
 
 class TooSlow(Exception):
-    """The launch would take at least `seconds`. About `blocks` would fit the limit, if not 0."""
+    """The launch would take at least `seconds`. About `blocks` would fit the limit.
 
-    def __init__(self, seconds: float, blocks: float) -> None:
-        super().__init__(seconds, blocks)
-        self.seconds, self.blocks = seconds, int(blocks)
+    That is 0 if no block has finished, and `where` is then the line that they had come to.
+    """
+
+    def __init__(self, seconds: float, blocks: float, where: Where) -> None:
+        super().__init__(seconds, blocks, where)
+        self.seconds, self.blocks, self.where = seconds, int(blocks), where

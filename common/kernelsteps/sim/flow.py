@@ -1,6 +1,5 @@
 """Cut a function into blocks, and work out which registers are needed where."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from kernelsteps.sim.step import Block, Code, Step
@@ -60,32 +59,3 @@ def find_live_registers(code: Code) -> None:
             step.dying = tuple({*step.reads, *step.writes} - needed)
             needed.difference_update(() if step.guard else step.writes)
             needed.update(step.reads)
-
-
-def find_speculative_loads(code: Code) -> None:
-    """Mark the loads that the compiler may have taken out of a condition.
-
-    It turns `lane == 0 ? total : 0` into a load by every thread and a selection, if it knows the
-    address to be valid. Such a load must not count as a race, or as a read of unwritten memory.
-    """
-    steps = [step for block in code.blocks for step in block.steps]
-    users = defaultdict(list)
-    for step in steps:
-        for number in step.reads:
-            users[number].append(step)
-
-    def only_selected(step: Step, depth: int) -> bool:
-        for user in (user for number in step.writes for user in users[number]):
-            opcode = user.instruction.opcode
-            if opcode.startswith("selp") and user.reads[-1] not in step.writes:
-                continue
-            if opcode in ("and.pred", "or.pred"):
-                continue
-            plain = user.kind in ("integer", "float", "convert", "move")
-            if not (plain and depth and only_selected(user, depth - 1)):
-                return False
-        return True
-
-    for step in steps:
-        if step.instruction.opcode.startswith("ld.shared") and not step.reads:
-            step.speculative = only_selected(step, depth=6)

@@ -14,7 +14,7 @@ from kernelsteps.sim.lanes import WARP, Dim3, Geometry
 from kernelsteps.sim.memory import PARAMETERS, Memory, Region, poisoned
 from kernelsteps.sim.program import Program
 from kernelsteps.sim.report import Report, Tally
-from kernelsteps.sim.scheduler import Scheduler
+from kernelsteps.sim.scheduler import Outcome, Scheduler
 from kernelsteps.sim.settings import Settings
 from kernelsteps.sim.shared import SharedLayout
 from kernelsteps.sim.special import MULTIPROCESSORS
@@ -22,16 +22,71 @@ from kernelsteps.sim.special import MULTIPROCESSORS
 _LANES = 1 << 14  # in a batch: enough to hide Python's share, and few enough for the CPU's cache
 _BYTES = 1 << 27  # for a batch's shared and local memory, with what the checks keep about it
 _RESIDENT_LANES = MULTIPROCESSORS * 2048  # blocks that wait for each other must fit a GPU together
+_RESIDENT_BYTES = 1 << 30
 _SAMPLE_SECONDS = 0.5  # the least from which the whole launch's time is estimated
 
 
-def _rows(launch: Launch) -> int:
-    """How many clusters make a batch."""
-    geometry = launch.geometry
-    stamps = 2 * (geometry.width // WARP + 2) if launch.check else 0  # bytes, for each shared one
-    size = geometry.ranks * launch.layout.size * (1 + stamps)
-    size += geometry.width * launch.program.entry.local_bytes
-    return max(1, min(_LANES // geometry.width, _BYTES // size))
+# Takes the seconds so far, the share of the blocks that is done, and the running ones' steps.
+Progress = Callable[[float, float, int], None]
+
+
+def _cluster_bytes(launch: Launch) -> int:
+    """About what its shared and local memory take, with what the checks keep about them."""
+    geometry, program = launch.geometry, launch.program
+    stamps = 2 * (geometry.padded // WARP + 2) if launch.check else 0  # for each shared byte
+    stack = sum(code.local_bytes for code in (program.entry, *program.functions.values()))
+    return geometry.ranks * launch.layout.size * (1 + stamps) + geometry.width * stack
+
+
+class _Grid:
+    """A batch whose threads may be waiting for other blocks stays resident while those start."""
+
+    def __init__(self, launch: Launch, max_seconds: float, progress: Progress) -> None:
+        self._launch, self._max_seconds, self._progress = launch, max_seconds, progress
+        width, size = launch.geometry.width, _cluster_bytes(launch)
+        # These all count clusters.
+        self._total, self._begun, self._done = math.prod(launch.geometry.clusters), 0, 0
+        self._rows = max(1, min(_LANES // width, _BYTES // size))
+        self._room = max(1, min(_RESIDENT_LANES // width, _RESIDENT_BYTES // size))
+        self._resident: list[Scheduler] = []
+        self._started = time.thread_time()
+
+    def run(self) -> None:
+        while self._done < self._total:
+            if self._begun < self._total and self._begun - self._done < self._room:
+                batch = Batch(self._launch, self._begun, min(self._rows, self._total - self._begun))
+                self._begun += batch.rows
+                self._resident.append(Scheduler(batch, self._tick))
+                self._turn(self._resident[-1])
+            elif not sum(map(self._turn, self._resident.copy())):
+                raise stalls.deadlock(self._resident[0])
+
+    def _turn(self, scheduler: Scheduler) -> bool:
+        """Let a batch run. False if that has come to nothing."""
+        batch, events = scheduler.batch, scheduler.batch.events
+        try:
+            outcome = scheduler.run()
+        finally:
+            sys.stdout.write(batch.take_output())
+        if outcome is Outcome.STUCK:
+            if not scheduler.polling:
+                raise stalls.deadlock(scheduler)
+            return batch.events != events
+        if outcome is Outcome.FINISHED:
+            self._resident.remove(scheduler)
+            self._done += batch.rows
+            if self._done < self._total:
+                self._tick(batch)
+            batch.discard()
+        return True
+
+    def _tick(self, batch: Batch) -> None:
+        seconds, limit = time.thread_time() - self._started, self._max_seconds
+        least = seconds * self._total / self._begun
+        if seconds > min(_SAMPLE_SECONDS, limit) and least > limit:
+            fitting = batch.geometry.ranks * self._done * limit / seconds
+            raise TooSlow(least, fitting, batch.step.where)
+        self._progress(seconds, self._done / self._total, batch.steps)
 
 
 def _set_parameters(program: Program, memory: Memory, arguments: Sequence[bytes]) -> None:
@@ -50,48 +105,15 @@ def run(
     arguments: Sequence[bytes],
     shared_bytes: int,
     settings: Settings,
-    progress: Callable[[float, float], None],
+    progress: Progress,
 ) -> Report:
-    """Raises a Fault, or TooSlow. `progress` gets the seconds so far and the share that is done."""
+    """Raises a Fault, or TooSlow."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
     geometry, layout = Geometry(grid, block, (x, y, z)), SharedLayout(program.spans, shared_bytes)
     launch = Launch(program, geometry, memory, layout, settings.check, settings.max_steps, Tally())
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
 
-    total, rows = math.prod(geometry.clusters), _rows(launch)
-    started, begun, done = time.thread_time(), 0, 0
-
-    def tick() -> None:
-        seconds = time.thread_time() - started
-        least = seconds * total / begun
-        if seconds > min(_SAMPLE_SECONDS, settings.max_seconds) and least > settings.max_seconds:
-            raise TooSlow(least, geometry.ranks * done * settings.max_seconds / seconds)
-        progress(seconds, done / total)
-
-    resident: list[Scheduler] = []  # those whose threads wait for another batch
     with np.errstate(all="ignore"):
-        while done < total:
-            admitted = begun < total and (begun - done) * geometry.width < _RESIDENT_LANES
-            if admitted:
-                resident.append(Scheduler(Batch(launch, begun, min(rows, total - begun)), tick))
-                begun += resident[-1].batch.rows
-            moving = admitted
-            for scheduler in resident[::-1]:
-                events = scheduler.batch.events
-                try:
-                    finished = scheduler.run()
-                finally:
-                    sys.stdout.write(scheduler.batch.take_output())
-                moving |= finished or scheduler.restless or scheduler.batch.events != events
-                if finished:
-                    resident.remove(scheduler)
-                    done += scheduler.batch.rows
-                    scheduler.batch.discard()
-                elif not scheduler.polling:
-                    raise stalls.deadlock(scheduler)
-            if not moving:
-                raise stalls.deadlock(resident[0])
-            if done < total:
-                tick()
+        _Grid(launch, settings.max_seconds, progress).run()
     return launch.tally.report(program.name, program.file)

@@ -79,6 +79,10 @@ class Mbarrier:
             "phase before this one has ended.",
         )
 
+    def await_more(self) -> None:
+        """This phase needs one more arrival for each active thread."""
+        self.arrivals += self._sum(1)
+
     def drop(self, count: Array | int) -> None:
         """Later phases expect that many fewer."""
         self.expected -= self._sum(count)

@@ -59,6 +59,8 @@ def overrun(offset: int, width: int, size: int, name: str, item: int = 1) -> str
     return (
         f"{span} of {name}, which has {size // item} {unit}{'s' * (size != item)}: "
         f"{distance} byte{'s' * (distance > 1)} {side}"
+        + " (has an unsigned index gone below zero?)"
+        * (0 < -offset % 2**32 < 2**16 < 2**31 < offset)
     )
 
 
@@ -136,7 +138,7 @@ class LocalMemory:
     def stacks(self, size: int) -> Array:
         """As (rows, threads, bytes), with at least this many."""
         if (missing := size - self._data.shape[2]) > 0:
-            growth = (0, 0), (0, 0), (0, -(-missing // 16) * 16)
+            growth = (0, 0), (0, 0), (0, -(-max(missing, self._data.shape[2] // 2) // 16) * 16)
             self._data = np.pad(self._data, growth, constant_values=POISON)
         return self._data
 

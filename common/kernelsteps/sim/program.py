@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from kernelsteps.sim import flow, ops, ptx
+from kernelsteps.sim import excuses, flow, ops, ptx
 from kernelsteps.sim.decoder import Decoder, constant
 from kernelsteps.sim.divergence import Divergence
 from kernelsteps.sim.faults import SourceLine, Unsupported, Where
@@ -97,7 +97,7 @@ class Program:
         codes = self.entry, *self.functions.values()
         for number, block in enumerate(block for code in codes for block in code.blocks):
             block.number = number
-        self.divergence = Divergence(self.entry, self._texts)
+        self.divergence = Divergence(codes, self._texts)
 
     def _shared_variables(self, kernel: Function) -> list[Variable]:
         """The static ones that this kernel may use. Other kernels' would only take up room."""
@@ -135,7 +135,7 @@ class Program:
             code.results = tuple((symbols.in_frame[v], v.size) for v in function.results)
         flow.cut(code, decoded)
         flow.find_live_registers(code)
-        flow.find_speculative_loads(code)
+        excuses.find(code)
         return code
 
     def _steps(self, instruction: Instruction, symbols: Symbols) -> list[Step]:

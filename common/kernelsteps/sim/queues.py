@@ -40,7 +40,8 @@ class Queue:
 
     def begin(self, batch: "Batch", finish: Callable[[Lanes], None]) -> Work:
         """Add to the active threads' open group."""
-        self.unfinished += (Work(batch.step, batch.lanes, self._committed, finish),)
+        new = Work(batch.step, batch.lanes, self._committed, finish)
+        self.unfinished = (*(work for work in self.unfinished if work.lanes), new)
         return self.unfinished[-1]
 
     def commit(self, lanes: Lanes) -> None:

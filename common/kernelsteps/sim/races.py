@@ -19,12 +19,13 @@ from kernelsteps.sim.types import Array
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch
 
-# A stamp's bits, from the lowest: the thread or agent, three flags, the step, the time.
+# A stamp's bits, from the lowest: the thread or agent, four flags, the step, the time.
 _WHO = (1 << 14) - 1
 STRONG = 1 << 14  # atomic or volatile; two of those do not race
 WARP_WIDE = 1 << 15  # by a whole warp, whose lanes it cannot race with
 _BY_AGENT = 1 << 16
-_STEP_SHIFT, _TIME_SHIFT = 17, 33
+_SEVERAL = 1 << 17  # a read by other lanes of the warp too
+_STEP_SHIFT, _TIME_SHIFT = 18, 34
 _UNWAITED = 1 << 62  # puts a stamp above any time, since a barrier alone does not order it
 
 _MOST_NOTED = 512
@@ -67,7 +68,9 @@ def _ordered(
     ordered &= ~by_thread | settled
     if not ordered.all():
         together = np.minimum(synced[rows, threads], synced[rows, who * by_thread]) >= time
-        together |= (who == threads) | ((stamps | flags) & WARP_WIDE != 0)
+        together |= (who == threads) & (stamps & _SEVERAL == 0) | (
+            (stamps | flags) & WARP_WIDE != 0
+        )
         same_warp = who // WARP == threads // WARP
         ordered |= (same_warp & together | (stamps & flags & STRONG != 0)) & settled
     return ordered
@@ -81,7 +84,8 @@ class Races:
         self._cell = 16
         self._written = np.zeros((1, row_bytes // 16), np.int64)
         self._last_read = np.zeros_like(self._written)
-        self._read = np.zeros((1, self._clocks.warps, row_bytes // 16), np.int64)
+        self._warps = batch.geometry.padded // WARP  # a cluster's blocks share these places
+        self._read = np.zeros((1, self._warps, row_bytes // 16), np.int64)
         self._read_by_agent: dict[int, Array] = {}
         self._steps: dict[Step, int] = {}
         # Reads are only noted at first, since a barrier usually comes before the next write.
@@ -122,7 +126,12 @@ class Races:
             if stamp >> _TIME_SHIFT > self._clocks.floor:
                 cells = self._cells(touch)
                 stamps = self._last_read[cells.rows, cells.offsets] = cells.threads | stamp
-                self._read[cells.rows, cells.threads // WARP, cells.offsets] = stamps
+                warps = cells.threads // WARP % self._warps
+                self._read[cells.rows, warps, cells.offsets] = stamps
+                kept = self._read[cells.rows, warps, cells.offsets]
+                lost = (kept != stamps).reshape(-1, len(stamps))[0]
+                rows = cells.rows if isinstance(cells.rows, slice) else cells.rows[lost]
+                self._read[rows, warps[lost], cells.offsets[lost]] |= _SEVERAL
 
     def read(self, touch: Touch, flags: int = 0, agent: int | None = None) -> None:
         """Check a read, and remember it. An agent goes on reading until somebody waits for it."""
@@ -151,13 +160,9 @@ class Races:
         cells = self._cells(touch)
         place = cells.rows, cells.offsets
         written = self._written[place]
-        if changes is not None:  # threads that all set one flag to 1 do each other no harm
-            changes = np.broadcast_to(changes, (self._batch.rows, self._batch.width))
-            mine = changes[cells.rows, cells.threads].reshape(-1, *written.shape).any(0)
-            written = written * (mine | (written >= _UNWAITED))
-        self._require_ordered(cells, written, flags, "writes", "wrote")
+        self._require_ordered(cells, written, flags, "writes", "wrote", changes)
         if self._last_read[place].max() >> _TIME_SHIFT > self._clocks.floor:
-            for warp in range(self._clocks.warps):
+            for warp in range(self._warps):
                 self._require_ordered(cells, self._read[:, warp][place], flags, "writes", "read")
         for stamps in self._read_by_agent.values():
             self._require_ordered(cells, stamps[place], flags, "writes", "read")
@@ -165,6 +170,12 @@ class Races:
             self._written[place] = cells.threads | self._stamp(flags)
         else:
             self._written[place] = agent | self._stamp(_BY_AGENT | _UNWAITED)
+
+    def update(self, touch: Touch) -> None:
+        """An atomic."""
+        cells = self._cells(touch)
+        self._require_written(cells, self._written[cells.rows, cells.offsets])
+        self.write(touch, STRONG)
 
     def begin_copy(self, touch: Touch) -> None:
         """A cp.async. Nobody may touch its destination until `end_copy`."""
@@ -178,7 +189,7 @@ class Races:
     def collision(self, lane: tuple[int, int], offset: int) -> NoReturn:
         """This thread's value was overwritten by another's, in the same instruction."""
         stamp = int(self._written[lane[0] % len(self._written), offset // self._cell])
-        self._report(lane, offset, stamp, "writes", "wrote")
+        self._report(lane, offset, stamp & ~_UNWAITED, "writes", "wrote")
 
     def _entries(self, cells: Touch, chosen: Array) -> tuple[Array, Array]:
         """The row, and the place in the list, of each of the chosen."""
@@ -206,7 +217,13 @@ class Races:
             )
 
     def _require_ordered(
-        self, cells: Touch, stamps: Array, flags: int, verb: str, earlier: str
+        self,
+        cells: Touch,
+        stamps: Array,
+        flags: int,
+        verb: str,
+        earlier: str,
+        changes: Array | None = None,
     ) -> None:
         clocks = self._clocks
         recent = stamps >= (clocks.floor + 1) << _TIME_SHIFT
@@ -222,7 +239,10 @@ class Races:
                 return
             rows, doubts = np.arange(len(seen)).repeat(len(doubts)), np.tile(doubts, len(seen))
             index, threads, stamps = index[doubts], threads[doubts], stamps[doubts]
-        if not (ordered := _ordered(seen, synced, rows, threads, stamps, flags)).all():
+        ordered = _ordered(seen, synced, rows, threads, stamps, flags)
+        if changes is not None:  # threads that all set one flag to 1 do each other no harm
+            ordered |= ~np.broadcast_to(changes, synced.shape)[rows, threads] & (stamps < _UNWAITED)
+        if not ordered.all():
             bad = int(ordered.argmin())
             lane, offset = (int(rows[bad]), int(threads[bad])), cells.offsets[index[bad]]
             self._report(lane, int(offset) * self._cell, int(stamps[bad]), verb, earlier)

@@ -70,6 +70,8 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [f"{self.kernel}, in the simulator. Counted on PTX, not on machine code:"]
+        if not self.lines:
+            return f"{self.kernel} did not run: its grid has no blocks. Round the division up."
         rows += [f"  {name:26}{count:>14,}" for name, count in self.counters.items() if count]
         for number, counters in self.lines.items():
             if costs := list(_memory_costs(counters)):

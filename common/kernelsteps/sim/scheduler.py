@@ -5,22 +5,21 @@ sides of a branch meet again where the code does. Threads that must wait are set
 looked at again when nobody else can run.
 """
 
+import enum
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from kernelsteps.sim import calls, stalls
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.divergence import is_syncthreads
 from kernelsteps.sim.faults import Unsupported
 from kernelsteps.sim.lanes import Lanes
+from kernelsteps.sim.loops import Loops
 from kernelsteps.sim.registers import BLANK
 from kernelsteps.sim.step import Block, Step
-from kernelsteps.sim.types import UNSIGNED
 
 _STEPS_PER_TICK = 2000
-_PATIENCE = 256  # rounds of fruitless polling, before other batches get a turn
+_STEPS_PER_SLICE = 5000  # of a batch that may be waiting, before others get a turn
 
 
 class Place(NamedTuple):
@@ -36,19 +35,18 @@ class Place(NamedTuple):
         return Place(self.height - calls, block.number, block)
 
 
-class _Turn(NamedTuple):
-    """How things stood when a loop last went round."""
+class Outcome(enum.Enum):
+    """Why a batch has stopped running."""
 
-    lanes: Lanes
-    events: int
-    looks: int
-    registers: list[Any]
+    FINISHED = "every thread has ended"
+    STUCK = "nothing will change unless another batch writes something"
+    BUSY = "it goes on, but keeps looking at memory, and may be waiting for another batch"
 
 
 class Scheduler:
     """Runs one batch. `tick` is called now and then, and may raise."""
 
-    def __init__(self, batch: Batch, tick: Callable[[], None]) -> None:
+    def __init__(self, batch: Batch, tick: Callable[[Batch], None]) -> None:
         self.batch, self._tick, self._next_tick = batch, tick, _STEPS_PER_TICK
         start = batch.launch.program.entry.blocks[0]
         self._ready = {Place(0, start.number, start): batch.lanes}
@@ -56,25 +54,28 @@ class Scheduler:
         self.polling: dict[Place, Lanes] = {}  # in a loop that waits for another thread
         self.polls: dict[Place, Step] = {}  # what each of those loops looks with
         self._calling: dict[Place, Lanes] = {}  # by the place of the call
-        self._turns: dict[Place, _Turn] = {}
-        self._retried_at = self._polled_at = -1  # the batch's events at that time
-        self._quiet_rounds, self.restless = 0, False
+        self._loops = Loops()
+        self._retried_at = -1  # the batch's events, when the gates were last tried
+        self._progress = (-1, -1)  # its events and the loops' changes, at the last round of polling
+        self._idle_rounds = 0  # for which those have stood still
 
-    def run(self) -> bool:
-        """True once every thread has ended. False if the rest wait for something from outside."""
+    def run(self) -> Outcome:
+        """Unless the batch has finished, this can be called again."""
         batch = self.batch
-        self._quiet_rounds, self.restless = 0, True
+        self._idle_rounds, looks, pause = 0, batch.looks, batch.steps + _STEPS_PER_SLICE
         try:
             while self._ready or self._wake():
+                if batch.steps > pause and batch.looks != looks:
+                    return Outcome.BUSY
                 if self._ready:
                     place = min(self._ready)
                     self._advance(place, self._ready.pop(place))
         except Unsupported as error:
             raise error.at(batch.step.where) from None
         if self.blocked or self.polling:
-            return False
+            return Outcome.STUCK
         batch.finish()
-        return True
+        return Outcome.FINISHED
 
     def _send(self, group: dict[Place, Lanes], place: Place, lanes: Lanes | None) -> None:
         if lanes:
@@ -101,8 +102,8 @@ class Scheduler:
         self.enter(place, lanes | self.blocked.pop(place, None))
         if block.steps[0].gate and not self._through_gate(place):
             return
-        for other, waiting in self.blocked.items() if batch.launch.check else ():
-            if is_syncthreads(barrier := other.block.steps[0]):
+        for other, waiting in self.blocked.items():
+            if batch.launch.check and is_syncthreads(barrier := other.block.steps[0]):
                 divergence = batch.launch.program.divergence
                 divergence.check_others(batch, block.steps[-1], barrier, waiting)
         self._execute(block.steps)
@@ -147,7 +148,7 @@ class Scheduler:
         batch.steps += len(block.steps)
         if batch.steps >= self._next_tick:
             self._next_tick = batch.steps + _STEPS_PER_TICK
-            self._tick()
+            self._tick(batch)
 
         step = block.steps[-1]
         taken = None if not step.jump else lanes.only(step.guard(batch)) if step.guard else lanes
@@ -181,20 +182,9 @@ class Scheduler:
                 self._send(self._ready, place.moved(code.blocks[0], calls=1), batch.lanes)
 
     def _branch(self, place: Place, block: Block) -> None:
-        """Threads that go round a loop just as they did before may be waiting for the others."""
         batch, target, group = self.batch, place.moved(block), self._ready
-        if target <= place:
-            registers = [batch.registers[number] for number in block.live]
-            turn = _Turn(batch.lanes, batch.events, batch.looks, registers)
-            last, self._turns[target] = self._turns.get(target), turn
-            poll = batch.last_look if last and last.looks != turn.looks else None
-            again = last is not None and last.lanes.count == turn.lanes.count
-            unchanged = last is not None and again and _alike(last, turn)
-            if batch.steps > batch.launch.max_steps or (unchanged and not poll):
-                raise stalls.endless_loop(batch, certain=unchanged)
-            self.restless |= not unchanged
-            if poll and again:
-                group, self.polls[target] = self.polling, poll
+        if target <= place and self._loops.go_round(batch, target, block):
+            group, self.polls[target] = self.polling, batch.last_look
         self._send(group, target, batch.lanes)
 
     def _wake(self) -> bool:
@@ -208,13 +198,14 @@ class Scheduler:
         if batch.mbarriers.land() or self._join_warps():
             return True
 
-        self._quiet_rounds = self._quiet_rounds + 1 if batch.events == self._polled_at else 0
-        self._polled_at = batch.events
-        if self._quiet_rounds > (_PATIENCE if self.restless else 2):
+        # Let the loops that poll look again. If that has not helped, let try_wait give up too.
+        before, self._progress = self._progress, (batch.events, self._loops.changes)
+        self._idle_rounds = self._idle_rounds + 1 if before == self._progress else 0
+        if self._idle_rounds > 1:
             return False
-        self.restless, self._ready, self.polling = False, self.polling, {}
+        self._ready, self.polling = self.polling, {}
         waits = [place for place in self.blocked if place.block.steps[0].waits_for == "mbarrier"]
-        if waits and (self._quiet_rounds or not self._ready):
+        if waits and (before[0] == batch.events or not self._ready):
             batch.timed_out = True
             for place in waits:
                 self._send(self._ready, place, self.blocked.pop(place))
@@ -229,18 +220,3 @@ class Scheduler:
             self._leave(place)
             self.batch.events += 1
         return bool(finished)
-
-
-def _alike(last: _Turn, turn: _Turn) -> bool:
-    """Whether nothing at all has changed for these threads."""
-    mask = turn.lanes.mask
-    if last.events != turn.events:
-        return False
-    for old, new in zip(last.registers, turn.registers, strict=True):
-        if old is not new:
-            if not isinstance(old, np.ndarray) or not isinstance(new, np.ndarray):
-                return False
-            bits = UNSIGNED[new.itemsize]
-            if ((old.view(bits) != new.view(bits)) & mask).any():
-                return False
-    return bool((last.lanes.mask == mask).all())

@@ -141,9 +141,10 @@ class SharedMemory:
     def require_visits_awaited(self) -> None:
         """A block's shared memory ends with it, so it must outlast whoever reaches into that."""
         batch, warps = self._batch, self._batch.geometry.padded // WARP
-        for (rank, batch.step), times in self._visits.items():
+        for (rank, step), times in self._visits.items():
             known = batch.clocks.seen[:, rank * warps : (rank + 1) * warps, : times.shape[1]].max(1)
-            for row, warp in np.argwhere(known < times).tolist():
+            if (known < times).any():
+                (row, warp), batch.step = np.argwhere(known < times)[0].tolist(), step
                 raise batch.fault(
                     "data race",
                     (row, warp * WARP),

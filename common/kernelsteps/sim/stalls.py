@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernelsteps.sim import divergence
-from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.faults import Fault, quoted
 from kernelsteps.sim.lanes import Lanes, ballot
 from kernelsteps.sim.step import Collective, Step
@@ -55,21 +54,6 @@ def join_warps(scheduler: "Scheduler") -> list[tuple["Place", Lanes]]:
                 write(batch, result)
         return finished
     return []
-
-
-def endless_loop(batch: Batch, certain: bool) -> Fault:
-    """For the active threads, which are going round a loop."""
-    cure = "Check that the loop's condition can become false for every thread."
-    if certain:
-        deed = "goes round a loop in which nothing changes"
-        cure += " To wait for another thread, read the flag as volatile, or with an atomic."
-    else:
-        deed = f"is still in a loop after {batch.launch.max_steps:,.0f} instructions"
-        cure += (
-            " If it only needs longer, raise the limit: pass `max_steps` to `simulate` or "
-            "`use_backend`, or set KERNELSTEPS_MAX_STEPS."
-        )
-    return batch.fault("endless loop", batch.lanes.first(), deed, cure)
 
 
 _CURES = {

@@ -62,6 +62,9 @@ class Step:
     writes: list[int] = field(default_factory=list)
     dying: tuple[int, ...] = ()  # those that are needed no longer after this step
     result_used: bool = True
+    # For a selection: each register that it may take, and the predicate and value that take it.
+    chooses: dict[int, tuple[int, bool]] | None = None
+    tolerant: bool = False  # a load that does not mind a race with atomics
     speculative: bool = False  # a load whose value the kernel may never have asked for
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import B32, S32, U32, UNSIGNED, Array, join
+from kernelsteps.sim.types import B32, PRED, S32, U32, UNSIGNED, Array, join
 
 _WORDS = ("b16", "b32", "b64")
 _FIELDS = ("u32", "u64", "s32", "s64")
@@ -25,6 +25,10 @@ def bit_length(x: Array) -> Array:
 @instruction("integer", "and or xor")
 def _logic(decoder: Decoder) -> Action:
     kind = decoder.type((*_WORDS, "pred"))
+    if kind is PRED and decoder.mnemonic != "xor":
+        _, a, b = decoder.expect(3)
+        decoder.note_choice(a, b, decoder.mnemonic == "and")
+        decoder.note_choice(b, a, decoder.mnemonic == "and")
     return decoder.compute(_LOGIC[decoder.mnemonic], kind, kind, kind)
 
 

@@ -91,7 +91,9 @@ def _set(decoder: Decoder) -> Action:
 
 @instruction("move", "selp")
 def _select(decoder: Decoder) -> Action:
-    kind = decoder.type()
+    kind, (_, first, second, predicate) = decoder.type(), decoder.expect(4)
+    decoder.note_choice(first, predicate, True)
+    decoder.note_choice(second, predicate, False)
 
     def select(a: Array, b: Array, which: Array) -> Array:
         return np.where(which, a, b) if which.size > 1 else a if which.item() else b

@@ -27,7 +27,7 @@ def _fetch(batch: Batch, addresses: Array, width: int, sizes: Array) -> Array:
         if not (some := batch.lanes.only((index < sizes) & (sizes < width))):
             break
         with batch.narrowed(some):
-            byte = access.load(batch, "const" if index else "global", addresses + index, 1)
+            byte = access.load(batch, "global", addresses + index, 1, counted=index == 0)
             np.copyto(split(values, CELLS[1])[..., index], byte, where=some.mask)
     return values
 
@@ -56,9 +56,11 @@ def _copy(decoder: Decoder) -> Action:
     def run(batch: Batch) -> None:
         shared, values = batch.shared, _fetch(batch, origin(batch), width, sizes(batch))
         offsets, touch, *_ = access.shared_request(batch, to(batch), width, "copies to", False)
+        cells, index = shared.locate(offsets, width)
         if shared.races:
             shared.races.begin_copy(touch)
-        cells, index = shared.locate(offsets, width)
+            access.scatter(batch.lanes, cells, index, values)
+            access.require_kept(batch, offsets, values)
         access.scatter(batch.lanes, cells, index, poison)
 
         def finish(lanes: Lanes) -> None:
@@ -80,7 +82,7 @@ def _arrive_later(decoder: Decoder) -> Action:
     def run(batch: Batch) -> None:
         for barrier in batch.mbarriers.each(address(batch)):
             if not counted:
-                barrier.arrive(-1)
+                barrier.await_more()
 
             def land(barrier=barrier, lanes=batch.lanes, earlier=batch.copies.unfinished) -> None:  # type: ignore[no-untyped-def]
                 for work in earlier:

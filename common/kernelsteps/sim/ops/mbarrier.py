@@ -1,5 +1,6 @@
 """The instructions that work on an mbarrier."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -36,7 +37,9 @@ def _wait(decoder: Decoder, blocks: bool) -> Action:
             yield barrier, over
 
     def gate(batch: Batch) -> Array | None:
-        return None if batch.timed_out else sum((over for _, over in ended(batch)), np.False_)  # type: ignore[return-value]
+        if batch.timed_out:
+            return None
+        return functools.reduce(np.logical_or, (over for _, over in ended(batch)))
 
     def run(batch: Batch) -> None:
         result = np.zeros((1, 1), bool)

@@ -12,6 +12,7 @@ from kernelsteps.sim.step import Action, Collective, Reader
 from kernelsteps.sim.types import B32, PRED, S32, Array, Type
 
 EVERY_LANE = 0xFFFFFFFF
+_UNDEFINED = 0x7FFF7FFF  # a NaN in every floating-point type, and no plausible integer
 _MASK_CURE = "The mask must name every thread that executes the instruction."
 
 
@@ -99,8 +100,8 @@ def _shuffle(decoder: Decoder) -> Action:
         inside = source >= limit if mode == "up" else source <= limit
         source = np.where(inside, source, lane)
         result = _from_lanes(batch, value, source)
-        if not batch.lanes.whole_warps:  # what comes from an absent thread is undefined: a NaN
-            result = np.where(_from_lanes(batch, batch.lanes.mask, source), result, EVERY_LANE)
+        if not batch.lanes.whole_warps:  # what comes from an absent thread is undefined
+            result = np.where(_from_lanes(batch, batch.lanes.mask, source), result, _UNDEFINED)
         return result, inside
 
     value, b, c = decoder.expect(5)[1:4]
@@ -184,8 +185,8 @@ def synchronize_warp(decoder: Decoder) -> Action:
 
     def synchronize(batch: Batch, members: Array) -> Sequence[Array]:
         clocks = batch.clocks
-        gone = members >> _lane(batch).view(np.uint32) & ~batch.alive != 0
-        gone = gone & to_lanes(batch.warps_of(batch.lanes))
+        named = (members >> _lane(batch).view(np.uint32)) & 1 == 1
+        gone = named & ~batch.alive & to_lanes(batch.warps_of(batch.lanes))
         np.copyto(clocks.warp_synced, clocks.now, where=batch.lanes.mask | gone)
         return ()
 

@@ -1,0 +1,50 @@
+"""What a kernel's source says about its parameters, where that is plain enough to read."""
+
+import re
+from dataclasses import dataclass
+
+from kernelsteps.runtime.dtypes import DType
+
+# For a pointer to each of these: the type that it needs, and those that are surely a slip. Bytes,
+# and halves in pairs as words, are passed on purpose.
+_WIDE = ("float64", "int64", "uint64")
+_POINTEES = {
+    "float": ("float32", (*_WIDE, "float16", "bfloat16", "int32")),
+    "double": ("float64", ("float32", "float16", "bfloat16", "int32", "int64")),
+    "int": ("int32", _WIDE),
+    "unsigned": ("uint32", _WIDE),
+    "unsigned int": ("uint32", _WIDE),
+    "half": ("float16", (*_WIDE, "float32", "bfloat16")),
+    "__half": ("float16", (*_WIDE, "float32", "bfloat16")),
+}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One parameter."""
+
+    name: str
+    pointee: str  # "" unless it is a pointer
+
+    def refuses(self, dtype: DType) -> str | None:
+        """Why an array of this type is a mistake here, if it is."""
+        needed, slips = _POINTEES.get(self.pointee, ("", ()))
+        if dtype.name not in slips:
+            return None
+        return (
+            f"is an array of {dtype}, but the kernel takes a {self.pointee}*: convert it to "
+            f"{needed}, or view it as that if its bytes are meant"
+        )
+
+
+def declared(code: str, kernel: str) -> list[Declared]:
+    """Each parameter, or none at all if macros or templates hide them."""
+    bare = re.sub(r"//.*|/\*[\s\S]*?\*/|\b(const|volatile|__restrict__)\b", " ", code)
+    lists = re.findall(rf"\b{re.escape(kernel)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
+    if len(lists) != 1:
+        return []
+    found = [re.fullmatch(r"(.*[\s*])(\w+)", " ".join(one.split())) for one in lists[0].split(",")]
+    parameters = [
+        Declared(match[2], match[1].rpartition("*")[0].strip()) for match in found if match
+    ]
+    return parameters if all(found) else []
