@@ -31,6 +31,7 @@ def kernelsteps(*arguments, cwd, **environment):
         (["--shape", "2000000000"], "no card has the memory"),
         (["--shape", "0"], "--shape is '0'"),
         (["--dtype", "float64"], "must be float32, float16, bfloat16 or int8"),
+        (["4", "--shape", "40"], "K a multiple of 32"),
         (["1", "--dtype", "int8"], "no rung of step1_fp32_gemm takes int8"),
     ],
 )

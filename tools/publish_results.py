@@ -17,6 +17,7 @@ START, END = "<!-- Drawn by tools/publish_results.py. -->", "<!-- End of drawn t
 def drawn_text(results: Results) -> dict[Path, str]:
     """What stands between the markers of each page."""
     main, *others = (table.markdown() for table in report.dispatch_tables(results))
+    layers = [table.markdown() for table in report.layer_tables(results)]
     sections = [
         report.provenance(results),
         "## The library",
@@ -26,9 +27,12 @@ def drawn_text(results: Results) -> dict[Path, str]:
         "## The rungs",
         "![The speed of each rung](ladder.png)",
         *(table.markdown() for table in report.rung_tables(results)),
+        "## 4-bit weights",
+        "![Each W4A16 rung's speedup against the number of tokens](w4a16.png)",
+        *layers,
     ]
     return {
-        ROOT / "README.md": report.stage_table(results).markdown(),
+        ROOT / "README.md": "\n\n".join([report.stage_table(results).markdown(), *layers[:1]]),
         ROOT / "docs/results.md": "\n\n".join(sections),
     }
 
@@ -36,7 +40,7 @@ def drawn_text(results: Results) -> dict[Path, str]:
 def publish(path: Path) -> None:
     """Only a whole, correct run of committed sources is published."""
     results = load(path)
-    if results.failures or not report.dispatch_tables(results):
+    if results.failures or not (report.dispatch_tables(results) and results.bandwidths):
         raise ValueError(f"{path} has wrong results, or is not a run of all the stages")
     if not results.commit or results.commit.endswith("+edits"):
         raise ValueError(f"{path} was not measured on committed sources")

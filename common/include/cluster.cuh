@@ -1,21 +1,22 @@
-// Working with other blocks (SM90): those of the same cluster, and those of the next kernel.
+// Working with the other blocks of a cluster (SM90).
 
 #pragma once
 
 #include <basics.cuh>
+#include <dependent.cuh>
 
 // Waits for every thread of the cluster. It orders no memory, which keeps it cheap.
 __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Dependent launch lets a kernel start while the one before it in the stream is still running. It
-// must then leave global memory alone until this returns: that kernel is done, its writes visible.
-__device__ inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+// The same, and then every thread sees what the others have written.
+__device__ inline void cluster_sync_memory() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// The next kernel may start once every block has said this, if it was launched as a dependent.
-__device__ inline void let_next_kernel_start() {
-  asm volatile("griddepcontrol.launch_dependents;");
+// This shared variable's twin in one block of the cluster.
+template <typename T>
+__device__ inline const T& in_block(const T& own, int rank) {
+  return *static_cast<const T*>(__cluster_map_shared_rank(&own, rank));
 }

@@ -46,11 +46,23 @@ __device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
   }
 }
 
+// Every warp of a block starts with as many registers as the others. With these a warpgroup keeps
+// only kCount for each thread, and another waits until it can have kCount.
+template <int kCount>
+__device__ inline void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ inline void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Inline PTX has no arrays, and a wgmma of width 256 names 128 registers, so macros spell the lists
 // out. Operands %0 to %2 are marked as outputs only so that their numbers are the same at any
 // width.
 // clang-format off
-#define NAMES_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
+#define NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
+#define NAMES_32 NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define NAMES_64 NAMES_32 \
   ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
 #define NAMES_96 NAMES_64 \
@@ -69,6 +81,7 @@ __device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
 #define FRAGMENT(C, n) C(sums[n][0]), C(sums[n][1]), C(sums[n][2]), C(sums[n][3])
 #define FOUR_FRAGMENTS(C, n) \
   FRAGMENT(C, n), FRAGMENT(C, n + 1), FRAGMENT(C, n + 2), FRAGMENT(C, n + 3)
+#define SUMS_16(C) FRAGMENT(C, 0), FRAGMENT(C, 1)
 #define SUMS_32(C) FOUR_FRAGMENTS(C, 0)
 #define SUMS_64(C) SUMS_32(C), FOUR_FRAGMENTS(C, 4)
 #define SUMS_96(C) SUMS_64(C), FOUR_FRAGMENTS(C, 8)
@@ -107,5 +120,31 @@ __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uin
   static_assert(sizeof(T) == 2 || (kAAlongK && kBAlongK), "only 16-bit operands can be transposed");
   WGMMA_IF_WIDTH(32)  WGMMA_IF_WIDTH(64)  WGMMA_IF_WIDTH(96)  WGMMA_IF_WIDTH(128)
   WGMMA_IF_WIDTH(160) WGMMA_IF_WIDTH(192) WGMMA_IF_WIDTH(224) WGMMA_IF_WIDTH(256)
+}
+
+#define WGMMA_FROM_REGISTERS(N, TYPES)                                                       \
+  asm volatile("{ .reg .b32 a0, a1, a2, a3; mov.b64 {a0, a1}, %0; mov.b64 {a2, a3}, %1;"     \
+               "  wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES                     \
+               "  {" NAMES_##N "}, {a0, a1, a2, a3}, %2, 1, 1, 1, 0; }"                      \
+               : "+l"(front), "+l"(back), "+l"(b), SUMS_##N("+f"))
+
+#define REGISTERS_IF_WIDTH(N)                                                                \
+  if constexpr (8 * kCount == N) {                                                           \
+    if constexpr (kSameType<T, __half>) WGMMA_FROM_REGISTERS(N, "f16.f16");                  \
+    else                                WGMMA_FROM_REGISTERS(N, "bf16.bf16");                \
+  }
+
+// Starts sums += A * B over 16 of K, where each warp holds its 16 rows of A as a fragment of mma's.
+// Like the sums, those registers are the tensor cores' until the wait.
+template <typename T, int kCount>
+__device__ inline void wgmma_from_registers(float (&sums)[kCount][4], const uint32_t (&a)[4],
+                                            uint64_t b) {
+  static_assert(kCount == 2 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
+  uint64_t front, back;
+  asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
+      : "=l"(front), "=l"(back) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  REGISTERS_IF_WIDTH(16)  REGISTERS_IF_WIDTH(32)  REGISTERS_IF_WIDTH(64)
+  REGISTERS_IF_WIDTH(96)  REGISTERS_IF_WIDTH(128) REGISTERS_IF_WIDTH(160)
+  REGISTERS_IF_WIDTH(192) REGISTERS_IF_WIDTH(224) REGISTERS_IF_WIDTH(256)
 }
 // clang-format on

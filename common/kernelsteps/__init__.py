@@ -3,6 +3,8 @@
 from kernelsteps.ops.elementwise import arange, fill, mul
 from kernelsteps.ops.gemm import gemm, matmul
 from kernelsteps.ops.ladders import rungs
+from kernelsteps.ops.linear import linear
+from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 from kernelsteps.runtime.raw import RawKernel
@@ -12,14 +14,18 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "KernelError",
+    "QuantizedTensor",
     "RawKernel",
     "SetupError",
     "arange",
     "backend",
+    "dequantize",
     "fill",
     "gemm",
+    "linear",
     "matmul",
     "mul",
+    "quantize",
     "rungs",
     "use_backend",
 ]

@@ -15,8 +15,9 @@ from rich.console import Console
 
 from kernelsteps.course import copy_out
 from kernelsteps.course.doctor import findings
-from kernelsteps.ops.gemm_ladder import LADDER, SUM_TYPES
+from kernelsteps.ops.gemm_ladder import SUM_TYPES
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.ops.ladders import RACED, STAGES
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import KernelError, SetupError, TooSlowError
@@ -31,8 +32,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 console = Console(markup=False, emoji=False, highlight=False)
-
-STAGES = list(dict.fromkeys(rung.stage for rung in LADDER))
 
 
 class BadInput(Exception):
@@ -74,7 +73,7 @@ def _print(table: "Table") -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(table.header):
         name = re.sub(r"(?<=\d)×", "\n×", name)  # three sizes take three lines
-        name = name.replace(" ", "\n") if len(table.header) > 5 else name
+        name = name.replace(" ", "\n") if index and len(table.header) > 5 else name
         grid.add_column(
             name, justify="right" if index else "left", no_wrap=not index, overflow="fold"
         )
@@ -107,12 +106,10 @@ def run(
     chosen = [_stage(text) for text in stages or STAGES]
     shapes = list(dict.fromkeys(map(_shape, shape or [])))
     types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(SUM_TYPES)
-    if not any(rung.stage in chosen and t in rung.types for rung in LADDER for t in types):
+    if not any(rung.stage in chosen and t in rung.types for rung in RACED for t in types):
         raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
     root = sources.use_nearest(Path.cwd())
     simulated = backends.backend() == "sim"
-    out.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
 
     import torch
 
@@ -121,8 +118,11 @@ def run(
     from kernelsteps.measure.machine import measuring_card
 
     card = backends.card() if simulated else measuring_card()
+    if not (jobs := plan(card, chosen, types, shapes)):
+        raise BadInput("step 4 is raced on float16 or bfloat16, with K a multiple of 32")
+    out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
     _say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
-    jobs = plan(card, chosen, types, shapes)
     bar = rich.progress.Progress(
         *rich.progress.Progress.get_default_columns()[:2],
         rich.progress.MofNCompleteColumn(),
@@ -158,9 +158,14 @@ def run(
         _print(table)
     if simulated:
         _say("The simulator has no times. These came with the course:")
-        _print(report.stage_table(report.timed(results)))
-    for table in (*report.rung_tables(results), *report.dispatch_tables(results)):
-        _print(table)
+        times = report.timed(results)
+        shown = [report.stage_table(times), *report.layer_tables(times)[:1]]
+    else:
+        shown = report.rung_tables(results) + report.dispatch_tables(results)
+        shown += report.layer_tables(results)
+    for table in shown:
+        if table.rows:
+            _print(table)
     _say(f"Wrote {', '.join(map(str, written))}")
     if results.failures:
         _say(

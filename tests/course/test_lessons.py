@@ -13,7 +13,7 @@ import pytest
 import kernelsteps as ks
 from kernelsteps.course import lesson, listing, pictures
 from kernelsteps.course.copy_out import copy_out
-from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, sources
 from tests.support import T4
 
@@ -58,7 +58,7 @@ def test_every_rung_has_a_verdict_that_nbval_compares():
         if "nbval-ignore-output" not in cell.metadata.get("tags", [])
         for output in cell.outputs
     )
-    assert [rung.name for rung in LADDER if f"{rung.name} is right" not in compared] == []
+    assert [rung.name for rung in RACED if f"{rung.name} is right" not in compared] == []
 
 
 def test_a_broken_kernel_fails_its_notebook(tmp_path):

@@ -4,14 +4,14 @@ import pytest
 
 from kernelsteps.course import report, run, tables
 from kernelsteps.measure.results import Entry, load
-from kernelsteps.ops.gemm_ladder import LADDER, SUM_TYPES
+from kernelsteps.ops.gemm_ladder import SUM_TYPES
+from kernelsteps.ops.ladders import RACED, STAGES
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.dtypes import FLOAT32
 from tests.support import H100, T4
 from tools import publish_results
 
 STORED = sorted((sources.BUNDLED / "common/results").glob("*.json"))
-STAGES = [rung.stage for rung in LADDER]
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def test_the_page_needs_no_other_file(results, tmp_path):
     assert sorted(written) == sorted(tmp_path.iterdir())
     assert load(tmp_path / "results.json") == results
     page = (tmp_path / "index.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
-    assert all(rung.name in page for rung in LADDER)
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3
+    assert all(rung.name in page for rung in RACED)
 
 
 def test_wrong_and_unavailable_rungs_are_marked_and_their_text_stays_text(results):
@@ -54,14 +54,15 @@ def test_the_docs_show_a_stored_run():
 
 def test_the_plan_covers_every_rung_and_layout():
     jobs = run.plan(H100, STAGES, list(SUM_TYPES), [])
-    assert {name for job in jobs for name in job.kernels or ()} == {rung.name for rung in LADDER}
+    assert {name for job in jobs for name in job.kernels or ()} == {rung.name for rung in RACED}
     for shape in run.MAIN_SHAPES:
-        assert sum(job.problem.shape == shape and not job.kernels for job in jobs) == 3 * 4 + 1
+        products = [job for job in jobs if job.problem.layout != "Q4_0" and not job.kernels]
+        assert sum(job.problem.shape == shape for job in products) == 3 * 4 + 1
 
 
 def test_the_plan_suits_a_small_card():
     jobs = run.plan(T4, STAGES, list(SUM_TYPES), [])
-    assert max(max(job.problem.shape) for job in jobs) == 4096
+    assert max(max(job.problem.shape) for job in jobs if job.problem.layout != "Q4_0") == 4096
     assert not any(job.problem.dtype.name == "bfloat16" and not job.kernels for job in jobs)
 
 

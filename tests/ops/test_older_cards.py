@@ -1,12 +1,14 @@
 """Run the code of older cards here: the simulator and the driver both take their PTX."""
 
+import contextvars
 import dataclasses
 
 import pytest
 
 import kernelsteps as ks
+from kernelsteps.measure import w4a16
 from kernelsteps.ops.gemm_ladder import LADDER
-from kernelsteps.runtime import call, cards, simulator
+from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
 from tests.support import A100, T4, assert_equal, card, exact, small_integers
 
@@ -24,7 +26,7 @@ def older(request, monkeypatch):
         return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
 
     monkeypatch.setattr(cards, "card", lambda index: older)
-    monkeypatch.setattr(simulator.Simulator, "card", older)
+    monkeypatch.setattr(simulator, "_card", contextvars.ContextVar("card", default=older))
     monkeypatch.setattr(call, "from_course", as_ptx)
     return older
 
@@ -34,6 +36,10 @@ def test_every_rung_that_it_has(older):
         for dtype in (dtype.name for dtype in rung.types if not rung.refuses(dtype, older)):
             a, b = small_integers((2, 150, 100), dtype), small_integers((100, 141), dtype, 1)
             assert_equal(ks.matmul(a, b, kernel=rung.name), exact(a, b))
+
+
+def test_the_quantized_rung_that_it_has(older):
+    assert w4a16.check("w4a16_mma", dtypes.FLOAT16).passed
 
 
 def test_a_rung_that_it_lacks_writes_nothing(older):

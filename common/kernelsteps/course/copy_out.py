@@ -9,6 +9,8 @@ from kernelsteps.runtime.files import write_atomically
 _PATTERNS = (
     "step*/**/*.ipynb",
     "step*/**/*.cu",
+    "step*/*.npy",
+    "step*/NOTICE",
     "common/include/**/*.cuh",
     "common/kernels/*.cu",
 )

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from kernelsteps.ops.gemm import matmul
-from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, cache, cards, gpu, simulator, sources
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 
@@ -34,10 +34,10 @@ def _card() -> str:
     major, minor = cards.driver_cuda_version()
     card = cards.card(0)
     cards.cuda_majors(card.sm, major)
-    runs = [rung for rung in LADDER if any(not rung.refuses(t, card) for t in rung.types)]
+    runs = [rung for rung in RACED if any(not rung.refuses(t, card) for t in rung.types)]
     return (
         f"{card.name} (SM{card.sm}), with a driver for CUDA {major}.{minor}; it runs "
-        f"{len(runs)} of the {len(LADDER)} GEMM rungs"
+        f"{len(runs)} of the {len(RACED)} rungs"
     )
 
 

@@ -9,13 +9,16 @@ from IPython.display import Markdown, display
 
 from kernelsteps.course import listing, plots, stored, tables
 from kernelsteps.course.plots import Picture
-from kernelsteps.course.run import Shape, ladder_shape
+from kernelsteps.course.run import SWEEP_LAYER, SWEEP_TOKENS, Shape, ladder_shape, within_reach
 from kernelsteps.course.tables import Table
 from kernelsteps.measure import counts as counting
-from kernelsteps.measure import gemm, timer
+from kernelsteps.measure import gemm, timer, w4a16
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Race
-from kernelsteps.ops.gemm_ladder import GemmRung, named
+from kernelsteps.ops import gemm_ladder, w4a16_ladder
+from kernelsteps.ops.formats import BLOCK_SIZE
+from kernelsteps.ops.ladders import RACED
+from kernelsteps.ops.rung import Rung, find
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import SetupError
@@ -26,8 +29,9 @@ def _simulated() -> bool:
     return backends.backend() == "sim"
 
 
-def _type(rung: GemmRung, dtype: object) -> DType:
-    return next(iter(rung.types)) if dtype is None else dtypes.parse("lesson", dtype)
+def _type(rung: Rung, dtype: object) -> DType:
+    usual = dtypes.FLOAT16 if dtypes.FLOAT16 in rung.types else next(iter(rung.types))
+    return usual if dtype is None else dtypes.parse("lesson", dtype)
 
 
 def start(*needs: str) -> None:
@@ -36,7 +40,7 @@ def start(*needs: str) -> None:
     If the card cannot run one of the rungs in `needs`, the whole lesson goes to the simulator.
     """
     root, card = sources.use_nearest(Path.cwd()), backends.card()
-    for rung in (named("start", kernel) for kernel in needs):
+    for rung in (find("start", kernel, RACED) for kernel in needs):
         if reason := rung.refuses(_type(rung, None), card):
             print(f"{reason}.")
             os.environ["KERNELSTEPS_BACKEND"] = "sim"
@@ -73,28 +77,35 @@ def check(kernel: str, dtype: object = None) -> None:
 
     In the simulator, a mistake that it can name raises KernelError.
     """
-    element = _type(named("check", kernel), dtype)
-    verdict = gemm.check(kernel, element)
+    problem = _problem("check", [kernel], dtype, None, counted=True)
+    element, verdict = problem.dtype, counting.check(problem, kernel)
     if not verdict.passed:
         raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
-    print(f"{kernel} is right for {element}, on all {len(gemm.CHECK_SHAPES)} shapes.")
+    shapes = gemm.CHECK_SHAPES if isinstance(problem, gemm.Problem) else w4a16.CHECK_SHAPES
+    print(f"{kernel} is right for {element}, on all {len(shapes)} shapes.")
 
 
 def _problem(
-    caller: str,
-    kernels: Sequence[str],
-    dtype: object,
-    shape: object,
-    usual: Callable[[DType], Shape],
-) -> gemm.Problem:
-    element = _type(named(caller, kernels[0] if kernels else None), dtype)
+    caller: str, kernels: Sequence[str], dtype: object, shape: object, counted: bool
+) -> counting.Problem:
+    """For rungs of one ladder. Without a shape, one that suits counting, or else racing."""
+    first = find(caller, kernels[0] if kernels else None, RACED)
+    dense, element = first in gemm_ladder.LADDER, _type(first, dtype)
+    ladder: Sequence[Rung] = gemm_ladder.LADDER if dense else w4a16_ladder.LADDER
     for kernel in kernels:
-        if reason := named(caller, kernel).refuses_type(element):
+        if reason := find(caller, kernel, ladder).refuses_type(element):
             raise TypeError(f"{caller}: {reason}")
-    match usual(element) if shape is None else shape:
-        case (int(m), int(n), int(k)) if min(m, n, k) > 0:
+    if shape is None and dense:
+        shape = counting.usual_shape(element) if counted else ladder_shape(backends.card())
+    elif shape is None:
+        shape = counting.LAYER_SHAPE if counted else (1, *SWEEP_LAYER)
+    match shape:
+        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and dense:
             return gemm.Problem((m, n, k), element, gemm.usual_layout(element))
-    raise ValueError(f"{caller}: shape is {shape!r}, but must be three sizes, (M, N, K)")
+        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and k % BLOCK_SIZE == 0:
+            return w4a16.Problem((m, n, k), element)
+    blocks = "" if dense else f", with K a multiple of {BLOCK_SIZE}"
+    raise ValueError(f"{caller}: shape is {shape!r}, but must be three sizes, (M, N, K){blocks}")
 
 
 def _require_right(outcome: Race) -> Race:
@@ -106,7 +117,7 @@ def _require_right(outcome: Race) -> Race:
 
 def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> Table:
     """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
-    problem = _problem("counts", kernels, dtype, shape, counting.usual_shape)
+    problem = _problem("counts", kernels, dtype, shape, counted=True)
     entries = [counting.count(problem, kernel) for kernel in kernels]
     return tables.counted(_require_right(counting.as_race(problem, entries)))
 
@@ -162,9 +173,13 @@ def race(
 
     The simulator has no times, so there this gives a stored race of the course's own kernels.
     """
-    problem = _problem("race", kernels, dtype, shape, lambda _: ladder_shape(backends.card()))
+    problem = _problem("race", kernels, dtype, shape, counted=False)
     if not _simulated():
-        return Standings(_require_right(gemm.race(problem, kernels, stages)), measuring_card().name)
+        if isinstance(problem, gemm.Problem):
+            outcome = gemm.race(problem, kernels, stages)
+        else:
+            outcome = w4a16.race(problem, kernels)
+        return Standings(_require_right(outcome), measuring_card().name)
     labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
     if found := stored.race(labels, problem.dtype.name, problem.shape):
         return Standings(
@@ -176,6 +191,18 @@ def race(
     )
 
 
+def sweep(*kernels: str) -> Picture:
+    """Race W4A16 rungs on one layer with more and more tokens, and plot their speedups."""
+    for kernel in kernels or (None,):
+        find("sweep", kernel, w4a16_ladder.LADDER)
+    standings = [
+        race(*names, shape=(tokens, *SWEEP_LAYER))
+        for tokens in SWEEP_TOKENS
+        if (names := within_reach(kernels, tokens))
+    ]
+    return plots.by_tokens([one.race for one in standings], standings[0].card)
+
+
 def seconds(work: Callable[[], object]) -> float:
     """The GPU's time for one call of `work`, which must use torch tensors that are on the GPU."""
     measuring_card()
@@ -183,9 +210,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def resources(*kernels: str) -> Table:
-    """What each rung takes from an SM, according to the compiler."""
+    """What each GEMM rung takes from an SM, according to the compiler."""
     card, compiler, rows = backends.card(), backends.compiler(), []
-    for rung in (named("resources", kernel) for kernel in kernels):
+    for rung in (gemm_ladder.named("resources", kernel) for kernel in kernels):
         element, geometry = _type(rung, None), rung.geometry
         options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
         kernel = from_course(

@@ -61,6 +61,36 @@ def cells(
     return Picture(figure)
 
 
+def q4_0_block(block: bytes) -> Picture:
+    """The 18 bytes of a Q4_0 block, with each code and the element that it belongs to."""
+    figure = Figure((9, 2.1), layout="constrained")
+    axes = figure.subplots()
+    _box(axes, -0.5, 0, 2, 2, _shade(5), f"d = {np.frombuffer(block, np.float16, 1)[0]:g}")
+    for j, byte in enumerate(block[2:]):
+        _box(axes, j + 1.5, 0, 1, 1, _shade(0), f"q{j}\n{byte & 15}")
+        _box(axes, j + 1.5, 1, 1, 1, _shade(2), f"q{j + 16}\n{byte >> 4}")
+    axes.set_xticks(range(18), [f"{index}\n{byte:02x}" for index, byte in enumerate(block)])
+    axes.set_yticks([0.5, 1.5], ["low 4 bits", "high 4 bits"])
+    axes.set(
+        xlim=(-0.5, 17.5), ylim=(0, 2), xlabel="the byte's place, and its value in hexadecimal"
+    )
+    _bare(axes, "One Q4_0 block")
+    return Picture(figure)
+
+
+def histograms(cases: Mapping[str, ArrayLike], xlabel: str) -> Picture:
+    """How often each whole number occurs, for several arrays side by side."""
+    figure = Figure((9, 2.6), layout="constrained")
+    panels = figure.subplots(1, len(cases), squeeze=False, sharey=True)
+    for axes, (title, values) in zip(panels.flat, cases.items(), strict=True):
+        counts = np.bincount(np.ravel(values))
+        axes.bar(range(len(counts)), 100 * counts / counts.sum(), color=_INK)
+        axes.set(xticks=range(len(counts)), xlabel=xlabel)
+        _bare(axes, title)
+    panels[0, 0].set_ylabel("% of all")
+    return Picture(figure)
+
+
 def product(
     shape: tuple[int, int, int], rows: range, cols: range, step: range, title: str
 ) -> Picture:

@@ -1,6 +1,7 @@
 """Plots of measurements. A rung has one colour across the course, and its stage sets the hue."""
 
 import io
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,12 +13,15 @@ from matplotlib.patches import Patch
 
 from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.results import Race
+from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.ladders import LADDERS
 
 _HUES = {
     "step1_fp32_gemm": "Oranges",
     "step2_tiled": "Greens",
     "step3_tensor_core": "Blues",
+    "step4_quant_w4a16": "hot_r",
     "step7_pipeline": "Purples",
 }
 _TYPE_COLOURS = {
@@ -50,8 +54,8 @@ class Picture:
 def colour(kernel: str) -> tuple[float, float, float, float]:
     """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
     name = kernel.partition(",")[0]
-    for stage, hue in _HUES.items():
-        names = [rung.name for rung in LADDER if rung.stage == stage]
+    for rungs, (stage, hue) in itertools.product((LADDER, LADDERS["w4a16"]), _HUES.items()):
+        names = [rung.name for rung in rungs if rung.stage == stage]
         if name in names:
             return matplotlib.colormaps[hue](0.4 + 0.5 * (names.index(name) + 0.5) / len(names))
     return 0.5, 0.5, 0.5, 1.0
@@ -164,6 +168,31 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
     axes.minorticks_off()
     axes.set_title(f"ks.matmul against cuBLAS (int8: torch._int_mm), on {card}")
     axes.grid(axis="y", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def by_tokens(races: Sequence[Race], card: str) -> Picture:
+    """Each rival's speedup over the peer, against the number of tokens, on one layer."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for race in races:
+        for entry in race.entries:
+            if ratio := race.ratio(entry):
+                curves.setdefault(entry.kernel, []).append((race.shape[0], ratio))
+    figure = Figure((9, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for kernel, points in curves.items():
+        style = {READING: ":", TORCH_INT4: "s-"}.get(kernel, "o-")
+        axes.plot(*zip(*points, strict=True), style, color=colour(kernel), label=kernel, ms=5)
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label=races[0].peer.kernel)
+    top = 1.25 * max([1, *(points[0][1] for points in curves.values())])
+    axes.set(xscale="log", ylim=(0, top), xlabel="tokens (rows of x)")
+    axes.set_ylabel(f"speed, as a multiple of {races[0].dtype} {races[0].peer.kernel}")
+    axes.set_xticks(ticks := [race.shape[0] for race in races], map(str, ticks))
+    axes.minorticks_off()
+    axes.set_title(f"Q4_0 weights of {races[0].shape[1]}×{races[0].shape[2]}, on {card}")
+    axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return Picture(figure)

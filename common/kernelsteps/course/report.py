@@ -7,15 +7,21 @@ from pathlib import Path
 import jinja2
 
 from kernelsteps.course import plots, stored, tables
-from kernelsteps.course.run import MAIN_SHAPES
+from kernelsteps.course.run import MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
 from kernelsteps.course.tables import Table
 from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime.files import write_atomically
 
 
-def _of_kind(results: Results, kind: str) -> list[Race]:
-    return [race for race in results.races if race.kind == kind]
+def _of_kind(results: Results, kind: str, ladder: str = "gemm") -> list[Race]:
+    return [race for race in results.races if (race.kind, race.ladder) == (kind, ladder)]
+
+
+def _counted(results: Results) -> list[Race]:
+    return [race for race in results.races if race.kind == "counts"]
 
 
 def provenance(results: Results) -> str:
@@ -32,12 +38,12 @@ def provenance(results: Results) -> str:
 
 def timed(results: Results) -> Results:
     """The results themselves, or for the simulator's, the stored times of the same rungs."""
-    return stored.beside(results) if _of_kind(results, "counts") else results
+    return stored.beside(results) if _counted(results) else results
 
 
 def count_tables(results: Results) -> list[Table]:
     """One for each ladder that was simulated."""
-    return [tables.counted(race) for race in _of_kind(results, "counts")]
+    return [tables.counted(race) for race in _counted(results)]
 
 
 def rung_tables(results: Results) -> list[Table]:
@@ -54,6 +60,31 @@ def dispatch_tables(results: Results) -> list[Table]:
     }
     title = f"ks.matmul as a multiple of its peer's speed, on {results.machine.card}"
     return [tables.dispatch(group, f"{title}: {name}") for name, group in groups.items() if group]
+
+
+def _sweep(results: Results) -> list[Race]:
+    """The W4A16 rungs on their one layer, through the numbers of tokens."""
+    return [race for race in _of_kind(results, "rungs", "w4a16") if race.shape[1:] == SWEEP_LAYER]
+
+
+def layer_tables(results: Results) -> list[Table]:
+    """`linear` against its rivals, main layers first. Then the rungs, and the conversions."""
+    card, found = results.machine.card, []
+    groups: dict[tuple[str, bool], list[Race]] = {}
+    for race in _of_kind(results, "dispatch", "w4a16"):
+        groups.setdefault((race.dtype, race.shape[1:] in MAIN_LAYERS), []).append(race)
+    for (dtype, main), races in groups.items():
+        title = f"ks.linear on prepared Q4_0 as a multiple of {dtype} cuBLAS's speed, on {card}"
+        found.append(
+            tables.by_tokens(races, [TORCH_INT4, READING], title + ": other layers" * (not main))
+        )
+    plotted = _sweep(results)[1:] if len(_sweep(results)) == len(SWEEP_TOKENS) else []
+    for race in _of_kind(results, "rungs", "w4a16"):
+        if race not in plotted or any(entry.status == "wrong" for entry in race.entries):
+            found.append(tables.rungs(race, card))
+    if results.bandwidths and groups:
+        found.append(tables.bandwidths(results.bandwidths, f"Converting 2²⁶ values, on {card}"))
+    return found
 
 
 def stage_table(results: Results) -> Table:
@@ -89,12 +120,14 @@ def _drawn(results: Results, kind: str) -> list[Race]:
 def pictures(results: Results) -> dict[str, bytes]:
     """PNG files by name."""
     files, times = {}, timed(results)
-    if races := _drawn(results, "counts"):
+    if races := [*_drawn(results, "counts"), *_of_kind(results, "counts", "w4a16")]:
         files["counts.png"] = plots.counts(races).png()
     if races := _drawn(times, "rungs"):
         files["ladder.png"] = plots.ladder(races, times.machine.card).png()
     if races := _of_kind(times, "dispatch"):
         files["dispatch.png"] = plots.dispatch(races, times.machine.card).png()
+    if len(races := _sweep(times)) > 1:
+        files["w4a16.png"] = plots.by_tokens(races, times.machine.card).png()
     return files
 
 
@@ -111,7 +144,8 @@ def page(results: Results, images: dict[str, bytes]) -> str:
         ladders=rung_tables(times),
         dispatch=dispatch_tables(times),
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
-        rungs=LADDER,
+        layers=layer_tables(times),
+        rungs=RACED,
     )
 
 

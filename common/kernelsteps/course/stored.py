@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kernelsteps.measure.results import Race, Results, load
+from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.runtime import sources
 
 FILE = "nvidia-h100-80gb-hbm3.json"
@@ -18,9 +19,11 @@ def _labelled(folder: Path) -> Results:
     return results.model_copy(update={"machine": machine})
 
 
-def _only(race: Race, kernels: Collection[str]) -> Race:
-    entries = tuple(entry for entry in race.entries if entry.kernel in kernels)
-    return race.model_copy(update={"entries": entries})
+def _only(race: Race, kernels: Collection[str]) -> Race | None:
+    """With these rungs and the rivals that are no rungs. None if it has none of them."""
+    entries = tuple(e for e in race.entries if e.kernel in (*kernels, READING, TORCH_INT4))
+    kept = race.model_copy(update={"entries": entries})
+    return kept if any(entry.kernel in kernels for entry in entries) else None
 
 
 def beside(counted: Results) -> Results:
@@ -28,8 +31,8 @@ def beside(counted: Results) -> Results:
     results = _labelled(FOLDER)
     kernels = {entry.kernel for race in counted.races for entry in race.entries}
     types = {race.dtype for race in counted.races}
-    races = [_only(race, kernels) for race in results.races if race.dtype in types]
-    return results.model_copy(update={"races": tuple(race for race in races if race.entries)})
+    races = (_only(race, kernels) for race in results.races if race.dtype in types)
+    return results.model_copy(update={"races": tuple(filter(None, races))})
 
 
 def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[Race, str] | None:
@@ -38,7 +41,7 @@ def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[R
         for whole in results.races:
             found = _only(whole, labels)
             matches = (whole.kind, whole.dtype, whole.shape) == ("rungs", dtype, shape)
-            if matches and len(found.entries) == len(set(labels)):
+            if matches and found and set(labels) <= {entry.kernel for entry in found.entries}:
                 return found, results.machine.card
     return None
 

@@ -1,6 +1,7 @@
 """Measurements as tables, for the terminal, the notebooks, the HTML page and the docs."""
 
 import collections
+import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
@@ -126,3 +127,40 @@ def dispatch(races: Sequence[Race], title: str) -> Table:
         mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
         rows.append([name, *(cell(row.get(shape)) for shape in shapes), mean])
     return Table(title, ["Type", *map(shape_name, shapes), "Geometric mean"], rows)
+
+
+def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table:
+    """Speed against the peer's: layers down, tokens across. `rivals` each get a row of means."""
+    tokens = sorted({race.shape[0] for race in races})
+
+    def mean(group: Sequence[Race], kernel: str | None, count: int) -> str:
+        ratios = [
+            race.ratio(entry)
+            for race in group
+            for entry in race.entries
+            if race.shape[0] == count and entry.kernel == (kernel or race.entries[0].kernel)
+        ]
+        timed = [ratio for ratio in ratios if ratio]
+        return (
+            f"{statistics.geometric_mean(timed):.2f}" if timed and len(timed) == len(ratios) else ""
+        )
+
+    layers: dict[str, list[Race]] = {}
+    for race in races:
+        layers.setdefault(f"{race.shape[1]}×{race.shape[2]}", []).append(race)
+    groups = [(name, group, None) for name, group in layers.items()]
+    means = [("Geometric mean", races, None)] * (len(layers) > 1) + [(r, races, r) for r in rivals]
+    rows = [[name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in (*groups, *means)]
+    notes = (
+        f"{e.kernel} is {e.status}: {e.note}" for race in races for e in race.entries if e.note
+    )
+    return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
+
+
+def bandwidths(measured: Mapping[str, float], title: str) -> Table:
+    """Kernels that only move bytes, each against the copy that is listed before it."""
+    rows, copying = [], math.nan
+    for name, rate in measured.items():
+        copying = rate if name.startswith("copy") else copying
+        rows.append([name, f"{rate / 1e9:,.0f}", f"{rate / copying:.0%}"])
+    return Table(title, ["Kernel", "GB/s", "Of a copy's"], rows)

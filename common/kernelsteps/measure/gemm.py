@@ -74,7 +74,7 @@ def label(kernel: str, stages: int | None) -> str:
     return f"{kernel}, {stages} stages" if stages else kernel
 
 
-def _judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
+def judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
     """Wait for the kernel first, so that a fault is put down to it and not to the checker."""
     try:
         if result.is_cuda:
@@ -100,7 +100,7 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
             gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages)
-            verdict = _judged(kernel, expected, c)
+            verdict = judged(kernel, expected, c)
             if not verdict.passed:
                 case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
                 return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
@@ -109,7 +109,8 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
 
 
 @contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
+    """Make torch's float32 products real ones."""
     settings = torch.backends.cuda.matmul
     name, off = ("fp32_precision", "ieee") if torch.__version__ >= "2.9" else ("allow_tf32", False)
     before = getattr(settings, name)
@@ -148,7 +149,7 @@ def race(
             outputs[0].copy_(problem.output())
             name = label(kernel or gemm_ladder.choose("gemm", problem.dtype, card).name, stages)
             try:
-                verdict = _judged(kernel, expected, rival(0))
+                verdict = judged(kernel, expected, rival(0))
                 if verdict.passed and kernel:
                     edges = check(kernel, problem.dtype, stages)
                     verdict = verdict if edges.passed else edges
@@ -164,7 +165,7 @@ def race(
             else:
                 entries.append(Entry(kernel=name, status="wrong", note=verdict.detail))
 
-    with _without_tf32():
+    with without_tf32():
         peer = Entry(kernel=peer_name(problem.dtype), status="ok")
         try:
             theirs(0)

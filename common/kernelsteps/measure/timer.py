@@ -55,6 +55,7 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     """
     graphs, calls, slow = {}, {}, set()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # the memory of earlier races' graphs, which a capture cannot reclaim
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, rival in rivals.items():
             rival(0)  # compile, load and allocate before anything is captured

@@ -1,13 +1,12 @@
 """The GEMM ladder: every rung, declared once, and the choice among them."""
 
-import difflib
 import enum
 from dataclasses import dataclass
 
 from kernelsteps.ops import gemm_tilings
 from kernelsteps.ops.copy import type_options
 from kernelsteps.ops.gemm_tilings import Tiling, Workload
-from kernelsteps.ops.rung import Rung
+from kernelsteps.ops.rung import Rung, find
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
@@ -235,13 +234,7 @@ _BY_NAME = {rung.name: rung for rung in LADDER}
 
 def named(operator: str, name: object) -> GemmRung:
     """The rung with this name."""
-    if isinstance(name, str) and name in _BY_NAME:
-        return _BY_NAME[name]
-    near = difflib.get_close_matches(str(name), _BY_NAME, n=1)
-    raise ValueError(
-        f"{operator}: kernel is {name!r}, but must be one of {', '.join(_BY_NAME)}"
-        + (f". Did you mean {near[0]}?" if near else "")
-    )
+    return find(operator, name, _BY_NAME.values())
 
 
 def choose(

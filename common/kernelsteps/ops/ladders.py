@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from kernelsteps.ops import elementwise, gemm_ladder
+from kernelsteps.ops import elementwise, formats, gemm_ladder, w4a16_ladder
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime import dtypes
 
@@ -11,7 +11,13 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
     "arange": [elementwise.ARANGE],
     "mul": [elementwise.MULTIPLY],
     "gemm": gemm_ladder.LADDER,
+    "quantize": [formats.QUANTIZE],
+    "dequantize": [formats.DEQUANTIZE],
+    "prepare": [formats.REPACK],
+    "w4a16": w4a16_ladder.LADDER,
 }
+RACED: Sequence[Rung] = (*gemm_ladder.LADDER, *w4a16_ladder.LADDER)  # those that have a peer
+STAGES = sorted({rung.stage for rung in RACED})
 
 
 def rungs(ladder: str, *, dtype: object = None) -> list[str]:

@@ -1,8 +1,10 @@
 """What every rung declares, whatever its operation."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
@@ -46,3 +48,18 @@ class Rung:
                 f"is SM{card.sm}"
             )
         return None
+
+
+_R = TypeVar("_R", bound=Rung)
+
+
+def find(operator: str, name: object, rungs: Collection[_R]) -> _R:
+    """The rung with this name."""
+    by_name = {rung.name: rung for rung in rungs}
+    if isinstance(name, str) and name in by_name:
+        return by_name[name]
+    near = difflib.get_close_matches(str(name), by_name, n=1)
+    raise ValueError(
+        f"{operator}: kernel is {name!r}, but must be one of {', '.join(by_name)}"
+        + (f". Did you mean {near[0]}?" if near else "")
+    )

@@ -67,8 +67,12 @@ class Call:
         return from_course(file, name, compiler, self.card.architecture, options, constants)
 
     def tensor_map(self, stack: View, box_rows: int) -> bytes:
-        """A TensorMap argument (see tma.cuh) for a stack of row-major matrices."""
-        return self.device.tensor_map(stack, box_rows)
+        """A TensorMap argument (see tma.cuh) for row-major matrices, in swizzled 128-byte rows."""
+        return self.device.tensor_map(stack, (1, box_rows, 128 // stack.dtype.size), swizzled=True)
+
+    def plain_tensor_map(self, stack: View, box: tuple[int, int, int]) -> bytes:
+        """The same with a box of any shape, which is not swizzled."""
+        return self.device.tensor_map(stack, box, swizzled=False)
 
     def launch(
         self,

@@ -36,11 +36,12 @@ BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16")
 INT64 = DType("int64", 8, "int64_t")
 INT32 = DType("int32", 4, "int")
 INT8 = DType("int8", 1, "int8_t")
+UINT8 = DType("uint8", 1, "uint8_t")  # only for the bytes of quantized data
 
 FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
 ALL = (*FLOATS, INT64, INT32, INT8)
 
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, UINT8)}
 BY_NAME |= {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 
 

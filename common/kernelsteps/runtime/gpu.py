@@ -128,8 +128,7 @@ def failure(what: str, error: Exception) -> KernelError:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(stack: View, box_rows: int) -> bytes:
-    """Describe a stack of row-major matrices to TMA, in boxes of 128-byte rows, swizzled."""
+def _tensor_map(stack: View, box: Dim3, swizzled: bool) -> bytes:
     api, size = cards.driver(), stack.dtype.size
     unsigned = {1: "UINT8", 2: "UINT16", 4: "UINT32"}[size]  # a copy cares only for the width
     encoded = unwrap(
@@ -139,10 +138,12 @@ def tensor_map(stack: View, box_rows: int) -> bytes:
             stack.pointer,
             [api.cuuint64_t(length) for length in reversed(stack.shape)],
             [api.cuuint64_t(step * size) for step in reversed(stack.strides[:2])],
-            [api.cuuint32_t(length) for length in (128 // size, box_rows, 1)],
+            [api.cuuint32_t(length) for length in reversed(box)],
             [api.cuuint32_t(1)] * 3,
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(
+                api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if swizzled else 'NONE'}"
+            ),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -170,6 +171,11 @@ class Gpu:
         # and CuPy hand it out again only to later work on the same stream.
         self._memory: list[Any] = []
 
+    @property
+    def capturing(self) -> bool:
+        """Whether launches go into a graph, so that nothing may wait for them."""
+        return bool(cupy().cuda.runtime.streamIsCapturing(self._stream))
+
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
         """A pointer to `size` bytes, `offset` past an aligned address."""
         if self._for_torch:
@@ -187,9 +193,9 @@ class Gpu:
         """And back."""
         copy_and_wait(destination, pointer, size, self._stream)
 
-    def tensor_map(self, stack: View, box_rows: int) -> bytes:
-        """See the function of this name."""
-        return tensor_map(stack, box_rows)
+    def tensor_map(self, stack: View, box: Dim3, swizzled: bool) -> bytes:
+        """Describe a stack of row-major matrices to TMA."""
+        return _tensor_map(stack, box, swizzled)
 
     def launch(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import math
 import sys
@@ -29,6 +30,7 @@ REGISTERS = 65536  # of one SM, and so of one block
 QUIET_SECONDS = 3.0  # a launch shows its progress after this long
 
 _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
+_card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
 _variables: dict[str, dict[int, Region]] = {}
 
@@ -47,6 +49,16 @@ def recording() -> Iterator[list[Report]]:
         yield reports
     finally:
         _recordings.reset(token)
+
+
+@contextlib.contextmanager
+def shrunk(multiprocessors: int) -> Iterator[None]:
+    """Dispatch as for a card with so few SMs, so that a small problem is treated as a large one."""
+    token = _card.set(dataclasses.replace(CARD, multiprocessors=multiprocessors))
+    try:
+        yield
+    finally:
+        _card.reset(token)
 
 
 @functools.lru_cache(maxsize=32)
@@ -90,11 +102,11 @@ class _Progress:
 class Simulator:
     """The device of one call. It works on copies, so a launch that fails changes no array."""
 
-    card = CARD
+    capturing = False
 
     def __init__(self, settings: Settings, stream: int | None) -> None:
         self._settings, self._stream, self._memory = settings, stream, Memory()
-        self.compiler = compiler()
+        self.card, self.compiler = _card.get(), compiler()
 
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
         """Poisoned bytes. A message about an access beyond them uses the name and the item size."""
@@ -114,12 +126,12 @@ class Simulator:
         """And back."""
         self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 
-    def tensor_map(self, stack: View, box_rows: int) -> bytes:
-        """As `gpu.tensor_map`."""
+    def tensor_map(self, stack: View, box: Dim3, swizzled: bool) -> bytes:
+        """Describe a stack of row-major matrices to TMA."""
         item = stack.dtype.size
         strides = tuple(step * item for step in stack.strides[::-1])
-        box = 128 // item, box_rows, 1
-        return TensorMap(stack.pointer, item, 128, stack.shape[::-1], strides, box).encoded()
+        shape, span = stack.shape[::-1], 128 if swizzled else 0
+        return TensorMap(stack.pointer, item, span, shape, strides, box[::-1]).encoded()
 
     def launch(
         self,

@@ -1,0 +1,42 @@
+// ggml's block formats, byte for byte. A block is 32 neighbouring weights of one row.
+
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <basics.cuh>
+
+constexpr int kBlockSize = 32;
+
+// 32 codes of four bits. Byte j has code j in its low half, and code j + 16 in its high half.
+struct Nibbles {
+  uint8_t bytes[16];
+
+  __device__ int operator[](int i) const { return bytes[i % 16] >> (i / 16 * 4) & 15; }
+};
+
+struct Q4_0 {  // 18 bytes
+  __half d;
+  Nibbles codes;
+
+  __device__ float weight(int i) const { return float(d) * (codes[i] - 8); }
+};
+
+struct Q4_1 {  // 20 bytes
+  __half d, m;
+  Nibbles codes;
+
+  __device__ float weight(int i) const { return float(d) * codes[i] + float(m); }
+};
+
+struct Q8_0 {  // 34 bytes
+  __half d;
+  int8_t codes[32];
+
+  __device__ float weight(int i) const { return float(d) * codes[i]; }
+};
+
+#ifndef BLOCK
+#define BLOCK Q4_0
+#endif
+using Block = BLOCK;
