@@ -75,5 +75,6 @@ def test_a_gpu_that_cannot_be_used_is_not_passed_over_in_silence(monkeypatch):
 
 
 def test_importing_loads_nothing_heavy():
-    program = "import sys, kernelsteps; print({'torch', 'cupy', 'matplotlib'} & set(sys.modules))"
+    heavy = {"torch", "cupy", "matplotlib", "ml_dtypes"}
+    program = f"import sys, kernelsteps; print({heavy} & set(sys.modules))"
     assert run_without_gpu(program) == "set()\n"

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim import counting
+from kernelsteps.sim.arrays import UNSIGNED, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.lanes import Lanes, at
 from kernelsteps.sim.memory import LOCAL, REGION_BITS, SHARED, region_of
 from kernelsteps.sim.races import STRONG, WARP_WIDE, Touch
 from kernelsteps.sim.shared import Pattern
-from kernelsteps.sim.types import UNSIGNED, Array, split
 
 _LONG = 20_000  # steps
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP, by_warp, to_lanes
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

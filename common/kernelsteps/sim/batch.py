@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.barriers import Barriers
 from kernelsteps.sim.clocks import Clocks
 from kernelsteps.sim.faults import Diagnosis, Fault, quoted
@@ -19,7 +20,6 @@ from kernelsteps.sim.registers import BLANK
 from kernelsteps.sim.report import Tally
 from kernelsteps.sim.shared import SharedLayout, SharedMemory
 from kernelsteps.sim.step import Code, Step
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.program import Program

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.memory import FIRST_ALLOCATION, LOCAL, REGION_BITS, SHARED
 from kernelsteps.sim.step import Slot
-from kernelsteps.sim.types import Array
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh?|ll?|z|)([%a-zA-Z])")
 

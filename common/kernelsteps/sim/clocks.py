@@ -9,8 +9,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP
-from kernelsteps.sim.types import Array
 
 
 class Clocks:

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP, Lanes
-from kernelsteps.sim.types import Array
 
 SECTOR, BANKS, WORD = 32, 32, 4
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelsteps.sim import operands, registers, special
+from kernelsteps.sim.arrays import UNSIGNED, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.faults import Unsupported
 from kernelsteps.sim.operands import Address, Name, Operand
 from kernelsteps.sim.ptx import Variable
 from kernelsteps.sim.step import Action, Kind, Reader, Step, Writer
-from kernelsteps.sim.types import PRED, S32, S64, TYPES, UNSIGNED, Array, Type, split
+from kernelsteps.sim.types import PRED, S32, S64, TYPES, Type
 
 if TYPE_CHECKING:
     from kernelsteps.sim.program import Symbols

@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.faults import Fault, SourceLine, quoted
 from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Code, Step
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

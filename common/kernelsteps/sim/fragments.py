@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP
-from kernelsteps.sim.types import Array, Type
+from kernelsteps.sim.types import Type
 
 
 def to_matrices(registers: Sequence[Array], width: int, kind: Type, rows: int, unit: int) -> Array:

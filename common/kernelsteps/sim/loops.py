@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelsteps.sim.arrays import UNSIGNED
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.faults import Fault
 from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Block
-from kernelsteps.sim.types import UNSIGNED
 
 
 class _Turn(NamedTuple):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.lanes import at
-from kernelsteps.sim.types import CELLS, Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.faults import quoted
 from kernelsteps.sim.lanes import Lanes, compact
 from kernelsteps.sim.step import Step
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

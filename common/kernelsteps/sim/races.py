@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.faults import quoted
 from kernelsteps.sim.lanes import WARP, Lanes
 from kernelsteps.sim.step import Step
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.queues import InFlight
 from kernelsteps.sim.step import Reader, Writer
-from kernelsteps.sim.types import UNSIGNED, Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

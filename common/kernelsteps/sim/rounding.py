@@ -10,7 +10,8 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 
-from kernelsteps.sim.types import Array, Type
+from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.types import Type
 
 MODES = ("rn", "rz", "rm", "rp")
 TO_INTEGER: dict[str, Callable[[Array], Array]] = {

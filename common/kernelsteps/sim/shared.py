@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from kernelsteps.sim import counting
+from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.lanes import WARP, at, compact
 from kernelsteps.sim.memory import GUARD_CURE, overrun, poisoned, require_aligned
 from kernelsteps.sim.races import Races, Touch
 from kernelsteps.sim.step import Step
-from kernelsteps.sim.types import CELLS, Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

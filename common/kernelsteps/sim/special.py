@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.lanes import WARP, coordinates
-from kernelsteps.sim.types import Array
 
 MULTIPROCESSORS = 132  # as an H100 has
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernelsteps.sim import divergence
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.faults import Fault, quoted
 from kernelsteps.sim.lanes import Lanes, ballot
 from kernelsteps.sim.step import Collective, Step
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.scheduler import Place, Scheduler

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.faults import Where
 from kernelsteps.sim.ptx import Instruction
-from kernelsteps.sim.types import Array
 
 if TYPE_CHECKING:
     from kernelsteps.sim.batch import Batch

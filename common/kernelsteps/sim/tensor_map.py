@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelsteps.sim.types import Array
+from kernelsteps.sim.arrays import Array
 
 SIZE = 128
 _MARK = b"simtmap1"

@@ -6,9 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-# A register across a batch has a row for each cluster and a column for each of its threads. An axis
-# along which nothing varies has length 1, so a loop's counter costs one element.
-Array = np.ndarray[Any, Any]
+from kernelsteps.sim.arrays import UNSIGNED
 
 
 @dataclass(frozen=True)
@@ -41,10 +39,6 @@ class Type:
         return self.element if self.count == 1 else UNSIGNED[self.size]
 
 
-UNSIGNED: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-# What one access moves. The complex type stands for any 16 bytes.
-CELLS: dict[int, np.dtype[Any]] = UNSIGNED | {16: np.dtype("c16")}
-
 _FLOATS = {
     "f16": np.float16,
     "bf16": ml_dtypes.bfloat16,
@@ -69,19 +63,3 @@ TYPES["pred"] = Type("pred", np.dtype(bool))
 PRED, B32, U32, S32, U64, S64, F32 = (
     TYPES[name] for name in ("pred", "b32", "u32", "s32", "u64", "s64", "f32")
 )
-
-
-def split(whole: Array, part: np.dtype[Any]) -> Array:
-    """Each item as its parts, along a new last axis."""
-    return whole[..., None].view(part)
-
-
-def join(parts: "list[Array]", whole: np.dtype[Any]) -> Array:
-    """Items made of these parts, the lowest first."""
-    if len(parts) == 1:
-        return parts[0].view(whole)
-    joined = np.empty((*np.broadcast_shapes(*(part.shape for part in parts)), 1), whole)
-    slots = joined.view(parts[0].dtype)
-    for index, part in enumerate(parts):
-        slots[..., index] = part
-    return joined[..., 0]

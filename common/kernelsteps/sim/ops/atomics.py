@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim import access
+from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.ops.loads import SCOPES, drop_cache_hints, space_of
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import UNSIGNED, Array
 
 _FEW_PLACES = 16
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernelsteps.sim import access
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.barriers import CLUSTER
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
@@ -11,7 +12,7 @@ from kernelsteps.sim.lanes import WARP
 from kernelsteps.sim.ops.loads import SCOPES, SHARED_SPACES
 from kernelsteps.sim.ops.warp import synchronize_warp
 from kernelsteps.sim.step import Action, Reader
-from kernelsteps.sim.types import PRED, S32, U32, Array
+from kernelsteps.sim.types import PRED, S32, U32
 
 _CURE = "A block has barriers 0 to 15, and a barrier's thread count is a multiple of 32."
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from kernelsteps.sim.arrays import UNSIGNED, Array, join
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import B32, PRED, S32, U32, UNSIGNED, Array, join
+from kernelsteps.sim.types import B32, PRED, S32, U32
 
 _WORDS = ("b16", "b32", "b64")
 _FIELDS = ("u32", "u64", "s32", "s64")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim import tensor_map
+from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder
 from kernelsteps.sim.lanes import Lanes, at, compact
@@ -17,7 +18,7 @@ from kernelsteps.sim.ops.loads import SHARED_SPACES, drop_cache_hints
 from kernelsteps.sim.races import Touch
 from kernelsteps.sim.step import Action
 from kernelsteps.sim.tensor_map import TensorMap
-from kernelsteps.sim.types import CELLS, S32, S64, TYPES, Array
+from kernelsteps.sim.types import S32, S64, TYPES
 
 _CHUNK = CELLS[16]
 _POISON = poisoned(16).view(_CHUNK)

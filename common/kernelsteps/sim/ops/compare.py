@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelsteps.sim import rounding
+from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.operands import Pair
 from kernelsteps.sim.step import Action, Reader
-from kernelsteps.sim.types import PRED, UNSIGNED, Array, Type
+from kernelsteps.sim.types import PRED, Type
 
 _TESTS: dict[str, Callable[[Array, Array], Array]] = {
     "eq": np.equal,

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelsteps.sim import rounding
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.ops.floats import clamped, rectified
 from kernelsteps.sim.rounding import MODES, TO_INTEGER
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import B32, F32, S32, Array, Type
+from kernelsteps.sim.types import B32, F32, S32, Type
 
 Conversion = Callable[[Array], Array]
 

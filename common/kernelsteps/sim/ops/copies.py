@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernelsteps.sim import access
+from kernelsteps.sim.arrays import CELLS, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.lanes import Lanes
@@ -12,7 +13,7 @@ from kernelsteps.sim.ops.loads import SHARED_SPACES, drop_cache_hints
 from kernelsteps.sim.ops.mbarrier import shared_address
 from kernelsteps.sim.races import Touch
 from kernelsteps.sim.step import Action, Reader
-from kernelsteps.sim.types import CELLS, PRED, S32, Array, split
+from kernelsteps.sim.types import PRED, S32
 
 
 def _fetch(batch: Batch, addresses: Array, width: int, sizes: Array) -> Array:

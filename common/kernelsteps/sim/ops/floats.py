@@ -5,10 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelsteps.sim import rounding
+from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.rounding import MODES
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import F32, PRED, UNSIGNED, Array, Type
+from kernelsteps.sim.types import F32, PRED, Type
 
 FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 Function = Callable[..., Array]

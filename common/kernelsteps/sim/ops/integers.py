@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kernelsteps.sim.arrays import UNSIGNED, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.ptx import Variable
 from kernelsteps.sim.registers import reader, writer
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import S32, TYPES, U32, UNSIGNED, Array, Type, split
+from kernelsteps.sim.types import S32, TYPES, U32, Type
 
 _INTEGERS = ("u16", "u32", "u64", "s16", "s32", "s64")
 _PACKED = (*_INTEGERS, "u16x2", "s16x2")

@@ -1,12 +1,13 @@
 """ld and st, in every address space."""
 
 from kernelsteps.sim import access
+from kernelsteps.sim.arrays import CELLS, join, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.operands import Address, Operand
 from kernelsteps.sim.races import STRONG
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import CELLS, Type, join, split
+from kernelsteps.sim.types import Type
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")

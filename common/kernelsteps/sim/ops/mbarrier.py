@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.mbarriers import Mbarrier
@@ -12,7 +13,7 @@ from kernelsteps.sim.memory import REGION_BITS, SHARED
 from kernelsteps.sim.operands import Operand
 from kernelsteps.sim.ops.loads import SHARED_SPACES
 from kernelsteps.sim.step import Action, Reader
-from kernelsteps.sim.types import PRED, S32, S64, Array
+from kernelsteps.sim.types import PRED, S32, S64
 
 
 def shared_address(decoder: Decoder, operand: Operand) -> Reader:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernelsteps.sim import access, fragments
+from kernelsteps.sim.arrays import CELLS, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.lanes import WARP, Lanes, by_warp
@@ -14,7 +15,7 @@ from kernelsteps.sim.ops.loads import space_of
 from kernelsteps.sim.ops.warp import require_whole_warps
 from kernelsteps.sim.races import WARP_WIDE
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import B32, CELLS, TYPES, Array, Type, split
+from kernelsteps.sim.types import B32, TYPES, Type
 
 INPUTS = ("f16", "bf16", "tf32", "f64", "s8", "u8", "e4m3", "e5m2")
 SUMS = ("f16", "f32", "f64", "s32")

@@ -3,13 +3,14 @@
 import numpy as np
 
 from kernelsteps.sim import registers
+from kernelsteps.sim.arrays import Array, join, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.memory import FIRST_VARIABLE, LOCAL, PARAMETERS, REGION_BITS, SHARED
 from kernelsteps.sim.operands import Name
 from kernelsteps.sim.shared import RANK_SHIFT
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import PRED, S64, TYPES, U32, Array, join, split
+from kernelsteps.sim.types import PRED, S64, TYPES, U32
 
 _WINDOWS = {"shared": SHARED, "shared::cta": SHARED, "shared::cluster": SHARED, "local": LOCAL}
 _SPACES = (*_WINDOWS, "global", "const", "param", "param::entry")

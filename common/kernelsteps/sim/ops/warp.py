@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.lanes import WARP, ballot, by_warp, to_lanes
 from kernelsteps.sim.operands import Operand, Pair
 from kernelsteps.sim.step import Action, Collective, Reader
-from kernelsteps.sim.types import B32, PRED, S32, Array, Type
+from kernelsteps.sim.types import B32, PRED, S32, Type
 
 EVERY_LANE = 0xFFFFFFFF
 _UNDEFINED = 0x7FFF7FFF  # a NaN in every floating-point type, and no plausible integer

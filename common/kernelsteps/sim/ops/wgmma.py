@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim import fragments, registers
+from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.faults import Unsupported
@@ -18,7 +19,7 @@ from kernelsteps.sim.queues import InFlight
 from kernelsteps.sim.races import WARP_WIDE, Touch
 from kernelsteps.sim.step import Action, Reader
 from kernelsteps.sim.tensor_map import swizzled
-from kernelsteps.sim.types import CELLS, PRED, U64, Array, Type
+from kernelsteps.sim.types import PRED, U64, Type
 
 _WARPS, _ROWS = 4, 64
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelsteps.sim import access, fragments
+from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.lanes import WARP, by_warp
@@ -13,7 +14,7 @@ from kernelsteps.sim.ops.loads import space_of
 from kernelsteps.sim.ops.warp import require_whole_warps
 from kernelsteps.sim.races import WARP_WIDE
 from kernelsteps.sim.step import Action
-from kernelsteps.sim.types import CELLS, S32, TYPES, Array
+from kernelsteps.sim.types import S32, TYPES
 
 
 def _move(decoder: Decoder, loads: bool) -> Action:
