@@ -4,7 +4,7 @@ import collections
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelsteps.measure.results import Entry, Race
@@ -51,6 +51,10 @@ def unit(race: Race) -> str:
     return "TOP/s" if race.dtype == "int8" else "TFLOP/s"
 
 
+def _notes(entries: Iterable[Entry]) -> list[str]:
+    return [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note]
+
+
 def rungs(race: Race, card: str) -> Table:
     """One row for each rung, and one for the peer."""
 
@@ -71,7 +75,7 @@ def rungs(race: Race, card: str) -> Table:
         f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, on {card}",
         ["Kernel", "µs", "Spread", unit(race), f"× {race.peer.kernel}"],
         [row(entry) for entry in entries],
-        [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note],
+        _notes(entries),
     )
 
 
@@ -98,7 +102,7 @@ def counted(race: Race) -> Table:
         f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, counted on PTX in the simulator",
         ["Kernel", *names],
         [row(entry) for entry in race.entries],
-        [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in race.entries if entry.note],
+        _notes(race.entries),
     )
 
 
@@ -151,9 +155,7 @@ def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table
     groups = [(name, group, None) for name, group in layers.items()]
     means = [("Geometric mean", races, None)] * (len(layers) > 1) + [(r, races, r) for r in rivals]
     rows = [[name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in (*groups, *means)]
-    notes = (
-        f"{e.kernel} is {e.status}: {e.note}" for race in races for e in race.entries if e.note
-    )
+    notes = _notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
 
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kernelsteps.measure import checker, timer
-from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.trials import entered, judged, seeded
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.gemm import gemm
-from kernelsteps.runtime import backends, gpu
+from kernelsteps.runtime import backends
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
-from kernelsteps.runtime.errors import CardLimitError, CompileError
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 # One element; inside one tile; ragged on every side; aligned but off the grid; a long K.
@@ -74,28 +74,15 @@ def label(kernel: str, stages: int | None) -> str:
     return f"{kernel}, {stages} stages" if stages else kernel
 
 
-def judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
-    """Wait for the kernel first, so that a fault is put down to it and not to the checker."""
-    try:
-        if result.is_cuda:
-            torch.cuda.synchronize()
-    except RuntimeError as error:
-        raise gpu.failure(f"{kernel or 'the default rung'} failed", error) from None
-    return expected.judge(result)
-
-
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
     simulated = backends.backend() == "sim"
-    if not simulated:
-        measuring_card()
-    device = "cpu" if simulated else "cuda"
-    generator, worst = torch.Generator(device).manual_seed(0), Verdict(0, 0.0)
+    generator, worst = seeded(), Verdict(0, 0.0)
     for shape in SMALL_SHAPES if simulated and dtype == FLOAT32 else CHECK_SHAPES:
         problem = Problem(shape, dtype, usual_layout(dtype))
         a, b = problem.inputs(generator)
         for alpha, beta in ((1, 0), (2, -3)):
-            c = problem.output(device)
+            c = problem.output(generator.device.type)
             if beta:
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
@@ -141,29 +128,22 @@ def race(
         multiply = torch._int_mm if problem.dtype == INT8 else torch.mm
         return multiply(*inputs[index], out=outputs[index % len(outputs)])
 
+    def trial(kernel: str | None, stages: int | None) -> Verdict:
+        verdict = judged(kernel, expected, ours(kernel, stages, 0))
+        if not (verdict.passed and kernel):
+            return verdict
+        edges = check(kernel, problem.dtype, stages)
+        return verdict if edges.passed else edges
+
     entries = []
     rivals: dict[str, timer.Rival] = {}
     for kernel in [None] if kernels is None else kernels:
         for stages in depths:
-            rival = functools.partial(ours, kernel, stages)
             outputs[0].copy_(problem.output())
             name = label(kernel or gemm_ladder.choose("gemm", problem.dtype, card).name, stages)
-            try:
-                verdict = judged(kernel, expected, rival(0))
-                if verdict.passed and kernel:
-                    edges = check(kernel, problem.dtype, stages)
-                    verdict = verdict if edges.passed else edges
-            except CardLimitError as error:
-                note = str(error).removeprefix("gemm: ").partition(". Leave")[0]
-                entries.append(Entry(kernel=name, status="unavailable", note=note))
-                continue
-            except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
-                verdict = Verdict(1, 0.0, str(error))
-            if verdict.passed:
-                entries.append(Entry(kernel=name, status="ok", error=verdict.worst))
-                rivals[name] = rival
-            else:
-                entries.append(Entry(kernel=name, status="wrong", note=verdict.detail))
+            entries.append(entered("gemm", name, functools.partial(trial, kernel, stages)))
+            if entries[-1].status == "ok":
+                rivals[name] = functools.partial(ours, kernel, stages)
 
     with without_tf32():
         peer = Entry(kernel=peer_name(problem.dtype), status="ok")

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.gemm import judged, without_tf32
+from kernelsteps.measure.gemm import without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.trials import entered, judged, seeded
 from kernelsteps.ops import w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS, Q4_0
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.ops.rung import find
-from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import DType
-from kernelsteps.runtime.errors import CardLimitError, CompileError, KernelError
+from kernelsteps.runtime.errors import KernelError
 
 READING, TORCH_INT4 = "only reading the weights", "torch's int4 kernel"
 # One block; inside one tile; ragged on every side; more tokens than a tile; K for many laps.
@@ -78,11 +78,7 @@ def _judge(
 
 def check(kernel: str | None, dtype: DType) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, with and without a bias: the worst verdict."""
-    simulated = backends.backend() == "sim"
-    if not simulated:
-        measuring_card()
-    generator = torch.Generator("cpu" if simulated else "cuda").manual_seed(0)
-    worst = Verdict(0, 0.0)
+    generator, worst = seeded(), Verdict(0, 0.0)
     for shape in CHECK_SHAPES:
         x, w = Problem(shape, dtype).inputs(generator)
         offsets = x.new_empty(shape[1]).normal_(generator=generator)
@@ -135,29 +131,23 @@ def race(problem: Problem, kernels: Sequence[str] | None = None) -> Race:
     def ours(kernel: str | None, copies: list[QuantizedTensor], index: int) -> object:
         return linear(x, copies[index], kernel=kernel)
 
+    def trial(kernel: str | None, copy: QuantizedTensor) -> Verdict:
+        verdict = _judge(kernel, expected, x, copy, None)
+        if not (verdict.passed and kernel and tokens == 1):
+            return verdict
+        edges = check(kernel, problem.dtype)
+        return verdict if edges.passed else edges
+
     entries = []
     rivals: dict[str, timer.Rival] = {}
+    chosen = w4a16_ladder.choose(problem.shape, problem.dtype, Q4_0, True, card)
     for kernel in [None] if kernels is None else kernels:
-        chosen = w4a16_ladder.choose(problem.shape, problem.dtype, Q4_0, True, card)
         rung = find("race", kernel, w4a16_ladder.LADDER) if kernel else chosen
         name = rung.name if rung else "expanded weights"
         copies = plain if rung and not rung.packed else prepared
-        try:
-            verdict = _judge(kernel, expected, x, copies[0], None)
-            if verdict.passed and kernel and tokens == 1:
-                edges = check(kernel, problem.dtype)
-                verdict = verdict if edges.passed else edges
-        except CardLimitError as error:
-            note = str(error).removeprefix("linear: ").partition(". Leave")[0]
-            entries.append(Entry(kernel=name, status="unavailable", note=note))
-            continue
-        except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
-            verdict = Verdict(1, 0.0, str(error))
-        if verdict.passed:
-            entries.append(Entry(kernel=name, status="ok", error=verdict.worst))
+        entries.append(entered("linear", name, functools.partial(trial, kernel, copies[0])))
+        if entries[-1].status == "ok":
             rivals[name] = functools.partial(ours, kernel, copies)
-        else:
-            entries.append(Entry(kernel=name, status="wrong", note=verdict.detail))
 
     try:
         rivals[TORCH_INT4] = _torch_int4(x, w.data, expected.exact, sets)

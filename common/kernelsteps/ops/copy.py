@@ -33,9 +33,9 @@ def copy(call: Call, source: View, destination: View) -> None:
     copy_matrices(call, *(view.broadcast((1, 1, *view.shape)) for view in pair))
 
 
-def contiguous(call: Call, view: View) -> View:
-    """The view itself if it is row-major and without gaps, or else a copy that is."""
-    if view.is_contiguous:
+def contiguous(call: Call, view: View, alignment: int = 1) -> View:
+    """Row-major, without gaps, and starting on a multiple of `alignment`: itself, or a copy."""
+    if view.is_contiguous and view.pointer % alignment == 0:
         return view
     result = call.scratch(view.shape, view.dtype)
     copy(call, view, result)

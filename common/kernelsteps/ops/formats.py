@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelsteps.ops.copy import contiguous, copy
+from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
@@ -51,15 +51,6 @@ def named(operator: str, name: object) -> Format:
     raise ValueError(f"{operator}: format is {name!r}, but must be one of {', '.join(FORMATS)}")
 
 
-def aligned(call: Call, view: View, alignment: int = 16) -> View:
-    """Row-major, without gaps, and starting on a multiple of `alignment`: itself, or a copy."""
-    if view.pointer % alignment == 0:
-        return contiguous(call, view)
-    result = call.scratch(view.shape, view.dtype)
-    copy(call, view, result)
-    return result
-
-
 def quantize(
     call: Call, form: Format, values: View, data: View, symmetric: bool, first_bad: View | None
 ) -> None:
@@ -67,7 +58,7 @@ def quantize(
     options = f"-DELEMENT={values.dtype.c_name}", form.option, f"-DSYMMETRIC={int(symmetric)}"
     kernel = call.kernel(QUANTIZE.file, QUANTIZE.name, options, ("kThreads",))
     count, threads = values.size // BLOCK_SIZE, kernel.constants["kThreads"]
-    arguments = aligned(call, values), data, count, first_bad
+    arguments = contiguous(call, values, 16), data, count, first_bad
     call.launch(kernel, (-(-count // threads),), (threads,), arguments)
 
 
@@ -76,7 +67,8 @@ def dequantize(call: Call, form: Format, data: View, values: View) -> None:
     options = f"-DELEMENT={values.dtype.c_name}", form.option
     kernel = call.kernel(DEQUANTIZE.file, DEQUANTIZE.name, options, ("kThreads", "kBlocks"))
     count, (threads, blocks) = values.size // BLOCK_SIZE, kernel.constants.values()
-    call.launch(kernel, (-(-count // blocks),), (threads,), (aligned(call, data, 2), values, count))
+    arguments = contiguous(call, data, 2), values, count
+    call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
 
 
 def packed_shape(n: int, k: int) -> tuple[int, int, int]:
@@ -88,7 +80,7 @@ def repack(call: Call, data: View, tiles: View, n: int, k: int) -> None:
     """Fill `tiles` from Q4_0 blocks."""
     kernel = call.kernel(REPACK.file, REPACK.name, (), ("kThreads", "kTiles"))
     count, (threads, each) = tiles.size // PACKED_BYTES, kernel.constants.values()
-    call.launch(kernel, (-(-count // each),), (threads,), (aligned(call, data, 2), tiles, n, k))
+    call.launch(kernel, (-(-count // each),), (threads,), (contiguous(call, data, 2), tiles, n, k))
     # A dependent launch reads tiles without waiting for the kernel before it. So let that be one
     # with no rows, which as an ordinary launch starts only once the tiles are visible.
     call.launch(kernel, (1,), (threads,), (None, None, 0, BLOCK_SIZE))

@@ -242,10 +242,7 @@ def choose(
 ) -> GemmRung:
     """The forced rung if the card can run it, or else the highest one that it can."""
     if forced:
-        if reason := forced.refuses(dtype, card):
-            raise CardLimitError(
-                f"{operator}: {reason}. Leave `kernel` out for the best rung that runs"
-            )
+        forced.require(operator, dtype, card)
         return forced
     for rung in reversed(LADDER):
         if not rung.refuses(dtype, card) and (rung.pipelined or not pipelined):

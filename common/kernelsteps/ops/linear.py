@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from kernelsteps.ops import formats, w4a16_ladder, w4a16_launch
+from kernelsteps.ops import w4a16_ladder, w4a16_launch
+from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.formats import VALUE_TYPES
 from kernelsteps.ops.gemm import require_simulable
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
@@ -14,7 +15,6 @@ from kernelsteps.ops.w4a16_launch import Layer
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.views import View
 
 
@@ -46,14 +46,12 @@ def linear(
         require_simulable("linear", dtype, (m, n), k)
 
     with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
-        if forced and (reason := forced.refuses(dtype, call.card)):
-            raise CardLimitError(
-                f"linear: {reason}. Leave `kernel` out for the best rung that runs"
-            )
+        if forced:
+            forced.require("linear", dtype, call.card)
         result = call.new((*inputs.view.shape[:-1], n), dtype)
         layer = Layer(
-            View.contiguous(formats.aligned(call, call.view(inputs)).pointer, (m, k), dtype),
-            formats.aligned(call, call.view(offsets[0]), dtype.size) if offsets else None,
+            View.contiguous(contiguous(call, call.view(inputs), 16).pointer, (m, k), dtype),
+            contiguous(call, call.view(offsets[0]), dtype.size) if offsets else None,
             View.contiguous(call.view(result).pointer, (m, n), dtype),
         )
         if k == 0:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.ops import formats
+from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, VALUE_TYPES, Format
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.runtime import dtypes
@@ -113,7 +114,7 @@ class QuantizedTensor:
     def _blocks(self, call: Call, stored: Array) -> View:
         """Where kernels find it as ggml's blocks."""
         if not self._packed:
-            return formats.aligned(call, call.view(stored), 2)
+            return contiguous(call, call.view(stored), 2)
         data = call.scratch(_data_shape("", self._form, self._shape), UINT8)
         formats.unpack(call, call.view(stored), data, *self._shape)
         return data

@@ -9,6 +9,7 @@ from typing import TypeVar
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.errors import CardLimitError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,6 +49,13 @@ class Rung:
                 f"is SM{card.sm}"
             )
         return None
+
+    def require(self, operator: str, dtype: DType, card: Card) -> None:
+        """For a rung that the caller has forced: raise if this card cannot run it."""
+        if reason := self.refuses(dtype, card):
+            raise CardLimitError(
+                f"{operator}: {reason}. Leave `kernel` out for the best rung that runs"
+            )
 
 
 _R = TypeVar("_R", bound=Rung)

@@ -48,7 +48,7 @@ def _pack_one(label: str, value: object, parameter: Parameter) -> bytes:
         return packed
     wanted = {"float": "a float", "integer": "an integer", "bits": "a value"}
     scalar = {"float": f"np.float{8 * size}(x)", "integer": f"np.int{8 * size}(x)"}
-    pointer = " or a pointer" * (size == 8 and kind in ("integer", "bits"))
+    pointer = " or a pointer" * parameter.takes_pointer
     raise TypeError(
         f"{label} is {given}, but its parameter is {wanted.get(kind, 'a struct or half')} of "
         f"{size} bytes{pointer}: pass {scalar.get(kind, 'a NumPy scalar or record of that size')}"

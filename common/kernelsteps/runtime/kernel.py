@@ -20,6 +20,11 @@ class Parameter:
     kind: str  # "float", "integer" (pointers too), "bits" (either) or "struct"
     size: int
 
+    @property
+    def takes_pointer(self) -> bool:
+        """PTX cannot tell a pointer from a 64-bit integer."""
+        return self.size == 8 and self.kind in ("integer", "bits")
+
 
 @dataclass(frozen=True)
 class Resources:

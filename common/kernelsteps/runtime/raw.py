@@ -134,5 +134,4 @@ class RawKernel:
 
 def _by_value(value: object, parameter: Parameter) -> bool:
     """As in CuPy, a NumPy array of one element is a value, wherever a pointer is not expected."""
-    takes_pointer = parameter.size == 8 and parameter.kind in ("integer", "bits")
-    return isinstance(value, np.ndarray) and value.size == 1 and not takes_pointer
+    return isinstance(value, np.ndarray) and value.size == 1 and not parameter.takes_pointer

@@ -137,7 +137,8 @@ class Batch:
         if values.size == 1:
             yield values.item()
             return
-        values, left = compact(values), self.lanes.only(np.ones(1, bool))
+        values = compact(values)
+        left: Lanes | None = self.lanes
         while left:
             value = at(values, left.first())
             with self.narrowed(self.lanes.only(values == value) or left):

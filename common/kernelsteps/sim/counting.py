@@ -7,7 +7,7 @@ import numpy as np
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP, Lanes
 
-SECTOR, BANKS, WORD = 32, 32, 4
+BANKS, WORD = 32, 4
 
 
 def _per_warp(values: Array, lanes: Lanes) -> tuple[Array, int]:

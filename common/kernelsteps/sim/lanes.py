@@ -52,6 +52,11 @@ class Geometry:
         return np.arange(self.width)[None] % self.padded
 
     @functools.cached_property
+    def lane(self) -> Array:
+        """Each column's number in its warp."""
+        return self.thread % WARP
+
+    @functools.cached_property
     def rank(self) -> Array:
         """Each column's block, in its cluster."""
         return np.arange(self.width if self.ranks > 1 else 1)[None] // self.padded

@@ -11,10 +11,6 @@ from kernelsteps.sim.lanes import WARP, coordinates
 MULTIPROCESSORS = 132  # as an H100 has
 
 
-def _lane(batch: Batch) -> Array:
-    return batch.geometry.thread % WARP
-
-
 def _clock(batch: Batch) -> int:
     """It only has to advance, so that a loop that watches it ends."""
     batch.events += 1
@@ -33,16 +29,16 @@ _TRIPLES: dict[str, Callable[[Batch], tuple[Array | int, ...]]] = {
 }
 _SINGLES: dict[str, Callable[[Batch], Array | int]] = {
     "WARP_SZ": lambda b: WARP,
-    "%laneid": _lane,
+    "%laneid": lambda b: b.geometry.lane,
     "%warpid": lambda b: b.geometry.thread // WARP,
     "%nwarpid": lambda b: 64,
     "%smid": lambda b: (b.cluster * b.geometry.ranks + b.geometry.rank) % MULTIPROCESSORS,
     "%nsmid": lambda b: MULTIPROCESSORS,
-    "%lanemask_eq": lambda b: 1 << _lane(b),
-    "%lanemask_lt": lambda b: (1 << _lane(b)) - 1,
-    "%lanemask_le": lambda b: (2 << _lane(b)) - 1,
-    "%lanemask_ge": lambda b: -1 << _lane(b),
-    "%lanemask_gt": lambda b: -2 << _lane(b),
+    "%lanemask_eq": lambda b: 1 << b.geometry.lane,
+    "%lanemask_lt": lambda b: (1 << b.geometry.lane) - 1,
+    "%lanemask_le": lambda b: (2 << b.geometry.lane) - 1,
+    "%lanemask_ge": lambda b: -1 << b.geometry.lane,
+    "%lanemask_gt": lambda b: -2 << b.geometry.lane,
     "%cluster_ctarank": lambda b: b.geometry.rank,
     "%cluster_nctarank": lambda b: b.geometry.ranks,
     "%is_explicit_cluster": lambda b: "reqnctapercluster" in b.launch.program.attributes,

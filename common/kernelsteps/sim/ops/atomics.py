@@ -9,7 +9,7 @@ from kernelsteps.sim import access
 from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
-from kernelsteps.sim.ops.loads import SCOPES, drop_cache_hints, space_of
+from kernelsteps.sim.ops.loads import SCOPES, drop_cache_hints, space_of, vector_length
 from kernelsteps.sim.step import Action
 
 _FEW_PLACES = 16
@@ -90,7 +90,7 @@ def _atomic(decoder: Decoder) -> Action:
     drop_cache_hints(decoder)
     decoder.ignore((*SCOPES, "relaxed", "acquire", "noftz"))
     releases, name = decoder.take("release", "acq_rel"), decoder.need(*_OPERATIONS)
-    count, kind = int((decoder.take("v2", "v4", "v8") or "v1")[1:]), decoder.type()
+    count, kind = vector_length(decoder), decoder.type()
     returns = decoder.mnemonic == "atom"
     place, *sources = decoder.expect(2 + returns + (name == "cas"))[returns:]
     space, address = space_of(decoder, place), decoder.address(place)

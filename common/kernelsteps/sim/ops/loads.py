@@ -55,12 +55,17 @@ def drop_cache_hints(decoder: Decoder) -> None:
         decoder.operands = decoder.operands[:-1]
 
 
+def vector_length(decoder: Decoder) -> int:
+    """Consume .v2, .v4 or .v8. Without one it is 1."""
+    return int((decoder.take("v2", "v4", "v8") or "v1")[1:])
+
+
 def _form(decoder: Decoder) -> tuple[Type, int, str]:
     """The type, the bytes that move, and the ordering that is asked for."""
     drop_cache_hints(decoder)
     decoder.ignore(SCOPES)
     ordering = decoder.take("volatile", "relaxed", "acquire", "release")
-    count, kind = int((decoder.take("v2", "v4", "v8") or "v1")[1:]), decoder.type()
+    count, kind = vector_length(decoder), decoder.type()
     if count * kind.size not in CELLS:
         raise decoder.refusal("the width of")
     return kind, count * kind.size, ordering
@@ -71,11 +76,8 @@ def _load(decoder: Decoder) -> Action:
     uncached = not {"cg", "cv"}.isdisjoint(decoder.modifiers)
     kind, width, ordering = _form(decoder)
     target, source = decoder.expect(2)
-    space, address, flags = (
-        space_of(decoder, source),
-        decoder.address(source),
-        STRONG * bool(ordering),
-    )
+    space, address = space_of(decoder, source), decoder.address(source)
+    flags = STRONG * bool(ordering)
     writers = [decoder.write(one, kind) for one in decoder.vector(target)]
 
     def run(batch: Batch) -> None:
@@ -96,11 +98,8 @@ def _load(decoder: Decoder) -> Action:
 def _store(decoder: Decoder) -> Action:
     kind, width, ordering = _form(decoder)
     target, source = decoder.expect(2)
-    space, address, flags = (
-        space_of(decoder, target),
-        decoder.address(target),
-        STRONG * bool(ordering),
-    )
+    space, address = space_of(decoder, target), decoder.address(target)
+    flags = STRONG * bool(ordering)
     readers = [decoder.read(one, kind) for one in decoder.vector(source)]
 
     def run(batch: Batch) -> None:

@@ -95,7 +95,7 @@ def _transposed(words: Array) -> Array:
 
 def first_lanes(batch: Batch, count: int) -> Lanes:
     """Of each active warp."""
-    return batch.lanes.only(batch.geometry.thread % WARP < count) or batch.lanes
+    return batch.lanes.only(batch.geometry.lane < count) or batch.lanes
 
 
 @instruction("memory", "ldmatrix stmatrix")

@@ -18,7 +18,7 @@ _MASK_CURE = "The mask must name every thread that executes the instruction."
 
 
 def _lane(batch: Batch) -> Array:
-    return (batch.geometry.thread % WARP).astype(np.int32)
+    return batch.geometry.lane.astype(np.int32)
 
 
 def _collective(

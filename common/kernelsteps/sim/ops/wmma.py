@@ -34,7 +34,7 @@ def _move(decoder: Decoder, loads: bool) -> Action:
         """Neighbouring lanes take neighbouring lines, as with ldmatrix."""
         start, pitch = address(batch), stride(batch).astype(np.int64) * kind.size
         for first in range(0, lines * across, WARP):
-            chunk, count = first + batch.geometry.thread % WARP, min(WARP, lines * across - first)
+            chunk, count = first + batch.geometry.lane, min(WARP, lines * across - first)
             with batch.narrowed(mma.first_lanes(batch, count)):
                 yield (
                     slice(first, first + count),

@@ -1,0 +1,44 @@
+"""Try a rung before it is timed, whatever its ladder."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.results import Entry
+from kernelsteps.runtime import backends, gpu
+from kernelsteps.runtime.errors import CardLimitError, CompileError
+
+
+def seeded() -> torch.Generator:
+    """For a check's inputs: on the GPU, or on the host if kernels are simulated."""
+    if backends.backend() == "sim":
+        return torch.Generator("cpu").manual_seed(0)
+    measuring_card()
+    return torch.Generator("cuda").manual_seed(0)
+
+
+def judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:
+    """Wait for the kernel first, so that a fault is put down to it and not to the checker."""
+    try:
+        if result.is_cuda:
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise gpu.failure(f"{kernel or 'the default rung'} failed", error) from None
+    return expected.judge(result)
+
+
+def entered(operator: str, name: str, trial: Callable[[], Verdict]) -> Entry:
+    """A rung's entry in a race, still without a time."""
+    try:
+        verdict = trial()
+    except CardLimitError as error:
+        note = str(error).removeprefix(f"{operator}: ").partition(". Leave")[0]
+        return Entry(kernel=name, status="unavailable", note=note)
+    except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
+        return Entry(kernel=name, status="wrong", note=str(error))
+    if verdict.passed:
+        return Entry(kernel=name, status="ok", error=verdict.worst)
+    return Entry(kernel=name, status="wrong", note=verdict.detail)
