@@ -3,7 +3,7 @@
 // Each lane now names the row of shared memory that it wants, and knows which sums it holds. So
 // results go from registers straight to C, and the tiles' layout becomes ours to choose.
 
-#include "fragments.cuh"
+#include "epilogue.cuh"
 #include "mma.cuh"
 #include "tile_copy.cuh"
 
@@ -14,8 +14,8 @@ constexpr int kThreads = kTileM / kWarpM * kWarpsAcross * kWarpSize;
 static_assert(kTileM % kWarpM == 0 && kTileN % kWarpN == 0, "warps must cover the tile");
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    gemm_mma(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, float alpha,
-             float beta) {
+    gemm_mma(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C,
+             Epilogue epilogue) {
   __shared__ PlainTile<kTileM> a_tile;
   __shared__ PlainTile<kTileN> b_tile;
 
@@ -57,6 +57,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int m = 0; m < kWarpM / 16; ++m) {
     const int top = tile_row + warp_row + 16 * m;
-    store_strip(sums[m], C, blockIdx.z, top, tile_col + warp_col, alpha, beta);
+    store_strip(sums[m], C, blockIdx.z, top, tile_col + warp_col, epilogue);
   }
 }

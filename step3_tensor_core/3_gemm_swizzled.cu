@@ -3,7 +3,7 @@
 // ldmatrix reads one 16-byte chunk from each of eight rows. Rows of 128 bytes put all eight in the
 // same four banks, and they are served in turn. Swizzled, they are served at once.
 
-#include "fragments.cuh"
+#include "epilogue.cuh"
 #include "mma.cuh"
 #include "tile_copy.cuh"
 
@@ -22,8 +22,8 @@ struct __align__(kRowBytes) XorTile {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    gemm_swizzled(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, float alpha,
-                  float beta) {
+    gemm_swizzled(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C,
+                  Epilogue epilogue) {
   __shared__ XorTile<kTileM> a_tile;
   __shared__ XorTile<kTileN> b_tile;
 
@@ -65,6 +65,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int m = 0; m < kWarpM / 16; ++m) {
     const int top = tile_row + warp_row + 16 * m;
-    store_strip(sums[m], C, blockIdx.z, top, tile_col + warp_col, alpha, beta);
+    store_strip(sums[m], C, blockIdx.z, top, tile_col + warp_col, epilogue);
   }
 }

@@ -17,7 +17,7 @@ constexpr int kThreads = kTileM / kWarpM * kWarpsAcross * kWarpSize;
 static_assert(kTileM % kWarpM == 0 && kTileN % kWarpN == 0, "warps must cover the tile");
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
-    gemm_int8(Matrix<const int8_t> A, Matrix<const int8_t> B, Matrix<int> C, int alpha, int beta) {
+    gemm_int8(Matrix<const int8_t> A, Matrix<const int8_t> B, Matrix<Output> C, Epilogue epilogue) {
   __shared__ SwizzledTile<kTileM> a_tile;
   __shared__ SwizzledTile<kTileN> b_tile;
 
@@ -33,5 +33,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
   }
 
-  warp_tile.store(C, tile_row, tile_col, alpha, beta);
+  warp_tile.store(C, tile_row, tile_col, epilogue);
 }

@@ -5,6 +5,7 @@
 
 #include "blocks.cuh"
 #include "element.cuh"
+#include "encode_bytes.cuh"
 #include "vector.cuh"
 
 #ifndef SYMMETRIC
@@ -52,12 +53,6 @@ __device__ void encode(const Values& x, Q4_1& block) {
   const float d = (high - low) / 15, r = reciprocal(d);
   block = {d, low, nibbles(x, [&](float v) { return code(v - low, r, 0.5f); })};
   if (!isfinite(float(block.m))) block.d = block.m;  // so that d alone tells a bad block
-}
-
-__device__ void encode(const Values& x, Q8_0& block) {
-  const float d = fabsf(extreme(x)) / 127, r = reciprocal(d);
-  block.d = d;
-  for (int i = 0; i < kBlockSize; ++i) block.codes[i] = isinf(r) ? 0 : int(roundf(x[i] * r));
 }
 
 // Unless it is null, `first_bad` is lowered to the first block that the format cannot hold.

@@ -35,8 +35,8 @@ __device__ void start_copy(SwizzledTile<kRows>& tile, const Matrix<const Element
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    gemm_cp_async(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C, Sum alpha,
-                  Sum beta) {
+    gemm_cp_async(Matrix<const Element> A, Matrix<const Element> B, Matrix<Output> C,
+                  Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
 
   const int tile_row = blockIdx.y * kTileM, tile_col = blockIdx.x * kTileN;
@@ -60,5 +60,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   cp_async_wait<0>();  // no copy may outlive the block's shared memory
 
-  warp_tile.store(C, tile_row, tile_col, alpha, beta);
+  warp_tile.store(C, tile_row, tile_col, epilogue);
 }

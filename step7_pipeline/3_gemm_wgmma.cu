@@ -4,7 +4,7 @@
 // wgmma reads both operands from shared memory, so there is no ldmatrix either. The ring of stages
 // is gemm_cp_async's, with an mbarrier for each stage to say when its bytes have landed.
 
-#include "fragments.cuh"
+#include "epilogue.cuh"
 #include "hopper_tiles.cuh"
 
 #ifndef STAGES
@@ -23,7 +23,7 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_wgmma(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
-               Matrix<Output> C, int K, Sum alpha, Sum beta) {
+               Matrix<Output> C, int K, Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
   const int batch = blockIdx.z, tile_row = blockIdx.y * kTileM, tile_col = blockIdx.x * kTileN;
   const int warp = warp_index(), steps = ceil_div(K, kTileK);
@@ -54,5 +54,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     request(step + kStages);
   }
 
-  store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, alpha, beta);
+  store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, epilogue);
 }

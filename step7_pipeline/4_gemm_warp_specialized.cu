@@ -4,7 +4,7 @@
 // each stage has two mbarriers instead: the producer fills it and consumers wait for `full`; they
 // use it and the producer waits for `empty`. A consumer starts a step before its last one is done.
 
-#include "fragments.cuh"
+#include "epilogue.cuh"
 #include "hopper_tiles.cuh"
 
 #ifndef STAGES
@@ -24,7 +24,7 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_warp_specialized(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
-                          Matrix<Output> C, int K, Sum alpha, Sum beta) {
+                          Matrix<Output> C, int K, Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
   const int batch = blockIdx.z, tile_row = blockIdx.y * kTileM, tile_col = blockIdx.x * kTileN;
   const int warp = warp_index(), lane = lane_index();
@@ -61,6 +61,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     wgmma_finish(sums);
 
     // Epilogue.
-    store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, alpha, beta);
+    store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, epilogue);
   }
 }

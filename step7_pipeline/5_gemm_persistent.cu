@@ -4,7 +4,7 @@
 // its barriers and waits for a first stage. Here the producer runs on into the next tile while the
 // consumers write out the last one, so they come back to a full ring.
 
-#include "fragments.cuh"
+#include "epilogue.cuh"
 #include "hopper_tiles.cuh"
 #include "tile_order.cuh"
 
@@ -25,7 +25,7 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_persistent(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
-                    Matrix<Output> C, int K, Sum alpha, Sum beta) {
+                    Matrix<Output> C, int K, Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
   const TileOrder<kTileM, kTileN> order(C.batches, C.rows, C.cols);
   const int warp = warp_index(), lane = lane_index();
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       release(previous);
 
       // Epilogue.
-      store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, alpha, beta);
+      store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, epilogue);
     }
   }
 }

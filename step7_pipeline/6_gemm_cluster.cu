@@ -34,8 +34,8 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster)
     gemm_cluster(const __grid_constant__ TensorMap A, const __grid_constant__ TensorMap B,
-                 const __grid_constant__ TensorMap C_map, Matrix<Output> C, int K, Sum alpha,
-                 Sum beta) {
+                 const __grid_constant__ TensorMap C_map, Matrix<Output> C, int K,
+                 Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
   const TileOrder<kCluster * kTileM, kTileN> order(C.batches, C.rows, C.cols);
   const int warp = warp_index(), lane = lane_index();
@@ -88,8 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
 
       // Epilogue.
       const int top = tile_row + rank * kTileM + 16 * warp;
-      blend_strip(sums, C, batch, top, tile_col, alpha, beta);
-      outbox.send(sums, C_map, batch, top, tile_col);
+      outbox.send(epilogue.apply(sums, C, batch, top, tile_col), C_map, batch, top, tile_col);
     }
     outbox.drain();
   }

@@ -30,6 +30,10 @@ def drawn_text(results: Results) -> dict[Path, str]:
         "## 4-bit weights",
         "![Each W4A16 rung's speedup against the number of tokens](w4a16.png)",
         *layers,
+        "## 8-bit activations",
+        "![Each W4A8 rung's speedup against the number of tokens](w4a8.png)",
+        "![The library's speedup in each format against the number of tokens](formats.png)",
+        *(table.markdown() for table in report.eight_bit_tables(results)),
     ]
     return {
         ROOT / "README.md": "\n\n".join([report.stage_table(results).markdown(), *layers[:1]]),

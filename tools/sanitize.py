@@ -1,20 +1,23 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
-Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [gemm] [w4a16]
+Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
+The parts are gemm, w4a16, w4a8 and quantized_gemm.
 """
 
 import dataclasses
 import itertools
 import sys
+from collections.abc import Iterator
+from unittest import mock
 
 import numpy as np
 
 import kernelsteps as ks
-from kernelsteps.ops import gemm_launch, w4a16_ladder, w4a16_launch, w4a16_tilings
+from kernelsteps.ops import gemm_launch, scaled_ladder, w4a8_ladder, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.formats import FORMATS, Q4_0
 from kernelsteps.ops.gemm_ladder import LADDER, GemmRung
-from kernelsteps.ops.w4a16_ladder import LinearRung
-from kernelsteps.ops.w4a16_launch import Layer
+from kernelsteps.ops.layer import Layer, LinearRung
+from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.runtime import backends, dtypes, gpu
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
@@ -62,15 +65,51 @@ def layers() -> None:
     """Every W4A16 rung, in every tiling, and the other formats' conversions."""
     for form in FORMATS:
         ks.dequantize(ks.quantize(np.ones((7, 608), np.float32), form))
-    tilings: dict[str, tuple[w4a16_tilings.Tiling, ...]]
-    tilings = {"w4a16_mma": w4a16_tilings.MMA, "w4a16_wgmma": w4a16_tilings.WGMMA}
     for rung in w4a16_ladder.LADDER:
-        if not rung.refuses(dtypes.FLOAT16, backends.card()):
-            layer(rung, (3, 77, 416))
-            for tiling in tilings.get(rung.name, ()):
-                forced = dataclasses.replace(rung, tiling=lambda *_, one=tiling: one)
-                layer(forced, (tiling.tokens - 3, tiling.rows + 5, 2208))
-            print(rung.name, flush=True)
+        for forced, shape in variants(rung):
+            layer(forced, shape)
+
+
+def variants(rung: LinearRung) -> Iterator[tuple[LinearRung, tuple[int, int, int]]]:
+    """The rung as it is, and then held to each of its tilings, with a shape that is ragged."""
+    if not rung.refuses(dtypes.FLOAT16, backends.card()):
+        yield rung, (3, 77, 416)
+        for tiling in rung.tilings:
+            forced = dataclasses.replace(rung, tiling=lambda *_, one=tiling: one)
+            yield forced, (tiling.tokens - 3, tiling.rows + 5, 2208)
+        print(rung.name, flush=True)
+
+
+def eight_bit_layers() -> None:
+    """Every W4A8 rung in every tiling, on floats and on blocks. Every scale is 1."""
+    draw = np.random.default_rng(0).integers
+    for rung in w4a8_ladder.LADDER:
+        for forced, (m, n, k) in variants(rung):
+            x, w = (draw(-1, 2, (rows, k)).astype(np.float32) for rows in (m, n))
+            x[:, ::32], w[:, ::32] = 127, -8
+            for given in (x, ks.quantize(x, "q8_1")):
+                with mock.patch.object(w4a8_ladder, "LADDER", [forced]):
+                    y = ks.linear(
+                        given, ks.quantize(w, "q4_0"), w[:, 1], activations="q8_1", kernel=rung.name
+                    )
+                if not np.array_equal(y, x @ w.T + w[:, 1]):
+                    raise SystemExit(f"{rung.name} is wrong at {m, n, k}")
+
+
+def scaled_products() -> None:
+    """Every quant_type on the library's two rungs, and the rung for few rows in every tiling."""
+    draw, few = np.random.default_rng(0).integers, scaled_ladder.FEW_ROWS
+    runs = [(few, (150, 79, 301), name) for name in QUANT_TYPES]
+    runs += [(*run, name) for run, name in zip(variants(few), itertools.cycle(QUANT_TYPES))]
+    for rung, (m, n, k), name in runs:
+        a = draw(-2, 3, (m, k)).astype(QUANT_TYPES[name].activation_types[0].numpy)
+        b, scales = draw(-8, 8, (k, n), np.int8), [draw(1, 4, size) / 4 for size in (m, n)]
+        kernel = rung.name if m <= 32 else None
+        with mock.patch.object(scaled_ladder, "LADDER", [rung]):
+            given = a, ks.prepare_weights(b, name), *scales
+            c = ks.quantized_gemm(*given, quant_type=name, dtype="float32", kernel=kernel)
+        if not np.array_equal(c, a.astype(float) @ b * scales[0][:, None] * scales[1]):
+            raise SystemExit(f"quantized_gemm is wrong for {name} at {m, n, k}")
 
 
 def products() -> None:
@@ -91,6 +130,11 @@ if __name__ == "__main__":
     # With CuPy's pool off, each array is an allocation of its own, so an overrun is seen.
     if ks.backend() == "gpu":
         gpu.cupy().cuda.set_allocator(None)
-    parts = {"gemm": products, "w4a16": layers}
+    parts = {
+        "gemm": products,
+        "w4a16": layers,
+        "w4a8": eight_bit_layers,
+        "quantized_gemm": scaled_products,
+    }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,4 +1,4 @@
-// ggml's block formats, byte for byte. A block is 32 neighbouring weights of one row.
+// ggml's block formats, byte for byte. A block is 32 neighbouring values of one row.
 
 #pragma once
 
@@ -34,6 +34,25 @@ struct Q8_0 {  // 34 bytes
   int8_t codes[32];
 
   __device__ float weight(int i) const { return float(d) * codes[i]; }
+};
+
+struct __align__(4) Q8_1 {  // 36 bytes, for activations
+  __half d, s;
+  int8_t codes[32];
+
+  __device__ float weight(int i) const { return float(d) * codes[i]; }
+
+  // Codes 4i to 4i + 3.
+  __device__ int word(int i) const { return reinterpret_cast<const int*>(codes)[i]; }
+
+  __device__ int sum_of_codes() const {
+    int total = 0;
+    for (int i = 0; i < 8; ++i) total = __dp4a(word(i), 0x01010101, total);
+    return total;
+  }
+
+  // The sum of the 32 values. That is s, unless it was too large for a float16.
+  __device__ float sum() const { return __hisinf(s) ? float(d) * sum_of_codes() : float(s); }
 };
 
 #ifndef BLOCK

@@ -13,13 +13,9 @@ struct __align__(2 * sizeof(Output)) OutputPair {
   Output left, right;
 };
 
-__device__ inline OutputPair round_pair(Sum left, Sum right) {
-  return {static_cast<Output>(left), static_cast<Output>(right)};
-}
-
-// Calls visit(row, col, left, right) for each pair of sums that this lane holds.
-template <int kCount, typename Visit>
-__device__ inline void for_each_pair(Sum (&strip)[kCount][4], Visit visit) {
+// Calls visit(row, col, left, right) for each pair of values that this lane holds.
+template <typename T, int kCount, typename Visit>
+__device__ inline void for_each_pair(T (&strip)[kCount][4], Visit visit) {
   const int row = lane_index() / 4, col = lane_index() % 4 * 2;
 #pragma unroll
   for (int n = 0; n < kCount; ++n) {
@@ -28,27 +24,32 @@ __device__ inline void for_each_pair(Sum (&strip)[kCount][4], Visit visit) {
   }
 }
 
-// strip = alpha * strip + beta * C, for the strip whose corner is C's element (top, left).
-template <int kCount>
-__device__ inline void blend_strip(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch,
-                                   int top, int left, Sum alpha, Sum beta) {
-  if (alpha != 1) for_each_pair(strip, [&](int, int, Sum& x, Sum& y) { x *= alpha, y *= alpha; });
-  if (beta == 0) return;  // C may hold anything, NaN included
-  for_each_pair(strip, [&](int row, int col, Sum& x, Sum& y) {
-    if (!C.contains(top + row, left + col)) return;
-    const OutputPair old = *reinterpret_cast<OutputPair*>(C.at(batch, top + row, left + col));
-    x += beta * static_cast<Sum>(old.left);
-    y += beta * static_cast<Sum>(old.right);
-  });
-}
+// The usual epilogue: alpha * strip + beta * C, for the strip whose corner is C's (top, left).
+struct Blend {
+  Sum alpha, beta;
 
-// C = alpha * strip + beta * C, straight from the registers.
-template <int kCount>
+  template <int kCount>
+  __device__ auto& apply(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch, int top,
+                         int left) const {
+    if (alpha != 1) for_each_pair(strip, [&](int, int, Sum& x, Sum& y) { x *= alpha, y *= alpha; });
+    if (beta == 0) return strip;  // C may hold anything, NaN included
+    for_each_pair(strip, [&](int row, int col, Sum& x, Sum& y) {
+      if (!C.contains(top + row, left + col)) return;
+      const OutputPair old = *reinterpret_cast<OutputPair*>(C.at(batch, top + row, left + col));
+      x += beta * static_cast<Sum>(old.left);
+      y += beta * static_cast<Sum>(old.right);
+    });
+    return strip;
+  }
+};
+
+// Applies an epilogue, and writes the results to C straight from the registers.
+template <int kCount, typename Epilogue>
 __device__ inline void store_strip(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch,
-                                   int top, int left, Sum alpha, Sum beta) {
-  blend_strip(strip, C, batch, top, left, alpha, beta);
-  for_each_pair(strip, [&](int row, int col, Sum x, Sum y) {
-    if (!C.contains(top + row, left + col)) return;
-    *reinterpret_cast<OutputPair*>(C.at(batch, top + row, left + col)) = round_pair(x, y);
-  });
+                                   int top, int left, const Epilogue& epilogue) {
+  for_each_pair(epilogue.apply(strip, C, batch, top, left),
+                [&](int row, int col, Output x, Output y) {
+                  if (!C.contains(top + row, left + col)) return;
+                  *reinterpret_cast<OutputPair*>(C.at(batch, top + row, left + col)) = {x, y};
+                });
 }

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include <fragments.cuh>
+#include <epilogue.cuh>
 #include <swizzle.cuh>
 #include <tma.cuh>
 
@@ -17,9 +17,8 @@ struct Outbox {
   int turn = 0;
 
   // Sends the strip whose corner is C's element (top, left). TMA trims it at C's edges.
-  template <int kCount>
-  __device__ void send(Sum (&strip)[kCount][4], const TensorMap& map, int batch, int top,
-                       int left) {
+  template <typename T, int kCount>
+  __device__ void send(T (&strip)[kCount][4], const TensorMap& map, int batch, int top, int left) {
     static_assert(kCount >= kFragments, "the tile must be at least 128 bytes wide");
 #pragma unroll
     for (int next = 0; next < kCount; next += kFragments) {
@@ -29,11 +28,11 @@ struct Outbox {
       if (lane_index() == 0) tma_store_wait<1>();  // this box's last contents have left
       __syncwarp();
 
-      auto& part = reinterpret_cast<Sum(&)[kFragments][4]>(strip[first]);
-      for_each_pair(part, [&](int row, int col, Sum x, Sum y) {
+      auto& part = reinterpret_cast<T(&)[kFragments][4]>(strip[first]);
+      for_each_pair(part, [&](int row, int col, Output x, Output y) {
         const int byte = col * sizeof(Output);
         auto* pairs = reinterpret_cast<OutputPair*>(&box.at(row, byte / kChunkBytes));
-        pairs[byte % kChunkBytes / sizeof(OutputPair)] = round_pair(x, y);
+        pairs[byte % kChunkBytes / sizeof(OutputPair)] = {x, y};
       });
       fence_for_tma();
       __syncwarp();

@@ -30,6 +30,11 @@ __device__ inline To bit_cast(From bits) {
   return reinterpret_cast<To&>(bits);
 }
 
+// The tiles that hold this row of an N x K matrix. Past its last row, the last ones again.
+__device__ inline const PackedTile* row_of_tiles(const PackedTile* W, int row, int N, int K) {
+  return W + static_cast<size_t>(min(row, N - 1) / kPackedRows) * ceil_div(K, kPackedK);
+}
+
 // Two Elements in one register, and the magic number for their type.
 template <typename T>
 struct PairOf {

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include <fragments.cuh>
+#include <epilogue.cuh>
 #include <mma.cuh>
 #include <swizzle.cuh>
 
@@ -41,10 +41,11 @@ struct WarpTile {
     }
   }
 
-  __device__ void store(const Matrix<Output>& C, int tile_row, int tile_col, Sum alpha, Sum beta) {
+  __device__ void store(const Matrix<Output>& C, int tile_row, int tile_col,
+                        const Epilogue& epilogue) {
 #pragma unroll
     for (int m = 0; m < kM / 16; ++m) {
-      store_strip(sums[m], C, blockIdx.z, tile_row + row + 16 * m, tile_col + col, alpha, beta);
+      store_strip(sums[m], C, blockIdx.z, tile_row + row + 16 * m, tile_col + col, epilogue);
     }
   }
 };

@@ -17,6 +17,12 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address, uint32_t bytes_bet
   return (start | bytes_between_boxes / 16 << 16) | kEightRows << 32 | kSwizzle128 << 62;
 }
 
+// The same without a swizzle. Eight rows by 32 bytes of K are then two runs of 128 bytes, one after
+// the other: first 16 bytes of each row, and then the other 16.
+__device__ inline uint64_t wgmma_plain_descriptor(uint32_t address, uint64_t bytes_for_eight_rows) {
+  return address / 16 % (1 << 14) | 128 / 16 << 16 | bytes_for_eight_rows / 16 << 32;
+}
+
 // Comes before a group of wgmmas: the sums' registers are the tensor cores' from here on.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -122,24 +128,29 @@ __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uin
   WGMMA_IF_WIDTH(160) WGMMA_IF_WIDTH(192) WGMMA_IF_WIDTH(224) WGMMA_IF_WIDTH(256)
 }
 
-#define WGMMA_FROM_REGISTERS(N, TYPES)                                                       \
+#define WGMMA_FROM_REGISTERS(N, K_AND_TYPES, CONSTRAINT, FLAGS)                              \
   asm volatile("{ .reg .b32 a0, a1, a2, a3; mov.b64 {a0, a1}, %0; mov.b64 {a2, a3}, %1;"     \
-               "  wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES                     \
-               "  {" NAMES_##N "}, {a0, a1, a2, a3}, %2, 1, 1, 1, 0; }"                      \
-               : "+l"(front), "+l"(back), "+l"(b), SUMS_##N("+f"))
+               "  wgmma.mma_async.sync.aligned.m64n" #N K_AND_TYPES                          \
+               "  {" NAMES_##N "}, {a0, a1, a2, a3}, %2, " FLAGS "; }"                       \
+               : "+l"(front), "+l"(back), "+l"(b), SUMS_##N(CONSTRAINT))
 
 #define REGISTERS_IF_WIDTH(N)                                                                \
   if constexpr (8 * kCount == N) {                                                           \
-    if constexpr (kSameType<T, __half>) WGMMA_FROM_REGISTERS(N, "f16.f16");                  \
-    else                                WGMMA_FROM_REGISTERS(N, "bf16.bf16");                \
+    if constexpr (kSameType<T, __half>)                                                      \
+      WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", "+f", "1, 1, 1, 0");                        \
+    else if constexpr (kSameType<T, __nv_bfloat16>)                                          \
+      WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", "+f", "1, 1, 1, 0");                      \
+    else if constexpr (kAdd) WGMMA_FROM_REGISTERS(N, "k32.s32.s8.s8", "+r", "1");            \
+    else                     WGMMA_FROM_REGISTERS(N, "k32.s32.s8.s8", "=r", "0");            \
   }
 
-// Starts sums += A * B over 16 of K, where each warp holds its 16 rows of A as a fragment of mma's.
-// Like the sums, those registers are the tensor cores' until the wait.
-template <typename T, int kCount>
-__device__ inline void wgmma_from_registers(float (&sums)[kCount][4], const uint32_t (&a)[4],
+// Starts sums += A * B over 32 bytes of K. Each warp holds its 16 rows of A as mma's fragment.
+// Like the sums, those registers are the tensor cores' until the wait. Without kAdd, sums = A * B.
+template <typename T, bool kAdd = true, typename Sum, int kCount>
+__device__ inline void wgmma_from_registers(Sum (&sums)[kCount][4], const uint32_t (&a)[4],
                                             uint64_t b) {
   static_assert(kCount == 2 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
+  static_assert(kAdd || kSameType<T, int8_t>, "only int8 sums can be replaced here");
   uint64_t front, back;
   asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
       : "=l"(front), "=l"(back) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));

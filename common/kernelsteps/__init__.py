@@ -4,7 +4,9 @@ from kernelsteps.ops.elementwise import arange, fill, mul
 from kernelsteps.ops.gemm import gemm, matmul
 from kernelsteps.ops.ladders import rungs
 from kernelsteps.ops.linear import linear
+from kernelsteps.ops.prepared import PreparedWeights, prepare_weights
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+from kernelsteps.ops.quantized_gemm import quantized_gemm
 from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 from kernelsteps.runtime.raw import RawKernel
@@ -14,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "KernelError",
+    "PreparedWeights",
     "QuantizedTensor",
     "RawKernel",
     "SetupError",
@@ -25,7 +28,9 @@ __all__ = [
     "linear",
     "matmul",
     "mul",
+    "prepare_weights",
     "quantize",
+    "quantized_gemm",
     "rungs",
     "use_backend",
 ]

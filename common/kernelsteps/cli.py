@@ -119,7 +119,7 @@ def run(
 
     card = backends.card() if simulated else measuring_card()
     if not (jobs := plan(card, chosen, types, shapes)):
-        raise BadInput("step 4 is raced on float16 or bfloat16, with K a multiple of 32")
+        raise BadInput("steps 4 and 5 are raced on float16 or bfloat16, with K a multiple of 32")
     out.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
     _say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
@@ -160,9 +160,10 @@ def run(
         _say("The simulator has no times. These came with the course:")
         times = report.timed(results)
         shown = [report.stage_table(times), *report.layer_tables(times)[:1]]
+        shown += report.eight_bit_tables(times)[:1]
     else:
         shown = report.rung_tables(results) + report.dispatch_tables(results)
-        shown += report.layer_tables(results)
+        shown += report.layer_tables(results) + report.eight_bit_tables(results)
     for table in shown:
         if table.rows:
             _print(table)

@@ -17,7 +17,9 @@ from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, sources
 from tests.support import T4
 
-NOTEBOOKS = sorted(sources.BUNDLED.glob("step*/*.ipynb"))
+NOTEBOOKS = sorted(sources.BUNDLED.glob("step*/*.ipynb")) + sorted(
+    sources.BUNDLED.glob("step*/extras/*.ipynb")
+)
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 
 

@@ -24,7 +24,7 @@ def test_the_page_needs_no_other_file(results, tmp_path):
     assert sorted(written) == sorted(tmp_path.iterdir())
     assert load(tmp_path / "results.json") == results
     page = (tmp_path / "index.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 3
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 5
     assert all(rung.name in page for rung in RACED)
 
 
@@ -56,13 +56,13 @@ def test_the_plan_covers_every_rung_and_layout():
     jobs = run.plan(H100, STAGES, list(SUM_TYPES), [])
     assert {name for job in jobs for name in job.kernels or ()} == {rung.name for rung in RACED}
     for shape in run.MAIN_SHAPES:
-        products = [job for job in jobs if job.problem.layout != "Q4_0" and not job.kernels]
+        products = [job for job in jobs if job.problem.ladder == "gemm" and not job.kernels]
         assert sum(job.problem.shape == shape for job in products) == 3 * 4 + 1
 
 
 def test_the_plan_suits_a_small_card():
     jobs = run.plan(T4, STAGES, list(SUM_TYPES), [])
-    assert max(max(job.problem.shape) for job in jobs if job.problem.layout != "Q4_0") == 4096
+    assert max(max(job.problem.shape) for job in jobs if job.problem.ladder == "gemm") == 4096
     assert not any(job.problem.dtype.name == "bfloat16" and not job.kernels for job in jobs)
 
 

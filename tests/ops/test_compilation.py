@@ -111,6 +111,7 @@ def test_an_edited_tile_size_changes_the_geometry(edit):
 
 def test_every_kernel_file_is_a_rung():
     files = {
-        path.relative_to(sources.BUNDLED).as_posix() for path in sources.BUNDLED.glob("step*/*.cu")
+        path.relative_to(sources.BUNDLED).as_posix()
+        for path in sources.BUNDLED.glob("step*/**/*.cu")
     }
     assert files == {rung.file for ladder in LADDERS.values() for rung in ladder}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kernelsteps as ks
 from kernelsteps.measure import w4a16
-from kernelsteps.ops import formats, w4a16_ladder, w4a16_launch, w4a16_tilings
+from kernelsteps.ops import formats, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.w4a16_ladder import LADDER, MMA, WARP, WGMMA
 from kernelsteps.runtime import dtypes, gpu, nvrtc
 from kernelsteps.runtime.kernel import from_course
@@ -29,10 +29,7 @@ from tests.support import (
 )
 
 every_rung = pytest.mark.parametrize("rung", LADDER, ids=lambda rung: rung.name)
-TILINGS = [
-    *((MMA, one) for one in w4a16_tilings.MMA),
-    *((WGMMA, one) for one in w4a16_tilings.WGMMA),
-]
+TILINGS = [(rung, one) for rung in LADDER for one in rung.tilings]
 every_tiling = pytest.mark.parametrize(
     ("rung", "tiling"), [pytest.param(*pair, id=str(pair[1])) for pair in TILINGS]
 )
@@ -57,7 +54,7 @@ def whole_weights(n, k, form="q4_0", seed=1):
 )
 def test_random_values_are_within_their_bound(rung, dtype):
     require(rung, dtype)
-    verdict = w4a16.check(rung.name, dtype)
+    verdict = w4a16.Problem((1, 1, 32), dtype).check(rung.name)
     assert verdict.passed, verdict.detail
 
 
@@ -85,7 +82,7 @@ def test_every_tiling(rung, tiling, monkeypatch):
 def test_no_tiling_spills_or_serializes(rung, tiling):
     forced = dataclasses.replace(rung, tiling=lambda shape, card: tiling)
     for dtype in rung.types:
-        options = forced.options(dtype, formats.Q4_0, (1, 1, 32), H100)
+        options = f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
         kernel = from_course(
             rung.file, rung.name, nvrtc.find((13,)), "sm_90a", options, rung.constants
         )
@@ -103,7 +100,7 @@ def test_the_kernels_compile_for_every_card(other):
         for rung in (formats.QUANTIZE, formats.DEQUANTIZE, formats.REPACK):
             assert_in_registers(from_course(rung.file, rung.name, compiler, other.architecture))
         for rung in (rung for rung in LADDER if not rung.refuses(dtypes.FLOAT16, other)):
-            options = rung.options(dtypes.FLOAT16, formats.Q4_0, (1, 4096, 4096), other)
+            options = "-DELEMENT=__half", *rung.options((1, 4096, 4096), other)
             kernel = from_course(
                 rung.file, rung.name, compiler, other.architecture, options, rung.constants
             )
@@ -229,7 +226,7 @@ def test_refused(x, form, options, error, text):
 def test_a_broken_kernel_fails_its_check(edit, file, old, new):
     require(MMA)
     edit(file, old, new)
-    assert not w4a16.check(MMA.name, dtypes.FLOAT16).passed
+    assert not w4a16.Problem((1, 1, 32), dtypes.FLOAT16).check(MMA.name).passed
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.measure import w4a16
+from kernelsteps.measure import scaled, w4a8, w4a16
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
@@ -38,8 +38,22 @@ def test_every_rung_that_it_has(older):
             assert_equal(ks.matmul(a, b, kernel=rung.name), exact(a, b))
 
 
-def test_the_quantized_rung_that_it_has(older):
-    assert w4a16.check("w4a16_mma", dtypes.FLOAT16).passed
+@pytest.mark.parametrize(
+    ("ladder", "kernel", "dtype"),
+    [
+        (w4a16, "w4a16_mma", dtypes.FLOAT16),
+        (w4a8, "w4a8_mma", dtypes.FLOAT16),
+        (scaled, "gemm_few_rows", dtypes.INT8),
+    ],
+)
+def test_the_quantized_rungs_that_it_has(older, ladder, kernel, dtype):
+    assert ladder.Problem((1, 1, 32), dtype).check(kernel).passed
+
+
+@pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
+def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
+    dtype = dtypes.INT8 if quant_type == "w4a8" else dtypes.FLOAT16
+    assert scaled.Problem((150, 141, 100), dtype, quant_type).attempt(None).passed
 
 
 def test_a_rung_that_it_lacks_writes_nothing(older):

@@ -42,6 +42,35 @@ def test_ties_at_any_magnitude(form, seed, exponent, largest):
     assert_like_gguf(np.ldexp(whole, exponent).astype(np.float32), form)
 
 
+def halves(values):
+    return np.asarray(values, np.float32).astype(np.float16)[..., None].view(np.uint8)
+
+
+@every_type
+@pytest.mark.parametrize("block_sum", ["original", "quantized"])
+def test_q8_1_is_q8_0_with_a_sum(dtype, block_sum):
+    x = np.vstack([REAL, 30 * REAL + 5, 0 * REAL[:1]]).astype(numpy_type(dtype))
+    values = x.astype(np.float32).reshape(-1, 32)
+    q8_0 = gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+    sums = np.abs(values).max(1) / np.float32(127) * q8_0[:, 2:].view(np.int8).sum(1, np.float32)
+    if block_sum == "original":
+        while (half := values.shape[1] // 2) > 0:  # as a warp's shuffles add them up
+            values = values[:, :half] + values[:, half:]
+        sums = values[:, 0]
+    q = ks.quantize(x, "q8_1", block_sum=block_sum)
+    assert q.data.shape == (129, 18 * 36)
+    expected = np.hstack([q8_0[:, :2], halves(sums), q8_0[:, 2:]])
+    np.testing.assert_array_equal(q.data.reshape(-1, 36), expected)
+    assert_equal(ks.dequantize(q), ks.dequantize(ks.quantize(x, "q8_0")))
+
+
+def test_q8_1_of_zeros_and_of_a_sum_beyond_float16():
+    assert not ks.quantize(np.zeros(32, np.float32), "q8_1").data.any()
+    q = ks.quantize(np.full(32, -2048, np.float16), "q8_1")
+    assert q.data[:4].view(np.float16).tolist() == [16.125, -np.inf]
+    assert np.allclose(ks.dequantize(q), -2048, rtol=1e-3)
+
+
 def test_known_bytes():
     x = np.float32([*range(-8, 8), *range(7, -9, -1)])
     assert (
@@ -64,7 +93,9 @@ def test_the_symmetric_rule():
     assert_equal(ks.dequantize(ks.quantize(blocks, "q4_0", rule="symmetric")), expected)
 
 
-@pytest.mark.parametrize(("form", "rule"), [*((f, "ggml") for f in FORMATS), ("q4_0", "symmetric")])
+@pytest.mark.parametrize(
+    ("form", "rule"), [*((f, "ggml") for f in (*FORMATS, "q8_1")), ("q4_0", "symmetric")]
+)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e7, -1e7])
 def test_what_a_block_cannot_hold(form, rule, bad):
     x = np.ones((3, 96), np.float32)
@@ -118,6 +149,8 @@ def test_a_pickle_holds_ggmls_bytes():
         (lambda: ks.quantize(REAL.astype(float), "q4_0"), TypeError, "x is float64"),
         (lambda: ks.quantize(REAL, "q4_0", block_size=64), ValueError, "64, but q4_0's is 32"),
         (lambda: ks.quantize(REAL, "q8_0", rule="symmetric"), ValueError, "q8_0 has ggml"),
+        (lambda: ks.quantize(REAL, "q8_1", block_sum="cpu"), ValueError, "original or quantized"),
+        (lambda: ks.quantize(REAL, "q8_0", block_sum="quantized"), ValueError, "q8_0 has no sums"),
         (lambda: ks.quantize(REAL[0], "q4_0").prepare(), ValueError, "must be a matrix"),
         (lambda: ks.dequantize(REAL), TypeError, "must be a QuantizedTensor"),
         (lambda: ks.dequantize(ks.quantize(REAL, "q4_0"), "int8"), TypeError, "dtype is int8"),

@@ -9,15 +9,26 @@ from IPython.display import Markdown, display
 
 from kernelsteps.course import listing, plots, stored, tables
 from kernelsteps.course.plots import Picture
-from kernelsteps.course.run import SWEEP_LAYER, SWEEP_TOKENS, Shape, ladder_shape, within_reach
+from kernelsteps.course.run import (
+    LAYER_LADDERS,
+    LAYER_TOKENS,
+    SWEEP_LAYER,
+    SWEEP_TOKENS,
+    Shape,
+    ladder_shape,
+    layer_problem,
+    layer_tokens,
+    within_reach,
+)
 from kernelsteps.course.tables import Table
 from kernelsteps.measure import counts as counting
-from kernelsteps.measure import gemm, timer, w4a16
+from kernelsteps.measure import gemm, timer
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race
-from kernelsteps.ops import gemm_ladder, w4a16_ladder
+from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE
-from kernelsteps.ops.ladders import RACED
+from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
@@ -78,20 +89,20 @@ def check(kernel: str, dtype: object = None) -> None:
     In the simulator, a mistake that it can name raises KernelError.
     """
     problem = _problem("check", [kernel], dtype, None, counted=True)
-    element, verdict = problem.dtype, counting.check(problem, kernel)
+    element, verdict = problem.dtype, problem.check(kernel)
     if not verdict.passed:
         raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
-    shapes = gemm.CHECK_SHAPES if isinstance(problem, gemm.Problem) else w4a16.CHECK_SHAPES
-    print(f"{kernel} is right for {element}, on all {len(shapes)} shapes.")
+    print(f"{kernel} is right for {element}, on all {len(problem.check_shapes)} shapes.")
 
 
 def _problem(
     caller: str, kernels: Sequence[str], dtype: object, shape: object, counted: bool
-) -> counting.Problem:
+) -> Problem:
     """For rungs of one ladder. Without a shape, one that suits counting, or else racing."""
     first = find(caller, kernels[0] if kernels else None, RACED)
-    dense, element = first in gemm_ladder.LADDER, _type(first, dtype)
-    ladder: Sequence[Rung] = gemm_ladder.LADDER if dense else w4a16_ladder.LADDER
+    layer = next((kind for kind, rungs in LAYER_LADDERS.items() if first in rungs), None)
+    dense, element = layer is None, _type(first, dtype)
+    ladder = LAYER_LADDERS[layer] if layer else gemm_ladder.LADDER
     for kernel in kernels:
         if reason := find(caller, kernel, ladder).refuses_type(element):
             raise TypeError(f"{caller}: {reason}")
@@ -102,8 +113,8 @@ def _problem(
     match shape:
         case (int(m), int(n), int(k)) if min(m, n, k) > 0 and dense:
             return gemm.Problem((m, n, k), element, gemm.usual_layout(element))
-        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and k % BLOCK_SIZE == 0:
-            return w4a16.Problem((m, n, k), element)
+        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and layer and k % BLOCK_SIZE == 0:
+            return layer((m, n, k), element)
     blocks = "" if dense else f", with K a multiple of {BLOCK_SIZE}"
     raise ValueError(f"{caller}: shape is {shape!r}, but must be three sizes, (M, N, K){blocks}")
 
@@ -119,7 +130,7 @@ def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> T
     """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
     problem = _problem("counts", kernels, dtype, shape, counted=True)
     entries = [counting.count(problem, kernel) for kernel in kernels]
-    return tables.counted(_require_right(counting.as_race(problem, entries)))
+    return tables.counted(_require_right(problem.outcome("counts", entries, {})))
 
 
 def _bandwidths() -> tuple[dict[str, float], str]:
@@ -178,7 +189,7 @@ def race(
         if isinstance(problem, gemm.Problem):
             outcome = gemm.race(problem, kernels, stages)
         else:
-            outcome = w4a16.race(problem, kernels)
+            outcome = problem.race(kernels)
         return Standings(_require_right(outcome), measuring_card().name)
     labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
     if found := stored.race(labels, problem.dtype.name, problem.shape):
@@ -192,15 +203,34 @@ def race(
 
 
 def sweep(*kernels: str) -> Picture:
-    """Race W4A16 rungs on one layer with more and more tokens, and plot their speedups."""
+    """Race W4A16 or W4A8 rungs on one layer with ever more tokens, and plot their speedups."""
     for kernel in kernels or (None,):
-        find("sweep", kernel, w4a16_ladder.LADDER)
+        find("sweep", kernel, [*LADDERS["w4a16"], *LADDERS["w4a8"]])
     standings = [
         race(*names, shape=(tokens, *SWEEP_LAYER))
         for tokens in SWEEP_TOKENS
         if (names := within_reach(kernels, tokens))
     ]
     return plots.by_tokens([one.race for one in standings], standings[0].card)
+
+
+def compare(*layouts: str) -> Picture:
+    """Plot the library's speedups on one layer, against the number of tokens.
+
+    Each layout is "Q4_0" (which is W4A16), "Q4_0 x Q8_1", or a quant_type of `quantized_gemm`.
+    """
+    for layout in layouts or (None,):
+        if layout not in LAYER_TOKENS:
+            raise ValueError(f"compare: {layout!r} is none of {', '.join(LAYER_TOKENS)}")
+    if _simulated():
+        return plots.by_layout(*stored.choices(layouts, SWEEP_LAYER))
+    card = measuring_card()
+    races = [
+        _require_right(layer_problem(layout, (tokens, *SWEEP_LAYER)).race())
+        for layout in layouts
+        for tokens in layer_tokens(layout, card)
+    ]
+    return plots.by_layout(races, card.name)
 
 
 def seconds(work: Callable[[], object]) -> float:

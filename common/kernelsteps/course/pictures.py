@@ -1,5 +1,6 @@
 """The diagrams of the lessons. Each is drawn from numbers that the notebook works out itself."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,6 +89,33 @@ def histograms(cases: Mapping[str, ArrayLike], xlabel: str) -> Picture:
         axes.set(xticks=range(len(counts)), xlabel=xlabel)
         _bare(axes, title)
     panels[0, 0].set_ylabel("% of all")
+    return Picture(figure)
+
+
+def curves(x: Sequence[float], cases: Mapping[str, ArrayLike], xlabel: str, ylabel: str) -> Picture:
+    """A curve for each case, on logarithmic axes. Curves that coincide can still be told apart."""
+    figure = Figure((8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (label, y), style in zip(cases.items(), itertools.cycle(("s-", "o-", "x--", "^:"))):
+        axes.loglog(x, y, style, label=label, fillstyle="none", markersize=8)
+    axes.set_xticks(x, [f"{value:,g}" for value in x])
+    axes.minorticks_off()
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def profiles(cases: Mapping[str, ArrayLike], xlabel: str, ylabel: str) -> Picture:
+    """Long rows of numbers as thin bars, side by side on one scale."""
+    figure = Figure((9, 2.8), layout="constrained")
+    panels = figure.subplots(1, len(cases), squeeze=False, sharey=True)
+    for axes, (title, values) in zip(panels.flat, cases.items(), strict=True):
+        axes.vlines(range(np.size(values)), 0, values, color=_INK, linewidth=1)
+        axes.set(xlabel=xlabel)
+        _bare(axes, title)
+    panels[0, 0].set_ylabel(ylabel)
     return Picture(figure)
 
 

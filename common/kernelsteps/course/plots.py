@@ -2,8 +2,9 @@
 
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.patches import Patch
 
 from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.results import Race
+from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.ops.ladders import LADDERS
@@ -22,6 +24,7 @@ _HUES = {
     "step2_tiled": "Greens",
     "step3_tensor_core": "Blues",
     "step4_quant_w4a16": "hot_r",
+    "step5_w4a8_compensation": "RdPu",
     "step7_pipeline": "Purples",
 }
 _TYPE_COLOURS = {
@@ -29,6 +32,14 @@ _TYPE_COLOURS = {
     "float16": "#1f78b4",
     "bfloat16": "#1b9e77",
     "int8": "#7570b3",
+}
+_LAYER_STYLES = {
+    "Q4_0": ("W4A16: Q4_0", "#e6550d"),
+    "Q4_0 x Q8_1": ("W4A8: Q4_0 × Q8_1", "#c51b8a"),
+    "w8a8": ("w8a8, scaled at the end", "#31a354"),
+    "w4a8": ("w4a8, scaled at the end", "#1f78b4"),
+    "w8a16": ("w8a16, scaled at the end", "#8c6d31"),
+    "w4a16": ("w4a16, scaled at the end", "#7570b3"),
 }
 _LAYOUT_MARKERS = {"NN": "o", "NT": "s", "TN": "^", "TT": "D"}
 
@@ -54,7 +65,9 @@ class Picture:
 def colour(kernel: str) -> tuple[float, float, float, float]:
     """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
     name = kernel.partition(",")[0]
-    for rungs, (stage, hue) in itertools.product((LADDER, LADDERS["w4a16"]), _HUES.items()):
+    for rungs, (stage, hue) in itertools.product(
+        (LADDER, LADDERS["w4a16"], LADDERS["w4a8"]), _HUES.items()
+    ):
         names = [rung.name for rung in rungs if rung.stage == stage]
         if name in names:
             return matplotlib.colormaps[hue](0.4 + 0.5 * (names.index(name) + 0.5) / len(names))
@@ -173,29 +186,53 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
     return Picture(figure)
 
 
-def by_tokens(races: Sequence[Race], card: str) -> Picture:
-    """Each rival's speedup over the peer, against the number of tokens, on one layer."""
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for race in races:
-        for entry in race.entries:
-            if ratio := race.ratio(entry):
-                curves.setdefault(entry.kernel, []).append((race.shape[0], ratio))
+_Curve = tuple[str, str, Any]  # its label, line style and colour
+
+
+def _speedups(
+    curves: Mapping[_Curve, Sequence[tuple[int, float]]], peer: str, title: str
+) -> Picture:
     figure = Figure((9, 4.6), layout="constrained")
     axes = figure.subplots()
-    for kernel, points in curves.items():
-        style = {READING: ":", TORCH_INT4: "s-"}.get(kernel, "o-")
-        axes.plot(*zip(*points, strict=True), style, color=colour(kernel), label=kernel, ms=5)
-    axes.axhline(1, color="black", linestyle="--", linewidth=1, label=races[0].peer.kernel)
+    for (label, style, shade), points in curves.items():
+        axes.plot(*zip(*points, strict=True), style, color=shade, label=label, ms=5)
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label=peer)
     top = 1.25 * max([1, *(points[0][1] for points in curves.values())])
-    axes.set(xscale="log", ylim=(0, top), xlabel="tokens (rows of x)")
-    axes.set_ylabel(f"speed, as a multiple of {races[0].dtype} {races[0].peer.kernel}")
-    axes.set_xticks(ticks := [race.shape[0] for race in races], map(str, ticks))
+    axes.set(xscale="log", ylim=(0, top), xlabel="tokens (rows of x)", title=title)
+    axes.set_ylabel(f"speed, as a multiple of {peer}")
+    ticks = sorted({tokens for points in curves.values() for tokens, _ in points})
+    axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
-    axes.set_title(f"Q4_0 weights of {races[0].shape[1]}×{races[0].shape[2]}, on {card}")
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return Picture(figure)
+
+
+def by_tokens(races: Sequence[Race], card: str) -> Picture:
+    """Each rival's speedup over the peer, against the number of tokens, on one layer."""
+    curves: dict[_Curve, list[tuple[int, float]]] = {}
+    for race in races:
+        for entry in race.entries:
+            if ratio := race.ratio(entry):
+                style = {READING: ":", TORCH_INT4: "s-"}.get(entry.kernel, "o-")
+                curve = entry.kernel, style, colour(entry.kernel)
+                curves.setdefault(curve, []).append((race.shape[0], ratio))
+    title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}, on {card}"
+    return _speedups(curves, f"{races[0].dtype} {races[0].peer.kernel}", title)
+
+
+def by_layout(races: Sequence[Race], card: str) -> Picture:
+    """The same for the library's own choices, with a curve for each way to store the operands."""
+    curves: dict[_Curve, list[tuple[int, float]]] = {}
+    for race in races:
+        label, shade = _LAYER_STYLES[race.layout]
+        for index, entry in enumerate(race.entries):
+            if (ratio := race.ratio(entry)) and (index == 0 or entry.kernel == QUANTIZING):
+                curve = (f"… {QUANTIZING}", "x:", shade) if index else (label, "o-", shade)
+                curves.setdefault(curve, []).append((race.shape[0], ratio))
+    title = f"Weights of {shape_name(races[0].shape[1:])}, on {card}"
+    return _speedups(curves, "float16 cuBLAS", title)
 
 
 def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: str) -> Picture:

@@ -7,9 +7,10 @@ from pathlib import Path
 import jinja2
 
 from kernelsteps.course import plots, stored, tables
-from kernelsteps.course.run import MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
+from kernelsteps.course.run import LAYER_TOKENS, MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
 from kernelsteps.course.tables import Table
 from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.ops.ladders import RACED
@@ -62,29 +63,44 @@ def dispatch_tables(results: Results) -> list[Table]:
     return [tables.dispatch(group, f"{title}: {name}") for name, group in groups.items() if group]
 
 
-def _sweep(results: Results) -> list[Race]:
-    """The W4A16 rungs on their one layer, through the numbers of tokens."""
-    return [race for race in _of_kind(results, "rungs", "w4a16") if race.shape[1:] == SWEEP_LAYER]
+def _sweep(results: Results, ladder: str) -> list[Race]:
+    """A ladder's rungs on their one layer, through the numbers of tokens."""
+    return [race for race in _of_kind(results, "rungs", ladder) if race.shape[1:] == SWEEP_LAYER]
+
+
+def _layer_tables(results: Results, ladder: str, what: str, rivals: Sequence[str]) -> list[Table]:
+    """The library against its rivals, main layers first. Then the rungs, but for those plotted."""
+    card, found = results.machine.card, []
+    groups: dict[tuple[str, bool], list[Race]] = {}
+    for race in _of_kind(results, "dispatch", ladder):
+        of_peer = "float16" if race.dtype == "int8" else race.dtype
+        groups.setdefault((of_peer, race.shape[1:] in MAIN_LAYERS), []).append(race)
+    for (dtype, main), races in groups.items():
+        title = f"{what} as a multiple of {dtype} cuBLAS's speed, on {card}"
+        found.append(tables.by_tokens(races, rivals, title + ": other layers" * (not main)))
+    sweep = _sweep(results, ladder)
+    plotted = sweep[1:] if len(sweep) == len(SWEEP_TOKENS) else []
+    for race in _of_kind(results, "rungs", ladder):
+        if race not in plotted or any(entry.status == "wrong" for entry in race.entries):
+            found.append(tables.rungs(race, card))
+    return found
 
 
 def layer_tables(results: Results) -> list[Table]:
-    """`linear` against its rivals, main layers first. Then the rungs, and the conversions."""
-    card, found = results.machine.card, []
-    groups: dict[tuple[str, bool], list[Race]] = {}
-    for race in _of_kind(results, "dispatch", "w4a16"):
-        groups.setdefault((race.dtype, race.shape[1:] in MAIN_LAYERS), []).append(race)
-    for (dtype, main), races in groups.items():
-        title = f"ks.linear on prepared Q4_0 as a multiple of {dtype} cuBLAS's speed, on {card}"
-        found.append(
-            tables.by_tokens(races, [TORCH_INT4, READING], title + ": other layers" * (not main))
-        )
-    plotted = _sweep(results)[1:] if len(_sweep(results)) == len(SWEEP_TOKENS) else []
-    for race in _of_kind(results, "rungs", "w4a16"):
-        if race not in plotted or any(entry.status == "wrong" for entry in race.entries):
-            found.append(tables.rungs(race, card))
-    if results.bandwidths and groups:
-        found.append(tables.bandwidths(results.bandwidths, f"Converting 2²⁶ values, on {card}"))
+    """W4A16, and the conversions."""
+    found = _layer_tables(results, "w4a16", "ks.linear on prepared Q4_0", [TORCH_INT4, READING])
+    if results.bandwidths and _of_kind(results, "dispatch", "w4a16"):
+        title = f"Converting 2²⁶ values, on {results.machine.card}"
+        found.append(tables.bandwidths(results.bandwidths, title))
     return found
+
+
+def eight_bit_tables(results: Results) -> list[Table]:
+    """W4A8, and `quantized_gemm`."""
+    return [
+        *_layer_tables(results, "w4a8", "ks.linear on Q8_1 and prepared Q4_0", [QUANTIZING]),
+        *_layer_tables(results, "quantized_gemm", "ks.quantized_gemm on prepared weights", []),
+    ]
 
 
 def stage_table(results: Results) -> Table:
@@ -120,14 +136,18 @@ def _drawn(results: Results, kind: str) -> list[Race]:
 def pictures(results: Results) -> dict[str, bytes]:
     """PNG files by name."""
     files, times = {}, timed(results)
-    if races := [*_drawn(results, "counts"), *_of_kind(results, "counts", "w4a16")]:
+    if races := [*_drawn(results, "counts"), *(r for r in _counted(results) if r.ladder != "gemm")]:
         files["counts.png"] = plots.counts(races).png()
     if races := _drawn(times, "rungs"):
         files["ladder.png"] = plots.ladder(races, times.machine.card).png()
     if races := _of_kind(times, "dispatch"):
         files["dispatch.png"] = plots.dispatch(races, times.machine.card).png()
-    if len(races := _sweep(times)) > 1:
-        files["w4a16.png"] = plots.by_tokens(races, times.machine.card).png()
+    for ladder in ("w4a16", "w4a8"):
+        if len(races := _sweep(times, ladder)) > 1:
+            files[f"{ladder}.png"] = plots.by_tokens(races, times.machine.card).png()
+    races = times.choices(list(LAYER_TOKENS), SWEEP_LAYER)
+    if len({race.layout for race in races}) > 1 and not _counted(results):
+        files["formats.png"] = plots.by_layout(races, times.machine.card).png()
     return files
 
 
@@ -145,6 +165,7 @@ def page(results: Results, images: dict[str, bytes]) -> str:
         dispatch=dispatch_tables(times),
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         layers=layer_tables(times),
+        eight_bits=eight_bit_tables(times),
         rungs=RACED,
     )
 

@@ -1,15 +1,18 @@
 """`kernelsteps run`: decide what to measure, and measure it."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelsteps.measure import counts, gemm, machine, w4a16
-from kernelsteps.measure.gemm import LAYOUTS, Problem, usual_layout
+from kernelsteps.measure import counts, gemm, machine, scaled, w4a8, w4a16
+from kernelsteps.measure.gemm import LAYOUTS, usual_layout
+from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race, Results
-from kernelsteps.ops import w4a16_ladder
+from kernelsteps.ops import scaled_ladder, w4a8_ladder, w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE
 from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.narrow import QUANT_TYPES
+from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -35,16 +38,35 @@ OTHER_LAYERS: Sequence[tuple[int, int]] = (
     (3584, 18944),
     (5120, 13824),
 )
-LAYER_TOKENS = (1, 8, 16, 64, 256, 2048)
-# Every W4A16 rung is followed on one layer, through more numbers of tokens.
+# The library's own choices: for each way to store the operands, the numbers of tokens to try.
+LAYER_TOKENS = {
+    w4a16.Problem.layout: (1, 8, 16, 64, 256, 2048),
+    w4a8.Problem.layout: (1, 8, 16, 64, 512, 2048),
+    **dict.fromkeys(("w8a8", "w4a8", "w8a16", "w4a16"), (1, 16, 256, 2048)),
+}
+# Every W4A16 and W4A8 rung is followed on one layer, through more numbers of tokens.
 SWEEP_LAYER, SWEEP_TOKENS = MAIN_LAYERS[1], (1, 4, 8, 16, 32, 64, 128, 256, 1024)
+# Beyond this many tokens a rung would take most of a race's time, to show nothing new.
+MOST_TOKENS = {
+    "w4a16_naive": 1,
+    "w4a16_warp": 64,
+    "w4a8_naive": 1,
+    "w4a8_dp4a": 64,
+    "gemm_few_rows": 1,
+}
+# The rungs that are raced on layers, and their problems.
+LAYER_LADDERS: Mapping[Callable[[Shape, DType], Problem], Sequence[Rung]] = {
+    w4a16.Problem: w4a16_ladder.LADDER,
+    w4a8.Problem: w4a8_ladder.LADDER,
+    scaled.Problem: [scaled_ladder.FEW_ROWS],
+}
 
 
 @dataclass(frozen=True)
 class Job:
     """One race: these rungs, or with None the library's own choice."""
 
-    problem: counts.Problem
+    problem: Problem
     kernels: tuple[str, ...] | None
 
 
@@ -59,36 +81,53 @@ def ladder_shape(card: Card) -> Shape:
 
 
 def within_reach(kernels: Iterable[str], tokens: int) -> tuple[str, ...]:
-    """The W4A16 rungs that are worth racing on so many tokens."""
-    return tuple(name for name in kernels if tokens <= w4a16.MOST_TOKENS.get(name, tokens))
+    """The rungs that are worth racing on so many tokens."""
+    return tuple(name for name in kernels if tokens <= MOST_TOKENS.get(name, tokens))
+
+
+def layer_problem(layout: str, shape: Shape) -> Problem:
+    """In one of the layouts of LAYER_TOKENS, on float16 activations unless it says otherwise."""
+    if kind := QUANT_TYPES.get(layout):
+        return scaled.Problem(shape, kind.activation_types[0], layout)
+    return (w4a16.Problem if layout == w4a16.Problem.layout else w4a8.Problem)(shape, FLOAT16)
+
+
+def layer_tokens(layout: str, card: Card) -> Sequence[int]:
+    """Those that suit the card."""
+    return LAYER_TOKENS[layout] if _is_large(card) else LAYER_TOKENS[layout][:-1]
 
 
 def _layer_jobs(
-    card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
+    card: Card, stages: Sequence[str], dtype: DType, shapes: Sequence[Shape]
 ) -> list[Job]:
-    """The W4A16 rungs on the first 16-bit type, and with step 4 the library's own choices too."""
-    names = [rung.name for rung in w4a16_ladder.LADDER if rung.stage in stages]
-    halves = [dtype for dtype in (FLOAT16, BFLOAT16) if dtype in types]
-    if not names or not halves:
-        return []
-    usual = (
-        [counts.LAYER_SHAPE]
-        if card is simulator.CARD
-        else [(m, *SWEEP_LAYER) for m in SWEEP_TOKENS]
-    )
-    jobs = [
-        Job(w4a16.Problem(shape, halves[0]), within_reach(names, shape[0]))
-        for shape in shapes or usual
-        if shape[2] % BLOCK_SIZE == 0 and within_reach(names, shape[0])
-    ]
-    if card is simulator.CARD or shapes or w4a16_ladder.MMA.stage not in stages:
-        return jobs
-    others = OTHER_LAYERS if _is_large(card) else ()
-    for dtype, layers in zip(halves, ((*MAIN_LAYERS, *others), [SWEEP_LAYER]), strict=False):
-        if not w4a16_ladder.MMA.refuses(dtype, card):
-            tokens = LAYER_TOKENS if _is_large(card) else LAYER_TOKENS[:-1]
-            jobs += [Job(w4a16.Problem((m, n, k), dtype), None) for n, k in layers for m in tokens]
+    """The rungs with quantized weights."""
+    jobs, simulated = [], card is simulator.CARD
+    usual = [counts.LAYER_SHAPE] if simulated else [(m, *SWEEP_LAYER) for m in SWEEP_TOKENS]
+    for problem, ladder in LAYER_LADDERS.items():
+        for shape in shapes or usual:
+            names = within_reach((rung.name for rung in ladder if rung.stage in stages), shape[0])
+            if names and shape[2] % BLOCK_SIZE == 0:
+                jobs.append(Job(problem(shape, dtype), names))
     return jobs
+
+
+def _chosen_layer_jobs(card: Card, stages: Sequence[str], types: Sequence[DType]) -> list[Job]:
+    """The library's own choices, for steps 4 and 5."""
+    layers = (*MAIN_LAYERS, *(OTHER_LAYERS if _is_large(card) else ()))
+    problems: list[Problem] = []
+    if w4a16_ladder.MMA.stage in stages:
+        halves = [
+            t for t in (FLOAT16, BFLOAT16) if t in types and not w4a16_ladder.MMA.refuses(t, card)
+        ]
+        for dtype, some in zip(halves, (layers, [SWEEP_LAYER]), strict=False):
+            tokens = layer_tokens(w4a16.Problem.layout, card)
+            problems += [w4a16.Problem((m, n, k), dtype) for n, k in some for m in tokens]
+    if w4a8_ladder.MMA.stage in stages and not w4a8_ladder.MMA.refuses(FLOAT16, card):
+        for layout in list(LAYER_TOKENS)[1:]:
+            some = MAIN_LAYERS if layout in QUANT_TYPES else layers
+            sizes = ((m, n, k) for n, k in some for m in layer_tokens(layout, card))
+            problems += [p for shape in sizes if (p := layer_problem(layout, shape)).dtype in types]
+    return [Job(problem, None) for problem in problems]
 
 
 def _product_jobs(
@@ -99,7 +138,7 @@ def _product_jobs(
     for dtype in types:
         if names := tuple(r.name for r in LADDER if r.stage in stages and dtype in r.types):
             for shape in shapes or [counts.usual_shape(dtype) if simulated else ladder_shape(card)]:
-                jobs.append(Job(Problem(shape, dtype, usual_layout(dtype)), names))
+                jobs.append(Job(gemm.Problem(shape, dtype, usual_layout(dtype)), names))
     if simulated or LADDER[-1].stage not in stages:
         return jobs
 
@@ -110,7 +149,7 @@ def _product_jobs(
         for layout in [usual_layout(dtype)] if dtype == INT8 else LAYOUTS:
             for shape in shapes or usual:
                 if shapes or shape in MAIN_SHAPES or layout == usual_layout(dtype):
-                    jobs.append(Job(Problem(shape, dtype, layout), None))
+                    jobs.append(Job(gemm.Problem(shape, dtype, layout), None))
     return jobs
 
 
@@ -118,15 +157,18 @@ def plan(
     card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
 ) -> list[Job]:
     """All that these stages have to show, on these types, and on these shapes if any are given."""
-    return [*_product_jobs(card, stages, types, shapes), *_layer_jobs(card, stages, types, shapes)]
+    jobs = _product_jobs(card, stages, types, shapes)
+    if half := next((dtype for dtype in (FLOAT16, BFLOAT16) if dtype in types), None):
+        jobs += _layer_jobs(card, stages, half, shapes)
+    if card is not simulator.CARD and not shapes:
+        jobs += _chosen_layer_jobs(card, stages, types)
+    return jobs
 
 
 def _race(job: Job) -> Race:
     if backends.backend() == "sim":
         return counts.survey(job.problem, job.kernels or ())
-    if isinstance(job.problem, Problem):
-        return gemm.race(job.problem, job.kernels)
-    return w4a16.race(job.problem, job.kernels)
+    return job.problem.race(job.kernels)
 
 
 def measure(jobs: Iterable[Job]) -> Results:

@@ -1,9 +1,10 @@
 """The GPU measurements that come with the course, for a reader who has no GPU to measure."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kernelsteps.measure.results import Race, Results, load
+from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.runtime import sources
 
@@ -21,7 +22,9 @@ def _labelled(folder: Path) -> Results:
 
 def _only(race: Race, kernels: Collection[str]) -> Race | None:
     """With these rungs and the rivals that are no rungs. None if it has none of them."""
-    entries = tuple(e for e in race.entries if e.kernel in (*kernels, READING, TORCH_INT4))
+    entries = tuple(
+        e for e in race.entries if e.kernel in (*kernels, READING, TORCH_INT4, QUANTIZING)
+    )
     kept = race.model_copy(update={"entries": entries})
     return kept if any(entry.kernel in kernels for entry in entries) else None
 
@@ -31,7 +34,12 @@ def beside(counted: Results) -> Results:
     results = _labelled(FOLDER)
     kernels = {entry.kernel for race in counted.races for entry in race.entries}
     types = {race.dtype for race in counted.races}
-    races = (_only(race, kernels) for race in results.races if race.dtype in types)
+    ladders = {race.ladder for race in counted.races}
+    races = (
+        _only(race, kernels)
+        for race in results.races
+        if race.dtype in types and race.ladder in ladders
+    )
     return results.model_copy(update={"races": tuple(filter(None, races))})
 
 
@@ -44,6 +52,12 @@ def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[R
             if matches and found and set(labels) <= {entry.kernel for entry in found.entries}:
                 return found, results.machine.card
     return None
+
+
+def choices(layouts: Sequence[str], layer: tuple[int, int]) -> tuple[list[Race], str]:
+    """The races of the library's own choices on one layer, and their card."""
+    results = _labelled(FOLDER)
+    return results.choices(layouts, layer), results.machine.card
 
 
 def bandwidths() -> tuple[dict[str, float], str]:

@@ -43,7 +43,7 @@ class Table:
 
 def shape_name(shape: Sequence[int]) -> str:
     """4096³, or 2048×14336×4096."""
-    return f"{shape[0]}³" if len(set(shape)) == 1 else "×".join(map(str, shape))
+    return f"{shape[0]}³" if len(shape) == 3 and len(set(shape)) == 1 else "×".join(map(str, shape))
 
 
 def unit(race: Race) -> str:
@@ -149,12 +149,23 @@ def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table
             f"{statistics.geometric_mean(timed):.2f}" if timed and len(timed) == len(ratios) else ""
         )
 
-    layers: dict[str, list[Race]] = {}
-    for race in races:
-        layers.setdefault(f"{race.shape[1]}×{race.shape[2]}", []).append(race)
-    groups = [(name, group, None) for name, group in layers.items()]
-    means = [("Geometric mean", races, None)] * (len(layers) > 1) + [(r, races, r) for r in rivals]
-    rows = [[name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in (*groups, *means)]
+    rows, layouts = [], dict.fromkeys(race.layout for race in races)
+    for layout in layouts:
+        alike, layers = (
+            [race for race in races if race.layout == layout],
+            collections.defaultdict(list),
+        )
+        for race in alike:
+            layers[shape_name(race.shape[1:])].append(race)
+        groups: list[tuple[str, list[Race], str | None]] = [
+            (name, g, None) for name, g in layers.items()
+        ]
+        groups += [("Geometric mean", alike, None)] * (len(layers) > 1)
+        groups += [(rival, alike, rival) for rival in rivals]
+        prefix = f"{layout}: " * (len(layouts) > 1)
+        rows += [
+            [prefix + name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in groups
+        ]
     notes = _notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
 

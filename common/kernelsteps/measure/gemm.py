@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from torch import Tensor
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Problem as AnyProblem
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded
-from kernelsteps.ops import gemm_ladder
+from kernelsteps.measure.trials import entered, judged, seeded, worst
+from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm import gemm
 from kernelsteps.runtime import backends
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
@@ -26,12 +29,16 @@ SMALL_SHAPES = ((1, 1, 1), (35, 79, 19), (131, 141, 35), (144, 272, 48), (34, 40
 
 
 @dataclass(frozen=True)
-class Problem:
+class Problem(AnyProblem):
     """An M x K matrix times a K x N one. A "T" in the layout marks one stored transposed."""
 
-    shape: tuple[int, int, int]  # M, N, K
-    dtype: DType
-    layout: str
+    ladder = "gemm"
+    check_shapes = CHECK_SHAPES
+
+    @property
+    def peer(self) -> str:
+        """torch has no other name for an int8 product."""
+        return "torch._int_mm" if self.dtype == INT8 else "cuBLAS"
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Random A and B that use all their bits: on zeros a card runs cooler, and faster."""
@@ -58,15 +65,30 @@ class Problem:
         """A C that fails the check wherever it is not written."""
         return checker.poisoned(self.shape[:2], self.result_type, device)
 
+    def attempt(self, kernel: str) -> Verdict:
+        """With the rung's largest tile."""
+        rung = gemm_ladder.named("counts", kernel)
+        a, b = self.inputs(torch.Generator().manual_seed(0))
+        c = self.output("cpu")
+        arrays = [describe("counts", name, x) for name, x in zip("ABC", (a, b.T, c), strict=True)]
+        with calling("counts", arrays, arrays[2:]) as call:
+            left, right, result = map(call.view, arrays)
+            largest = replace(rung, tilings=rung.tilings[:1])
+            gemm_launch.run(call, largest, gemm_launch.Product(left, right, result))
+        return checker.expect(a, b, c.dtype).judge(c)
+
+    def check(self, kernel: str) -> Verdict:
+        """At the rung's own depth."""
+        return check(kernel, self.dtype)
+
+    def race(self, kernels: Sequence[str] | None = None) -> Race:
+        """Likewise."""
+        return race(self, kernels)
+
 
 def usual_layout(dtype: DType) -> str:
     """The layout that every rung of this type reads without a copy."""
     return "NN" if dtype == FLOAT32 else "NT"
-
-
-def peer_name(dtype: DType) -> str:
-    """What a user would call instead."""
-    return "torch._int_mm" if dtype == INT8 else "cuBLAS"
 
 
 def label(kernel: str, stages: int | None) -> str:
@@ -76,8 +98,11 @@ def label(kernel: str, stages: int | None) -> str:
 
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
-    simulated = backends.backend() == "sim"
-    generator, worst = seeded(), Verdict(0, 0.0)
+    return worst(_cases(kernel, dtype, stages))
+
+
+def _cases(kernel: str | None, dtype: DType, stages: int | None) -> Iterator[tuple[str, Verdict]]:
+    generator, simulated = seeded(), backends.backend() == "sim"
     for shape in SMALL_SHAPES if simulated and dtype == FLOAT32 else CHECK_SHAPES:
         problem = Problem(shape, dtype, usual_layout(dtype))
         a, b = problem.inputs(generator)
@@ -87,12 +112,8 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
                 c.random_(-100, 100, generator=generator)
             expected = checker.expect(a, b, c.dtype, c, alpha, beta)
             gemm(a, b, c, alpha=alpha, beta=beta, kernel=kernel, stages=stages)
-            verdict = judged(kernel, expected, c)
-            if not verdict.passed:
-                case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
-                return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
-            worst = max(worst, verdict, key=lambda verdict: verdict.worst)
-    return worst
+            case = f"at M, N, K = {shape} with alpha={alpha} and beta={beta}"
+            yield case, judged(kernel, expected, c)
 
 
 @contextlib.contextmanager
@@ -146,23 +167,11 @@ def race(
                 rivals[name] = functools.partial(ours, kernel, stages)
 
     with without_tf32():
-        peer = Entry(kernel=peer_name(problem.dtype), status="ok")
+        peer = Entry(kernel=problem.peer, status="ok")
         try:
             theirs(0)
             rivals[peer.kernel] = theirs
         except RuntimeError as error:  # _int_mm, for one, takes only some shapes
             peer = Entry(kernel=peer.kernel, status="unavailable", note=str(error).splitlines()[0])
         timings = timer.race(rivals, count)
-
-    def timed(entry: Entry) -> Entry:
-        return entry.model_copy(update={"seconds": timings.get(entry.kernel)})
-
-    return Race(
-        ladder="gemm",
-        kind="dispatch" if kernels is None else "rungs",
-        dtype=problem.dtype.name,
-        layout=problem.layout,
-        shape=problem.shape,
-        peer=timed(peer),
-        entries=tuple(map(timed, entries)),
-    )
+    return problem.outcome("dispatch" if kernels is None else "rungs", entries, timings, peer)

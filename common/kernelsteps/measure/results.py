@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,6 +13,8 @@ from kernelsteps.runtime.files import write_atomically
 FORMAT = 1
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+# Named rungs; the one that the library chose; or named rungs in the simulator.
+Kind = Literal["rungs", "dispatch", "counts"]
 
 
 class _Record(BaseModel):
@@ -41,8 +44,7 @@ class Race(_Record):
     """Kernels and their peer, timed together on one problem."""
 
     ladder: str
-    # Named rungs; the one that the library chose; or named rungs in the simulator.
-    kind: Literal["rungs", "dispatch", "counts"]
+    kind: Kind
     dtype: str
     layout: str
     shape: tuple[PositiveInt, ...]  # M, N, K
@@ -83,6 +85,13 @@ class Results(_Record):
     def failures(self) -> list[tuple[Race, Entry]]:
         """Every kernel that gave a wrong result."""
         return [(race, e) for race in self.races for e in race.entries if e.status == "wrong"]
+
+    def choices(self, layouts: Sequence[str], layer: tuple[int, int]) -> list[Race]:
+        """The library's own choices on weights of N x K, layout by layout, without bfloat16's."""
+        races = [r for r in self.races if r.kind == "dispatch" and r.dtype != "bfloat16"]
+        return [
+            r for layout in layouts for r in races if (r.layout, r.shape[1:]) == (layout, layer)
+        ]
 
     def save(self, path: Path) -> None:
         """Write the file, whole or not at all."""

@@ -1,12 +1,13 @@
 """Try a rung before it is timed, whatever its ladder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry
 from kernelsteps.runtime import backends, gpu
 from kernelsteps.runtime.errors import CardLimitError, CompileError
@@ -28,6 +29,31 @@ def judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict
     except RuntimeError as error:
         raise gpu.failure(f"{kernel or 'the default rung'} failed", error) from None
     return expected.judge(result)
+
+
+def worst(cases: Iterable[tuple[str, Verdict]]) -> Verdict:
+    """The first that fails, with the words that say which case it is. Or else the closest call."""
+    found = Verdict(0, 0.0)
+    for case, verdict in cases:
+        if not verdict.passed:
+            return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
+        found = max(found, verdict, key=lambda verdict: verdict.worst)
+    return found
+
+
+def with_edges(
+    trial: Callable[[], Verdict], problem: Problem, kernel: str | None
+) -> Callable[[], Verdict]:
+    """For a layer: in its race on one token, a named rung must pass the awkward shapes too."""
+
+    def both() -> Verdict:
+        verdict = trial()
+        if not (verdict.passed and kernel and problem.shape[0] == 1):
+            return verdict
+        edges = problem.check(kernel)
+        return verdict if edges.passed else edges
+
+    return both
 
 
 def entered(operator: str, name: str, trial: Callable[[], Verdict]) -> Entry:

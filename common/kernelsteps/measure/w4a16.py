@@ -1,18 +1,18 @@
 """Check W4A16 rungs, and race them against 16-bit cuBLAS, torch's int4 kernel and a bare read."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from kernelsteps.measure import checker, timer
+from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.gemm import without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded
+from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS, Q4_0
 from kernelsteps.ops.linear import linear
@@ -20,17 +20,13 @@ from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.ops.rung import find
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
-from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.errors import KernelError
 
 READING, TORCH_INT4 = "only reading the weights", "torch's int4 kernel"
-# One block; inside one tile; ragged on every side; more tokens than a tile; K for many laps.
-CHECK_SHAPES = ((1, 1, 32), (3, 13, 96), (11, 77, 416), (37, 136, 128), (2, 40, 4640))
-# Beyond this many tokens a rung would take most of a race's time, to show nothing new.
-MOST_TOKENS = {"w4a16_naive": 1, "w4a16_warp": 64}
 
 
-def _codes_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
+def codes_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
     """Q4_0 in plain PyTorch, as (N, blocks, 32) and (N, blocks, 1). It owes nothing to a kernel."""
     blocks = data.reshape(len(data), -1, Q4_0.block_bytes)
     codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
@@ -39,7 +35,7 @@ def _codes_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
 
 def reference_weights(data: Tensor) -> Tensor:
     """The N x K values that these Q4_0 bytes stand for. float32 holds them exactly."""
-    codes, scales = _codes_and_scales(data)
+    codes, scales = codes_and_scales(data)
     return ((codes.float() - 8) * scales).flatten(1)
 
 
@@ -53,42 +49,12 @@ def expect(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Expectatio
     )
 
 
-@dataclass(frozen=True)
-class Problem:
-    """M tokens times N x K weights in Q4_0."""
-
-    shape: tuple[int, int, int]
-    dtype: DType
-    layout: str = "Q4_0"
-
-    def inputs(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
-        """Random x and weights."""
-        (m, n, k), device = self.shape, generator.device
-        x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-        return x.to(getattr(torch, self.dtype.name)), quantize(w / 16, Q4_0.name)
-
-
 def _judge(
     kernel: str | None, expected: Expectation, x: Tensor, w: QuantizedTensor, bias: Tensor | None
 ) -> Verdict:
     # The result gets the memory that this has just let go, and so starts as NaNs.
     checker.poisoned((len(x), w.shape[0]), x.dtype, x.device)
     return judged(kernel, expected, linear(x, w, bias, kernel=kernel))
-
-
-def check(kernel: str | None, dtype: DType) -> Verdict:
-    """Run a rung on each of CHECK_SHAPES, with and without a bias: the worst verdict."""
-    generator, worst = seeded(), Verdict(0, 0.0)
-    for shape in CHECK_SHAPES:
-        x, w = Problem(shape, dtype).inputs(generator)
-        offsets = x.new_empty(shape[1]).normal_(generator=generator)
-        for bias in (None, offsets):
-            verdict = _judge(kernel, expect(x, reference_weights(w.data), bias), x, w, bias)
-            if not verdict.passed:
-                case = f"at M, N, K = {shape} {'without' if bias is None else 'with'} a bias"
-                return Verdict(verdict.wrong, verdict.worst, f"{case}, {verdict.detail}")
-            worst = max(worst, verdict, key=lambda verdict: verdict.worst)
-    return worst
 
 
 def _read(data: Tensor) -> None:
@@ -104,7 +70,7 @@ def _read(data: Tensor) -> None:
 
 def _torch_int4(x: Tensor, data: Tensor, exact: Tensor, sets: int) -> timer.Rival:
     """On the same codes, in bfloat16. Raises RuntimeError if it cannot run, or is wrong."""
-    codes, scales = _codes_and_scales(data)
+    codes, scales = codes_and_scales(data)
     codes, x = codes.flatten(1), x.bfloat16()
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     table = torch.cat([scales, 0 * scales], -1).transpose(0, 1).bfloat16().contiguous()
@@ -118,59 +84,101 @@ def _torch_int4(x: Tensor, data: Tensor, exact: Tensor, sets: int) -> timer.Riva
     return rival
 
 
-def race(problem: Problem, kernels: Sequence[str] | None = None) -> Race:
-    """Check these rungs, or the library's own choice, and time those that are right."""
-    card, tokens = measuring_card(), problem.shape[0]
-    x, w = problem.inputs(torch.Generator("cuda").manual_seed(0))
-    weights = reference_weights(w.data)
-    expected, sets = expect(x, weights), timer.buffer_sets(w.nbytes, card.l2_bytes)
-    plain = [QuantizedTensor.from_bytes(w.data.clone(), w.format, w.shape) for _ in range(sets)]
-    prepared = [one.prepare() for one in plain]
-    dense = [weights.to(x.dtype, copy=True) for _ in range(sets)]
+@dataclass(frozen=True)
+class Copies:
+    """One layer's weights in each form, as many times over as it takes to keep them out of L2."""
 
-    def ours(kernel: str | None, copies: list[QuantizedTensor], index: int) -> object:
-        return linear(x, copies[index], kernel=kernel)
+    plain: Sequence[QuantizedTensor]
+    prepared: Sequence[QuantizedTensor]
+    dense: Sequence[Tensor]
 
-    def trial(kernel: str | None, copy: QuantizedTensor) -> Verdict:
-        verdict = _judge(kernel, expected, x, copy, None)
-        if not (verdict.passed and kernel and tokens == 1):
-            return verdict
-        edges = check(kernel, problem.dtype)
-        return verdict if edges.passed else edges
+    @classmethod
+    def of(cls, w: QuantizedTensor, dtype: torch.dtype, card: Card) -> "Copies":
+        """The dense ones are of this type."""
+        sets, values = range(timer.buffer_sets(w.nbytes, card.l2_bytes)), reference_weights(w.data)
+        plain = [QuantizedTensor.from_bytes(w.data.clone(), w.format, w.shape) for _ in sets]
+        dense = [values.to(dtype, copy=True) for _ in sets]
+        return cls(plain, [one.prepare() for one in plain], dense)
 
-    entries = []
-    rivals: dict[str, timer.Rival] = {}
-    chosen = w4a16_ladder.choose(problem.shape, problem.dtype, Q4_0, True, card)
-    for kernel in [None] if kernels is None else kernels:
-        rung = find("race", kernel, w4a16_ladder.LADDER) if kernel else chosen
-        name = rung.name if rung else "expanded weights"
-        copies = plain if rung and not rung.packed else prepared
-        entries.append(entered("linear", name, functools.partial(trial, kernel, copies[0])))
-        if entries[-1].status == "ok":
-            rivals[name] = functools.partial(ours, kernel, copies)
+    def dense_rival(self, x: Tensor) -> timer.Rival:
+        """cuBLAS."""
 
-    try:
-        rivals[TORCH_INT4] = _torch_int4(x, w.data, expected.exact, sets)
-        entries.append(Entry(kernel=TORCH_INT4, status="ok"))
-    except RuntimeError as error:
-        entries.append(
-            Entry(kernel=TORCH_INT4, status="unavailable", note=str(error).splitlines()[0])
-        )
-    entries.append(Entry(kernel=READING, status="ok"))
-    rivals[READING] = lambda index: _read(plain[index].data)
-    rivals["cuBLAS"] = lambda index: x @ dense[index].T
-    with without_tf32():
+        def rival(index: int) -> Tensor:
+            with without_tf32():
+                return x @ self.dense[index].T
+
+        return rival
+
+
+@dataclass(frozen=True)
+class Problem(problem.Problem):
+    """M tokens times N x K weights in Q4_0."""
+
+    layout: str = "Q4_0"
+
+    ladder = "w4a16"
+    # One block; inside one tile; ragged on every side; more tokens than a tile; K for many laps.
+    check_shapes = ((1, 1, 32), (3, 13, 96), (11, 77, 416), (37, 136, 128), (2, 40, 4640))
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
+        """Random x and weights."""
+        (m, n, k), device = self.shape, generator.device
+        x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
+        return x.to(getattr(torch, self.dtype.name)), quantize(w / 16, Q4_0.name)
+
+    def attempt(self, kernel: str) -> Verdict:
+        """Without a bias."""
+        x, w = self.inputs(torch.Generator().manual_seed(0))
+        return _judge(kernel, expect(x, reference_weights(w.data)), x, w, None)
+
+    def check(self, kernel: str) -> Verdict:
+        """With and without a bias."""
+
+        def cases() -> Iterator[tuple[str, Verdict]]:
+            generator = seeded()
+            for shape in self.check_shapes:
+                x, w = Problem(shape, self.dtype).inputs(generator)
+                for bias in (None, x.new_empty(shape[1]).normal_(generator=generator)):
+                    case = f"at M, N, K = {shape} {'without' if bias is None else 'with'} a bias"
+                    yield (
+                        case,
+                        _judge(kernel, expect(x, reference_weights(w.data), bias), x, w, bias),
+                    )
+
+        return worst(cases())
+
+    def race(self, kernels: Sequence[str] | None = None) -> Race:
+        """Beside torch's int4 kernel, and one that only reads."""
+        card = measuring_card()
+        x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
+        expected, copies = expect(x, reference_weights(w.data)), Copies.of(w, x.dtype, card)
+
+        def ours(kernel: str | None, weights: Sequence[QuantizedTensor], index: int) -> object:
+            return linear(x, weights[index], kernel=kernel)
+
+        entries, sets = [], len(copies.plain)
+        rivals: dict[str, timer.Rival] = {}
+        chosen = w4a16_ladder.choose(self.shape, self.dtype, Q4_0, True, card)
+        for kernel in [None] if kernels is None else kernels:
+            rung = find("race", kernel, w4a16_ladder.LADDER) if kernel else chosen
+            name = rung.name if rung else "expanded weights"
+            weights = copies.plain if rung and not rung.packed else copies.prepared
+            trial = functools.partial(_judge, kernel, expected, x, weights[0], None)
+            entries.append(entered("linear", name, with_edges(trial, self, kernel)))
+            if entries[-1].status == "ok":
+                rivals[name] = functools.partial(ours, kernel, weights)
+
+        try:
+            rivals[TORCH_INT4] = _torch_int4(x, w.data, expected.exact, sets)
+            entries.append(Entry(kernel=TORCH_INT4, status="ok"))
+        except RuntimeError as error:
+            note = str(error).splitlines()[0]
+            entries.append(Entry(kernel=TORCH_INT4, status="unavailable", note=note))
+        entries.append(Entry(kernel=READING, status="ok"))
+        rivals[READING] = lambda index: _read(copies.plain[index].data)
+        rivals[self.peer] = copies.dense_rival(x)
         timings = timer.race(rivals, sets)
-
-    return Race(
-        ladder="w4a16",
-        kind="dispatch" if kernels is None else "rungs",
-        dtype=problem.dtype.name,
-        layout=problem.layout,
-        shape=problem.shape,
-        peer=Entry(kernel="cuBLAS", status="ok", seconds=timings["cuBLAS"]),
-        entries=tuple(e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries),
-    )
+        return self.outcome("dispatch" if kernels is None else "rungs", entries, timings)
 
 
 def _always(work: Callable[[], object]) -> timer.Rival:

@@ -21,6 +21,7 @@ class Format:
     name: str
     block_bytes: int
     largest: str  # roughly, the largest value whose scale fits a float16
+    alignment: int = 2
 
     @property
     def option(self) -> str:
@@ -29,8 +30,10 @@ class Format:
 
 
 Q4_0 = Format("q4_0", 18, "500,000")
+Q8_1 = Format("q8_1", 36, "8 million", alignment=4)
 FORMATS = {
-    one.name: one for one in (Q4_0, Format("q4_1", 20, "65,500"), Format("q8_0", 34, "8 million"))
+    one.name: one
+    for one in (Q4_0, Format("q4_1", 20, "65,500"), Format("q8_0", 34, "8 million"), Q8_1)
 }
 
 _STAGE = "step4_quant_w4a16"
@@ -52,10 +55,18 @@ def named(operator: str, name: object) -> Format:
 
 
 def quantize(
-    call: Call, form: Format, values: View, data: View, symmetric: bool, first_bad: View | None
+    call: Call,
+    form: Format,
+    values: View,
+    data: View,
+    first_bad: View | None = None,
+    *,
+    symmetric: bool = False,
+    sum_of_codes: bool = False,
 ) -> None:
     """Fill `data` with the blocks of `values`."""
-    options = f"-DELEMENT={values.dtype.c_name}", form.option, f"-DSYMMETRIC={int(symmetric)}"
+    rules = f"-DSYMMETRIC={int(symmetric)}", f"-DSUM_OF_CODES={int(sum_of_codes)}"
+    options = f"-DELEMENT={values.dtype.c_name}", form.option, *rules
     kernel = call.kernel(QUANTIZE.file, QUANTIZE.name, options, ("kThreads",))
     count, threads = values.size // BLOCK_SIZE, kernel.constants["kThreads"]
     arguments = contiguous(call, values, 16), data, count, first_bad
@@ -67,7 +78,7 @@ def dequantize(call: Call, form: Format, data: View, values: View) -> None:
     options = f"-DELEMENT={values.dtype.c_name}", form.option
     kernel = call.kernel(DEQUANTIZE.file, DEQUANTIZE.name, options, ("kThreads", "kBlocks"))
     count, (threads, blocks) = values.size // BLOCK_SIZE, kernel.constants.values()
-    arguments = contiguous(call, data, 2), values, count
+    arguments = contiguous(call, data, form.alignment), values, count
     call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
 
 

@@ -18,7 +18,7 @@ DEPTHS = (2, 3, 4)
 
 
 class Signature(enum.Enum):
-    """A kernel's parameters, before the closing alpha and beta."""
+    """A kernel's parameters, before the closing Epilogue, or alpha and beta."""
 
     POINTERS = "A, B, C, M, N, K: dense and row-major, one product a launch"
     MATRICES = "A, B, C as Matrix structs"
@@ -52,6 +52,7 @@ class GemmRung(Rung):
     pipelined: bool = False  # whether it has STAGES
     persistent: bool = False  # whether it takes one block for each SM, not for each tile
     dependent: bool = False  # whether it waits for the previous kernel by itself
+    epilogue: bool = False  # whether it takes an Epilogue, and not just alpha and beta
     tilings: tuple[Tiling, ...] = ()
 
     def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
@@ -73,13 +74,16 @@ class GemmRung(Rung):
         along_k: tuple[bool, bool] = (True, True),
         tiling: Tiling | None = None,
         stages: int | None = None,
+        scaled: bool = False,
     ) -> tuple[str, ...]:
         """The compiler options for one variant."""
-        macros = dict(tiling.macros) if tiling else {}
+        macros: dict[str, object] = {**tiling.macros} if tiling else {}
         if self.any_layout:
             macros |= {"A_ALONG_K": int(along_k[0]), "B_ALONG_K": int(along_k[1])}
         if stages:
             macros["STAGES"] = stages
+        if scaled:
+            macros["EPILOGUE"] = "Scales"
         return (
             *type_options(dtype, output),
             *(f"-D{key}={value}" for key, value in macros.items()),
@@ -149,24 +153,28 @@ LADDER = (
         idea="mma and ldmatrix, with known layouts",
         types={FLOAT16: 75, BFLOAT16: 80},
         signature=Signature.MATRICES,
+        epilogue=True,
     ),
     GemmRung(
         file="step3_tensor_core/3_gemm_swizzled.cu",
         idea="swizzled shared memory",
         types={FLOAT16: 75, BFLOAT16: 80},
         signature=Signature.MATRICES,
+        epilogue=True,
     ),
     GemmRung(
         file="step3_tensor_core/4_gemm_int8.cu",
         idea="int8 with int32 sums",
         types={INT8: 75},
         signature=Signature.MATRICES,
+        epilogue=True,
     ),
     GemmRung(
         file="step7_pipeline/1_gemm_cp_async.cu",
         idea="a cp.async pipeline",
         types={FLOAT16: 80, BFLOAT16: 80, INT8: 80},
         signature=Signature.MATRICES,
+        epilogue=True,
         geometry=_RING,
         pipelined=True,
     ),
@@ -186,6 +194,7 @@ LADDER = (
         types=_HOPPER,
         hopper_only=True,
         signature=Signature.TENSOR_MAPS,
+        epilogue=True,
         geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
         any_layout=True,
         pipelined=True,
@@ -196,6 +205,7 @@ LADDER = (
         types=_HOPPER,
         hopper_only=True,
         signature=Signature.TENSOR_MAPS,
+        epilogue=True,
         geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
         any_layout=True,
         pipelined=True,
@@ -206,6 +216,7 @@ LADDER = (
         types=_HOPPER,
         hopper_only=True,
         signature=Signature.TENSOR_MAPS,
+        epilogue=True,
         persistent=True,
         geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
         any_layout=True,
@@ -217,6 +228,7 @@ LADDER = (
         types=_HOPPER,
         hopper_only=True,
         signature=Signature.TENSOR_MAPS,
+        epilogue=True,
         persistent=True,
         geometry=Geometry(
             shared_bytes="sizeof(Shared)",

@@ -5,6 +5,9 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.gemm_ladder import SUM_TYPES, GemmRung, Signature
@@ -17,6 +20,23 @@ from kernelsteps.runtime.views import View, collapse, stacks
 MAX_EXTENT = 2**31 - 2**12  # kernels count rows and columns in int, and look a few tiles ahead
 
 
+class Scales(NamedTuple):
+    """Contiguous float32, for each row of a result and for each column. None stands for ones."""
+
+    rows: View | None
+    cols: View | None
+
+    def starting_at(self, top: int, left: int) -> "Scales":
+        """Those of the part of the result that has this corner."""
+        pairs = zip(self, (top, left), strict=True)
+        return Scales(*(view and view.narrowed(0, first, view.size) for view, first in pairs))
+
+    def packed(self) -> bytes:
+        """A Scales argument: see epilogue.cuh."""
+        lists = ((view.pointer, view.size) if view else (0, 0) for view in self)
+        return b"".join(struct.pack("<Qi4x", *one) for one in lists)
+
+
 @dataclass(frozen=True)
 class Product:
     """c = alpha * a * b^T + beta * c, for views with the same batch axes."""
@@ -24,8 +44,9 @@ class Product:
     a: View  # (..., M, K)
     b: View  # (..., N, K)
     c: View  # (..., M, N)
-    alpha: float
-    beta: float
+    alpha: float = 1
+    beta: float = 0
+    scales: Scales | None = None  # in place of those two, for a rung with an epilogue
 
 
 def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None) -> None:
@@ -35,9 +56,10 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     a, b, c = _fold_batches(product.a, product.b, product.c)
     if product.alpha == 0:  # not even a NaN in A or B counts
         a, b = a.narrowed(-1, 0, 0), b.narrowed(-1, 0, 0)
-    dense = rung.signature is Signature.POINTERS
+    dense, scales = rung.signature is Signature.POINTERS, product.scales
     if not dense and not _usable(rung, c) and _usable(rung, c.transposed()):
         a, b, c = b, a, c.transposed()  # a column-major C is the row-major result of B^T * A^T
+        scales = scales and Scales(scales.cols, scales.rows)
 
     dtype, (m, n), k = a.dtype, c.shape[-2:], a.shape[-1]
     if dense or k == 0:  # a dense rung has no pitch to hide padding in, and TMA needs some K
@@ -46,7 +68,7 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     a, a_along_k = _operand(call, rung, a, (m, k), a_layouts)
     b, b_along_k = _operand(call, rung, b, (n, k), b_layouts)
 
-    output = c.dtype if c.dtype == dtype else SUM_TYPES[dtype]
+    output = c.dtype if c.dtype == dtype or scales else SUM_TYPES[dtype]
     in_place = c.dtype == output and c.shape[-1] == n and _usable(rung, c)
     result = c if in_place else _staged(call, rung, c, (m, n), output, read=product.beta != 0)
 
@@ -55,7 +77,8 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
         math.prod(c.shape[:-2]), m, n, k * dtype.size, not any(p % 128 for p in pitches)
     )
     along_k = a_along_k, b_along_k
-    options = rung.options(dtype, output, along_k, rung.tiling(work, call.card), stages)
+    tiling = rung.tiling(work, call.card)
+    options = rung.options(dtype, output, along_k, tiling, stages, scaled=bool(scales))
     kernel = call.kernel(rung.file, rung.name, options, rung.geometry.expressions)
 
     # A grid's y and z stop at 65535, so taller products and longer stacks go in several launches.
@@ -66,7 +89,9 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
         for first, top in itertools.product(*starts):
             a, b, part = (view.narrowed(0, first, most_batches) for view in stack)
             a, part = a.narrowed(1, top, most_rows), part.narrowed(1, top, most_rows)
-            piece = Product(a, b, part, product.alpha, product.beta)
+            piece = Product(
+                a, b, part, product.alpha, product.beta, scales and scales.starting_at(top, 0)
+            )
             _launch(call, rung, kernel, piece, along_k)
 
     if not in_place:
@@ -148,6 +173,17 @@ def _matrix(stack: View) -> bytes:
     return struct.pack("<Qqqiii4x", stack.pointer, stack.strides[1], stack.strides[0], *stack.shape)
 
 
+def _epilogue(rung: GemmRung, product: Product) -> Sequence[object]:
+    """The kernel's last arguments."""
+    if product.scales:
+        return [product.scales.packed()]
+    if not rung.epilogue:
+        return product.alpha, product.beta
+    with np.errstate(over="ignore"):
+        blend = np.array([product.alpha, product.beta], SUM_TYPES[product.a.dtype].numpy)
+    return [blend.tobytes()]
+
+
 def _launch(
     call: Call, rung: GemmRung, kernel: Kernel, product: Product, along_k: tuple[bool, bool]
 ) -> None:
@@ -176,7 +212,7 @@ def _launch(
         kernel,
         grid,
         tuple(map(value, geometry.block)),
-        (*operands, product.alpha, product.beta),
+        (*operands, *_epilogue(rung, product)),
         value(geometry.shared_bytes),
         rung.dependent,
     )

@@ -2,7 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from kernelsteps.ops import elementwise, formats, gemm_ladder, w4a16_ladder
+from kernelsteps.ops import (
+    elementwise,
+    formats,
+    gemm_ladder,
+    narrow,
+    scaled_ladder,
+    w4a8_ladder,
+    w4a16_ladder,
+)
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime import dtypes
 
@@ -15,8 +23,18 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
     "dequantize": [formats.DEQUANTIZE],
     "prepare": [formats.REPACK],
     "w4a16": w4a16_ladder.LADDER,
+    "pack_tokens": [w4a8_ladder.PACK_TOKENS],
+    "w4a8": w4a8_ladder.LADDER,
+    "prepare_weights": [narrow.NARROW, narrow.WIDEN],
+    "quantized_gemm": scaled_ladder.LADDER,
 }
-RACED: Sequence[Rung] = (*gemm_ladder.LADDER, *w4a16_ladder.LADDER)  # those that have a peer
+# Those that have a peer.
+RACED: Sequence[Rung] = (
+    *gemm_ladder.LADDER,
+    *w4a16_ladder.LADDER,
+    *w4a8_ladder.LADDER,
+    scaled_ladder.FEW_ROWS,
+)
 STAGES = sorted({rung.stage for rung in RACED})
 
 

@@ -3,23 +3,29 @@
 import math
 from typing import Any
 
-from kernelsteps.ops import w4a16_ladder, w4a16_launch
+from kernelsteps.ops import w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.copy import contiguous
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES
 from kernelsteps.ops.gemm import require_simulable
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.quantized import QuantizedTensor, require_matrix
 from kernelsteps.ops.rung import find
-from kernelsteps.ops.w4a16_ladder import LinearRung
-from kernelsteps.ops.w4a16_launch import Layer
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.views import View
 
 
 def linear(
-    x: Any, w: Any, bias: Any = None, *, kernel: str | None = None, stream: object = None
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activations: str | None = None,
+    kernel: str | None = None,
+    stream: object = None,
 ) -> Any:
     """x @ w.T + bias, for `x` of (..., K), `w` of (N, K) and `bias` of (N,).
 
@@ -28,42 +34,48 @@ def linear(
     are float32. With many rows each weight is first rounded to the type of `x`, so it must fit
     that. `kernel` forces one of `rungs("w4a16")`.
 
+    With `activations="q8_1"`, `x` is quantized on the way, `w` must be in Q4_0, and `kernel` is
+    one of `rungs("w4a8")`. Each pair of blocks gives d_w * (d_a * sumi - 8 * s_a). Or `x` is a
+    QuantizedTensor in Q8_1 already, and then `bias` and the result are float32.
+
     >>> import numpy as np, kernelsteps as ks
     >>> w = ks.quantize(np.full((3, 64), 0.5, np.float16), "q4_0").prepare()
     >>> ks.linear(np.ones((1, 64), np.float16), w, np.float16([0, 1, 2])).tolist()
     [[32.0, 33.0, 34.0]]
+    >>> ks.linear(ks.quantize(np.ones((1, 64), np.float16), "q8_1"), w).tolist()
+    [[32.0, 32.0, 32.0]]
     """
     quantized = w if isinstance(w, QuantizedTensor) else None
-    inputs = describe("linear", "x", x)
-    weights = quantized._array("linear", "w") if quantized else describe("linear", "w", w)
+    inputs, weights = _stored("x", x), _stored("w", w)
     offsets = [] if bias is None else [describe("linear", "bias", bias)]
     require_together("linear", inputs, weights, *offsets)
-    m, n, k = _sizes(inputs, tuple(w.shape), offsets)
-    _require_types(inputs, [*offsets, *([] if quantized else [weights])])
-    dtype = inputs.view.dtype
-    forced = None if kernel is None else _forced(kernel, quantized, inputs)
+    eight_bits = _takes_eight_bits(x, quantized, activations)
+    m, n, k = _sizes(tuple(x.shape), tuple(w.shape), offsets)
+    dtype = _result_type(x, inputs, [*offsets, *([] if quantized else [weights])])
+    forced = None if kernel is None else _forced(kernel, quantized, dtype, eight_bits)
     if backends.backend() == "sim":
         require_simulable("linear", dtype, (m, n), k)
 
     with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
         if forced:
             forced.require("linear", dtype, call.card)
-        result = call.new((*inputs.view.shape[:-1], n), dtype)
+        result, rows = call.new((*x.shape[:-1], n), dtype), contiguous(call, call.view(inputs), 16)
         layer = Layer(
-            View.contiguous(contiguous(call, call.view(inputs), 16).pointer, (m, k), dtype),
+            View.contiguous(rows.pointer, (m, rows.shape[-1]), rows.dtype),
             contiguous(call, call.view(offsets[0]), dtype.size) if offsets else None,
             View.contiguous(call.view(result).pointer, (m, n), dtype),
         )
         if k == 0:
-            w4a16_launch.dense(call, layer, call.scratch((n, 0), dtype))
+            empty = Layer(call.scratch((m, 0), dtype), layer.bias, layer.y)
+            w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
             w4a16_launch.dense(call, layer, call.view(weights))
         elif m and n:
-            _quantized(call, layer, quantized, weights, forced)
+            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, weights, forced)
     return result.owner
 
 
-def _quantized(
+def _w4a16(
     call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
 ) -> None:
     shape, dtype = (layer.x.shape[0], w.shape[0], w.shape[1]), layer.x.dtype
@@ -75,36 +87,78 @@ def _quantized(
         w4a16_launch.run(call, rung, layer, w._form, weights)
 
 
-def _sizes(x: Array, w: tuple[int, ...], bias: list[Array]) -> tuple[int, int, int]:
+def _w4a8(
+    call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
+) -> None:
+    shape = layer.x.shape[0], w.shape[0], w.shape[1]
+    rung = forced or w4a8_ladder.choose(shape, w._packed, call.card)
+    weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
+    w4a8_launch.run(call, rung, layer, weights, shape[2])
+
+
+def _stored(name: str, operand: Any) -> Array:
+    if isinstance(operand, QuantizedTensor):
+        return operand._array("linear", name)
+    return describe("linear", name, operand)
+
+
+def _takes_eight_bits(x: Any, w: QuantizedTensor | None, activations: object) -> bool:
+    """Whether the product is W4A8. Refuses formats that no kernel multiplies."""
+    if activations is not None and not (
+        isinstance(activations, str) and activations.lower() == Q8_1.name
+    ):
+        raise ValueError(f"linear: activations is {activations!r}, but must be None or 'q8_1'")
+    if isinstance(x, QuantizedTensor) and x._form != Q8_1:
+        raise TypeError(
+            f"linear: x is in {x.format}, but activations must be plain floats, or in q8_1"
+        )
+    eight_bits = activations is not None or isinstance(x, QuantizedTensor)
+    if eight_bits and (w is None or w._form != Q4_0):
+        raise TypeError(
+            f"linear: w is {f'in {w.format}' if w else 'dense'}, but q8_1 activations need weights "
+            "in q4_0: quantize them to that"
+        )
+    if w and w._form == Q8_1:
+        raise TypeError("linear: w is in q8_1, which is for activations: use q8_0 for weights")
+    return eight_bits
+
+
+def _sizes(x: tuple[int, ...], w: tuple[int, ...], bias: list[Array]) -> tuple[int, int, int]:
     require_matrix("linear", w)
-    shape = x.view.shape
-    if shape[-1:] != w[1:]:
-        raise ValueError(f"linear: x is {shape} and w is {w}, but their last axes must be equal")
+    if x[-1:] != w[1:]:
+        raise ValueError(f"linear: x is {x} and w is {w}, but their last axes must be equal")
     if bias and bias[0].view.shape != w[:1]:
         raise ValueError(
             f"linear: bias is {bias[0].view.shape}, but w is {w}, so it must be {w[:1]}"
         )
-    if math.prod(shape[:-1]) > MAX_EXTENT:
-        raise ValueError(f"linear: x is {shape}, but may have at most {MAX_EXTENT} rows: split it")
-    return math.prod(shape[:-1]), w[0], w[1]
+    if math.prod(x[:-1]) > MAX_EXTENT:
+        raise ValueError(f"linear: x is {x}, but may have at most {MAX_EXTENT} rows: split it")
+    return math.prod(x[:-1]), w[0], w[1]
 
 
-def _require_types(x: Array, others: list[Array]) -> None:
-    dtype = x.view.dtype
+def _result_type(x: Any, stored: Array, others: list[Array]) -> DType:
+    in_blocks = isinstance(x, QuantizedTensor)
+    dtype = FLOAT32 if in_blocks else stored.view.dtype
     if dtype not in VALUE_TYPES:
         raise TypeError(f"linear: x is {dtype}, but must be {dtypes.listed(list(VALUE_TYPES))}")
     for other in others:
         if other.view.dtype != dtype:
+            subject = "the result of q8_1 activations" if in_blocks else "x"
             raise TypeError(
-                f"linear: x is {dtype} and {other.name} is {other.view.dtype}, but they must have "
-                "one type: convert one of them"
+                f"linear: {subject} is {dtype} and {other.name} is {other.view.dtype}, but they "
+                f"must have one type: convert {other.name}"
             )
+    return dtype
 
 
-def _forced(kernel: str, w: QuantizedTensor | None, x: Array) -> LinearRung:
-    rung = find("linear", kernel, w4a16_ladder.LADDER)
+def _forced(kernel: str, w: QuantizedTensor | None, dtype: DType, eight_bits: bool) -> LinearRung:
+    rung = find("linear", kernel, [*w4a16_ladder.LADDER, *w4a8_ladder.LADDER])
     if w is None:
         raise TypeError(f"linear: {kernel} takes quantized weights, and w is dense: quantize it")
-    if reason := rung.refuses_type(x.view.dtype) or rung.refuses_format(w._form):
+    if rung in w4a8_ladder.LADDER and not eight_bits:
+        raise TypeError(f"linear: {kernel} takes q8_1 activations: pass activations='q8_1'")
+    if rung in w4a16_ladder.LADDER and eight_bits:
+        raise TypeError(f"linear: {kernel} takes no q8_1 activations: choose from rungs('w4a8')")
+    if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form):
         raise TypeError(f"linear: {reason}. Leave `kernel` out")
     return rung

@@ -9,15 +9,17 @@ import numpy as np
 
 from kernelsteps.ops import formats
 from kernelsteps.ops.copy import contiguous
-from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, VALUE_TYPES, Format
+from kernelsteps.ops.first_bad import FirstBad
+from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1, VALUE_TYPES, Format
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.dtypes import FLOAT32, INT64, UINT8
+from kernelsteps.runtime.dtypes import FLOAT32, UINT8
 from kernelsteps.runtime.views import View
 
 RULES = ("ggml", "symmetric")
+BLOCK_SUMS = ("original", "quantized")
 
 
 def _data_shape(operator: str, form: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,7 +116,7 @@ class QuantizedTensor:
     def _blocks(self, call: Call, stored: Array) -> View:
         """Where kernels find it as ggml's blocks."""
         if not self._packed:
-            return contiguous(call, call.view(stored), 2)
+            return contiguous(call, call.view(stored), self._form.alignment)
         data = call.scratch(_data_shape("", self._form, self._shape), UINT8)
         formats.unpack(call, call.view(stored), data, *self._shape)
         return data
@@ -160,13 +162,18 @@ def quantize(
     *,
     block_size: int | None = None,
     rule: str = "ggml",
+    block_sum: str = "original",
     check: bool = True,
     stream: object = None,
 ) -> QuantizedTensor:
-    """Cut the last axis of `x` into blocks of 32, and store each in "q4_0", "q4_1" or "q8_0".
+    """Cut the last axis of `x` into blocks of 32, stored as "q4_0", "q4_1", "q8_0" or "q8_1".
 
     `x` is float32, float16 or bfloat16. The bytes are those that ggml's quantizer gives. For Q4_0,
     `rule="symmetric"` takes d = max|x| / 7 and q = round(x / d) + 8 instead.
+
+    Q8_1 is for activations, and keeps the sum s of each block: that of the original values, as
+    llama.cpp's CUDA code does, or with `block_sum="quantized"` that of the quantized ones, as its
+    CPU code does. A sum beyond float16 is stored as infinite, and `linear` then works it out anew.
 
     A NaN, an infinity or a value whose scale overflows float16 raises ValueError. That check waits
     for the GPU. With `check=False`, and while a graph is captured, it is left out, and all of such
@@ -186,18 +193,18 @@ def quantize(
         )
     if rule not in (allowed := RULES if form is Q4_0 else RULES[:1]):
         raise ValueError(f"quantize: rule is {rule!r}, but {form.name} has {' and '.join(allowed)}")
+    if block_sum not in (BLOCK_SUMS if form is Q8_1 else BLOCK_SUMS[:1]):
+        cure = f"must be {' or '.join(BLOCK_SUMS)}" if form is Q8_1 else f"{form.name} has no sums"
+        raise ValueError(f"quantize: block_sum is {block_sum!r}, but {cure}")
     data_shape = _data_shape("quantize", form, shape)
 
     with calling("quantize", [array], stream=stream) as call:
-        result, first_bad = call.new(data_shape, UINT8), np.full(1, -1, np.int64)
-        flag = call.scratch((), INT64) if check and not call.device.capturing else None
-        if flag:
-            call.device.send(flag.pointer, first_bad.ctypes.data, first_bad.nbytes)
-        formats.quantize(call, form, call.view(array), call.view(result), rule == "symmetric", flag)
-        if flag:
-            call.device.fetch(first_bad.ctypes.data, flag.pointer, first_bad.nbytes)
-    if first_bad[0] >= 0:
-        *row, k = map(int, np.unravel_index(first_bad[0] * BLOCK_SIZE, shape))
+        result, first_bad = call.new(data_shape, UINT8), FirstBad(call, check)
+        rules = {"symmetric": rule == "symmetric", "sum_of_codes": block_sum == "quantized"}
+        formats.quantize(call, form, call.view(array), call.view(result), first_bad.view, **rules)
+        block = first_bad.index()
+    if block is not None:
+        *row, k = map(int, np.unravel_index(block * BLOCK_SIZE, shape))
         place = ", ".join([*map(str, row), f"{k}:{k + BLOCK_SIZE}"])
         raise ValueError(
             f"quantize: x[{place}] has a NaN, an infinity or a value that is too large for "

@@ -1,48 +1,33 @@
 """Run one W4A16 rung, or expand the weights for a GEMM rung."""
 
-import math
-from dataclasses import dataclass
-
 from kernelsteps.ops import formats, gemm_ladder, gemm_launch
 from kernelsteps.ops.copy import copy
-from kernelsteps.ops.formats import BLOCK_SIZE, PACKED_BYTES, PACKED_ROWS, Format
-from kernelsteps.ops.w4a16_ladder import WARP, LinearRung
-from kernelsteps.runtime.call import MAX_GRID, Call
-from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.ops.formats import PACKED_ROWS, Format
+from kernelsteps.ops.layer import Layer, LinearRung, tiles_map, word_option
+from kernelsteps.ops.w4a16_ladder import WARP
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.views import View
 
 EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
-_WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t"}
-
-
-@dataclass(frozen=True)
-class Layer:
-    """All but the weights. Each is row-major and aligned."""
-
-    x: View  # (M, K)
-    bias: View | None  # (N,)
-    y: View  # (M, N)
 
 
 def run(call: Call, rung: LinearRung, layer: Layer, form: Format, weights: View) -> None:
     """`weights` are tiles for a packed rung, and blocks for any other."""
     (m, n), k = layer.y.shape, layer.x.shape[1]
-    options = rung.options(layer.x.dtype, form, (m, n, k), call.card)
+    options = form.option, f"-DELEMENT={layer.x.dtype.c_name}", *rung.options((m, n, k), call.card)
     if rung is WARP:
-        word = _WORDS[math.gcd(16, weights.pointer, k // BLOCK_SIZE * form.block_bytes)]
-        options += (f"-DWORD={word}",)
+        options += (word_option(weights, form, k),)
     kernel = call.kernel(rung.file, rung.name, options, rung.constants)
-    threads, rows, tokens, shared_bytes, split, depth = (*kernel.constants.values(), 0, 1, 1)[:6]
+    threads, rows, tokens, shared_bytes, depth, split = (*kernel.constants.values(), 0, 1, 1)[:6]
 
-    most = MAX_GRID[1] * tokens
-    for first in range(0, m, most):
-        x, y = layer.x.narrowed(0, first, most), layer.y.narrowed(0, first, most)
+    for piece in layer.pieces(tokens):
+        x, y = piece.x, piece.y
         operands: tuple[object, object] = x, weights
         if rung.hopper_only:
-            words = View.contiguous(weights.pointer, (*weights.shape[:2], PACKED_BYTES // 4), INT32)
             operands = (
                 call.tensor_map(x.broadcast((1, *x.shape)), tokens),
-                call.plain_tensor_map(words, (rows // PACKED_ROWS, depth, words.shape[2])),
+                tiles_map(call, weights, (rows // PACKED_ROWS, depth)),
             )
         grid = -(-n // rows), -(-x.shape[0] // tokens), split
         arguments = *operands, layer.bias, y, x.shape[0], n, k
@@ -59,10 +44,15 @@ def dense(call: Call, layer: Layer, weights: View, first: int = 0) -> None:
     gemm_launch.run(call, rung, gemm_launch.Product(layer.x, weights, y, 1, int(bool(layer.bias))))
 
 
+def slab_rows(n: int, k: int, dtype: DType) -> int:
+    """How many rows of N x K weights to expand at a time."""
+    return min(n, max(EXPANDED_BYTES // max(k * dtype.size, 1) // 256, 1) * 256)
+
+
 def expanded(call: Call, layer: Layer, form: Format, blocks: View) -> None:
     """Dequantize the weights, a slab of rows at a time, and multiply each as a dense matrix."""
     n, k = blocks.shape[0], layer.x.shape[1]
-    rows = min(n, max(EXPANDED_BYTES // (k * layer.x.dtype.size) // 256, 1) * 256)
+    rows = slab_rows(n, k, layer.x.dtype)
     slab = call.scratch((rows, k), layer.x.dtype)
     for first in range(0, n, rows):
         part = slab.narrowed(0, 0, n - first)

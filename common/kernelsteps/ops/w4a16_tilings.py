@@ -7,47 +7,23 @@ import functools
 import math
 from dataclasses import dataclass
 
+from kernelsteps.ops.layer import MmaTiling, Shape, Tiling, in_one_wave
 from kernelsteps.runtime.cards import Card
 
-Shape = tuple[int, int, int]  # M, N, K
-
 
 @dataclass(frozen=True)
-class MmaTiling:
-    """A variant of w4a16_mma."""
-
-    tokens: int
-    rows: int
-    warps: int
-    blocks: int  # that an SM holds
-
-    @property
-    def macros(self) -> dict[str, int]:
-        """What the kernel is compiled with."""
-        return {name.upper(): value for name, value in vars(self).items()}
-
-
-@dataclass(frozen=True)
-class WgmmaTiling:
+class WgmmaTiling(Tiling):
     """A variant of w4a16_wgmma."""
 
-    tokens: int
-    rows: int
     depth: int
     blocks: int
     split: int
     efficiency: float  # its speed on a large product, against the best tile's
 
-    @property
-    def macros(self) -> dict[str, int]:
-        """What the kernel is compiled with."""
-        return {name.upper(): value for name, value in vars(self).items() if name != "efficiency"}
-
     def _waves(self, shape: Shape, card: Card) -> int:
-        tiles = math.ceil(shape[0] / self.tokens) * math.ceil(shape[1] / self.rows)
         # A cluster needs SMs that are close together, and clusters of four leave some over.
         at_once = card.multiprocessors * self.blocks * (0.9 if self.split == 4 else 1)
-        return math.ceil(tiles * self.split / at_once)
+        return math.ceil(self.tiles(shape) * self.split / at_once)
 
     def suits(self, shape: Shape, card: Card) -> bool:
         """K is divided only to fill one wave, and only into parts of 512 or more."""
@@ -60,8 +36,6 @@ class WgmmaTiling:
         adding = 0.3 * area * (self.split > 1)
         return self._waves(shape, card) * self.blocks * (multiplying + adding)
 
-
-Tiling = MmaTiling | WgmmaTiling
 
 # From the most blocks to the fewest.
 MMA = (
@@ -86,15 +60,7 @@ WGMMA = tuple(
 )
 
 
-def for_mma(shape: Shape, card: Card) -> MmaTiling:
-    """The smallest tile whose blocks all run at once: a second wave would leave memory idle."""
-    m, n, _ = shape
-    fitting = [tiling for tiling in MMA if tiling.tokens == (8 if m <= 8 else 16)]
-    for tiling in fitting:
-        blocks = math.ceil(n / tiling.rows) * math.ceil(m / tiling.tokens)
-        if blocks <= tiling.blocks * card.multiprocessors:
-            return tiling
-    return fitting[-1]
+for_mma = functools.partial(in_one_wave, MMA)
 
 
 @functools.lru_cache(maxsize=1024)

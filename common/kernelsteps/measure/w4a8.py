@@ -1,0 +1,113 @@
+"""Check W4A8 rungs against their formula, and race them against 16-bit cuBLAS."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelsteps.measure import checker, problem, timer, w4a16
+from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.results import Race
+from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
+from kernelsteps.ops import w4a8_ladder
+from kernelsteps.ops.formats import BLOCK_SIZE, Q8_1
+from kernelsteps.ops.linear import linear
+from kernelsteps.ops.quantized import QuantizedTensor, quantize
+from kernelsteps.ops.rung import find
+
+QUANTIZING = "with x quantized on the way"
+
+
+def formula_operands(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """From Q8_1 and Q4_0 bytes, matrices whose product is the sum of d_w (d_a sumi - 8 s_a).
+
+    Each block gives 33 columns: its 32 products, and the compensation. float32 holds them exactly.
+    """
+    blocks = x.reshape(len(x), -1, Q8_1.block_bytes)
+    d_a, s = blocks[..., :4].contiguous().view(torch.float16).float().split(1, -1)
+    values = d_a * blocks[..., 4:].view(torch.int8)
+    s = torch.where(s.isinf(), values.sum(-1, keepdim=True), s)
+    codes, d_w = w4a16.codes_and_scales(w)
+    weights = d_w * torch.cat([codes.float(), torch.ones_like(d_w)], -1)
+    return torch.cat([values, -8 * s], -1).flatten(1), weights.flatten(1)
+
+
+def expect(
+    x: Tensor, w: Tensor, result_type: torch.dtype, bias: Tensor | None = None
+) -> Expectation:
+    """For these bytes. A rung answers for the formula, and not for the formats' own errors."""
+    left, right = formula_operands(x, w)
+    offsets = None if bias is None else bias.expand(len(x), -1)
+    return checker.expect(left, right.T, result_type, offsets, 1, 1)
+
+
+def _judge(
+    kernel: str | None, x: Tensor, w: QuantizedTensor, on_the_way: bool, bias: Tensor | None = None
+) -> Verdict:
+    blocks, dtype = quantize(x, Q8_1.name), x.dtype if on_the_way else torch.float32
+    bias = None if bias is None else bias.to(dtype)
+    expected = expect(blocks.data, w.data, dtype, bias)
+    # The result gets the memory that this has just let go, and so starts as NaNs.
+    checker.poisoned((len(x), w.shape[0]), dtype, x.device)
+    result = linear(x if on_the_way else blocks, w, bias, activations=Q8_1.name, kernel=kernel)
+    return judged(kernel, expected, result)
+
+
+@dataclass(frozen=True)
+class Problem(problem.Problem):
+    """M tokens in Q8_1, which were `dtype`, times N x K weights in Q4_0."""
+
+    layout: str = "Q4_0 x Q8_1"
+
+    ladder = "w4a8"
+    check_shapes = w4a16.Problem.check_shapes
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
+        """Random x, not yet quantized, and weights."""
+        return w4a16.Problem(self.shape, self.dtype).inputs(generator)
+
+    def attempt(self, kernel: str) -> Verdict:
+        """On blocks."""
+        return _judge(kernel, *self.inputs(torch.Generator().manual_seed(0)), on_the_way=False)
+
+    def check(self, kernel: str) -> Verdict:
+        """On blocks, and on floats with a bias. One block of x has a sum beyond float16."""
+
+        def cases() -> Iterator[tuple[str, Verdict]]:
+            generator = seeded()
+            for shape in self.check_shapes:
+                x, w = Problem(shape, self.dtype).inputs(generator)
+                x[1:2, -BLOCK_SIZE:] += 2100
+                bias = x.new_empty(shape[1]).normal_(generator=generator)
+                yield f"at M, N, K = {shape} on Q8_1", _judge(kernel, x, w, False)
+                yield f"at M, N, K = {shape} {QUANTIZING}", _judge(kernel, x, w, True, bias)
+
+        return worst(cases())
+
+    def race(self, kernels: Sequence[str] | None = None) -> Race:
+        """On blocks. The library's own choice also runs with the quantizing included."""
+        card = measuring_card()
+        x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
+        blocks, copies = quantize(x, Q8_1.name), w4a16.Copies.of(w, x.dtype, card)
+
+        def ours(kernel: str | None, packed: bool, on_the_way: bool, index: int) -> object:
+            weights = (copies.prepared if packed else copies.plain)[index]
+            return linear(x if on_the_way else blocks, weights, activations="q8_1", kernel=kernel)
+
+        chosen = w4a8_ladder.choose(self.shape, True, card)
+        runs = [(chosen.name, None, False), (QUANTIZING, None, True)]
+        entries, rivals = [], {self.peer: copies.dense_rival(x)}
+        for name, kernel, on_the_way in (
+            runs if kernels is None else [(k, k, False) for k in kernels]
+        ):
+            packed = kernel is None or find("race", kernel, w4a8_ladder.LADDER).packed
+            weights = copies.prepared[0] if packed else w
+            trial = functools.partial(_judge, kernel, x, weights, on_the_way)
+            entries.append(entered("linear", name, with_edges(trial, self, kernel)))
+            if entries[-1].status == "ok":
+                rivals[name] = functools.partial(ours, kernel, packed, on_the_way)
+        timings = timer.race(rivals, len(copies.plain))
+        return self.outcome("dispatch" if kernels is None else "rungs", entries, timings)

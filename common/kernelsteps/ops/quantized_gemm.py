@@ -1,0 +1,162 @@
+"""ks.quantized_gemm: its arguments, and the way to the kernel that suits them."""
+
+from typing import Any
+
+from kernelsteps.ops import narrow, scaled_ladder, scaled_launch
+from kernelsteps.ops.copy import contiguous, copy
+from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.gemm import require_simulable
+from kernelsteps.ops.gemm_ladder import GemmRung
+from kernelsteps.ops.gemm_launch import Scales
+from kernelsteps.ops.layer import LinearRung
+from kernelsteps.ops.narrow import QuantType
+from kernelsteps.ops.prepared import PreparedWeights, require_two_axes, require_weights
+from kernelsteps.ops.rung import Rung, find
+from kernelsteps.ops.scaled_launch import Scaled
+from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, UINT8, DType
+from kernelsteps.runtime.views import View
+
+_NAME = "quantized_gemm"
+
+
+def quantized_gemm(
+    A: Any,
+    B: Any,
+    scales_a: Any = None,
+    scales_b: Any = None,
+    C: Any = None,
+    *,
+    quant_type: str = "w8a16",
+    dtype: object = None,
+    kernel: str | None = None,
+    check: bool = True,
+    stream: object = None,
+) -> Any:
+    """(A @ B) * scales_a[:, None] * scales_b, written into C if it is given, and returned.
+
+    `quant_type` gives the bits of the weights B, (K, N), and of the activations A, (M, K): "w8a16",
+    "w8a8", "w4a16", "w4a8" or "w4a4". Sixteen bits are float16 or bfloat16, eight are int8, and
+    four are int8 from -8 to 7. For full speed, B comes from `prepare_weights`.
+
+    The scales are floats, of lengths M and N, and either may be left out. Sums are int32 or
+    float32. The result is float16, unless `dtype` or C says bfloat16 or float32.
+
+    Checking the range of a 4-bit operand that was not prepared waits for the GPU. It is left out
+    with `check=False`, and while a graph is captured. `kernel` is one of `rungs("quantized_gemm")`.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> A, B = np.int8([[100, 100], [1, 2]]), np.int8([[7], [-8]])
+    >>> ks.quantized_gemm(A, B, np.float32([0.5, 2]), np.float32([3]), quant_type="w4a8").tolist()
+    [[-150.0], [-54.0]]
+    """
+    kind, a = narrow.named(_NAME, quant_type), describe(_NAME, "A", A)
+    prepared, b = isinstance(B, PreparedWeights), _weights(B, kind)
+    m, n, k = _sizes(a, tuple(B.shape), kind)
+    scales = (
+        _scales("scales_a", scales_a, (m, 1), "row of A"),
+        _scales("scales_b", scales_b, (1, n), "column of B"),
+    )
+    inputs = [a, b, *filter(None, scales)]
+    given = [] if C is None else [describe(_NAME, "C", C)]
+    require_together(_NAME, *inputs, *given)
+    element, result_type = a.view.dtype, _result_type(dtype, given)
+    if given:
+        if given[0].view.shape != (m, n):
+            raise ValueError(f"{_NAME}: C is {given[0].view.shape}, but the product is {(m, n)}")
+        require_output(_NAME, given[0], *inputs)
+    forced = None if kernel is None else find(_NAME, kernel, scaled_ladder.LADDER)
+    if forced and (reason := forced.refuses_type(element)):
+        raise TypeError(f"{_NAME}: {reason}. Leave `kernel` out")
+    if backends.backend() == "sim":
+        require_simulable(_NAME, element, (m, n), k)
+
+    with calling(_NAME, [*inputs, *given], given, stream) as call:
+        if forced:
+            forced.require(_NAME, element, call.card)
+        rung = forced or scaled_ladder.choose(m, kind, element, prepared, call.card)
+        if check and kind.activation_bits == 4:
+            narrow.require_four_bits(_NAME, call, a, kind)
+        if check and kind.weight_bits == 4 and not prepared:
+            narrow.require_four_bits(_NAME, call, b, kind)
+        c = given[0] if given else call.new((m, n), result_type)
+        if m and n:
+            as_floats = Scales(*(_as_float32(call, call.view(s)) if s else None for s in scales))
+            product = Scaled(call.view(a), call.view(c), as_floats)
+            _run(call, rung, product, kind, call.view(b), prepared)
+    return c.owner
+
+
+def _run(call: Call, rung: Rung, product: Scaled, kind: QuantType, b: View, prepared: bool) -> None:
+    if isinstance(rung, LinearRung):
+        stored = b if prepared else call.scratch(kind.stored_shape(*b.transposed().shape), UINT8)
+        if not prepared:
+            narrow.store(call, kind.weight_bits, b.transposed(), stored)
+        scaled_launch.few_rows(call, rung, product, kind.weight_bits, stored)
+    elif isinstance(rung, GemmRung) and prepared:
+        scaled_launch.from_stored(call, rung, product, kind.weight_bits, b)
+    elif isinstance(rung, GemmRung):
+        scaled_launch.from_plain(call, rung, product, b.transposed())
+
+
+def _as_float32(call: Call, scales: View) -> View:
+    if scales.dtype == FLOAT32:
+        floats = contiguous(call, scales)
+    else:
+        copy(call, scales, floats := call.scratch(scales.shape, FLOAT32))
+    return View.contiguous(floats.pointer, (floats.size,), FLOAT32)
+
+
+def _weights(B: Any, kind: QuantType) -> Array:
+    if not isinstance(B, PreparedWeights):
+        require_weights(_NAME, b := describe(_NAME, "B", B), kind)
+        return b
+    if B._quant_type != kind:
+        raise ValueError(
+            f"{_NAME}: quant_type is '{kind}', but B was prepared for {B.quant_type}: pass "
+            f"quant_type='{B.quant_type}', or prepare it anew"
+        )
+    return describe(_NAME, "B", B._storage)
+
+
+def _sizes(a: Array, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, int]:
+    if a.view.dtype not in kind.activation_types:
+        raise TypeError(
+            f"{_NAME}: A is {a.view.dtype}, but {kind} takes "
+            f"{dtypes.listed(kind.activation_types)}: convert it, or choose another quant_type"
+        )
+    require_two_axes(_NAME, a, "(M, K)")
+    if a.view.shape[1] != b[0]:
+        raise ValueError(
+            f"{_NAME}: A is {a.view.shape} and B is {b}, but A's columns must equal B's rows"
+        )
+    return a.view.shape[0], b[1], b[0]
+
+
+def _scales(name: str, given: Any, shape: tuple[int, int], owner: str) -> Array | None:
+    """A vector, or the same in the shape in which it would broadcast."""
+    if given is None:
+        return None
+    array, length = describe(_NAME, name, given), shape[0] * shape[1]
+    if array.view.dtype not in dtypes.FLOATS:
+        raise TypeError(f"{_NAME}: {name} is {array.view.dtype}, but must be floats")
+    if array.view.shape not in ((length,), shape):
+        raise ValueError(
+            f"{_NAME}: {name} is {array.view.shape}, but must be {(length,)}: one for each {owner}"
+        )
+    return array
+
+
+def _result_type(dtype: object, given: list[Array]) -> DType:
+    asked = None if dtype is None else dtypes.parse(_NAME, dtype)
+    of_c = given[0].view.dtype if given else None
+    if asked and of_c and asked != of_c:
+        raise TypeError(f"{_NAME}: dtype is {asked} and C is {of_c}, but they must agree")
+    if (result := asked or of_c or FLOAT16) not in VALUE_TYPES:
+        raise TypeError(
+            f"{_NAME}: {'dtype' if asked else 'C'} is {result}, but must be "
+            f"{dtypes.listed(list(VALUE_TYPES))}"
+        )
+    return result
