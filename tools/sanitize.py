@@ -1,7 +1,7 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, w4a16, w4a8 and quantized_gemm.
+The parts are gemm, w4a16, w4a8, quantized_gemm and small.
 """
 
 import dataclasses
@@ -112,6 +112,29 @@ def scaled_products() -> None:
             raise SystemExit(f"quantized_gemm is wrong for {name} at {m, n, k}")
 
 
+def small_operators() -> None:
+    """Softmax, RMSNorm, the activations and RoPE, on inputs whose results are known."""
+
+    def require(name: str, result: np.ndarray, expected: float) -> None:
+        if not np.allclose(result.astype(float), expected, rtol=4e-3, atol=0):
+            raise SystemExit(f"{name} is wrong for {result.dtype} at {result.shape}")
+
+    for dtype in (dtypes.FLOAT32, dtypes.BFLOAT16):
+        # Teams inside a warp and of several warps, aligned and ragged; then too long to be held.
+        for cols in (3, 64, 77, 4096, 5001, 70001):
+            x = np.full((3, cols), 16, dtype.numpy)
+            for kernel in ks.rungs("softmax"):
+                require(kernel, ks.softmax(x, kernel=kernel), 1 / cols)
+            require("rmsnorm", ks.rmsnorm(x, x[0]), 16)
+            require("silu", ks.silu(x), 16)
+            for approximate in ("none", "tanh"):
+                require("gelu", ks.gelu(x, approximate), 16)
+        for style, dim in itertools.product(("neox", "interleaved"), (6, 64)):
+            x = np.ones((2, 7, 5, dim), dtype.numpy).swapaxes(1, 2)
+            require("rope", ks.rope(x, np.zeros((2, 7), np.int32), style=style), 1)
+    print("softmax, rmsnorm, silu, gelu, rope", flush=True)
+
+
 def products() -> None:
     """The first kernels, and every GEMM rung."""
     card = backends.card()
@@ -135,6 +158,7 @@ if __name__ == "__main__":
         "w4a16": layers,
         "w4a8": eight_bit_layers,
         "quantized_gemm": scaled_products,
+        "small": small_operators,
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,0 +1,145 @@
+"""Softmax and RMSNorm, which reduce each row to a number and then scale the row by it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kernelsteps.ops.copy import contiguous
+from kernelsteps.ops.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
+from kernelsteps.ops.rung import Rung, find
+from kernelsteps.ops.scalars import number
+from kernelsteps.runtime.arrays import require_together
+from kernelsteps.runtime.call import MAX_THREADS, Call, calling
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT32, DType
+from kernelsteps.runtime.views import View, collapse
+
+SOFTMAX_WARP = Rung(
+    file="step1_fp32_gemm/6_softmax_warp.cu", idea="a warp per row", types=FLOAT_TYPES
+)
+SOFTMAX_BLOCK = Rung(
+    file="step2_tiled/5_softmax_block.cu", idea="the row in a block's registers", types=FLOAT_TYPES
+)
+SOFTMAX_LADDER = (SOFTMAX_WARP, SOFTMAX_BLOCK)
+RMSNORM = Rung(
+    file="step2_tiled/extras/1_rmsnorm.cu", idea="one block reduction", types=FLOAT_TYPES
+)
+CONSTANTS = ("kThreads", "kRows")
+
+
+@dataclass(frozen=True)
+class Team:
+    """How a row is spread over threads: see row.cuh."""
+
+    threads: int
+    vectors: int  # for each thread
+    ragged: bool
+    long_rows: bool
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """For the compiler."""
+        return (
+            f"-DTEAM={self.threads}",
+            f"-DVECTORS={self.vectors}",
+            f"-DRAGGED={int(self.ragged)}",
+            f"-DLONG_ROWS={int(self.long_rows)}",
+        )
+
+
+def most_vectors(dtype: DType, card: Card) -> int:
+    """That fit a thread's 64 registers. After Hopper, the assembler keeps bfloat16 unpacked."""
+    return 6 if dtype == BFLOAT16 and card.sm > 90 else 8
+
+
+def team_for(cols: int, dtype: DType, card: Card) -> Team:
+    """The smallest team that holds a row of this length.
+
+    Four vectors a thread keep memory busy. Large teams take more, to leave room on the SM for a
+    second block, which loads while the first one computes.
+    """
+    vectors, rest = divmod(cols * dtype.size, VECTOR_BYTES)
+    for threads in (4, 8, 16, 32, 64, 128, 256, 512, MAX_THREADS):
+        if vectors <= threads * (4 if threads < 512 else most_vectors(dtype, card)):
+            return Team(threads, max(1, -(-vectors // threads)), rest > 0, long_rows=False)
+    return Team(MAX_THREADS, 4, rest > 0, long_rows=True)
+
+
+def _with_pitch(call: Call, x: View) -> tuple[View, int]:
+    """x or its copy, with evenly spaced rows that are aligned as the result's; and that spacing."""
+    cols = x.shape[-1]
+    match collapse(x.leading(1))[0].strides or (cols,):
+        case (pitch,) if x.strides[-1] == 1 and x.pointer % VECTOR_BYTES == 0:
+            if (pitch - cols) * x.dtype.size % VECTOR_BYTES == 0:
+                return x, pitch
+    return contiguous(call, x, VECTOR_BYTES), cols
+
+
+def _launch(
+    call: Call, rung: Rung, x: View, y: View, more: tuple[object, ...] = (), *options: str
+) -> None:
+    if not x.size:
+        return
+    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
+    options = f"-DELEMENT={x.dtype.c_name}", *options
+    if rung is SOFTMAX_WARP:
+        arguments: tuple[object, ...] = contiguous(call, x), y, rows, cols
+    else:
+        x, pitch = _with_pitch(call, x)
+        arguments = x, y, rows, cols, pitch, *more
+        options += team_for(cols, x.dtype, call.card).options
+    kernel = call.kernel(rung.file, rung.name, options, CONSTANTS)
+    threads, each = kernel.constants.values()
+    call.launch(kernel, (-(-rows // each),), (threads,), arguments)
+
+
+def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
+    """exp(x) / sum(exp(x)) along the last axis, for float32, float16 or bfloat16.
+
+    No finite value overflows. An entry of -inf gives 0, even in a row that has nothing else.
+    `kernel` forces one of `ks.rungs("softmax")`.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> ks.softmax(np.float32([1000, -np.inf, 1000])).tolist()
+    [0.5, 0.0, 0.5]
+    """
+    array = describe_floats("softmax", "x", x, ("columns",))
+    rung = SOFTMAX_BLOCK if kernel is None else find("softmax", kernel, SOFTMAX_LADDER)
+    with calling("softmax", [array], stream=stream) as call:
+        result = call.new(array.view.shape, array.view.dtype)
+        _launch(call, rung, call.view(array), call.view(result))
+    return result.owner
+
+
+def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, stream: object = None) -> Any:
+    """x / sqrt(mean(x²) + eps) * weight along the last axis, for float32, float16 or bfloat16.
+
+    `weight` has an element for each column, of x's type or float32. The result has x's type.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> ks.rmsnorm(np.float16([[3, -3], [500, 500]]), np.float16([1, 2])).tolist()
+    [[1.0, -2.0], [1.0, 2.0]]
+    """
+    array = describe_floats("rmsnorm", "x", x, ("columns",))
+    weights = describe_floats("rmsnorm", "weight", weight)
+    require_together("rmsnorm", array, weights)
+    shape, dtype, weight_type = array.view.shape, array.view.dtype, weights.view.dtype
+    if weights.view.shape != shape[-1:]:
+        raise ValueError(
+            f"rmsnorm: x is {shape} and weight is {weights.view.shape}, but weight must be "
+            f"{shape[-1:]}, with an element for each column"
+        )
+    if weight_type not in (dtype, FLOAT32):
+        raise TypeError(
+            f"rmsnorm: x is {dtype} and weight is {weight_type}, but weight must be of x's type, "
+            "or float32"
+        )
+    eps = number("rmsnorm", "eps", eps, FLOAT32)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"rmsnorm: eps is {eps}, but must be finite and not negative")
+    with calling("rmsnorm", [array, weights], stream=stream) as call:
+        result = call.new(shape, dtype)
+        more = contiguous(call, call.view(weights), VECTOR_BYTES), eps
+        option = f"-DWEIGHT={weight_type.c_name}"
+        _launch(call, RMSNORM, call.view(array), call.view(result), more, option)
+    return result.owner

@@ -1,0 +1,36 @@
+"""The small operators compile for every card, and their greediest variants stay in registers."""
+
+import pytest
+
+from kernelsteps.ops import activations, rope, rows
+from kernelsteps.runtime import cards, nvrtc
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
+from kernelsteps.runtime.kernel import from_course
+from tests.support import A100, H100, RTX5090, T4, V100
+
+
+def variants(dtype, card):
+    element, width = f"-DELEMENT={dtype.c_name}", 16 // dtype.size
+    yield rows.SOFTMAX_WARP, (element,)
+    yield activations.SILU, (element,)
+    for tanh in (0, 1):
+        yield activations.GELU, (element, f"-DTANH={tanh}")
+    for interleaved in (False, True):
+        yield rope.ROPE, rope.options(dtype, interleaved, width, rope.MOST_HEADS, INT64)
+    # All ragged: the smallest team, which has the most loose ends; the largest; a row too long.
+    most = 1024 * rows.most_vectors(dtype, card)
+    for vectors in (16, most, most + 1):
+        team = rows.team_for(vectors * width + 1, dtype, card)
+        yield rows.SOFTMAX_BLOCK, (element, *team.options)
+        yield rows.RMSNORM, (element, "-DWEIGHT=float", *team.options)
+
+
+@pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+def test_no_spills(card, dtype):
+    compiler = nvrtc.find(cards.cuda_majors(card.sm, 13))
+    for rung, options in variants(dtype, card):
+        kernel = from_course(rung.file, rung.name, compiler, card.architecture, options)
+        assert "warning #" not in kernel.log
+        assert kernel.resources.registers > 0
+        assert kernel.resources.local_bytes == 0, (rung.name, options)
