@@ -98,12 +98,26 @@ def curves(x: Sequence[float], cases: Mapping[str, ArrayLike], xlabel: str, ylab
     axes = figure.subplots()
     for (label, y), style in zip(cases.items(), itertools.cycle(("s-", "o-", "x--", "^:"))):
         axes.loglog(x, y, style, label=label, fillstyle="none", markersize=8)
-    axes.set_xticks(x, [f"{value:,g}" for value in x])
+    axes.set_xticks(x, [f"{value:,.7g}" for value in x])
     axes.minorticks_off()
     axes.set(xlabel=xlabel, ylabel=ylabel)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return Picture(figure)
+
+
+def graphs(x: ArrayLike, panels: Mapping[str, Mapping[str, ArrayLike]], xlabel: str) -> Picture:
+    """Smooth functions of x on linear axes. Each panel has a title, and curves with names."""
+    figure = Figure((9, 3.5), layout="constrained")
+    row = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (title, cases) in zip(row.flat, panels.items(), strict=True):
+        for (label, y), style in zip(cases.items(), itertools.cycle(("-", "--", ":"))):
+            axes.plot(x, y, style, label=label)
+        axes.set(xlabel=xlabel)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
+        _bare(axes, title)
     return Picture(figure)
 
 
