@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from kernelsteps.course import report
+from kernelsteps.course import attention_tables, report
 from kernelsteps.measure.results import Results, load
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,6 +18,7 @@ def drawn_text(results: Results) -> dict[Path, str]:
     """What stands between the markers of each page."""
     main, *others = (table.markdown() for table in report.dispatch_tables(results))
     layers = [table.markdown() for table in report.layer_tables(results)]
+    attention = attention_tables.library(results)
     sections = [
         report.provenance(results),
         "## The library",
@@ -34,9 +35,17 @@ def drawn_text(results: Results) -> dict[Path, str]:
         "![Each W4A8 rung's speedup against the number of tokens](w4a8.png)",
         "![The library's speedup in each format against the number of tokens](formats.png)",
         *(table.markdown() for table in report.eight_bit_tables(results)),
+        "## Attention",
+        "![The speed of each attention rung](attention.png)",
+        *(table.markdown() for table in attention + report.attention_rung_tables(results)),
     ]
+    headlines = (
+        report.stage_table(results).markdown(),
+        *layers[:1],
+        *(t.markdown() for t in attention[:1]),
+    )
     return {
-        ROOT / "README.md": "\n\n".join([report.stage_table(results).markdown(), *layers[:1]]),
+        ROOT / "README.md": "\n\n".join(headlines),
         ROOT / "docs/results.md": "\n\n".join(sections),
     }
 

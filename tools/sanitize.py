@@ -1,19 +1,29 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, w4a16, w4a8, quantized_gemm and small.
+The parts are gemm, attention, w4a16, w4a8, quantized_gemm and small.
 """
 
 import dataclasses
 import itertools
+import os
 import sys
 from collections.abc import Iterator
 from unittest import mock
 
 import numpy as np
+import torch
 
 import kernelsteps as ks
-from kernelsteps.ops import gemm_launch, scaled_ladder, w4a8_ladder, w4a16_ladder, w4a16_launch
+from kernelsteps.measure.attention_reference import reference
+from kernelsteps.ops import (
+    attention_ladder,
+    gemm_launch,
+    scaled_ladder,
+    w4a8_ladder,
+    w4a16_ladder,
+    w4a16_launch,
+)
 from kernelsteps.ops.formats import FORMATS, Q4_0
 from kernelsteps.ops.gemm_ladder import LADDER, GemmRung
 from kernelsteps.ops.layer import Layer, LinearRung
@@ -135,6 +145,33 @@ def small_operators() -> None:
     print("softmax, rmsnorm, silu, gelu, rope", flush=True)
 
 
+def attention() -> None:
+    """Every rung and every backward kernel, on ragged tiles, shared heads and packed sequences."""
+    place, starts = "cuda" if ks.backend() == "gpu" else "cpu", [0, 3, 150, 150, 290]
+    for dim, causal in ((40, True), (128, False), (256, True)):
+        q, k, v = (torch.randn(290, heads, dim, device=place).half() for heads in (2, 1, 1))
+        arrays = [x.transpose(0, 1).requires_grad_() for x in (q, k, v)]
+        exact = reference(*arrays, causal)[0]
+        given = torch.tensor(starts, device=place)
+        packed = {"causal": causal, "cu_seqlens_q": given, "cu_seqlens_k": given}
+        for rung in attention_ladder.LADDER:
+            if not rung.refuses(dtypes.FLOAT16, backends.card()):
+                o = ks.flash_attention(*arrays, causal=causal, kernel=rung.name)
+                few = ks.flash_attention(q, k, v, kernel=rung.name, **packed)  # type: ignore[arg-type]
+                if not ((o - exact).abs().max() < 0.01 and few.isfinite().all()):
+                    raise SystemExit(f"{rung.name} is wrong for heads of {dim}")
+        ks.flash_attention(*arrays, causal=causal).sum().backward()
+        ks.flash_attention(q.requires_grad_(), k, v, **packed).sum().backward()  # type: ignore[arg-type]
+        print(f"attention with heads of {dim}", flush=True)
+    if not attention_ladder.OVERLAP.refuses(dtypes.FLOAT16, backends.card()):
+        for dim, tiles in attention_ladder.OVERLAP_TILES.items():
+            for tile in tiles:  # with more tiles than SMs, so that a block takes a second one
+                x = torch.ones(140, 20, dim, device=place).half()
+                with mock.patch.object(attention_ladder, "overlap_tile", return_value=tile):
+                    if not torch.equal(ks.flash_attention(x, x, x, causal=True), x):
+                        raise SystemExit(f"attention_overlap is wrong with tiles of {tile}")
+
+
 def products() -> None:
     """The first kernels, and every GEMM rung."""
     card = backends.card()
@@ -150,11 +187,13 @@ def products() -> None:
 
 
 if __name__ == "__main__":
-    # With CuPy's pool off, each array is an allocation of its own, so an overrun is seen.
+    # With the libraries' pools off, each array is an allocation of its own, so an overrun is seen.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     if ks.backend() == "gpu":
         gpu.cupy().cuda.set_allocator(None)
     parts = {
         "gemm": products,
+        "attention": attention,
         "w4a16": layers,
         "w4a8": eight_bit_layers,
         "quantized_gemm": scaled_products,

@@ -65,3 +65,12 @@ __device__ inline void mma<__nv_bfloat16>(float (&c)[4], const uint32_t (&a)[4],
 #endif
 
 #undef MMA_SM80
+
+// As ldmatrix_x4, but each lane receives two elements of a column: rows 2 * (l % 4) and the next,
+// of column l / 4.
+__device__ inline void ldmatrix_x4_transposed(uint32_t (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}

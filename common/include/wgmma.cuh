@@ -37,11 +37,11 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Waits for every group, so that the sums may be read. The compiler takes them to be ready as soon
-// as a wgmma is issued; the empty statements keep it from moving a read above the wait.
-template <typename Sum, int kCount>
+// The same, so that these sums may be read. The compiler takes them to be ready as soon as a wgmma
+// is issued; the empty statements keep it from moving a read above the wait.
+template <int kPending = 0, typename Sum, int kCount>
 __device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
-  wgmma_wait<0>();
+  wgmma_wait<kPending>();
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {
     if constexpr (kSameType<Sum, float>) {
@@ -77,8 +77,8 @@ __device__ inline void claim_registers() {
   ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define NAMES_160 NAMES_128 \
   ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
-#define NAMES_192 NAMES_160 \
-  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define NAMES_176 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define NAMES_192 NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
 #define NAMES_224 NAMES_192 \
   ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
 #define NAMES_256 NAMES_224 \
@@ -93,6 +93,7 @@ __device__ inline void claim_registers() {
 #define SUMS_96(C) SUMS_64(C), FOUR_FRAGMENTS(C, 8)
 #define SUMS_128(C) SUMS_96(C), FOUR_FRAGMENTS(C, 12)
 #define SUMS_160(C) SUMS_128(C), FOUR_FRAGMENTS(C, 16)
+#define SUMS_176(C) SUMS_160(C), FRAGMENT(C, 20), FRAGMENT(C, 21)
 #define SUMS_192(C) SUMS_160(C), FOUR_FRAGMENTS(C, 20)
 #define SUMS_224(C) SUMS_192(C), FOUR_FRAGMENTS(C, 24)
 #define SUMS_256(C) SUMS_224(C), FOUR_FRAGMENTS(C, 28)
@@ -122,10 +123,11 @@ __device__ inline void claim_registers() {
 // if they are to be replaced, or CUDA 12.8's assembler makes every wgmma wait for the one before.
 template <typename T, bool kAAlongK, bool kBAlongK, typename Sum, int kCount>
 __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uint32_t add) {
-  static_assert(kCount % 4 == 0 && kCount <= 32, "the width must be a multiple of 32, up to 256");
+  static_assert(kCount == 22 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
   static_assert(sizeof(T) == 2 || (kAAlongK && kBAlongK), "only 16-bit operands can be transposed");
   WGMMA_IF_WIDTH(32)  WGMMA_IF_WIDTH(64)  WGMMA_IF_WIDTH(96)  WGMMA_IF_WIDTH(128)
   WGMMA_IF_WIDTH(160) WGMMA_IF_WIDTH(192) WGMMA_IF_WIDTH(224) WGMMA_IF_WIDTH(256)
+  WGMMA_IF_WIDTH(176)
 }
 
 #define WGMMA_FROM_REGISTERS(N, K_AND_TYPES, CONSTRAINT, FLAGS)                              \
@@ -134,19 +136,21 @@ __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uin
                "  {" NAMES_##N "}, {a0, a1, a2, a3}, %2, " FLAGS "; }"                       \
                : "+l"(front), "+l"(back), "+l"(b), SUMS_##N(CONSTRAINT))
 
+#define REGISTERS_16_BIT(N, TYPES)                                                           \
+  if constexpr (kBAlongK) WGMMA_FROM_REGISTERS(N, "k16.f32." TYPES, "+f", "1, 1, 1, 0");     \
+  else                    WGMMA_FROM_REGISTERS(N, "k16.f32." TYPES, "+f", "1, 1, 1, 1")
+
 #define REGISTERS_IF_WIDTH(N)                                                                \
   if constexpr (8 * kCount == N) {                                                           \
-    if constexpr (kSameType<T, __half>)                                                      \
-      WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", "+f", "1, 1, 1, 0");                        \
-    else if constexpr (kSameType<T, __nv_bfloat16>)                                          \
-      WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", "+f", "1, 1, 1, 0");                      \
+    if constexpr (kSameType<T, __half>)             { REGISTERS_16_BIT(N, "f16.f16"); }      \
+    else if constexpr (kSameType<T, __nv_bfloat16>) { REGISTERS_16_BIT(N, "bf16.bf16"); }    \
     else if constexpr (kAdd) WGMMA_FROM_REGISTERS(N, "k32.s32.s8.s8", "+r", "1");            \
     else                     WGMMA_FROM_REGISTERS(N, "k32.s32.s8.s8", "=r", "0");            \
   }
 
 // Starts sums += A * B over 32 bytes of K. Each warp holds its 16 rows of A as mma's fragment.
 // Like the sums, those registers are the tensor cores' until the wait. Without kAdd, sums = A * B.
-template <typename T, bool kAdd = true, typename Sum, int kCount>
+template <typename T, bool kAdd = true, bool kBAlongK = true, typename Sum, int kCount>
 __device__ inline void wgmma_from_registers(Sum (&sums)[kCount][4], const uint32_t (&a)[4],
                                             uint64_t b) {
   static_assert(kCount == 2 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");

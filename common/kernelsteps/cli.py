@@ -113,13 +113,16 @@ def run(
 
     import torch
 
-    from kernelsteps.course import report, tables
+    from kernelsteps.course import attention_tables, report, tables
     from kernelsteps.course.run import Job, measure, plan
     from kernelsteps.measure.machine import measuring_card
 
     card = backends.card() if simulated else measuring_card()
     if not (jobs := plan(card, chosen, types, shapes)):
-        raise BadInput("steps 4 and 5 are raced on float16 or bfloat16, with K a multiple of 32")
+        raise BadInput(
+            "there is nothing to run: weights in blocks need float16 or bfloat16, with K a "
+            "multiple of 32, and attention takes no --shape"
+        )
     out.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
     _say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
@@ -157,13 +160,15 @@ def run(
     for table in report.count_tables(results):
         _print(table)
     if simulated:
-        _say("The simulator has no times. These came with the course:")
         times = report.timed(results)
         shown = [report.stage_table(times), *report.layer_tables(times)[:1]]
-        shown += report.eight_bit_tables(times)[:1]
+        shown += report.eight_bit_tables(times) + attention_tables.library(times)
+        if any(table.rows for table in shown):
+            _say("The simulator has no times. These came with the course:")
     else:
         shown = report.rung_tables(results) + report.dispatch_tables(results)
         shown += report.layer_tables(results) + report.eight_bit_tables(results)
+        shown += report.attention_rung_tables(results) + attention_tables.library(results)
     for table in shown:
         if table.rows:
             _print(table)

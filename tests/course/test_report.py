@@ -24,7 +24,7 @@ def test_the_page_needs_no_other_file(results, tmp_path):
     assert sorted(written) == sorted(tmp_path.iterdir())
     assert load(tmp_path / "results.json") == results
     page = (tmp_path / "index.html").read_text()
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 5
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 6
     assert all(rung.name in page for rung in RACED)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.measure import scaled, w4a8, w4a16
+from kernelsteps.measure import attention, scaled, w4a8, w4a16
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
@@ -43,6 +43,8 @@ def test_every_rung_that_it_has(older):
     [
         (w4a16, "w4a16_mma", dtypes.FLOAT16),
         (w4a8, "w4a8_mma", dtypes.FLOAT16),
+        (attention, "attention_mma", dtypes.FLOAT16),
+        (attention, "attention_decode", dtypes.FLOAT16),
         (scaled, "gemm_few_rows", dtypes.INT8),
     ],
 )

@@ -203,8 +203,32 @@ def test_refused(changes, error, text):
 def test_weights_of_another_kind_are_refused():
     with pytest.raises(ValueError, match="'w8a16', but B was prepared for w8a8"):
         ks.quantized_gemm(A, ks.prepare_weights(B, "w8a8"))
-    with pytest.raises(TypeError, match="B is of type QuantizedTensor"):
+    with pytest.raises(TypeError, match="B is in q4_0.*use `linear`"):
         ks.quantized_gemm(A, ks.quantize(np.ones((32, 32), "f4"), "q4_0"), quant_type="w4a8")
+
+
+def test_they_are_no_weights_for_linear():
+    with pytest.raises(TypeError, match="w was prepared for w8a16: use `quantized_gemm`"):
+        ks.linear(A.astype("f2"), ks.prepare_weights(B))
+
+
+def test_a_sum_that_could_overflow_is_refused():
+    a = np.full((1, 2**17), -128, np.int8)
+    with pytest.raises(ValueError, match="beyond 131071 the int32 sums of w8a8 can overflow"):
+        ks.quantized_gemm(a, a.T, quant_type="w8a8")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("common/include/epilogue.cuh", "* upper * scale", "* lower * scale"),
+        (narrow.WIDEN.file, "widened(words, 3)", "widened(words, 2)"),
+        ("common/include/narrow.cuh", "0x78787878", "0x78787877"),
+    ],
+)
+def test_a_broken_kernel_fails_the_check(edit, file, old, new):
+    edit(file, old, new)
+    assert not scaled.Problem((1, 1, 1), dtypes.INT8).check(FEW_ROWS.name).passed
 
 
 def test_dispatch():

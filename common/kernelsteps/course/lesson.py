@@ -1,5 +1,6 @@
 """What a notebook calls: start, show a kernel, check it, count it, race it."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,15 +8,13 @@ from pathlib import Path
 
 from IPython.display import Markdown, display
 
-from kernelsteps.course import listing, plots, stored, tables
+from kernelsteps.course import attention_tables, listing, plots, problems, stored, tables
 from kernelsteps.course.plots import Picture
 from kernelsteps.course.run import (
-    LAYER_LADDERS,
     LAYER_TOKENS,
     SWEEP_LAYER,
     SWEEP_TOKENS,
     Shape,
-    ladder_shape,
     layer_problem,
     layer_tokens,
     within_reach,
@@ -24,25 +23,17 @@ from kernelsteps.course.tables import Table
 from kernelsteps.measure import counts as counting
 from kernelsteps.measure import gemm, timer
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race
 from kernelsteps.ops import gemm_ladder
-from kernelsteps.ops.formats import BLOCK_SIZE
 from kernelsteps.ops.ladders import LADDERS, RACED
-from kernelsteps.ops.rung import Rung, find
+from kernelsteps.ops.rung import find
 from kernelsteps.runtime import backends, dtypes, sources
-from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import from_course
 
 
 def _simulated() -> bool:
     return backends.backend() == "sim"
-
-
-def _type(rung: Rung, dtype: object) -> DType:
-    usual = dtypes.FLOAT16 if dtypes.FLOAT16 in rung.types else next(iter(rung.types))
-    return usual if dtype is None else dtypes.parse("lesson", dtype)
 
 
 def start(*needs: str) -> None:
@@ -52,7 +43,7 @@ def start(*needs: str) -> None:
     """
     root, card = sources.use_nearest(Path.cwd()), backends.card()
     for rung in (find("start", kernel, RACED) for kernel in needs):
-        if reason := rung.refuses(_type(rung, None), card):
+        if reason := rung.refuses(problems.usual_type(rung), card):
             print(f"{reason}.")
             os.environ["KERNELSTEPS_BACKEND"] = "sim"
             break
@@ -88,35 +79,11 @@ def check(kernel: str, dtype: object = None) -> None:
 
     In the simulator, a mistake that it can name raises KernelError.
     """
-    problem = _problem("check", [kernel], dtype, None, counted=True)
+    problem = problems.for_rungs("check", [kernel], dtype, None, counted=True)
     element, verdict = problem.dtype, problem.check(kernel)
     if not verdict.passed:
         raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
     print(f"{kernel} is right for {element}, on all {len(problem.check_shapes)} shapes.")
-
-
-def _problem(
-    caller: str, kernels: Sequence[str], dtype: object, shape: object, counted: bool
-) -> Problem:
-    """For rungs of one ladder. Without a shape, one that suits counting, or else racing."""
-    first = find(caller, kernels[0] if kernels else None, RACED)
-    layer = next((kind for kind, rungs in LAYER_LADDERS.items() if first in rungs), None)
-    dense, element = layer is None, _type(first, dtype)
-    ladder = LAYER_LADDERS[layer] if layer else gemm_ladder.LADDER
-    for kernel in kernels:
-        if reason := find(caller, kernel, ladder).refuses_type(element):
-            raise TypeError(f"{caller}: {reason}")
-    if shape is None and dense:
-        shape = counting.usual_shape(element) if counted else ladder_shape(backends.card())
-    elif shape is None:
-        shape = counting.LAYER_SHAPE if counted else (1, *SWEEP_LAYER)
-    match shape:
-        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and dense:
-            return gemm.Problem((m, n, k), element, gemm.usual_layout(element))
-        case (int(m), int(n), int(k)) if min(m, n, k) > 0 and layer and k % BLOCK_SIZE == 0:
-            return layer((m, n, k), element)
-    blocks = "" if dense else f", with K a multiple of {BLOCK_SIZE}"
-    raise ValueError(f"{caller}: shape is {shape!r}, but must be three sizes, (M, N, K){blocks}")
 
 
 def _require_right(outcome: Race) -> Race:
@@ -128,7 +95,7 @@ def _require_right(outcome: Race) -> Race:
 
 def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> Table:
     """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
-    problem = _problem("counts", kernels, dtype, shape, counted=True)
+    problem = problems.for_rungs("counts", kernels, dtype, shape, counted=True)
     entries = [counting.count(problem, kernel) for kernel in kernels]
     return tables.counted(_require_right(problem.outcome("counts", entries, {})))
 
@@ -180,11 +147,12 @@ def race(
     shape: Shape | None = None,
     stages: Sequence[int | None] = (None,),
 ) -> Standings:
-    """Check rungs, and time them beside their peer, on a shape (M, N, K) that suits the card.
+    """Check rungs, and time them beside their peer, on a shape that suits the card.
 
+    That is (M, N, K), or for attention (batch, heads, heads of K, queries, keys, head size).
     The simulator has no times, so there this gives a stored race of the course's own kernels.
     """
-    problem = _problem("race", kernels, dtype, shape, counted=False)
+    problem = problems.for_rungs("race", kernels, dtype, shape, counted=False)
     if not _simulated():
         if isinstance(problem, gemm.Problem):
             outcome = gemm.race(problem, kernels, stages)
@@ -206,6 +174,7 @@ def sweep(*kernels: str) -> Picture:
     """Race W4A16 or W4A8 rungs on one layer with ever more tokens, and plot their speedups."""
     for kernel in kernels or (None,):
         find("sweep", kernel, [*LADDERS["w4a16"], *LADDERS["w4a8"]])
+    problems.for_rungs("sweep", kernels, None, None, counted=False)
     standings = [
         race(*names, shape=(tokens, *SWEEP_LAYER))
         for tokens in SWEEP_TOKENS
@@ -217,10 +186,10 @@ def sweep(*kernels: str) -> Picture:
 def compare(*layouts: str) -> Picture:
     """Plot the library's speedups on one layer, against the number of tokens.
 
-    Each layout is "Q4_0" (which is W4A16), "Q4_0 x Q8_1", or a quant_type of `quantized_gemm`.
+    Each layout is "Q4_0" (which is W4A16), "Q4_0 x Q8_1", "w8a8", "w4a8", "w8a16" or "w4a16".
     """
     for layout in layouts or (None,):
-        if layout not in LAYER_TOKENS:
+        if not isinstance(layout, str) or layout not in LAYER_TOKENS:
             raise ValueError(f"compare: {layout!r} is none of {', '.join(LAYER_TOKENS)}")
     if _simulated():
         return plots.by_layout(*stored.choices(layouts, SWEEP_LAYER))
@@ -233,6 +202,47 @@ def compare(*layouts: str) -> Picture:
     return plots.by_layout(races, card.name)
 
 
+def traffic(*kernels: str) -> Table:
+    """Race attention's rungs, and set the bytes that each asks global memory for against its time.
+
+    The simulator counts those for 32 of the queries, since all cost the same.
+    """
+    for kernel in kernels or (None,):
+        find(
+            "traffic",
+            kernel,
+            [rung for rung in LADDERS["attention"] if dtypes.FLOAT32 in rung.types],
+        )
+    standings, rows = race(*kernels, dtype="float32"), []
+    batch, heads, _, queries, keys, dim = standings.race.shape
+    sample = problems.for_rungs("traffic", kernels, "float32", (1, 1, 1, 32, keys, dim), True)
+    for entry in standings.race.entries[: len(kernels)]:
+        counted = _require_right(
+            sample.outcome("counts", [counting.count(sample, entry.kernel)], {})
+        )
+        costs = tables.costs(counted.entries[0].counts or {})
+        moved = (costs["Sectors read"] + costs["Sectors written"]) * batch * heads * queries
+        time = entry.seconds.median if entry.seconds else math.nan
+        rows.append(
+            [
+                entry.kernel,
+                f"{moved / 1e9:,.2f}",
+                f"{time * 1e3:,.2f}",
+                f"{moved / time / 1e9:,.0f}",
+            ]
+        )
+    title = f"Sectors asked for, in {tables.shape_name(standings.race.shape)}, on {standings.card}"
+    return Table(title, ["Kernel", "GB", "ms", "GB/s"], rows, ["The caches serve much of that."])
+
+
+def attention_results(which: str) -> Table:
+    """A stored table of the library's attention: "forward", "both passes" or "one query"."""
+    names = "forward", "both passes", "one query"
+    if which not in names:
+        raise ValueError(f"attention_results: {which!r} is none of {', '.join(names)}")
+    return attention_tables.library(stored.whole())[names.index(which)]
+
+
 def seconds(work: Callable[[], object]) -> float:
     """The GPU's time for one call of `work`, which must use torch tensors that are on the GPU."""
     measuring_card()
@@ -243,7 +253,7 @@ def resources(*kernels: str) -> Table:
     """What each GEMM rung takes from an SM, according to the compiler."""
     card, compiler, rows = backends.card(), backends.compiler(), []
     for rung in (gemm_ladder.named("resources", kernel) for kernel in kernels):
-        element, geometry = _type(rung, None), rung.geometry
+        element, geometry = problems.usual_type(rung), rung.geometry
         options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
         kernel = from_course(
             rung.file, rung.name, compiler, card.architecture, options, geometry.expressions

@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 
 from kernelsteps.course.plots import Picture
@@ -130,6 +130,37 @@ def profiles(cases: Mapping[str, ArrayLike], xlabel: str, ylabel: str) -> Pictur
         axes.set(xlabel=xlabel)
         _bare(axes, title)
     panels[0, 0].set_ylabel(ylabel)
+    return Picture(figure)
+
+
+def score_tiles(cases: Mapping[str, bool], length: int, queries: int, keys: int) -> Picture:
+    """A block's way through the tiles of a square of scores, with a causal mask or without."""
+    figure = Figure((4.3 * len(cases), 4.5), layout="constrained")
+    panels = figure.subplots(1, len(cases), squeeze=False)
+    shades = {
+        "computed whole": "#9ec5e0",
+        "computed, and partly hidden": "#fdd0a2",
+        "skipped": "#eeeeee",
+    }
+    whole, partly, skipped = shades.values()
+    for axes, (title, causal) in zip(panels.flat, cases.items(), strict=True):
+        for top, left in itertools.product(range(0, length, queries), range(0, length, keys)):
+            if causal and left >= top + queries:
+                _box(axes, left, top, keys, queries, skipped)
+            else:
+                shade = partly if causal and left + keys > top + 1 else whole
+                _box(axes, left, top, keys, queries, shade, f"{left // keys} →")
+        if causal:
+            axes.plot([0, length], [0, length], color=_MARK, linewidth=1)
+        middles = range(queries // 2, length, queries)
+        axes.set_yticks(middles, [f"block {index}" for index in range(len(middles))])
+        axes.set(
+            xlim=(0, length), ylim=(length, 0), aspect="equal", xlabel="keys", ylabel="queries"
+        )
+        axes.set_xticks(range(0, length + 1, 2 * keys))
+        _bare(axes, title)
+    legend = [Patch(color=shade, label=name) for name, shade in shades.items()]
+    figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return Picture(figure)
 
 

@@ -16,8 +16,7 @@ from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
-from kernelsteps.ops.gemm_ladder import LADDER
-from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.ops.ladders import LADDERS, RACED
 
 _HUES = {
     "step1_fp32_gemm": "Oranges",
@@ -25,6 +24,7 @@ _HUES = {
     "step3_tensor_core": "Blues",
     "step4_quant_w4a16": "hot_r",
     "step5_w4a8_compensation": "RdPu",
+    "step6_flash_attention": "YlGnBu",
     "step7_pipeline": "Purples",
 }
 _TYPE_COLOURS = {
@@ -66,7 +66,7 @@ def colour(kernel: str) -> tuple[float, float, float, float]:
     """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
     name = kernel.partition(",")[0]
     for rungs, (stage, hue) in itertools.product(
-        (LADDER, LADDERS["w4a16"], LADDERS["w4a8"]), _HUES.items()
+        (LADDERS[name] for name in ("gemm", "w4a16", "w4a8", "attention")), _HUES.items()
     ):
         names = [rung.name for rung in rungs if rung.stage == stage]
         if name in names:
@@ -113,9 +113,10 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     panels = figure.subplots(len(races), squeeze=False, height_ratios=heights)
     for axes, race in zip(panels.flat, races, strict=True):
         _bars(axes, race)
-    figure.suptitle(f"Matrix products on {card}, and their share of the peer's speed")
+    what = "Attention" if races[0].ladder == "attention" else "Matrix products"
+    figure.suptitle(f"{what} on {card}, and their share of the peer's speed")
     shown = {entry.kernel.partition(",")[0] for race in races for entry in race.entries}
-    stages = dict.fromkeys(rung.stage for rung in LADDER if rung.name in shown)
+    stages = dict.fromkeys(rung.stage for rung in RACED if rung.name in shown)
     keys = [Patch(color=matplotlib.colormaps[_HUES[stage]](0.65), label=stage) for stage in stages]
     if len(keys) > 1:
         figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)

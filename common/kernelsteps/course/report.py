@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from kernelsteps.course import plots, stored, tables
+from kernelsteps.course import attention_tables, plots, stored, tables
 from kernelsteps.course.run import LAYER_TOKENS, MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
 from kernelsteps.course.tables import Table
 from kernelsteps.measure.results import Race, Results
@@ -103,6 +103,18 @@ def eight_bit_tables(results: Results) -> list[Table]:
     ]
 
 
+def attention_rung_tables(results: Results) -> list[Table]:
+    """One for each race of attention's rungs, and one for the small operators."""
+    card = results.machine.card
+    found = [tables.rungs(race, card) for race in _of_kind(results, "rungs", "attention")]
+    title = f"The small operators as a share of a copy's speed, on {card}"
+    return (
+        found + [tables.operators(results.operators, title)] * bool(results.operators)
+        if found
+        else []
+    )
+
+
 def stage_table(results: Results) -> Table:
     """Each stage's fastest rung, for each ladder."""
     races, rows = _of_kind(results, "rungs"), []
@@ -148,6 +160,8 @@ def pictures(results: Results) -> dict[str, bytes]:
     races = times.choices(list(LAYER_TOKENS), SWEEP_LAYER)
     if len({race.layout for race in races}) > 1 and not _counted(results):
         files["formats.png"] = plots.by_layout(races, times.machine.card).png()
+    if races := [race for race in _of_kind(times, "rungs", "attention") if race.shape[3] > 1]:
+        files["attention.png"] = plots.ladder(races, times.machine.card).png()
     return files
 
 
@@ -166,6 +180,7 @@ def page(results: Results, images: dict[str, bytes]) -> str:
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         layers=layer_tables(times),
         eight_bits=eight_bit_tables(times),
+        attention=attention_tables.library(times) + attention_rung_tables(times),
         rungs=RACED,
     )
 

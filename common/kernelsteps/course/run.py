@@ -1,23 +1,23 @@
 """`kernelsteps run`: decide what to measure, and measure it."""
 
 import datetime
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kernelsteps.measure import counts, gemm, machine, scaled, w4a8, w4a16
+from kernelsteps.course import attention_jobs
+from kernelsteps.measure import counts, gemm, machine, scaled, small, w4a8, w4a16
 from kernelsteps.measure.gemm import LAYOUTS, usual_layout
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race, Results
-from kernelsteps.ops import scaled_ladder, w4a8_ladder, w4a16_ladder
+from kernelsteps.ops import attention_ladder, scaled_ladder, w4a8_ladder, w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.ops.narrow import QUANT_TYPES
-from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 
 # Squares, and the two large layers of an 8-billion-parameter Llama on 2048 tokens.
 MAIN_SHAPES: tuple[Shape, ...] = (
@@ -52,13 +52,6 @@ MOST_TOKENS = {
     "w4a16_warp": 64,
     "w4a8_naive": 1,
     "w4a8_dp4a": 64,
-    "gemm_few_rows": 1,
-}
-# The rungs that are raced on layers, and their problems.
-LAYER_LADDERS: Mapping[Callable[[Shape, DType], Problem], Sequence[Rung]] = {
-    w4a16.Problem: w4a16_ladder.LADDER,
-    w4a8.Problem: w4a8_ladder.LADDER,
-    scaled.Problem: [scaled_ladder.FEW_ROWS],
 }
 
 
@@ -100,15 +93,29 @@ def layer_tokens(layout: str, card: Card) -> Sequence[int]:
 def _layer_jobs(
     card: Card, stages: Sequence[str], dtype: DType, shapes: Sequence[Shape]
 ) -> list[Job]:
-    """The rungs with quantized weights."""
+    """The rungs with weights in blocks."""
     jobs, simulated = [], card is simulator.CARD
     usual = [counts.LAYER_SHAPE] if simulated else [(m, *SWEEP_LAYER) for m in SWEEP_TOKENS]
-    for problem, ladder in LAYER_LADDERS.items():
+    for problem, ladder in (
+        (w4a16.Problem, w4a16_ladder.LADDER),
+        (w4a8.Problem, w4a8_ladder.LADDER),
+    ):
         for shape in shapes or usual:
             names = within_reach((rung.name for rung in ladder if rung.stage in stages), shape[0])
             if names and shape[2] % BLOCK_SIZE == 0:
                 jobs.append(Job(problem(shape, dtype), names))
     return jobs
+
+
+def _scaled_jobs(card: Card, types: Sequence[DType], shapes: Sequence[Shape]) -> list[Job]:
+    """`quantized_gemm`'s own rung, and on a GPU the library's choice for given shapes."""
+    simulated, few = card is simulator.CARD, scaled_ladder.FEW_ROWS
+    usual = counts.LAYER_SHAPE if simulated else (1, *SWEEP_LAYER)
+    taken = [t for t in types if t in few.types and (t != BFLOAT16 or FLOAT16 not in types)]
+    problems = [scaled.Problem(shape, dtype) for dtype in taken for shape in shapes or [usual]]
+    if simulated or not shapes:
+        return [Job(problem, (few.name,)) for problem in problems]
+    return [Job(problem, None) for problem in problems if not few.refuses(problem.dtype, card)]
 
 
 def _chosen_layer_jobs(card: Card, stages: Sequence[str], types: Sequence[DType]) -> list[Job]:
@@ -160,8 +167,17 @@ def plan(
     jobs = _product_jobs(card, stages, types, shapes)
     if half := next((dtype for dtype in (FLOAT16, BFLOAT16) if dtype in types), None):
         jobs += _layer_jobs(card, stages, half, shapes)
-    if card is not simulator.CARD and not shapes:
+    if scaled_ladder.FEW_ROWS.stage in stages:
+        jobs += _scaled_jobs(card, types, shapes)
+    if shapes:  # which are those of products
+        return jobs
+    simulated = card is simulator.CARD
+    jobs += [Job(*race) for race in attention_jobs.rung_races(stages, types, simulated)]
+    if not simulated:
         jobs += _chosen_layer_jobs(card, stages, types)
+    if not simulated and attention_ladder.STAGE in stages:
+        usable = [dtype for dtype in types if not attention_ladder.MMA.refuses(dtype, card)]
+        jobs += [Job(one, None) for one in attention_jobs.library_races(usable, _is_large(card))]
     return jobs
 
 
@@ -175,10 +191,12 @@ def measure(jobs: Iterable[Job]) -> Results:
     """Time the jobs, or in the simulator count them."""
     races = tuple(map(_race, jobs))
     converts = any((race.ladder, race.kind) == ("w4a16", "dispatch") for race in races)
+    attends = any((race.ladder, race.kind) == ("attention", "dispatch") for race in races)
     return Results(
         date=datetime.date.today().isoformat(),
         commit=machine.commit(),
         machine=machine.describe(),
         races=races,
         bandwidths=w4a16.bandwidths() if converts else {},
+        operators=small.bandwidths() if attends else {},
     )

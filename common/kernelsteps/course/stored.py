@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from kernelsteps.measure.attention import CUDNN, FLASH_2
 from kernelsteps.measure.results import Race, Results, load
 from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
@@ -11,6 +12,15 @@ from kernelsteps.runtime import sources
 FILE = "nvidia-h100-80gb-hbm3.json"
 FOLDER = sources.BUNDLED / "common/results"
 LESSONS = FOLDER / "lessons"  # the few races that only a lesson runs, and the bandwidths
+_RIVALS = READING, TORCH_INT4, QUANTIZING, CUDNN, FLASH_2
+# The library's own choices on a ladder come with the stage of this rung.
+_BROUGHT_BY = {
+    "w4a16": "w4a16_mma",
+    "w4a8": "w4a8_mma",
+    "quantized_gemm": "gemm_few_rows",
+    "attention": "attention_mma",
+    "attention_backward": "attention_mma",
+}
 
 
 def _labelled(folder: Path) -> Results:
@@ -22,33 +32,37 @@ def _labelled(folder: Path) -> Results:
 
 def _only(race: Race, kernels: Collection[str]) -> Race | None:
     """With these rungs and the rivals that are no rungs. None if it has none of them."""
-    entries = tuple(
-        e for e in race.entries if e.kernel in (*kernels, READING, TORCH_INT4, QUANTIZING)
-    )
+    entries = tuple(e for e in race.entries if e.kernel in (*kernels, *_RIVALS))
     kept = race.model_copy(update={"entries": entries})
     return kept if any(entry.kernel in kernels for entry in entries) else None
 
 
+def whole() -> Results:
+    """All that `kernelsteps run` measured."""
+    return _labelled(FOLDER)
+
+
 def beside(counted: Results) -> Results:
     """What was measured for the rungs and types that these results count."""
-    results = _labelled(FOLDER)
+    results = whole()
     kernels = {entry.kernel for race in counted.races for entry in race.entries}
     types = {race.dtype for race in counted.races}
-    ladders = {race.ladder for race in counted.races}
-    races = (
-        _only(race, kernels)
-        for race in results.races
-        if race.dtype in types and race.ladder in ladders
-    )
+
+    def wanted(race: Race) -> Race | None:
+        if race.kind == "dispatch" and race.ladder in _BROUGHT_BY:  # a mean needs every race
+            return race if _BROUGHT_BY[race.ladder] in kernels else None
+        return _only(race, kernels)
+
+    races = (wanted(race) for race in results.races if race.dtype in types)
     return results.model_copy(update={"races": tuple(filter(None, races))})
 
 
 def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[Race, str] | None:
     """A race that has all these entries, and its card."""
     for results in map(_labelled, (FOLDER, LESSONS)):
-        for whole in results.races:
-            found = _only(whole, labels)
-            matches = (whole.kind, whole.dtype, whole.shape) == ("rungs", dtype, shape)
+        for full in results.races:
+            found = _only(full, labels)
+            matches = (full.kind, full.dtype, full.shape) == ("rungs", dtype, shape)
             if matches and found and set(labels) <= {entry.kernel for entry in found.entries}:
                 return found, results.machine.card
     return None
@@ -56,7 +70,7 @@ def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[R
 
 def choices(layouts: Sequence[str], layer: tuple[int, int]) -> tuple[list[Race], str]:
     """The races of the library's own choices on one layer, and their card."""
-    results = _labelled(FOLDER)
+    results = whole()
     return results.choices(layouts, layer), results.machine.card
 
 

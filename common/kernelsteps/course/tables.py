@@ -42,7 +42,11 @@ class Table:
 
 
 def shape_name(shape: Sequence[int]) -> str:
-    """4096³, or 2048×14336×4096."""
+    """4096³, or 2048×14336×4096, or attention's six sizes in words."""
+    if len(shape) == 6:
+        batch, heads, kv_heads, queries, keys, dim = shape
+        shared = f" over {kv_heads}" * (kv_heads != heads)
+        return f"{batch}×{heads} heads{shared} of {dim}, {queries}×{keys} scores"
     return f"{shape[0]}³" if len(shape) == 3 and len(set(shape)) == 1 else "×".join(map(str, shape))
 
 
@@ -168,6 +172,20 @@ def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table
         ]
     notes = _notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
+
+
+def operators(measured: Mapping[str, float], title: str) -> Table:
+    """Entries are named "copy of TYPE" or "TYPE OPERATOR". Operators go down, and types across."""
+    copies = {name.split()[-1]: rate for name, rate in measured.items() if name.startswith("copy")}
+    names = dict.fromkeys(
+        name.partition(" ")[2] for name in measured if not name.startswith("copy")
+    )
+    rows = [
+        [name, *(f"{measured[f'{t} {name}'] / rate:.2f}" for t, rate in copies.items())]
+        for name in names
+    ]
+    speeds = ["A copy's GB/s", *(f"{rate / 1e9:,.0f}" for rate in copies.values())]
+    return Table(title, ["Operator", *copies], [*rows, speeds])
 
 
 def bandwidths(measured: Mapping[str, float], title: str) -> Table:

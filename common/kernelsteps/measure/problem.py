@@ -14,7 +14,7 @@ from kernelsteps.runtime.dtypes import DType
 class Problem(abc.ABC):
     """One size and type of one operation."""
 
-    shape: tuple[int, int, int]  # M, N, K
+    shape: tuple[int, ...]  # for a product, M, N and K
     dtype: DType
     layout: str  # how the operands are stored
 

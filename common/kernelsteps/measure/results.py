@@ -47,13 +47,15 @@ class Race(_Record):
     kind: Kind
     dtype: str
     layout: str
-    shape: tuple[PositiveInt, ...]  # M, N, K
+    shape: tuple[PositiveInt, ...]  # for a product, M, N and K
     peer: Entry
     entries: tuple[Entry, ...]
+    flops: float | None = None  # of one call, unless it is a product's 2 M N K
 
     def rate(self, entry: Entry) -> float | None:
         """TFLOP/s, or TOP/s for integers."""
-        return 2 * math.prod(self.shape) / entry.seconds.median / 1e12 if entry.seconds else None
+        flops = self.flops or 2 * math.prod(self.shape)
+        return flops / entry.seconds.median / 1e12 if entry.seconds else None
 
     def ratio(self, entry: Entry) -> float | None:
         """The entry's speed as a multiple of the peer's."""
@@ -80,6 +82,7 @@ class Results(_Record):
     machine: Machine
     races: tuple[Race, ...]
     bandwidths: dict[str, float] = {}  # in bytes a second
+    operators: dict[str, float] = {}  # likewise, of softmax and the other small ones
 
     @property
     def failures(self) -> list[tuple[Race, Entry]]:

@@ -19,6 +19,8 @@ from kernelsteps.ops.prepared import prepare_weights
 from kernelsteps.ops.quantized_gemm import quantized_gemm
 from kernelsteps.runtime.dtypes import INT8
 
+_MANY_ROWS = (131, 77, 301)
+
 
 class Operands(NamedTuple):
     """The first four arguments of `quantized_gemm`."""
@@ -79,17 +81,18 @@ class Problem(problem.Problem):
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
     def check(self, kernel: str) -> Verdict:
-        """With every quant_type that has this type."""
+        """With every quant_type that has this type, and once with the rung for many rows."""
 
         def cases() -> Iterator[tuple[str, Verdict]]:
             generator = seeded()
+            runs = [*((shape, kernel) for shape in self.check_shapes), (_MANY_ROWS, None)]
             for name, kind in QUANT_TYPES.items():
-                for shape in self.check_shapes if self.dtype in kind.activation_types else ():
+                for shape, rung in runs if self.dtype in kind.activation_types else ():
                     small = replace(self, shape=shape, layout=name)
-                    yield (
-                        f"at M, N, K = {shape} in {name}",
-                        small._judge(kernel, small.inputs(generator)),
+                    case = f"at M, N, K = {shape} in {name}" + ", by the library's GEMM" * (
+                        not rung
                     )
+                    yield case, small._judge(rung, small.inputs(generator))
 
         return worst(cases())
 

@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from kernelsteps.ops import (
+    activations,
+    attention_backward,
+    attention_ladder,
     elementwise,
     formats,
     gemm_ladder,
     narrow,
+    rope,
+    rows,
     scaled_ladder,
     w4a8_ladder,
     w4a16_ladder,
@@ -27,6 +32,14 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
     "w4a8": w4a8_ladder.LADDER,
     "prepare_weights": [narrow.NARROW, narrow.WIDEN],
     "quantized_gemm": scaled_ladder.LADDER,
+    "attention": attention_ladder.LADDER,
+    "merge_parts": [attention_ladder.MERGE],
+    "attention_backward": [attention_backward.TERMS, *attention_backward.LADDER],
+    "softmax": rows.SOFTMAX_LADDER,
+    "rmsnorm": [rows.RMSNORM],
+    "silu": [activations.SILU],
+    "gelu": [activations.GELU],
+    "rope": [rope.ROPE],
 }
 # Those that have a peer.
 RACED: Sequence[Rung] = (
@@ -34,6 +47,7 @@ RACED: Sequence[Rung] = (
     *w4a16_ladder.LADDER,
     *w4a8_ladder.LADDER,
     scaled_ladder.FEW_ROWS,
+    *attention_ladder.LADDER,
 )
 STAGES = sorted({rung.stage for rung in RACED})
 

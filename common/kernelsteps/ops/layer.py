@@ -11,7 +11,7 @@ from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import INT32
 from kernelsteps.runtime.views import View
 
-Shape = tuple[int, int, int]  # M, N, K
+Shape = tuple[int, ...]  # M, N, K
 _WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t"}
 
 

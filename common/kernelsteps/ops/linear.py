@@ -9,6 +9,7 @@ from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES
 from kernelsteps.ops.gemm import require_simulable
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.ops.layer import Layer, LinearRung
+from kernelsteps.ops.prepared import PreparedWeights
 from kernelsteps.ops.quantized import QuantizedTensor, require_matrix
 from kernelsteps.ops.rung import find
 from kernelsteps.runtime import backends, dtypes
@@ -99,6 +100,10 @@ def _w4a8(
 def _stored(name: str, operand: Any) -> Array:
     if isinstance(operand, QuantizedTensor):
         return operand._array("linear", name)
+    if isinstance(operand, PreparedWeights):
+        raise TypeError(
+            f"linear: {name} was prepared for {operand.quant_type}: use `quantized_gemm`"
+        )
     return describe("linear", name, operand)
 
 

@@ -11,12 +11,13 @@ from kernelsteps.ops.gemm_launch import Scales
 from kernelsteps.ops.layer import LinearRung
 from kernelsteps.ops.narrow import QuantType
 from kernelsteps.ops.prepared import PreparedWeights, require_two_axes, require_weights
+from kernelsteps.ops.quantized import QuantizedTensor
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.ops.scaled_launch import Scaled
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, UINT8, DType
+from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
 from kernelsteps.runtime.views import View
 
 _NAME = "quantized_gemm"
@@ -110,6 +111,8 @@ def _as_float32(call: Call, scales: View) -> View:
 
 
 def _weights(B: Any, kind: QuantType) -> Array:
+    if isinstance(B, QuantizedTensor):
+        raise TypeError(f"{_NAME}: B is in {B.format}, whose scales change along K: use `linear`")
     if not isinstance(B, PreparedWeights):
         require_weights(_NAME, b := describe(_NAME, "B", B), kind)
         return b
@@ -131,6 +134,12 @@ def _sizes(a: Array, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, int
     if a.view.shape[1] != b[0]:
         raise ValueError(
             f"{_NAME}: A is {a.view.shape} and B is {b}, but A's columns must equal B's rows"
+        )
+    if a.view.dtype == INT8 and b[0] > (
+        most := (2**31 - 1) >> kind.weight_bits + kind.activation_bits - 2
+    ):
+        raise ValueError(
+            f"{_NAME}: K is {b[0]}, but beyond {most} the int32 sums of {kind} can overflow"
         )
     return a.view.shape[0], b[1], b[0]
 

@@ -68,7 +68,8 @@ class Call:
 
     def tensor_map(self, stack: View, box_rows: int) -> bytes:
         """A TensorMap argument (see tma.cuh) for row-major matrices, in swizzled 128-byte rows."""
-        return self.device.tensor_map(stack, (1, box_rows, 128 // stack.dtype.size), swizzled=True)
+        box = *(1 for _ in stack.shape[:-2]), box_rows, 128 // stack.dtype.size
+        return self.device.tensor_map(stack, box, swizzled=True)
 
     def plain_tensor_map(self, stack: View, box: tuple[int, int, int]) -> bytes:
         """The same with a box of any shape, which is not swizzled."""

@@ -128,18 +128,18 @@ def failure(what: str, error: Exception) -> KernelError:
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(stack: View, box: Dim3, swizzled: bool) -> bytes:
+def _tensor_map(stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
     api, size = cards.driver(), stack.dtype.size
     unsigned = {1: "UINT8", 2: "UINT16", 4: "UINT32"}[size]  # a copy cares only for the width
     encoded = unwrap(
         api.cuTensorMapEncodeTiled(
             getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{unsigned}"),
-            3,
+            len(box),
             stack.pointer,
             [api.cuuint64_t(length) for length in reversed(stack.shape)],
-            [api.cuuint64_t(step * size) for step in reversed(stack.strides[:2])],
+            [api.cuuint64_t(step * size) for step in reversed(stack.strides[:-1])],
             [api.cuuint32_t(length) for length in reversed(box)],
-            [api.cuuint32_t(1)] * 3,
+            [api.cuuint32_t(1)] * len(box),
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(
                 api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if swizzled else 'NONE'}"
@@ -193,7 +193,7 @@ class Gpu:
         """And back."""
         copy_and_wait(destination, pointer, size, self._stream)
 
-    def tensor_map(self, stack: View, box: Dim3, swizzled: bool) -> bytes:
+    def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
         return _tensor_map(stack, box, swizzled)
 

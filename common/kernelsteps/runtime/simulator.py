@@ -126,7 +126,7 @@ class Simulator:
         """And back."""
         self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 
-    def tensor_map(self, stack: View, box: Dim3, swizzled: bool) -> bytes:
+    def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
         item = stack.dtype.size
         strides = tuple(step * item for step in stack.strides[::-1])

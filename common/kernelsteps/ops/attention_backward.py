@@ -1,0 +1,84 @@
+"""The kernels of attention's backward pass, the choice among them, and their launch."""
+
+import struct
+from dataclasses import dataclass, replace
+
+from kernelsteps.ops.attention_ladder import HOPPER_TYPES, MMA_TYPES, STAGE, AttentionRung
+from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.heads import Attention, Staging, heads_argument, heads_map
+from kernelsteps.ops.rung import Rung
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FLOAT32
+from kernelsteps.runtime.views import View
+
+_EXTRAS = f"{STAGE}/extras"
+TERMS = Rung(file=f"{_EXTRAS}/1_backward_terms.cu", idea="two numbers a query", types=VALUE_TYPES)
+LADDER = FLASH, MMA, WGMMA = (
+    AttentionRung(
+        file=f"{_EXTRAS}/2_backward_flash.cu",
+        idea="the weights are made again, and not stored",
+        types=VALUE_TYPES,
+    ),
+    AttentionRung(
+        file=f"{_EXTRAS}/3_backward_mma.cu",
+        idea="the backward pass on tensor cores",
+        types=MMA_TYPES,
+        tensor_cores=True,
+    ),
+    AttentionRung(
+        file=f"{_EXTRAS}/4_backward_wgmma.cu",
+        idea="the same with TMA and wgmma",
+        types=HOPPER_TYPES,
+        hopper_only=True,
+        tensor_cores=True,
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Shaped as the arrays of an Attention. The first two are given, and the rest are filled."""
+
+    d_o: View
+    d_lse: View | None
+    d_q: View
+    d_k: View
+    d_v: View
+
+
+def choose(problem: Attention, card: Card) -> AttentionRung:
+    """The fastest rung."""
+    if problem.padded_dim > 128 or MMA.refuses(problem.q.dtype, card):
+        return FLASH
+    whole = problem.q.size and problem.k.size and not (problem.keys.starts or problem.keys.lengths)
+    return WGMMA if whole and not WGMMA.refuses(problem.q.dtype, card) else MMA
+
+
+def run(call: Call, rung: AttentionRung, problem: Attention, gradients: Gradients) -> None:
+    """The problem's O and log-sum-exp are those that the forward pass gave."""
+    staging = Staging(call, rung.tensor_cores)
+    problem = replace(staging.inputs_of(problem), o=staging.input(problem.o))
+    d_o = staging.input(gradients.d_o)
+    results = map(staging.output, (gradients.d_q, gradients.d_k, gradients.d_v))
+    terms = call.scratch((problem.query_rows, 2), FLOAT32, "the queries' terms")
+    arrays = b"".join(map(heads_argument, (d_o, *results))) + struct.pack("<Q", terms.pointer)
+    shared = problem.packed(), arrays
+
+    options = *problem.options, f"-DWIDTH={8 if rung.tensor_cores else 1}"
+    kernel = call.kernel(TERMS.file, TERMS.name, options, ("kThreads", "kQueries"))
+    threads, queries = kernel.constants.values()
+    grid = (problem.queries.tiles(queries) * problem.heads,)
+    call.launch(kernel, grid, (threads,), (*shared, gradients.d_lse))
+
+    sides = (problem.q, d_o), (problem.k, problem.v)
+    for for_keys, sequences in enumerate((problem.queries, problem.keys)):
+        constants = "kThreads", "kOwn", "kOthers", rung.shared_bytes
+        options = *problem.options, f"-DFOR_KEYS={for_keys}"
+        kernel = call.kernel(rung.file, rung.name, options, constants)
+        threads, own, others, shared_bytes = kernel.constants.values()
+        boxes = ((sides[for_keys], own), (sides[1 - for_keys], others)) if rung.hopper_only else ()
+        maps = [b"".join(heads_map(call, view, rows) for view in side) for side, rows in boxes]
+        grid = (sequences.tiles(own) * sides[for_keys][0].shape[1],)
+        call.launch(kernel, grid, (threads,), (*maps, *shared), shared_bytes)
+    staging.finish()

@@ -1,0 +1,49 @@
+// Attention's backward pass on tensor cores. Every product is one of the forward pass's two.
+//
+// A block that owns keys computes the scores transposed, with keys as the rows. Its weights then
+// lie just as its sums for dK and dV want their A.
+
+#include "strip_gradients.cuh"
+#include "strip_products.cuh"
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+constexpr int kOwn = 16 * kWarps, kOthers = kDim > 64 ? 32 : 64;
+static_assert(kDim <= 128, "the sums of a larger head do not fit the registers");
+
+struct Shared {
+  HeadTile<kOwn> own[2];
+  HeadTile<kOthers> other[2];
+  QueryTerms terms[kForKeys ? kOthers : kOwn];
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
+    backward_mma(const __grid_constant__ Attention a, const __grid_constant__ Gradients g) {
+  Shared& shared = dynamic_shared<Shared>();
+  const Walk<kOwn, kOthers> walk(a, g);
+  const int row = 16 * warp_index(), top = walk.place.first + row, i = threadIdx.x;
+  const QueryTerms* terms = shared.terms + (kForKeys ? 0 : row);
+  copy_rows<kThreads>(shared.own[0], walk.own().first, walk.place.first);
+  copy_rows<kThreads>(shared.own[1], walk.own().second, walk.place.first);
+  if (!kForKeys && i < kOwn) shared.terms[i] = walk.terms(0, walk.place.first + i);
+
+  Strip<kDim> first_sums = {}, second_sums = {};
+  for (int step = 0; step < walk.steps(); ++step) {
+    const int other = walk.first_other(step);
+    __syncthreads();
+    copy_rows<kThreads>(shared.other[0], walk.other(step).first, other);
+    copy_rows<kThreads>(shared.other[1], walk.other(step).second, other);
+    if (kForKeys && i < kOthers) shared.terms[i] = walk.terms(walk.member(step), other + i);
+    __syncthreads();
+
+    Strip<kOthers> weights, d;
+    dot_rows(weights, shared.own[0], row, shared.other[0]);  // Q K^T
+    dot_rows(d, shared.own[1], row, shared.other[1]);        // dP = dO V^T
+    to_weights(weights, terms, walk, top, other);
+    to_score_gradients(d, weights, terms);
+    if (kForKeys) add_rows(second_sums, weights, shared.other[1]);  // dV += P^T dO
+    add_rows(first_sums, d, shared.other[0]);                       // dK += dS^T Q, or dQ += dS K
+  }
+
+  store_strip(walk.first_result(), top, first_sums, {a.scale, a.scale});
+  if (kForKeys) store_strip(walk.second_result(), top, second_sums, {1, 1});
+}
