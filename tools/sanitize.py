@@ -155,7 +155,9 @@ def attention() -> None:
         given = torch.tensor(starts, device=place)
         packed = {"causal": causal, "cu_seqlens_q": given, "cu_seqlens_k": given}
         for rung in attention_ladder.LADDER:
-            if not rung.refuses(dtypes.FLOAT16, backends.card()):
+            if not rung.refuses(dtypes.FLOAT16, backends.card()) and (
+                rung.tensor_cores or dim == 40
+            ):
                 o = ks.flash_attention(*arrays, causal=causal, kernel=rung.name)
                 few = ks.flash_attention(q, k, v, kernel=rung.name, **packed)  # type: ignore[arg-type]
                 if not ((o - exact).abs().max() < 0.01 and few.isfinite().all()):

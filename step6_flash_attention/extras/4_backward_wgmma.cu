@@ -46,8 +46,7 @@ __device__ void produce(Shared& shared, const Walk<kOwn, kOthers>& walk, const S
         shared.terms[slot][i + lane] = walk.terms(member, (kForKeys ? row : first) + i + lane);
       }
     }
-    __syncwarp();
-    if (lane == 0) shared.full[slot].arrive();
+    shared.full[slot].arrive();
   }
 }
 
@@ -77,8 +76,7 @@ __device__ void consume(Shared& shared, const Walk<kOwn, kOthers>& walk) {
       wgmma_finish(second_sums);
     }
     wgmma_finish(first_sums);
-    __syncwarp();  // every lane has read its terms
-    if (lane_index() == 0) shared.empty[ring.slot].arrive();
+    shared.empty[ring.slot].arrive();  // every lane, since each has read terms
   }
 
   store_strip(walk.first_result(), top, first_sums, {walk.a.scale, walk.a.scale});
@@ -91,8 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.own_full.init(2);
-    for (Mbarrier& barrier : shared.full) barrier.init(3);  // two tiles, and the terms
-    for (Mbarrier& barrier : shared.empty) barrier.init(kConsumerWarps);
+    for (Mbarrier& barrier : shared.full) barrier.init(2 + kWarpSize);  // tiles, and terms
+    for (Mbarrier& barrier : shared.empty) barrier.init(kConsumerWarps * kWarpSize);
     publish_mbarriers();
   }
   __syncthreads();

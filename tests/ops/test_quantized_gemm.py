@@ -203,7 +203,7 @@ def test_refused(changes, error, text):
 def test_weights_of_another_kind_are_refused():
     with pytest.raises(ValueError, match="'w8a16', but B was prepared for w8a8"):
         ks.quantized_gemm(A, ks.prepare_weights(B, "w8a8"))
-    with pytest.raises(TypeError, match="B is in q4_0.*use `linear`"):
+    with pytest.raises(TypeError, match=r"B is in q4_0.*use `linear`"):
         ks.quantized_gemm(A, ks.quantize(np.ones((32, 32), "f4"), "q4_0"), quant_type="w4a8")
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelsteps.measure.checker import Expectation
 
-_SCORES_AT_ONCE = 2**27
+_ELEMENTS_AT_ONCE = 2**27
 
 
 def hidden(queries: int, keys: int, causal: bool | str, device: torch.device) -> Tensor:
@@ -16,33 +16,38 @@ def hidden(queries: int, keys: int, causal: bool | str, device: torch.device) ->
     return torch.ones(queries, keys, dtype=torch.bool, device=device).triu(diagonal + 1)
 
 
-def reference(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool | str = False, scale: float | None = None
-) -> tuple[Tensor, Tensor]:
+def _weights(q: Tensor, k: Tensor, causal: bool | str) -> tuple[Tensor, Tensor]:
+    """The softmax, and the log-sum-exp. Queries that see no key get every key, and then zeros."""
+    mask = hidden(q.shape[-2], k.shape[-2], causal, q.device)
+    blind = mask.all(-1, keepdim=True)
+    scores = (q * q.shape[-1] ** -0.5 @ k.mT).masked_fill(mask & ~blind, -math.inf)
+    lse = scores.logsumexp(-1, keepdim=True)
+    return (scores - lse.masked_fill(blind, math.inf)).exp(), lse.masked_fill(blind, -math.inf)[
+        ..., 0
+    ]
+
+
+def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool | str = False) -> tuple[Tensor, Tensor]:
     """O and the log-sum-exp, for arrays of (..., heads, length, head size). Autograd can follow."""
     k, v = (x.double().repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    mask = hidden(q.shape[-2], k.shape[-2], causal, q.device)
-    blind = mask.all(-1)  # queries that see no key are given every key, and then zeros
-    scores = scores.masked_fill(mask & ~blind[:, None], -math.inf)
-    o = (scores.softmax(-1) @ v).masked_fill(blind[:, None], 0)
-    return o, scores.logsumexp(-1).masked_fill(blind, -math.inf)
+    weights, lse = _weights(q.double(), k, causal)
+    return weights @ v, lse
 
 
 def expect(q: Tensor, k: Tensor, v: Tensor, causal: bool | str = False) -> Expectation:
     """For arrays of (batch, heads, length, head size) with values of ordinary size.
 
-    Each weight may be rounded to the arrays' type, and so is the result. Besides, a weight inherits
-    its score's float32 error. Long sequences go a few heads at a time, so that memory suffices.
+    Each weight may be rounded to the arrays' type, in either direction, and so is the result.
+    Besides, a weight inherits its score's float32 error. Only a few heads are held at a time.
     """
-    group, heads = q.shape[1] // k.shape[1], q.shape[0] * q.shape[1]
-    flat_k, flat_v = k.flatten(0, 1), torch.cat([v, v.abs()], -1).flatten(0, 1)
-    at_once = max(_SCORES_AT_ONCE // max(q.shape[2] * k.shape[2], 1), 1)
-    parts = []
-    for own in torch.arange(heads, device=q.device).split(at_once):
-        given = q.flatten(0, 1)[own], flat_k[own // group], flat_v[own // group]
-        parts.append(reference(*given, causal)[0])
-    exact, sizes = torch.cat(parts).unflatten(0, q.shape[:2]).chunk(2, -1)
-    limits = torch.finfo(q.dtype)
-    bound = sizes * (limits.eps / 2 + 2e-5) + exact.abs() * limits.eps / 2
-    return Expectation(exact, bound + limits.smallest_normal * limits.eps)
+    group, limits = q.shape[1] // k.shape[1], torch.finfo(q.dtype)
+    at_once = max(_ELEMENTS_AT_ONCE // max(k.shape[2] * max(q.shape[2:]), 1), 1)
+    exact, bound = [], []
+    for own in torch.arange(q.shape[0] * q.shape[1], device=q.device).split(at_once):
+        keys, values = (x.flatten(0, 1)[own // group].double() for x in (k, v))
+        weights, _ = _weights(q.flatten(0, 1)[own].double(), keys, causal)
+        exact.append(weights @ values)
+        sizes, spread = weights @ values.abs(), (weights.square_() @ values.square()).sqrt_()
+        rounded = torch.minimum(sizes, 5 * spread) + exact[-1].abs()
+        bound.append(rounded * limits.eps / 2 + 2e-5 * sizes + limits.smallest_normal * limits.eps)
+    return Expectation(*(torch.cat(parts).view(q.shape) for parts in (exact, bound)))
