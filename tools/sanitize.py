@@ -151,7 +151,7 @@ def attention() -> None:
     for dim, causal in ((40, True), (128, False), (256, True)):
         q, k, v = (torch.randn(290, heads, dim, device=place).half() for heads in (2, 1, 1))
         arrays = [x.transpose(0, 1).requires_grad_() for x in (q, k, v)]
-        exact = reference(*arrays, causal)[0]
+        exact = reference(arrays[0], arrays[1], arrays[2], causal)[0]
         given = torch.tensor(starts, device=place)
         packed = {"causal": causal, "cu_seqlens_q": given, "cu_seqlens_k": given}
         for rung in attention_ladder.LADDER:
