@@ -6,7 +6,11 @@
 #include <reduce.cuh>
 #include <vector.cuh>
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+#ifndef WARPS
+#define WARPS 4
+#endif
+
+constexpr int kWarps = WARPS, kThreads = kWarps * kWarpSize;
 constexpr int kWarpQueries = kDim > 128 ? 4 : 8;  // so that the tiles fit any card
 constexpr int kQueries = kWarps * kWarpQueries;   // for one block
 constexpr int kKeys = kWarpSize;                  // at a time: one for each lane

@@ -248,7 +248,9 @@ def test_dispatch(monkeypatch):
         (99, "float", 3),
     ):
         ks.flash_attention(*inputs(1, 1, 1, queries, 99, 8, getattr(torch, dtype)), stages=stages)
-    assert chosen == [DECODE, OVERLAP, CP_ASYNC, attention_ladder.FLASH]
+    x, starts = draw(64, 1, 8), torch.arange(0, 65, 4, device=torch_device())
+    ks.flash_attention(x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts)
+    assert chosen == [DECODE, OVERLAP, CP_ASYNC, attention_ladder.FLASH, DECODE]
 
 
 @pytest.mark.gpu

@@ -125,6 +125,21 @@ class TestTheLibrarysChoice:
         ours = gradients(lambda *x: (ks.flash_attention(*x, causal=True, **options), None), arrays)
         assert_close(ours, exact)
 
+    def test_keys_that_no_head_uses(self):
+        q, k, v = inputs(1, 0, 2, 4, 4, 8)
+        (d_k,) = torch.autograd.grad(ks.flash_attention(q, k.requires_grad_(), v).sum(), k)
+        assert not d_k.any()
+
+    @pytest.mark.parametrize("which", range(3))
+    def test_only_one_input_is_tracked(self, which):
+        arrays = inputs(1, 2, 1, 20, 30, 8)
+        every = gradients(lambda *x: (ks.flash_attention(*x), None), arrays)
+        arrays[which].requires_grad_()
+        o = ks.flash_attention(*arrays)
+        assert torch.equal(
+            torch.autograd.grad(o, arrays[which], draw(*o.shape, seed=5))[0], every[which]
+        )
+
     def test_an_input_that_has_changed_since_is_refused(self):
         q, k, v = inputs(1, 1, 1, 4, 4, 8)
         o = ks.flash_attention(q.requires_grad_(), k, v)

@@ -42,7 +42,7 @@ def all_of(array):
         ),
         ({"head_dim": 16}, ValueError, "head_dim is 16, but Q is"),
         ({"causal": "lower"}, ValueError, "causal is 'lower'"),
-        ({"softmax_scale": np.nan}, ValueError, "must be finite"),
+        ({"softmax_scale": np.nan}, ValueError, "must be from 0 to 1e30"),
         ({"stages": 5}, ValueError, "stages is 5, but must be 2, 3 or 4"),
         ({"stages": 2, "kernel": "attention_mma"}, ValueError, "no choice of depth"),
         ({"kernel": "attention_flesh"}, ValueError, "Did you mean attention_flash"),
@@ -77,6 +77,8 @@ def test_autograd_cannot_follow_into_o():
     x = torch.ones(3, 8, requires_grad=True)
     with pytest.raises(ValueError, match="leave O out"):
         ks.flash_attention(x, x, x, torch.empty(3, 8))
+    with pytest.raises(ValueError, match="only the current stream"):
+        ks.flash_attention(x, x, x, stream=object())
 
 
 def build(rung, card, dim, *options, compiler=None):

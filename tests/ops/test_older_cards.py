@@ -10,6 +10,8 @@ from kernelsteps.measure import attention, scaled, w4a8, w4a16
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
+from tests.ops.test_attention import inputs
+from tests.ops.test_attention_backward import assert_right as assert_gradients_are_right
 from tests.support import A100, T4, assert_equal, card, exact, small_integers
 
 
@@ -56,6 +58,10 @@ def test_the_quantized_rungs_that_it_has(older, ladder, kernel, dtype):
 def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
     dtype = dtypes.INT8 if quant_type == "w4a8" else dtypes.FLOAT16
     assert scaled.Problem((150, 141, 100), dtype, quant_type).attempt(None).passed
+
+
+def test_the_backward_pass_of_the_largest_head(older):
+    assert_gradients_are_right(inputs(1, 1, 1, 9, 20, 256), causal=True)
 
 
 def test_a_rung_that_it_lacks_writes_nothing(older):

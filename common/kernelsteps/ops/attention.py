@@ -73,9 +73,14 @@ def flash_attention(
     if _is_tracked(Q, K, V):
         if O is not None:
             raise ValueError(f"{NAME}: autograd cannot follow a result into O: leave O out")
+        if stream is not None:
+            raise ValueError(
+                f"{NAME}: autograd follows only the current stream: in place of `stream`, use "
+                "`with torch.cuda.stream(...)`"
+            )
         from kernelsteps.ops.attention_autograd import Differentiable
 
-        result = Differentiable.apply(Q, K, V, arguments, forced, stages, stream)  # type: ignore[no-untyped-call]
+        result = Differentiable.apply(Q, K, V, arguments, forced, stages)  # type: ignore[no-untyped-call]
     else:
         given = None if O is None else _output(O, arguments)
         result = forward(arguments, given, return_lse, forced, stages, stream)

@@ -164,7 +164,7 @@ def _mask(causal: object) -> int:
 def _scale(given: object, dim: int) -> float:
     scale = dim**-0.5 if given is None else number(NAME, "softmax_scale", given, FLOAT32)
     if not 0 <= scale <= 1e30:
-        raise ValueError(f"{NAME}: softmax_scale is {given}, but must be finite, and not negative")
+        raise ValueError(f"{NAME}: softmax_scale is {given}, but must be from 0 to 1e30")
     return max(scale, _LEAST_SCALE)
 
 

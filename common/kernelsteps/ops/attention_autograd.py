@@ -28,10 +28,9 @@ class Differentiable(torch.autograd.Function):
         arguments: Arguments,
         forced: AttentionRung | None,
         stages: int | None,
-        stream: object,
     ) -> tuple[Tensor, Tensor]:
         """q, k and v are those of `arguments`, named again so that autograd sees them."""
-        o, lse = attention.forward(arguments, None, True, forced, stages, stream)
+        o, lse = attention.forward(arguments, None, True, forced, stages, None)
         ctx.save_for_backward(o, lse, *(array.owner for array in arguments.arrays))
         # The arrays come back from autograd, which may free or move them meanwhile.
         ctx.names, ctx.backend = [array.name for array in arguments.arrays], backends.backend()
@@ -58,9 +57,14 @@ class Differentiable(torch.autograd.Function):
             results = [call.new(array.view.shape, array.view.dtype) for array in (q, k, v)]
             problem = arguments.problem(call, o, None)
             problem = replace(problem, lse=contiguous(call, call.view(lse)))
-            given, *wanted = (arguments.as_heads(call.view(x)) for x in (of_o, *results))
+            given, d_q, d_k, d_v = (arguments.as_heads(call.view(x)) for x in (of_o, *results))
             logs = contiguous(call, call.view(of_lse[0])) if of_lse else None
-            if q.view.size or k.view.size:
-                rung = attention_backward.choose(problem, call.card)
-                attention_backward.run(call, rung, problem, Gradients(given, logs, *wanted))
-        return *(result.owner for result in results), None, None, None, None
+            needed = ctx.needs_input_grad[:3]
+            gradients = Gradients(given, logs, d_q, d_k, d_v, (needed[0], any(needed[1:])))
+            attention_backward.run(
+                call, attention_backward.choose(problem, call.card), problem, gradients
+            )
+        found = (
+            result.owner if need else None for result, need in zip(results, needed, strict=True)
+        )
+        return *found, None, None, None

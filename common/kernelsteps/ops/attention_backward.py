@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass, replace
 
 from kernelsteps.ops.attention_ladder import HOPPER_TYPES, MMA_TYPES, STAGE, AttentionRung
+from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.formats import VALUE_TYPES
 from kernelsteps.ops.heads import Attention, Staging, heads_argument, heads_map
 from kernelsteps.ops.rung import Rung
@@ -45,18 +46,23 @@ class Gradients:
     d_q: View
     d_k: View
     d_v: View
+    wanted: tuple[bool, bool]  # dQ; and dK with dV
 
 
 def choose(problem: Attention, card: Card) -> AttentionRung:
     """The fastest rung."""
     if problem.padded_dim > 128 or MMA.refuses(problem.q.dtype, card):
         return FLASH
-    whole = problem.q.size and problem.k.size and not (problem.keys.starts or problem.keys.lengths)
+    whole = not (problem.keys.starts or problem.keys.lengths)
     return WGMMA if whole and not WGMMA.refuses(problem.q.dtype, card) else MMA
 
 
 def run(call: Call, rung: AttentionRung, problem: Attention, gradients: Gradients) -> None:
     """The problem's O and log-sum-exp are those that the forward pass gave."""
+    if not problem.q.size or not problem.k.size:  # copying nothing pads with zeros
+        for result in (gradients.d_q, gradients.d_k, gradients.d_v):
+            copy_matrices(call, result.narrowed(2, 0, 0), result)
+        return
     staging = Staging(call, rung.tensor_cores)
     problem = replace(staging.inputs_of(problem), o=staging.input(problem.o))
     d_o = staging.input(gradients.d_o)
@@ -73,8 +79,12 @@ def run(call: Call, rung: AttentionRung, problem: Attention, gradients: Gradient
 
     sides = (problem.q, d_o), (problem.k, problem.v)
     for for_keys, sequences in enumerate((problem.queries, problem.keys)):
+        if not gradients.wanted[for_keys]:
+            continue
         constants = "kThreads", "kOwn", "kOthers", rung.shared_bytes
         options = *problem.options, f"-DFOR_KEYS={for_keys}"
+        if problem.padded_dim > 128 and call.card.shared_bytes <= 64 * 1024:
+            options += ("-DWARPS=2",)
         kernel = call.kernel(rung.file, rung.name, options, constants)
         threads, own, others, shared_bytes = kernel.constants.values()
         boxes = ((sides[for_keys], own), (sides[1 - for_keys], others)) if rung.hopper_only else ()

@@ -11,7 +11,7 @@ from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16
 STAGE = "step6_flash_attention"
 MMA_TYPES = {FLOAT16: 75, BFLOAT16: 80}
 HOPPER_TYPES = {FLOAT16: 90, BFLOAT16: 90}
-DECODE_QUERIES = 16  # of one sequence, at most
+DECODE_QUERIES = 16  # of the average sequence, at most
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -105,6 +105,6 @@ def choose(problem: Attention, card: Card, pipelined: bool) -> AttentionRung:
     dtype, queries = problem.q.dtype, problem.queries
     if pipelined and not CP_ASYNC.refuses(dtype, card):
         return CP_ASYNC
-    longest = queries.rows - queries.batches + 1 if queries.starts else queries.rows  # none empty
-    wanted = (DECODE,) if longest <= DECODE_QUERIES else (OVERLAP, CP_ASYNC, MMA)
+    each = queries.rows / (max(queries.batches, 1) if queries.starts else 1)
+    wanted = (DECODE,) if each <= DECODE_QUERIES else (OVERLAP, CP_ASYNC, MMA)
     return next((rung for rung in wanted if not rung.refuses(dtype, card)), FLASH)

@@ -73,7 +73,9 @@ def _with_tensor_maps(call: Call, rung: AttentionRung, problem: Attention) -> No
     blocks = problem.queries.tiles(queries) * problem.heads
     if rung is OVERLAP:
         arguments.append(int(problem.mask != 0 and blocks > call.card.multiprocessors))
-        blocks = min(blocks, call.card.multiprocessors)
+        # Spare tiles recur among packed ones. An odd stride deals them out more evenly.
+        sms = call.card.multiprocessors
+        blocks = min(blocks, (sms - 1) | 1 if problem.queries.starts else sms)
     call.launch(kernel, (blocks,), (threads,), arguments, shared_bytes, dependent=rung is OVERLAP)
 
 

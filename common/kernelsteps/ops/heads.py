@@ -54,7 +54,7 @@ class Attention:
     @property
     def group(self) -> int:
         """How many heads of Q share one of K and V."""
-        return max(self.heads // self.k.shape[1], 1)
+        return self.heads // self.k.shape[1]
 
     @property
     def query_rows(self) -> int:
