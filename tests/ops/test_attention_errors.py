@@ -124,6 +124,7 @@ def test_every_tile_on_hopper_with_either_compiler():
         (FLASH, "common/include/attention.cuh", "query + diagonal + 1", "query + diagonal"),
         (MMA, MMA.file, "softmax.rescale(sums);", ""),
         (MMA, MMA.file, "mask_strip(scores, head, top, step * kKeys);", ""),
+        (OVERLAP, OVERLAP.file, "softmax.rescale(sums);", ""),
     ],
 )
 def test_a_broken_kernel_fails_its_check(edit, rung, file, old, new):

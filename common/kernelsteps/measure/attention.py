@@ -97,7 +97,7 @@ class Problem(problem.Problem):
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
     def check(self, kernel: str) -> Verdict:
-        """With a mask and without."""
+        """With a mask and without, and with scores that keep rising, which need rescaling."""
 
         def cases() -> Iterator[tuple[str, Verdict]]:
             generator = seeded()
@@ -108,6 +108,9 @@ class Problem(problem.Problem):
                         f"at {AXES} = {shape}, {layout}",
                         small._judge(kernel, small.inputs(generator)),
                     )
+            q, k, v = replace(self, shape=self.check_shapes[-1]).inputs(generator)
+            k = k * torch.linspace(0, 8, k.shape[2], device=k.device).to(k.dtype)[:, None]
+            yield "with ever larger keys", replace(self, layout="full")._judge(kernel, (q, k, v))
 
         return worst(cases())
 
