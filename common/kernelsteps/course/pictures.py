@@ -1,38 +1,15 @@
 """The diagrams of the lessons. Each is drawn from numbers that the notebook works out itself."""
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 
-from kernelsteps.course.plots import Picture
-
-SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 4
-_INK, _PALE, _MARK = "#1f78b4", "#d6e6f2", "#d95f02"
-
-
-def _shade(index: int) -> Any:
-    return matplotlib.colormaps["Set3"](index % 12)
-
-
-def _box(
-    axes: Axes, x: float, y: float, width: float, height: float, colour: Any, text: str = ""
-) -> None:
-    axes.add_patch(Rectangle((x, y), width, height, facecolor=colour, edgecolor="white"))
-    axes.text(x + width / 2, y + height / 2, text, ha="center", va="center", fontsize=8)
-
-
-def _bare(axes: Axes, title: str) -> None:
-    axes.set_title(title, loc="left", fontsize=11)
-    axes.spines[:].set_visible(False)
-    axes.tick_params(length=0, labelsize=8)
+from kernelsteps.course.drawing import INK, MARK, Picture, bare, box, pastel
+from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
 
 
 def cells(
@@ -53,12 +30,12 @@ def cells(
     for axes, (title, array) in zip(panels.flat, arrays.items(), strict=True):
         shades = array if colours is None else np.atleast_2d(colours)
         for (row, col), value in np.ndenumerate(array):
-            _box(axes, col - 0.5, row - 0.5, 1, 1, _shade(int(shades[row, col])), str(value))
+            box(axes, col - 0.5, row - 0.5, 1, 1, pastel(int(shades[row, col])), str(value))
         height, width = array.shape
         axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), aspect="equal")
         axes.set(xticks=range(width), yticks=range(height) if height > 1 else [])
         axes.set(xlabel=xlabel, ylabel=ylabel)
-        _bare(axes, title)
+        bare(axes, title)
     return Picture(figure)
 
 
@@ -66,16 +43,16 @@ def q4_0_block(block: bytes) -> Picture:
     """The 18 bytes of a Q4_0 block, with each code and the element that it belongs to."""
     figure = Figure((9, 2.1), layout="constrained")
     axes = figure.subplots()
-    _box(axes, -0.5, 0, 2, 2, _shade(5), f"d = {np.frombuffer(block, np.float16, 1)[0]:g}")
+    box(axes, -0.5, 0, 2, 2, pastel(5), f"d = {np.frombuffer(block, np.float16, 1)[0]:g}")
     for j, byte in enumerate(block[2:]):
-        _box(axes, j + 1.5, 0, 1, 1, _shade(0), f"q{j}\n{byte & 15}")
-        _box(axes, j + 1.5, 1, 1, 1, _shade(2), f"q{j + 16}\n{byte >> 4}")
+        box(axes, j + 1.5, 0, 1, 1, pastel(0), f"q{j}\n{byte & 15}")
+        box(axes, j + 1.5, 1, 1, 1, pastel(2), f"q{j + 16}\n{byte >> 4}")
     axes.set_xticks(range(18), [f"{index}\n{byte:02x}" for index, byte in enumerate(block)])
     axes.set_yticks([0.5, 1.5], ["low 4 bits", "high 4 bits"])
     axes.set(
         xlim=(-0.5, 17.5), ylim=(0, 2), xlabel="the byte's place, and its value in hexadecimal"
     )
-    _bare(axes, "One Q4_0 block")
+    bare(axes, "One Q4_0 block")
     return Picture(figure)
 
 
@@ -85,9 +62,9 @@ def histograms(cases: Mapping[str, ArrayLike], xlabel: str) -> Picture:
     panels = figure.subplots(1, len(cases), squeeze=False, sharey=True)
     for axes, (title, values) in zip(panels.flat, cases.items(), strict=True):
         counts = np.bincount(np.ravel(values))
-        axes.bar(range(len(counts)), 100 * counts / counts.sum(), color=_INK)
+        axes.bar(range(len(counts)), 100 * counts / counts.sum(), color=INK)
         axes.set(xticks=range(len(counts)), xlabel=xlabel)
-        _bare(axes, title)
+        bare(axes, title)
     panels[0, 0].set_ylabel("% of all")
     return Picture(figure)
 
@@ -117,7 +94,7 @@ def graphs(x: ArrayLike, panels: Mapping[str, Mapping[str, ArrayLike]], xlabel: 
         axes.set(xlabel=xlabel)
         axes.grid(alpha=0.3)
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False)
-        _bare(axes, title)
+        bare(axes, title)
     return Picture(figure)
 
 
@@ -126,9 +103,9 @@ def profiles(cases: Mapping[str, ArrayLike], xlabel: str, ylabel: str) -> Pictur
     figure = Figure((9, 2.8), layout="constrained")
     panels = figure.subplots(1, len(cases), squeeze=False, sharey=True)
     for axes, (title, values) in zip(panels.flat, cases.items(), strict=True):
-        axes.vlines(range(np.size(values)), 0, values, color=_INK, linewidth=1)
+        axes.vlines(range(np.size(values)), 0, values, color=INK, linewidth=1)
         axes.set(xlabel=xlabel)
-        _bare(axes, title)
+        bare(axes, title)
     panels[0, 0].set_ylabel(ylabel)
     return Picture(figure)
 
@@ -146,19 +123,19 @@ def score_tiles(cases: Mapping[str, bool], length: int, queries: int, keys: int)
     for axes, (title, causal) in zip(panels.flat, cases.items(), strict=True):
         for top, left in itertools.product(range(0, length, queries), range(0, length, keys)):
             if causal and left >= top + queries:
-                _box(axes, left, top, keys, queries, skipped)
+                box(axes, left, top, keys, queries, skipped)
             else:
                 shade = partly if causal and left + keys > top + 1 else whole
-                _box(axes, left, top, keys, queries, shade, f"{left // keys} →")
+                box(axes, left, top, keys, queries, shade, f"{left // keys} →")
         if causal:
-            axes.plot([0, length], [0, length], color=_MARK, linewidth=1)
+            axes.plot([0, length], [0, length], color=MARK, linewidth=1)
         middles = range(queries // 2, length, queries)
         axes.set_yticks(middles, [f"block {index}" for index in range(len(middles))])
         axes.set(
             xlim=(0, length), ylim=(length, 0), aspect="equal", xlabel="keys", ylabel="queries"
         )
         axes.set_xticks(range(0, length + 1, 2 * keys))
-        _bare(axes, title)
+        bare(axes, title)
     legend = [Patch(color=shade, label=name) for name, shade in shades.items()]
     figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return Picture(figure)
@@ -173,14 +150,14 @@ def product(
     axes = figure.subplots()
     everything = range(k)
     matrices = [
-        (f"A ({m} × {k})", 0, k + 1, m, k, (rows, everything), (rows, step), _INK),
-        (f"B ({k} × {n})", k + 1, 0, k, n, (everything, cols), (step, cols), _INK),
-        (f"C ({m} × {n})", k + 1, k + 1, m, n, (rows, cols), (rows, cols), _MARK),
+        (f"A ({m} × {k})", 0, k + 1, m, k, (rows, everything), (rows, step), INK),
+        (f"B ({k} × {n})", k + 1, 0, k, n, (everything, cols), (step, cols), INK),
+        (f"C ({m} × {n})", k + 1, k + 1, m, n, (rows, cols), (rows, cols), MARK),
     ]
     for name, left, top, height, width, needed, now, colour in matrices:
         for row, col in np.ndindex(height, width):
             shade = "#9ec5e0" if row in needed[0] and col in needed[1] else "#eeeeee"
-            _box(
+            box(
                 axes,
                 left + col,
                 top + row,
@@ -193,60 +170,18 @@ def product(
         else:
             axes.text(width / 2, top - 0.3, name, ha="center")
     axes.set(xlim=(0, 1.2 * (k + 1 + n)), ylim=(k + 1 + m, 0), aspect="equal", xticks=[], yticks=[])
-    _bare(axes, title)
+    bare(axes, title)
     return Picture(figure)
 
 
 def sectors(requests: Mapping[str, ArrayLike], width: int = 4) -> Picture:
     """The 32-byte sectors that each request touches, given each lane's address in bytes."""
-    figure = Figure((9, 1.15 * len(requests)), layout="constrained")
-    panels = figure.subplots(len(requests), squeeze=False)
-    for axes, (title, addresses) in zip(panels.flat, requests.items(), strict=True):
-        wanted = np.unique(addresses)
-        touched = np.unique(wanted // SECTOR_BYTES).tolist()
-        for place, sector in enumerate(touched):
-            axes.add_patch(Rectangle((place, 0), 0.88, 1, color=_PALE, linewidth=0))
-            for offset in wanted[wanted // SECTOR_BYTES == sector] % SECTOR_BYTES:
-                corner = place + 0.88 * offset / SECTOR_BYTES, 0
-                axes.add_patch(
-                    Rectangle(corner, 0.88 * width / SECTOR_BYTES, 1, color=_INK, linewidth=0)
-                )
-        used = len(wanted) * width / (len(touched) * SECTOR_BYTES)
-        axes.set(xlim=(0, 32), ylim=(0, 1), xticks=[], yticks=[])
-        count = f"{len(touched)} sector{'s' * (len(touched) > 1)}"
-        _bare(axes, f"{title}: {count}, {used:.1%} of the bytes used")
-    return Picture(figure)
+    return draw_sectors([WarpRequest.of(*request, width) for request in requests.items()])
 
 
 def banks(requests: Mapping[str, ArrayLike], width: int = 4) -> Picture:
     """Lanes over the 32 banks, given each lane's address in bytes. A bank serves a word a pass."""
-    layouts = []
-    for addresses in requests.values():
-        lanes: dict[int, list[int]] = {}
-        for lane, address in enumerate(np.ravel(addresses).tolist()):
-            lanes.setdefault(address, []).append(lane)  # lanes that want one word share it
-        queue: Counter[int] = Counter()
-        boxes = []
-        for address, sharers in lanes.items():
-            bank = address // BANK_BYTES % BANKS
-            boxes.append((bank, queue[bank], sharers))
-            queue[bank] += 1
-        layouts.append((boxes, max(queue.values())))
-
-    heights = [passes for _, passes in layouts]
-    figure = Figure((9, 0.27 * sum(heights) + 0.75 * len(heights) + 0.2), layout="constrained")
-    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
-    for axes, title, (boxes, passes) in zip(panels.flat, requests, layouts, strict=True):
-        axes.set_facecolor("#f4f4f4")
-        for bank, turn, sharers in boxes:
-            label = f"{sharers[0]}{'+' * (len(sharers) > 1)}"
-            _box(axes, bank - 0.5, turn - 0.5, width // BANK_BYTES, 1, _shade(sharers[0]), label)
-        axes.set(
-            xlim=(-0.5, BANKS - 0.5), ylim=(passes - 0.5, -0.5), xticks=range(BANKS), yticks=[]
-        )
-        _bare(axes, f"{title}: {passes} pass{'es' * (passes > 1)}")
-    panels.flat[-1].set_xlabel("bank (the boxes are lanes)")
-    return Picture(figure)
+    return draw_banks([WarpRequest.of(*request, width) for request in requests.items()])
 
 
 Span = tuple[float, float, int, str]  # start, length, which colour, label
@@ -261,10 +196,10 @@ def timelines(cases: Mapping[str, Mapping[str, Sequence[Span]]]) -> Picture:
     for axes, (title, rows) in zip(panels.flat, cases.items(), strict=True):
         for row, spans in enumerate(rows.values()):
             for start, length, shade, label in spans:
-                _box(axes, start, row - 0.45, length, 0.9, _shade(shade), label)
+                box(axes, start, row - 0.45, length, 0.9, pastel(shade), label)
         axes.set_yticks(range(len(rows)), list(rows))
         axes.set(xlim=(0, end), ylim=(len(rows) - 0.5, -0.5), xticks=[])
-        _bare(axes, title)
+        bare(axes, title)
     panels.flat[-1].set_xlabel("time → (a sketch, not a measurement)")
     return Picture(figure)
 

@@ -1,9 +1,7 @@
 """Plots of measurements. A rung has one colour across the course, and its stage sets the hue."""
 
-import io
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -12,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from kernelsteps.course.drawing import Picture as Picture
 from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.w4a8 import QUANTIZING
@@ -42,24 +41,6 @@ _LAYER_STYLES = {
     "w4a16": ("w4a16, scaled at the end", "#7570b3"),
 }
 _LAYOUT_MARKERS = {"NN": "o", "NT": "s", "TN": "^", "TT": "D"}
-
-
-@dataclass(frozen=True, repr=False)
-class Picture:
-    """A figure that a notebook shows as a PNG. It needs no display, and leaves pyplot alone."""
-
-    figure: Figure
-
-    def png(self) -> bytes:
-        """The picture's file."""
-        file = io.BytesIO()
-        self.figure.savefig(file, dpi=100, format="png", bbox_inches="tight")
-        return file.getvalue()
-
-    _repr_png_ = png
-
-    def __repr__(self) -> str:
-        return "<picture>"
 
 
 def colour(kernel: str) -> tuple[float, float, float, float]:

@@ -88,6 +88,20 @@ def use_backend(
         _chosen.reset(token)
 
 
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Try launches out in the simulator, for their diagnoses and counts, and change nothing.
+
+    No array is written and nothing is printed. Of a large grid only the first and the last cluster
+    run, and the counts are scaled up from those.
+    """
+    token = _chosen.set({**(_chosen.get() or {}), "name": "sim", "rehearsal": True})
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
 def settings() -> Settings:
     """The simulator's, from `use_backend` or else from the environment."""
     values: dict[str, Any] = {}

@@ -8,8 +8,9 @@ import numpy as np
 
 from kernelsteps.runtime import backends, signature, simulator
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.kernel import Kernel, Parameter, build
+from kernelsteps.runtime.nvrtc import Nvrtc
 from kernelsteps.sim.report import Counters, Report
 
 
@@ -27,6 +28,8 @@ class RawKernel:
     [2.0, 2.0, 2.0]
     """
 
+    file = "kernel.cu"  # what messages call the code
+
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         for label, value in (("code", code), ("name", name)):
             if not isinstance(value, str):
@@ -37,11 +40,16 @@ class RawKernel:
         self._kernels: dict[object, Kernel] = {}
         self._declared = signature.declared(code, name)
 
-    def _compiled(self, call: Call) -> Kernel:
-        target = call.device.compiler, call.card.architecture
-        if target not in self._kernels:
+    def compiled(self) -> Kernel:
+        """For the current backend. Raises CompileError."""
+        return self._built(backends.compiler(), backends.card().architecture)
+
+    def _built(self, compiler: Nvrtc, architecture: str) -> Kernel:
+        if (target := (compiler, architecture)) not in self._kernels:
             code = self.code.removeprefix("\ufeff")
-            self._kernels[target] = build(code, "kernel.cu", self.name, *target, self.options)
+            self._kernels[target] = build(
+                code, self.file, self.name, compiler, architecture, self.options
+            )
         return self._kernels[target]
 
     def __call__(
@@ -72,7 +80,7 @@ class RawKernel:
         written = [array for array in arrays.values() if array.writable]
 
         with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
-            kernel = self._compiled(call)
+            kernel = self._built(call.device.compiler, call.card.architecture)
             values = list(args)
             for index, parameter in enumerate(kernel.parameters):
                 if index in arrays and not _by_value(args[index], parameter):

@@ -32,7 +32,8 @@ QUIET_SECONDS = 3.0  # a launch shows its progress after this long
 _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
 _card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
-_variables: dict[str, dict[int, Region]] = {}
+# Rehearsals have their own.
+_variables: dict[tuple[str, bool], dict[int, Region]] = {}
 
 
 def compiler() -> nvrtc.Nvrtc:
@@ -62,13 +63,13 @@ def shrunk(multiprocessors: int) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=32)
-def _program(kernel: Kernel) -> "Program":
+def _program(kernel: Kernel, rehearsal: bool) -> "Program":
     from kernelsteps.sim.program import Program  # only now: a GPU's user never needs it
 
-    variables = _variables.get(kernel.ptx, {})
+    variables = _variables.get((kernel.ptx, rehearsal), {})
     program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
     if any(region.writable for region in variables.values()):
-        _variables[kernel.ptx] = variables
+        _variables[kernel.ptx, rehearsal] = variables
     return program
 
 
@@ -123,8 +124,9 @@ class Simulator:
         self._copy(self._memory.bytes_from(pointer).ctypes.data, source, size)
 
     def fetch(self, destination: int, pointer: int, size: int) -> None:
-        """And back."""
-        self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
+        """And back, unless this is a rehearsal."""
+        if not self._settings.rehearsal:
+            self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
@@ -146,7 +148,7 @@ class Simulator:
         from kernelsteps.sim import launch
 
         try:
-            program = _program(kernel)
+            program = _program(kernel, self._settings.rehearsal)
             _require_launchable(kernel, program, grid, block)
             with contextlib.closing(_Progress(kernel.name)) as progress:
                 report = launch.run(

@@ -1,5 +1,6 @@
 """Find the course's files: the reader's copy if one was chosen, else those that came with us."""
 
+import codecs
 import json
 from pathlib import Path
 
@@ -63,4 +64,6 @@ def check_marker(path: Path) -> None:
 
 def read_text(path: Path) -> str:
     """A source file, with or without a byte-order mark, whatever its comments' encoding."""
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    with path.open("rb") as file:
+        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return path.read_text(encoding="utf-16" if wide else "utf-8-sig", errors="replace")

@@ -24,6 +24,7 @@ class _Part:
     addresses: Array
     low: int = 0
     high: int = 0
+    counted: bool = False  # parameters and constants are not
 
 
 def _parts(batch: Batch, space: str, addresses: Array, counter: str) -> Iterator[_Part]:
@@ -48,8 +49,9 @@ def _parts(batch: Batch, space: str, addresses: Array, counter: str) -> Iterator
     elif space == "generic" and number in (SHARED, LOCAL):
         yield _Part("shared" if number == SHARED else "local", addresses - (number << REGION_BITS))
     else:
-        yield _Part("global", addresses, low, high)
-        if counter and space in ("global", "generic"):
+        counted = bool(counter) and space in ("global", "generic")
+        yield _Part("global", addresses, low, high, counted)
+        if counted:
             batch.count(f"global_{counter}_requests", batch.lanes.warps)
             batch.count(f"global_{counter}_sectors", counting.sectors(addresses, batch.lanes))
 
@@ -62,7 +64,10 @@ def _sectors(addresses: Array, regions: Array, lanes: Lanes) -> int:
 def _locate(batch: Batch, part: _Part, width: int, verb: str) -> tuple[Array, Array]:
     if part.space == "local":
         return batch.local.locate(batch, part.addresses, width, verb)
-    return batch.memory.locate(batch, part.addresses, part.low, part.high, width, verb)
+    found = batch.memory.locate(batch, part.addresses, part.low, part.high, width, verb)
+    if batch.tracer and part.counted:
+        batch.tracer.request("global", part.addresses, width, verb != "reads")
+    return found
 
 
 def shared_request(batch: Batch, addresses: Array, width: int, verb: str, merge: bool) -> Pattern:
@@ -72,6 +77,8 @@ def shared_request(batch: Batch, addresses: Array, width: int, verb: str, merge:
     batch.count(f"shared_{counter}_requests", batch.lanes.warps)
     batch.count(f"shared_{counter}_wavefronts", pattern.wavefronts)
     batch.count(f"shared_{counter}_conflicts", pattern.conflicts)
+    if batch.tracer:
+        batch.tracer.request("shared", pattern.offsets, width, verb != "reads", merge)
     return pattern
 
 

@@ -15,11 +15,13 @@ from kernelsteps.sim.faults import Diagnosis, Fault, quoted
 from kernelsteps.sim.lanes import WARP, Geometry, Lanes, at, compact, coordinates
 from kernelsteps.sim.mbarriers import Mbarriers
 from kernelsteps.sim.memory import LocalMemory, Memory
+from kernelsteps.sim.printout import Printout
 from kernelsteps.sim.queues import Queue
 from kernelsteps.sim.registers import BLANK
 from kernelsteps.sim.report import Tally
 from kernelsteps.sim.shared import SharedLayout, SharedMemory
 from kernelsteps.sim.step import Code, Step
+from kernelsteps.sim.trace import Tracer
 
 if TYPE_CHECKING:
     from kernelsteps.sim.program import Program
@@ -46,6 +48,7 @@ class Launch:
     check: bool
     max_steps: float
     tally: Tally
+    printout: Printout
 
 
 class Batch:
@@ -78,7 +81,7 @@ class Batch:
         self.meetings = 0  # those events that were the end of a barrier
         self.looks = 0  # how often a thread has looked for one
         self.timed_out = False  # whether a wait that is allowed to give up does so
-        self.printed: list[str] = []
+        self.tracer = None if first else Tracer(self, launch.tally.trace)
         self.postponed: dict[Step, tuple[Lanes, Array, int]] = {}  # see `excuses`
 
     def frame_base(self, depth: int) -> int:
@@ -115,11 +118,6 @@ class Batch:
     def discard(self) -> None:
         """Free the arrays now. They point back here, so they would wait for the collector."""
         vars(self).clear()
-
-    def take_output(self) -> str:
-        """What printf has written since the last time."""
-        text, self.printed = "".join(self.printed), []
-        return text
 
     @contextlib.contextmanager
     def narrowed(self, lanes: Lanes) -> Iterator[None]:

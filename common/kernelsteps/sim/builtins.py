@@ -68,7 +68,7 @@ def _printf(thread: _Thread, template: int, values: int) -> int:
         unused = "[+ ]" if value else "[+ #]"  # Python would heed these, and C does not
         return (f"%{re.sub(unused, '', flags)}{tail}{letter}" % value).replace("0o", "0")
 
-    thread.batch.printed.append(_CONVERSION.sub(convert, thread.string(template)))
+    thread.batch.launch.printout.write(_CONVERSION.sub(convert, thread.string(template)))
     return count
 
 
@@ -103,6 +103,8 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
 
 def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[Slot]) -> None:
     """For each active thread in turn."""
+    if name == "vprintf" and batch.launch.printout.full:
+        return
     base = batch.frame.base
     stacks = batch.local.stacks(base + batch.frame.code.local_bytes)
     for row, column in np.argwhere(np.broadcast_to(batch.lanes.mask, stacks.shape[:2])).tolist():

@@ -40,13 +40,25 @@ def _passes(cells: Array, columns: int) -> tuple[int, int]:
     return int(depth.sum()), int(np.count_nonzero(depth))
 
 
-def _wavefronts(cells: Array, width: int, pairs_merge: bool) -> tuple[int, int]:
-    columns = BANKS * WORD // width  # as many lanes are served at a time
+def _paired(cells: Array, width: int, pairs_merge: bool) -> Array:
+    """For each warp, whether twice as many of its lanes are served at a time."""
     paired = np.zeros(len(cells), bool)
     if pairs_merge and width > WORD:
         for distance in (1, 2):
             other = cells[:, np.arange(WARP) ^ distance]
             paired |= ((cells == other) | (cells < 0) | (other < 0)).all(1)
+    return paired
+
+
+def served_together(offsets: Array, width: int, pairs_merge: bool) -> int:
+    """How many of one warp's lanes, of which the idle ones have an offset of -1."""
+    width = max(width, WORD)
+    return BANKS * WORD // width << int(_paired(offsets[None] // width, width, pairs_merge)[0])
+
+
+def _wavefronts(cells: Array, width: int, pairs_merge: bool) -> tuple[int, int]:
+    columns = BANKS * WORD // width  # as many lanes are served at a time
+    paired = _paired(cells, width, pairs_merge)
     total, least = _passes(cells[~paired].reshape(-1, columns), columns)
     if paired.any():
         more, floor = _passes(cells[paired].reshape(-1, 2 * columns), columns)

@@ -35,6 +35,15 @@ def to_registers(matrices: Array, size: int, unit: int) -> Array:
     )
 
 
+def holders(shape: Sequence[int], kind: Type, sums: bool) -> Array:
+    """The lane that `to_matrices` takes each element of such a matrix from."""
+    size = max(kind.size, 4)  # of a register
+    lanes = np.arange(WARP, dtype=f"u{kind.size}").repeat(size // kind.size).view(f"u{size}")
+    registers = [lanes[None]] * (shape[0] * shape[1] * kind.size // (WARP * size))
+    matrices = to_matrices(registers, WARP, kind, shape[0], sum_unit(kind) if sums else 1)
+    return matrices[0, 0].view(f"u{kind.size}").astype(int)
+
+
 def sum_unit(kind: Type) -> int:
     """Registers for two sums of this type."""
     return 1 if kind.size == 2 else 2

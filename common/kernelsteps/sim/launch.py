@@ -12,6 +12,7 @@ from kernelsteps.sim.batch import Batch, Launch
 from kernelsteps.sim.faults import TooSlow
 from kernelsteps.sim.lanes import WARP, Dim3, Geometry
 from kernelsteps.sim.memory import PARAMETERS, Memory, Region, poisoned
+from kernelsteps.sim.printout import Printout
 from kernelsteps.sim.program import Program
 from kernelsteps.sim.report import Report, Tally
 from kernelsteps.sim.scheduler import Outcome, Scheduler
@@ -23,6 +24,7 @@ _LANES = 1 << 14  # in a batch: enough to hide Python's share, and few enough fo
 _BYTES = 1 << 27  # for a batch's shared and local memory, with what the checks keep about it
 _RESIDENT_LANES = MULTIPROCESSORS * 2048  # blocks that wait for each other must fit a GPU together
 _RESIDENT_BYTES = 1 << 30
+_REHEARSED_LANES = 1 << 13  # a rehearsal of more threads runs only the first and last cluster
 _SAMPLE_SECONDS = 0.5  # the least from which the whole launch's time is estimated
 
 
@@ -41,12 +43,15 @@ def _cluster_bytes(launch: Launch) -> int:
 class _Grid:
     """A batch whose threads may be waiting for other blocks stays resident while those start."""
 
-    def __init__(self, launch: Launch, max_seconds: float, progress: Progress) -> None:
-        self._launch, self._max_seconds, self._progress = launch, max_seconds, progress
+    def __init__(self, launch: Launch, settings: Settings, progress: Progress) -> None:
+        self._launch, self._max_seconds, self._progress = launch, settings.max_seconds, progress
         width, size = launch.geometry.width, _cluster_bytes(launch)
         # These all count clusters.
         self._total, self._begun, self._done = math.prod(launch.geometry.clusters), 0, 0
         self._rows = max(1, min(_LANES // width, _BYTES // size))
+        self.skipped = 0  # between the first and the last
+        if settings.rehearsal and self._total > max(2, _REHEARSED_LANES // width):
+            self.skipped, self._total, self._rows = self._total - 2, 2, 1
         self._room = max(1, min(_RESIDENT_LANES // width, _RESIDENT_BYTES // size))
         self._resident: list[Scheduler] = []
         self._started = time.thread_time()
@@ -54,7 +59,8 @@ class _Grid:
     def run(self) -> None:
         while self._done < self._total:
             if self._begun < self._total and self._begun - self._done < self._room:
-                batch = Batch(self._launch, self._begun, min(self._rows, self._total - self._begun))
+                first = self._begun and self._begun + self.skipped
+                batch = Batch(self._launch, first, min(self._rows, self._total - self._begun))
                 self._begun += batch.rows
                 self._resident.append(Scheduler(batch, self._tick))
                 self._turn(self._resident[-1])
@@ -67,7 +73,7 @@ class _Grid:
         try:
             outcome = scheduler.run()
         finally:
-            sys.stdout.write(batch.take_output())
+            sys.stdout.write(self._launch.printout.take())
         if outcome is Outcome.STUCK:
             if not scheduler.polling:
                 raise stalls.deadlock(scheduler)
@@ -110,10 +116,12 @@ def run(
     """Raises a Fault, or TooSlow."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
     geometry, layout = Geometry(grid, block, (x, y, z)), SharedLayout(program.spans, shared_bytes)
-    launch = Launch(program, geometry, memory, layout, settings.check, settings.max_steps, Tally())
+    records = Tally(), Printout(silent=settings.rehearsal)
+    launch = Launch(program, geometry, memory, layout, settings.check, settings.max_steps, *records)
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
 
+    blocks = _Grid(launch, settings, progress)
     with np.errstate(all="ignore"):
-        _Grid(launch, settings.max_seconds, progress).run()
-    return launch.tally.report(program.name, program.file)
+        blocks.run()
+    return launch.tally.report(program.name, program.file, program.text, 1 + blocks.skipped / 2)

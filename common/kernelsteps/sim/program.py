@@ -84,6 +84,7 @@ class Program:
         self.maps_addresses = "mapa" in text  # to those of other blocks in the cluster
         self.variables = Variables(self.module, regions)
         self._texts = {PurePath(path).name: text.split("\n") for path, text in sources.items()}
+        self.text = next(iter(sources.values()))
         self.where = functools.cache(self._where)
 
         self._shared = self._shared_variables(kernel)

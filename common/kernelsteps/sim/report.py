@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Block, Kind, Step
+from kernelsteps.sim.trace import Trace
 
 NAMES = (
     *(
@@ -25,6 +26,8 @@ NAMES = (
     "instructions",
     *(f"{kind}_instructions" for kind in get_args(Kind)),
     "active_lanes",
+    "flops",
+    "tensor_flops",
 )
 
 
@@ -60,13 +63,17 @@ class Report:
     """One simulated launch. Everything is counted on PTX, and nothing is a time.
 
     `lines` has the counters of each line of the kernel's file, by its number, and `source` has its
-    text. What a header does counts for the line that calls it.
+    text. What a header does counts for the line that calls it. `kernelsteps.course.traced` draws it.
     """
 
     kernel: str
     counters: Counters
     lines: Mapping[int, Counters]
     source: Mapping[int, str]
+    file: str = ""
+    text: str = ""  # all of that file
+    trace: Trace = field(default_factory=Trace)
+    estimated: bool = False  # whether the counts are scaled up from the first and last blocks
 
     def __repr__(self) -> str:
         rows = [f"{self.kernel}, in the simulator. Counted on PTX, not on machine code:"]
@@ -92,6 +99,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[Step, str]] = Counter()
+        self.trace = Trace()
         self._warps: Counter[Block] = Counter()
         self._threads: Counter[Block] = Counter()
 
@@ -100,8 +108,8 @@ class Tally:
         self._warps[block] += lanes.warps
         self._threads[block] += lanes.count
 
-    def report(self, kernel: str, file: str) -> Report:
-        """Line 0 stands for code that belongs to no line of `file`."""
+    def report(self, kernel: str, file: str, text: str, scale: float) -> Report:
+        """With all counts times `scale`. Line 0 stands for code of no line of `file`."""
         lines: dict[int, Counter[str]] = defaultdict(Counter)
         source = {0: "(code that the compiler added)"}
 
@@ -121,5 +129,11 @@ class Tally:
                     counts["instructions"] += warps
                     counts[f"{step.kind}_instructions"] += warps
                     counts["active_lanes"] += self._threads[block]
-        by_line = {number: Counters([lines[number]]) for number in sorted(lines)}
-        return Report(kernel, Counters(lines.values()), by_line, {n: source[n] for n in by_line})
+                    flops = "tensor_flops" if step.kind == "tensor" else "flops"
+                    counts[flops] += step.flops * self._threads[block]
+        by_line = {
+            number: Counters([{name: round(n * scale) for name, n in lines[number].items()}])
+            for number in sorted(lines)
+        }
+        total, shown = Counters(by_line.values()), {number: source[number] for number in by_line}
+        return Report(kernel, total, by_line, shown, file, text, self.trace, scale != 1)

@@ -127,16 +127,20 @@ class Scheduler:
 
     def _execute(self, steps: list[Step]) -> None:
         batch = self.batch
-        registers, keep, lanes = batch.registers, batch.keep, batch.lanes
+        registers, keep, lanes, tracer = batch.registers, batch.keep, batch.lanes, batch.tracer
         for step in steps:
             batch.step = step
             if step.run is None:
                 continue
             if step.guard is None:
                 step.run(batch)
+                if tracer:
+                    tracer.ran()
             elif chosen := lanes.only(step.guard(batch)):
                 with batch.narrowed(chosen):
                     step.run(batch)
+                    if tracer:
+                        tracer.ran()
             for number in step.dying:
                 if number not in keep:
                     registers[number] = BLANK

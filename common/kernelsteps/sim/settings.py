@@ -10,3 +10,4 @@ class Settings:
     check: bool = True
     max_steps: float = 2_000_000
     max_seconds: float = 300
+    rehearsal: bool = False  # see `backends.rehearsal`

@@ -57,6 +57,7 @@ class Step:
     waits_for: Literal["", "warp", "barrier", "mbarrier"] = ""
     collective: Collective | None = None
     jump: Jump | None = None
+    flops: int = 0  # of one thread
     # Registers, by number.
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)

@@ -158,6 +158,8 @@ def _load(decoder: Decoder, find: _Finder, alignment: int) -> Action:
                 places.append((touch.offsets // 16, counter.offset))
                 shared.data.view(_CHUNK)[copies.rows, places[-1][0]] = _POISON
             batch.count("bulk_load_bytes", copies.size * len(copies.ends))
+            if batch.tracer:
+                batch.tracer.note("copy", batch.lanes, barrier)
             delivery = functools.partial(_deliver, batch, copies, places, batch.clocks.now)
             batch.mbarriers.transfers.append(delivery)
 

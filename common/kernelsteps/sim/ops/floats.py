@@ -40,6 +40,7 @@ def _finished(decoder: Decoder, function: Function, kind: Type, inputs: int) -> 
 @instruction("float", "add sub mul")
 def _arithmetic(decoder: Decoder) -> Action:
     mode, kind = decoder.take(*MODES) or "rn", decoder.type(FLOATS)
+    decoder.step.flops = kind.count
     if mode == "rn":  # NumPy's 16-bit types go through float32, which is wide enough to do no harm
         plain = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[decoder.mnemonic]
         return _finished(decoder, plain, kind, 2)
@@ -56,6 +57,7 @@ def _arithmetic(decoder: Decoder) -> Action:
 @instruction("float", "fma mad")
 def _fma(decoder: Decoder) -> Action:
     mode, kind = decoder.need(*MODES), decoder.type(FLOATS)
+    decoder.step.flops = 2 * kind.count
     if (mode, kind) == ("rn", F32):
         return _finished(decoder, rounding.fma_f32, kind, 3)
     return _finished(decoder, lambda a, b, c: rounding.fma(a, b, c, kind, mode), kind, 3)

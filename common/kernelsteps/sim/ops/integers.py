@@ -135,6 +135,7 @@ def _parts(word: Array, size: int) -> Array:
 def _dot(decoder: Decoder) -> Action:
     count = int(decoder.mnemonic[2])
     first = 2 if count == 2 and decoder.need("lo", "hi") == "hi" else 0
+    decoder.step.flops = 2 * count
 
     def dot(a: Array, b: Array, c: Array) -> Array:
         products = _parts(a, 4 // count) * _parts(b, 1)[..., first : first + count]

@@ -48,6 +48,8 @@ def _wait(decoder: Decoder, blocks: bool) -> Action:
             result = result | over
             if passing := batch.lanes.only(over):
                 batch.clocks.acquire(batch.warps_of(passing), barrier.ended)
+                if batch.tracer:
+                    batch.tracer.note("wait", passing, barrier.offset)
         if batch.lanes.only(~result):
             batch.look()
             write(batch, result)
@@ -70,6 +72,8 @@ def _arrive(decoder: Decoder, drops: bool) -> Action:
             phase, count = barrier.phase.copy(), 1 if expects else amount(batch)
             if expects:
                 barrier.expect(amount(batch))
+            elif batch.tracer:
+                batch.tracer.note("release", batch.lanes, barrier.offset)
             if drops:
                 barrier.drop(count)
             barrier.arrive(count)

@@ -1,7 +1,7 @@
 """mma, and the instructions that move its fragments: ldmatrix, stmatrix and movmatrix."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from kernelsteps.sim.ops.loads import space_of
 from kernelsteps.sim.ops.warp import require_whole_warps
 from kernelsteps.sim.races import WARP_WIDE
 from kernelsteps.sim.step import Action
+from kernelsteps.sim.trace import Fragment
 from kernelsteps.sim.types import B32, TYPES, Type
 
 INPUTS = ("f16", "bf16", "tf32", "f64", "s8", "u8", "e4m3", "e5m2")
@@ -62,6 +63,17 @@ def matrix_writer(
     return write
 
 
+def trace(batch: Batch, operands: Mapping[str, tuple[Array, Type]], warps: int = 1) -> None:
+    """Note the first active warps' operands, each given as (batch rows, warps, rows, columns)."""
+    if batch.tracer and batch.tracer.is_new("product"):
+        first, found = batch.lanes.first()[1] // WARP, {}
+        for name, (matrices, kind) in operands.items():
+            lanes = fragments.holders(matrices.shape[2:], kind, sums=name == "C")
+            holders = np.concatenate([lanes + WARP * warp for warp in range(warps)])
+            found[name] = Fragment(holders, np.concatenate(matrices[0, first : first + warps]))
+        batch.tracer.product(found)
+
+
 def product(decoder: Decoder, sizes: tuple[int, int, int], types: Sequence[Type]) -> Action:
     """D = A * B + C, with the operands and their types in that order."""
     (m, n, k), (d_type, a_type, b_type, c_type) = sizes, types
@@ -71,10 +83,14 @@ def product(decoder: Decoder, sizes: tuple[int, int, int], types: Sequence[Type]
     write = matrix_writer(decoder, d, d_type, fragments.sum_unit(d_type))
     saturate = not d_type.is_float and bool(decoder.take("satfinite"))
     decoder.take("rn")
+    decoder.step.flops = 2 * m * n * k // WARP
 
     def run(batch: Batch) -> None:
         a, b = fragments.factors(left(batch), a_type), fragments.factors(right(batch), b_type)
-        write(batch, fragments.summed(a @ b.swapaxes(2, 3), addend(batch), d_type, saturate))
+        sums = fragments.summed(a @ b.swapaxes(2, 3), addend(batch), d_type, saturate)
+        if decoder.mnemonic == "mma":  # WMMA's layout is not the hardware's
+            trace(batch, {"A": (a, a_type), "B": (b, b_type), "C": (sums, d_type)})
+        write(batch, sums)
 
     return run
 

@@ -99,7 +99,7 @@ def _multiply(decoder: Decoder) -> Action:
         mma.matrix_reader(decoder, a, a_type, _ROWS // _WARPS, k) if isinstance(a, tuple) else None
     )
     left = None if held else _Operand(decoder.read(a, U64), a_type, _ROWS, bool(transposes[0]))
-    adds = decoder.read(keeps, PRED)
+    adds, decoder.step.flops = decoder.read(keeps, PRED), 2 * _ROWS * n * k // (_WARPS * WARP)
     sums = [register for one in decoder.vector(d) if (register := decoder.register(one))]
     numbers = [decoder.source(register) for register in sums]
     writers = [registers.writer(decoder.destination(register)) for register in sums]
@@ -119,7 +119,10 @@ def _multiply(decoder: Decoder) -> Action:
         if not (adding := adds(batch)).all():
             words = [word * adding for word in words]
         addend = fragments.to_matrices(words, batch.width, kind, _ROWS // _WARPS, unit)
-        after = fragments.to_registers(fragments.summed(product, addend, kind, saturate), 4, unit)
+        total = fragments.summed(product, addend, kind, saturate)
+        in_registers = {"A": (held(batch), a_type)} if held and batch.tracer else {}
+        mma.trace(batch, {**in_registers, "C": (total, kind)}, _WARPS)
+        after = fragments.to_registers(total, 4, unit)
         work = (
             *before[0][1],
             batch.products.begin(batch, functools.partial(_finish, batch, batch.clocks.now)),

@@ -1,0 +1,55 @@
+"""Get the report that a picture is drawn from, and find the lines that the reader means."""
+
+from collections.abc import Sequence
+
+from kernelsteps.runtime import simulator
+from kernelsteps.sim.faults import SourceLine, Where
+from kernelsteps.sim.report import Report
+
+Line = int | str  # a number in the kernel's file, or a piece of a line's text
+
+
+def run(kernel: str, dtype: object = None, shape: Sequence[int] | None = None) -> Report:
+    """Simulate a rung on a small problem, as `lesson.counts` does."""
+    from kernelsteps.course import problems  # only now, since it needs torch
+    from kernelsteps.measure import counts
+
+    with simulator.recording() as reports:
+        counts.count(problems.for_rungs("traced", [kernel], dtype, shape, counted=True), kernel)
+    return next((report for report in reports if report.kernel == kernel), reports[-1])
+
+
+def report_of(caller: str, given: Report | str) -> Report:
+    """A name stands for that rung's usual run."""
+    if isinstance(given, str):
+        return run(given)
+    if not isinstance(given, Report):
+        raise TypeError(
+            f"{caller}: got a {type(given).__name__}, but needs a rung's name, or the report that "
+            "a kernel's `simulate` returns"
+        )
+    return given
+
+
+def own_line(report: Report, where: Where) -> SourceLine:
+    """Of the lines through which an instruction was inlined, the first in the kernel's file."""
+    unknown = SourceLine(report.file, 0, "")
+    return next((line for line in where if line.file == report.file), unknown)
+
+
+def is_at(report: Report, where: Where, wanted: Line) -> bool:
+    """Whether the instruction comes from that line, or from what that line calls."""
+    if isinstance(wanted, str):
+        return any(wanted in line.text for line in where)
+    return any((line.file, line.number) == (report.file, wanted) for line in where)
+
+
+def not_found(caller: str, report: Report, what: str, wanted: Line, places: Sequence[Where]) -> str:
+    """Why there is nothing to draw, with the lines for which there is."""
+    lines = sorted({own_line(report, where) for where in places}, key=lambda line: line.number)
+    start = f"{caller}: the first block of {report.kernel} has no {what}"
+    if not lines:
+        return start
+    return f"{start} at {wanted!r}. It has at" + "".join(
+        f"\n    line {line.number}:  {line.text}" for line in lines
+    )

@@ -1,0 +1,73 @@
+"""Which lane holds which element of a tensor-core instruction's operands."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+
+from kernelsteps.course.drawing import Picture, bare, pastel
+from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
+from kernelsteps.sim.report import Report
+from kernelsteps.sim.trace import Fragment
+
+# A wgmma's sums go on in the same pattern, for 64 rows and up to 256 columns.
+_MOST_ROWS, _MOST_COLUMNS, _MOST_SUMS = 32, 32, 16
+
+
+def _draw(axes: Axes, name: str, fragment: Fragment, lane: int | None, values: bool) -> None:
+    part = np.s_[:_MOST_ROWS, : _MOST_SUMS if name == "C" else _MOST_COLUMNS]
+    holders = fragment.holders[part]
+    labels = fragment.values[part].astype(float) if values else holders
+    colours = np.array([[pastel(holder) for holder in row] for row in holders.tolist()])
+    if lane is not None:
+        colours[:] = to_rgba("#f0f0f0")
+        colours[holders == lane] = to_rgba("#fdb462")
+    rows, columns = holders.shape
+    # Neighbours that one lane holds share a box, which keeps the picture legible.
+    run = 1 if values else int((holders[0] != holders[0, 0]).argmax())
+    edges = np.arange(0, columns + 1, run) - 0.5, np.arange(rows + 1) - 0.5
+    axes.pcolormesh(*edges, colours[:, ::run], edgecolor="white", linewidth=0.5)
+    style = {"ha": "center", "va": "center", "fontsize": 6 if values else 7, "in_layout": False}
+    for (row, step), label in np.ndenumerate(labels[:, ::run]):
+        axes.text(step * run + (run - 1) / 2, row, f"{label:.3g}", **style)  # type: ignore[arg-type]
+    axes.set(ylim=(rows - 0.5, -0.5), xticks=range(0, columns, 4), yticks=range(0, rows, 4))
+    axes.set_aspect("equal", anchor="N")
+    size = " × ".join(map(str, fragment.holders.shape))
+    title = f"B, as N × K = {size}" if name == "B" else f"{name}, {size}"
+    bare(axes, title + " (a corner)" * (holders.shape != fragment.holders.shape))
+
+
+def fragments(
+    kernel: Report | str, line: Line | None = None, *, lane: int | None = None, values: bool = False
+) -> Picture:
+    """The operands of the first `mma` or `wgmma`, or of the first at that line.
+
+    Each element shows the lane that holds it, or with `values` what it held: C's are those after
+    the product. `lane` picks out one lane's elements. A wgmma's lanes count on through its warps.
+    """
+    report = report_of("fragments", kernel)
+    products = report.trace.products
+    found = [one for one in products if line is None or is_at(report, one.where, line)]
+    if not found:
+        places = [one.where for one in products]
+        reason = not_found("fragments", report, "mma or wgmma", line or 0, places)
+        wmma = report.counters.tensor_instructions and not products
+        raise ValueError(reason + ". WMMA does not say which lane holds what" * bool(wmma))
+    product = found[0]
+    if lane not in (None, *range(lanes := int(product.fragments["C"].holders.max()) + 1)):
+        raise ValueError(f"fragments: lane is {lane!r}, but must be from 0 to {lanes - 1}")
+
+    shapes = [fragment.holders.shape for fragment in product.fragments.values()]
+    widths = [min(columns, _MOST_COLUMNS) for _, columns in shapes[:-1]]
+    widths.append(min(shapes[-1][1], _MOST_SUMS))
+    rows = min(shapes[-1][0], _MOST_ROWS)
+    side = min(8.2 / sum(widths), 4.4 / max(rows, 16))
+    size = max(6, side * sum(widths) + 1), side * rows + 1.1
+    figure = Figure(size, layout="constrained")
+    panels = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)
+    for axes, (name, fragment) in zip(panels.flat, product.fragments.items(), strict=True):
+        _draw(axes, name, fragment, lane, values)
+    what = "what each element held" if values else "each element's lane"
+    opcode = product.opcode.replace(".sync.aligned", "")
+    figure.suptitle(f"Line {own_line(report, product.where).number}, {opcode}: {what}", size=10)
+    return Picture(figure)
