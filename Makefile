@@ -17,7 +17,7 @@ INSTALLED = $(VENV)/installed$(CUDA)
 # A notebook's cells must stay together.
 PARALLEL = -n auto --maxprocesses 4 --dist loadfile
 
-CUDA_FILES = $(wildcard step*/*.cu step*/extras/*.cu common/*/*.cu common/include/*.cuh common/include/*/*.cuh)
+CUDA_FILES = $(wildcard step*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*.cuh common/include/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb step*/extras/*.ipynb)
 
 .PHONY: run test lab lint format notebooks sanitize

@@ -181,6 +181,48 @@ def run(
 
 
 @app.command()
+def check(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[EXERCISE]...", help="Names, files, or stages for all of theirs."),
+    ] = None,
+    hint: Annotated[int, typer.Option(help="Show this many of the hints instead.")] = 0,
+) -> None:
+    """Judge your exercises, in the simulator. With no argument, show your progress."""
+    from kernelsteps.course.exercises import catalogue, files, judge, terminal
+
+    chosen = []
+    for name in names or ():
+        if re.fullmatch(r"[0-9]+|step[0-9]+(_\w+)?", Path(name).name):
+            chosen += [one for one in catalogue.ALL if one.stage == _stage(name)]
+            continue
+        try:
+            chosen.append(catalogue.named(name))
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+    if hint and (hint < 0 or len(chosen) != 1):
+        raise BadInput("--hint takes a number from 1, and goes with one exercise")
+    sources.use_nearest(Path.cwd())
+    for name in names or ():
+        if name.endswith(".cu") and Path(name).exists():
+            own = files.path(catalogue.named(name))
+            if not (own.exists() and own.samefile(name)):
+                raise BadInput(f"{name} is not the exercise's file, which here is {own}")
+
+    if hint:
+        _say(terminal.hints(chosen[0], hint))
+    elif not chosen:
+        _say(terminal.progress([(one, judge.state(one)) for one in catalogue.ALL]))
+    else:
+        passed = True
+        for index, exercise in enumerate(dict.fromkeys(chosen)):
+            outcome = judge.judge(exercise, files.current(exercise))
+            _say(f"\n{'─' * 60}\n" * (index > 0) + terminal.outcome(outcome))
+            passed &= outcome.state == "passed"
+        raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the copy goes.")],
 ) -> None:

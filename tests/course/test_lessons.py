@@ -40,6 +40,8 @@ def test_it_was_run_from_top_to_bottom_without_complaint(path):
 def test_the_code_that_it_shows_is_todays(path):
     render = {"lesson.show": listing.excerpt, "lesson.diff": listing.diff}
     for cell in code_cells(path):
+        if cell.source.startswith("%%"):
+            continue
         shown = [output.get("data", {}).get("text/markdown") for output in cell.outputs]
         for call in ast.walk(ast.parse(cell.source)):
             if isinstance(call, ast.Call) and ast.unparse(call.func) in render:
@@ -103,7 +105,7 @@ def test_the_pictures_count_sectors_and_passes():
     ]
     requests = {"column": 128 * lane, "padded": 132 * lane, "shared": 0 * lane}
     assert titles(pictures.banks(requests)) == [
-        "column: 32 passes",
+        "column: 32 passes, where 1 could do",
         "padded: 1 pass",
         "shared: 1 pass",
     ]

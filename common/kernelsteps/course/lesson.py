@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
-from kernelsteps.course import attention_tables, listing, plots, problems, stored, tables
+from kernelsteps.course import attention_tables, listing, magic, plots, problems, stored, tables
 from kernelsteps.course.plots import Picture
 from kernelsteps.course.run import (
     LAYER_TOKENS,
@@ -37,10 +38,12 @@ def _simulated() -> bool:
 
 
 def start(*needs: str) -> None:
-    """Use the kernels in the reader's copy of the course, and say where they will run.
+    """Use the kernels in the reader's copy of the course, say where they run, and add `%%cuda`.
 
     If the card cannot run one of the rungs in `needs`, the whole lesson goes to the simulator.
     """
+    if shell := get_ipython():
+        magic.register(shell)
     root, card = sources.use_nearest(Path.cwd()), backends.card()
     for rung in (find("start", kernel, RACED) for kernel in needs):
         if reason := rung.refuses(problems.usual_type(rung), card):

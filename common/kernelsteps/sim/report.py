@@ -63,7 +63,7 @@ class Report:
     """One simulated launch. Everything is counted on PTX, and nothing is a time.
 
     `lines` has the counters of each line of the kernel's file, by its number, and `source` has its
-    text. What a header does counts for the line that calls it. `kernelsteps.course.traced` draws it.
+    text. What a header does counts for the line that calls it.
     """
 
     kernel: str

@@ -1,0 +1,37 @@
+"""The exercises, as a notebook uses them. `kernelsteps check` does the same in a terminal."""
+
+from typing import TYPE_CHECKING
+
+from kernelsteps.course.exercises import catalogue, files, judge, terminal
+
+if TYPE_CHECKING:
+    from kernelsteps.course.exercises.notebook import Checked
+
+__all__ = ["check", "edit", "progress"]
+
+
+def check(name: str) -> "Checked":
+    """Judge the exercise's file, in the simulator. A wrong kernel raises nothing."""
+    from kernelsteps.course.exercises.notebook import Checked  # a terminal needs no matplotlib
+
+    exercise = catalogue.named(name)
+    return Checked(judge.judge(exercise, files.current(exercise)))
+
+
+def edit(name: str, original: bool = False) -> None:
+    """Add a cell with the exercise's file, or its `original` text. Running the cell checks it."""
+    from IPython.core.getipython import get_ipython
+
+    from kernelsteps.course import magic
+
+    exercise = catalogue.named(name)
+    if not (shell := get_ipython()):
+        raise RuntimeError(f"edit: this is no notebook, so open {exercise.file} in an editor")
+    magic.register(shell)
+    code = files.original(exercise) if original else files.current(exercise)
+    shell.set_next_input(f"%%cuda --exercise {exercise.name}\n{code.rstrip()}")
+
+
+def progress() -> None:
+    """Print how every exercise stands."""
+    print(terminal.progress([(exercise, judge.state(exercise)) for exercise in catalogue.ALL]))

@@ -1,0 +1,73 @@
+"""An exercise's file: as it comes, and as the reader has it."""
+
+import re
+import textwrap
+from pathlib import Path
+
+from kernelsteps.course.exercises.model import Exercise
+from kernelsteps.runtime import sources
+from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.files import write_atomically
+
+
+def solution(exercise: Exercise) -> str:
+    """The one that came with the course."""
+    return sources.read_text(sources.BUNDLED / exercise.solution)
+
+
+def original(exercise: Exercise) -> str:
+    """The solution with the exercise's edits, and with the task in place of its opening comment."""
+    code = solution(exercise).partition("\n\n")[2]
+    for old, new in exercise.edits.items():
+        if code.count(old) != 1:
+            raise SetupError(
+                f"{exercise.solution} has been changed, and the exercise is made from it: restore "
+                f"it, and work in {exercise.file}"
+            )
+        code = code.replace(old, new)
+    paragraphs = (
+        f"{exercise.title} ({exercise.kind}).",
+        *exercise.task.split("\n\n"),
+        f"To check it: kernelsteps check {exercise.name}",
+    )
+    comment = {"initial_indent": "// ", "subsequent_indent": "// "}
+    wrapped = (textwrap.fill(text, 100, **comment) for text in paragraphs)  # type: ignore[arg-type]
+    return "\n//\n".join(wrapped) + "\n\n" + code
+
+
+def top() -> Path:
+    """Of the reader's copy of the course."""
+    return sources.roots()[0]
+
+
+def path(exercise: Exercise) -> Path:
+    """Where the reader works on it."""
+    return top() / exercise.file
+
+
+def current(exercise: Exercise) -> str:
+    """The reader's text. A file that is not there has not been started."""
+    return sources.read_text(path(exercise)) if path(exercise).exists() else original(exercise)
+
+
+def _bare(code: str) -> str:
+    return re.sub(r"//.*|/\*[\s\S]*?\*/|\s", "", code.removeprefix("\ufeff"))
+
+
+def is_started(exercise: Exercise, code: str) -> bool:
+    """Whether more has changed than comments and spacing."""
+    return _bare(code) != _bare(original(exercise))
+
+
+def is_own_copy() -> bool:
+    """False if the files in use are those inside an installed package."""
+    return (top() / sources.MARKER).is_file()
+
+
+def save_if_untouched(exercise: Exercise, code: str) -> bool:
+    """Put this code in the reader's file, unless that would lose anything that they wrote."""
+    if not is_own_copy() or current(exercise) != original(exercise):
+        return False
+    path(exercise).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path(exercise), code.encode())
+    return True

@@ -1,0 +1,169 @@
+"""Run a reader's code on an exercise's cases, always in the simulator, and judge it."""
+
+import contextlib
+import io
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from kernelsteps.course.exercises import files
+from kernelsteps.course.exercises.marks import Marks, blank
+from kernelsteps.course.exercises.model import (
+    TOO_SLOW,
+    WRONG_OUTPUT,
+    Boxes,
+    Case,
+    Exercise,
+    Goal,
+    Out,
+    View,
+)
+from kernelsteps.runtime import backends, simulator
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError
+from kernelsteps.runtime.kernel import Kernel, build
+from kernelsteps.sim.report import Report
+
+State = Literal["not started", "wrong", "too slow", "passed"]
+
+MAX_STEPS, MAX_SECONDS = 40_000, 10  # for one case. No solution comes near either
+_MOST_PRINTED_LINES = 20
+_LARGEST_CONSTANT = 2**18  # more than any block has bytes of shared memory
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    """`reason` is why it fails, even if it is not started."""
+
+    exercise: Exercise
+    state: State
+    reason: str = ""
+    evidence: str = ""
+    printed: str = ""  # by the kernel, in the last case that ran
+    marks: Marks | None = None  # of a wrong output
+    report: Report | None = None  # of the last case, if all were right
+    view: View | None = None  # the picture of that report which shows why it is too slow
+
+
+def _compiled(exercise: Exercise, code: str, filename: str) -> Kernel:
+    target = simulator.compiler(), simulator.CARD.architecture
+    try:
+        kernel = build(code, filename, exercise.name, *target, (), exercise.constants)
+    except CompileError as error:
+        if "kernelsteps_constant" not in str(error):
+            raise
+        build(code, filename, exercise.name, *target)  # the reader's own errors come first
+        needed = ", ".join(exercise.constants)
+        raise CompileError(f"The launch is worked out from {needed}: keep them defined.") from None
+    for name, value in kernel.constants.items():
+        if not 0 < value <= _LARGEST_CONSTANT:
+            raise CompileError(f"{name} is {value}, and no launch can be worked out from that.")
+    return kernel
+
+
+def _launch(kernel: Kernel, case: Case) -> tuple[Report, list[Marks]]:
+    """An input is an output too, in that it must come back as it was."""
+    outs, data = {}, {}
+    for name, value in case.arguments.items():
+        if isinstance(given := value.matrix if isinstance(value, Boxes) else value, np.ndarray):
+            given = Out(given, given.dtype, start=given)
+        if isinstance(given, Out):
+            outs[name], data[name] = given, blank(given)
+    arrays = {name: describe(kernel.name, f"`{name}`", array) for name, array in data.items()}
+    listed = list(arrays.values())
+    with simulator.recording() as reports, calling(kernel.name, listed, listed) as call:
+        values: list[object] = []
+        for name, value in case.arguments.items():
+            if isinstance(value, Boxes):
+                view = call.view(arrays[name])
+                stack = view.contiguous(view.pointer, (1, *view.shape), view.dtype)
+                values.append(call.tensor_map(stack, value.rows))
+            else:
+                values.append(call.view(arrays[name]) if name in arrays else value)
+        call.launch(kernel, case.grid, case.block, values, case.shared_bytes)
+    marks = []
+    for name, out in outs.items():
+        if isinstance(case.arguments[name], Out):
+            marks.append(Marks.of(name, out, data[name]))
+        elif data[name].tobytes() != out.exact.tobytes():
+            raise KernelError(f"The kernel changed {name}, which is an input.")
+    return reports[0], marks
+
+
+def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
+    def wrong(reason: str, evidence: str, marks: Marks | None = None) -> Outcome:
+        launch = f"With {case.label}, a grid of {case.grid} and blocks of {case.block}:"
+        return Outcome(exercise, "wrong", reason, f"{launch}\n\n{evidence}", marks=marks)
+
+    try:
+        report, outputs = _launch(kernel, case)
+    except KernelError as error:
+        # The verdict names the diagnosis, and here the limits cannot be raised.
+        text = re.sub(r"^\w+, in the simulator: .*\n\n| If it only needs longer.*", "", str(error))
+        return wrong(error.diagnosis or "bad launch", text)
+    except TooSlowError:
+        return wrong("endless loop", f"It was still running after {MAX_SECONDS} s.")
+    except (TypeError, ValueError) as error:
+        parameters = ", ".join(case.arguments)
+        return wrong("bad launch", f"{error}\n\nThe kernel is given {parameters}, in that order.")
+    for marks in outputs:
+        if marks.marks.any():
+            return wrong(WRONG_OUTPUT, marks.words(), marks)
+    return Outcome(exercise, "passed", report=report)
+
+
+def _standing(goal: Goal, report: Report) -> str:
+    figure = goal.measure(report)
+    text = f"{goal.name}: {figure:,.9g}, and the goal is {goal.limit:,.9g}"
+    text += " or less" * (goal.limit > 0)
+    if figure > goal.limit and (count := goal.by_line):
+        number = max(report.lines, key=lambda number: count(report.lines[number]))
+        share = f"{count(report.lines[number]):,} of them come from"
+        text += f". {share}\n    {report.file}:{number}:  {report.source[number]}"
+    return text
+
+
+def _shortened(printed: str) -> str:
+    lines = [line[:200] for line in printed.splitlines()]
+    more = len(lines) - _MOST_PRINTED_LINES
+    return "\n".join(lines[:_MOST_PRINTED_LINES] + [f"(and {more:,} more lines)"] * (more > 0))
+
+
+def _run(exercise: Exercise, code: str, filename: str) -> Outcome:
+    try:
+        kernel = _compiled(exercise, code, filename)
+    except CompileError as error:
+        return Outcome(exercise, "wrong", "does not compile", str(error))
+    cases = list(exercise.cases(kernel.constants))
+    for case in cases:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            outcome = _try(exercise, kernel, case)
+        outcome = replace(outcome, printed=_shortened(printed.getvalue()))
+        if not (report := outcome.report):
+            return outcome
+
+    assert report
+    lines = [f"It is right on all {len(cases)} shapes, and the simulator finds no mistake."]
+    if exercise.goals:
+        lines += ["", f"With {case.label}:", *(_standing(goal, report) for goal in exercise.goals)]
+    outcome = replace(outcome, evidence="\n".join(lines))
+    for goal in exercise.goals:
+        if goal.measure(report) > goal.limit:
+            return replace(outcome, state="too slow", reason=TOO_SLOW, view=goal.view)
+    return outcome
+
+
+def judge(exercise: Exercise, code: str, filename: str = "") -> Outcome:
+    """Whatever the code does, this returns. Messages call it `filename`, or by the exercise."""
+    with backends.use_backend("sim", check=True, max_steps=MAX_STEPS, max_seconds=MAX_SECONDS):
+        outcome = _run(exercise, code.removeprefix("\ufeff"), filename or f"{exercise.name}.cu")
+    return outcome if files.is_started(exercise, code) else replace(outcome, state="not started")
+
+
+def state(exercise: Exercise) -> State:
+    """That of the reader's file, which is run only if it has been started."""
+    code = files.current(exercise)
+    return judge(exercise, code).state if files.is_started(exercise, code) else "not started"

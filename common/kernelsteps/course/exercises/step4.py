@@ -1,0 +1,5 @@
+"""The exercises of step 4."""
+
+from kernelsteps.course.exercises.model import Exercise
+
+EXERCISES: tuple[Exercise, ...] = ()

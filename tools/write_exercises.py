@@ -1,0 +1,35 @@
+"""Make the files in the exercises/ folders from their solutions, or check that they are in step.
+
+Usage: python tools/write_exercises.py [--check | NAME...]
+Without names it writes only the files that are missing. A named one is replaced.
+"""
+
+import sys
+
+from kernelsteps.course.exercises import catalogue, files
+from kernelsteps.runtime.files import write_atomically
+
+
+def stale() -> list[str]:
+    """The exercises whose file is not what their solution and edits give."""
+    return [
+        exercise.name
+        for exercise in catalogue.ALL
+        if not files.path(exercise).exists() or files.current(exercise) != files.original(exercise)
+    ]
+
+
+def write(names: list[str]) -> None:
+    """These, and any that are missing."""
+    named = [catalogue.named(name) for name in names]
+    for exercise in catalogue.ALL:
+        if exercise in named or not files.path(exercise).exists():
+            files.path(exercise).parent.mkdir(exist_ok=True)
+            write_atomically(files.path(exercise), files.original(exercise).encode())
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["--check"]:
+        write(sys.argv[1:])
+    elif names := stale():
+        sys.exit(f"These differ from what their solutions give: {' '.join(names)}")
