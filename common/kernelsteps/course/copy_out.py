@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from kernelsteps.course.exercises import catalogue
+from kernelsteps.course.exercises.files import original
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.files import write_atomically
 
@@ -11,6 +13,8 @@ _PATTERNS = (
     "step*/**/*.cu",
     "step*/*.npy",
     "step*/NOTICE",
+    "docs/*.md",
+    "docs/*.png",
     "common/include/**/*.cuh",
     "common/kernels/*.cu",
 )
@@ -28,6 +32,8 @@ def course_files() -> dict[Path, bytes]:
         for path in found
         if path.parent.name != ".ipynb_checkpoints"
     }
+    # In a clone, the exercises' own files may have been worked on.
+    files |= {Path(exercise.file): original(exercise).encode() for exercise in catalogue.ALL}
     return files | {Path(name): text.encode() for name, text in _SETTINGS.items()}
 
 

@@ -25,6 +25,7 @@ from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError
 from kernelsteps.runtime.kernel import Kernel, build
+from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.report import Report
 
 State = Literal["not started", "wrong", "too slow", "passed"]
@@ -64,14 +65,14 @@ def _compiled(exercise: Exercise, code: str, filename: str) -> Kernel:
     return kernel
 
 
-def _launch(kernel: Kernel, case: Case) -> tuple[Report, list[Marks]]:
-    """An input is an output too, in that it must come back as it was."""
-    outs, data = {}, {}
+def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
+    """The report, and every array as the kernel left it."""
+    data = {}
     for name, value in case.arguments.items():
-        if isinstance(given := value.matrix if isinstance(value, Boxes) else value, np.ndarray):
-            given = Out(given, given.dtype, start=given)
-        if isinstance(given, Out):
-            outs[name], data[name] = given, blank(given)
+        if isinstance(value, Out):
+            data[name] = blank(value)
+        elif isinstance(given := value.matrix if isinstance(value, Boxes) else value, np.ndarray):
+            data[name] = given.copy()
     arrays = {name: describe(kernel.name, f"`{name}`", array) for name, array in data.items()}
     listed = list(arrays.values())
     with simulator.recording() as reports, calling(kernel.name, listed, listed) as call:
@@ -84,13 +85,7 @@ def _launch(kernel: Kernel, case: Case) -> tuple[Report, list[Marks]]:
             else:
                 values.append(call.view(arrays[name]) if name in arrays else value)
         call.launch(kernel, case.grid, case.block, values, case.shared_bytes)
-    marks = []
-    for name, out in outs.items():
-        if isinstance(case.arguments[name], Out):
-            marks.append(Marks.of(name, out, data[name]))
-        elif data[name].tobytes() != out.exact.tobytes():
-            raise KernelError(f"The kernel changed {name}, which is an input.")
-    return reports[0], marks
+    return reports[0], data
 
 
 def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
@@ -99,7 +94,7 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
         return Outcome(exercise, "wrong", reason, f"{launch}\n\n{evidence}", marks=marks)
 
     try:
-        report, outputs = _launch(kernel, case)
+        report, arrays = _launch(kernel, case)
     except KernelError as error:
         # The verdict names the diagnosis, and here the limits cannot be raised.
         text = re.sub(r"^\w+, in the simulator: .*\n\n| If it only needs longer.*", "", str(error))
@@ -109,8 +104,10 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
     except (TypeError, ValueError) as error:
         parameters = ", ".join(case.arguments)
         return wrong("bad launch", f"{error}\n\nThe kernel is given {parameters}, in that order.")
-    for marks in outputs:
-        if marks.marks.any():
+    for name, given in case.arguments.items():
+        if isinstance(given, np.ndarray) and given.tobytes() != arrays[name].tobytes():
+            return wrong("changes an input", f"The kernel changed {name}, which it may only read.")
+        if isinstance(given, Out) and (marks := Marks.of(name, given, arrays[name])).marks.any():
             return wrong(WRONG_OUTPUT, marks.words(), marks)
     return Outcome(exercise, "passed", report=report)
 

@@ -37,7 +37,7 @@ def where_wrong(marks: Marks) -> Picture:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10], min_n_ticks=1))
     axes.set(ylabel="row") if marks.marks.ndim > 1 else axes.set(yticks=[])
-    bare(axes, f"{marks.name}, {' × '.join(map(str, marks.marks.shape))}")
+    bare(axes, f"The {' × '.join(map(str, marks.marks.shape))} elements of {marks.name}")
     keys = [Patch(color=_COLOURS[mark], label=NAMES[mark]) for mark in np.unique(marks.grid)]
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     return Picture(figure)

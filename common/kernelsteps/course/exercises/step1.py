@@ -32,7 +32,7 @@ def _add_bias(constants: Constants) -> Iterator[Case]:
 def _gemm_nt(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
     for m, n, k in ((32, 32, 32), (20, 19, 45), (35, 79, 19), (40, 3, 50), (1, 1, 1)):
-        a, b = whole(0, m, k), whole(1, n, k)
+        a, b = whole(0, m, k, most=99), whole(1, n, k, most=99)
         arguments = {"A": a, "B": b, "C": Out(a @ b.T), "M": m, "N": n, "K": k}
         grid = ceil_div(n, tile), ceil_div(m, tile)
         yield Case(f"M, N, K = {m}, {n}, {k}", grid, (tile, tile), arguments)

@@ -5,6 +5,7 @@ import os
 from kernelsteps.course.exercises import files
 from kernelsteps.course.exercises.judge import Outcome
 from kernelsteps.course.exercises.model import Exercise
+from kernelsteps.runtime import sources
 
 
 def place(exercise: Exercise) -> str:
@@ -15,7 +16,11 @@ def place(exercise: Exercise) -> str:
 def missing_file(exercise: Exercise) -> str:
     """What to do if the reader has no file to work in. Otherwise nothing."""
     if not files.is_own_copy():
-        return "This is no copy of the course. Make one with `kernelsteps init DIR`, and work there."
+        return (
+            "This is no copy of the course. Make one with `kernelsteps init DIR`, and work there."
+        )
+    if not files.path(exercise).exists() and files.top() == sources.BUNDLED:
+        return f"The file is missing. `git restore {place(exercise)}` brings it back."
     if not files.path(exercise).exists():
         return (
             "The file is missing. `kernelsteps init .`, at the top of the course, brings it back."

@@ -1,0 +1,119 @@
+"""The %%cuda magic, and the rehearsal that keeps a broken kernel from a GPU."""
+
+import numpy as np
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+import kernelsteps as ks
+from kernelsteps.runtime import backends, simulator
+from kernelsteps.runtime.guarded import GuardedKernel
+
+TWO = """\
+extern "C" __global__ void add(float* x, int n) {  // größer
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) x[i] += BY;
+}
+extern "C" __global__ void clear(float* x) { x[threadIdx.x] = 0; }
+"""
+UNGUARDED = TWO.replace("if (i < n) ", "")
+ENDLESS = TWO.replace("if (i < n) x[i] += BY", "while (n) atomicAdd(x, 1)")
+
+
+@pytest.fixture
+def shell():
+    shell = InteractiveShell.instance()
+    shell.run_line_magic("load_ext", "kernelsteps")
+    yield shell
+    InteractiveShell.clear_instance()
+
+
+def test_a_cell_defines_its_kernels(shell):
+    shell.run_cell(f"%%cuda -DBY=3\n{TWO}").raise_error()
+    x = np.ones(5, np.float32)
+    shell.user_ns["add"]((2,), (4,), (x, 5))
+    shell.user_ns["clear"]((1,), (2,), (x,))
+    assert x.tolist() == [0, 0, 4, 4, 4]
+
+
+def test_errors_and_diagnoses_name_the_cells_lines(shell, capsys):
+    error = shell.run_cell(f"%%cuda\n{TWO}").error_in_exec
+    assert isinstance(error, ks.CompileError)
+    assert 'cell:4: error: identifier "BY" is undefined' in str(error)
+    assert "magic.py" not in capsys.readouterr().out
+    shell.run_cell(f"%%cuda -DBY=1\n{UNGUARDED}")
+    with pytest.raises(ks.KernelError, match=r"cell:4:  x\[i\] \+= BY"):
+        shell.user_ns["add"]((2,), (4,), (np.ones(5, np.float32), 5))
+
+
+def test_a_warning_is_shown(shell, capsys):
+    shell.run_cell('%%cuda\nextern "C" __global__ void idle() {\n  int unused;\n}')
+    assert "cell:3: warning" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "error", "text"),
+    [
+        ("", "__global__ void plain() {}", ks.CompileError, 'extern "C"'),
+        ("", "// nothing", ks.CompileError, 'extern "C"'),
+        ("--fast", TWO, ks.CompileError, "--fast"),
+        ("add", TWO, UsageError, "takes --exercise NAME"),
+        ("--exercise", TWO, UsageError, "takes --exercise NAME"),
+        ("--exercise saxpi", TWO, UsageError, "did you mean saxpy"),
+    ],
+)
+def test_bad_cells(shell, line, cell, error, text):
+    with pytest.raises(error, match=text):
+        shell.run_cell_magic("cuda", line, cell)
+
+
+def test_a_rehearsal_changes_nothing_and_scales_its_counts(capsys):
+    kernel = ks.RawKernel(TWO.replace("+= BY;", '+= 1, printf("!");'), "add")
+    x = np.zeros(2**20, np.float32)
+    with backends.rehearsal(), simulator.recording() as reports:
+        kernel((2**12,), (256,), (x, len(x)))
+        kernel((2,), (256,), (x, len(x)))
+    assert [(one.estimated, one.counters.flops) for one in reports] == [(True, 2**20), (False, 512)]
+    assert (x.any(), capsys.readouterr().out) == (False, "")
+
+
+def test_a_rehearsal_runs_the_last_block():
+    kernel, x = ks.RawKernel(UNGUARDED, "add", ["-DBY=1"]), np.zeros(2**20 - 1, np.float32)
+    with backends.rehearsal(), pytest.raises(ks.KernelError, match=r"of block \(4095, 0, 0\)"):
+        kernel((2**12,), (256,), (x, len(x)))
+
+
+@pytest.mark.parametrize(("code", "text"), [(UNGUARDED, "out of bounds"), (ENDLESS, "endless")])
+def test_a_refusal_says_how_to_launch_anyway(monkeypatch, code, text):
+    monkeypatch.setattr("kernelsteps.runtime.guarded.SECONDS", 1)
+    kernel = GuardedKernel(code, "add", ["-DBY=1"])
+    with pytest.raises(ks.KernelError, match=f"(?s){text}.*--unguarded"):
+        kernel._rehearse((2,), (4,), (np.ones(6, np.float32), 6), 0, stream=None)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gets_only_launches_that_were_rehearsed(monkeypatch):
+    import torch
+
+    monkeypatch.setattr("kernelsteps.runtime.guarded.SECONDS", 1)
+    x = torch.zeros(2**20 - 2, device="cuda")
+    launch = (2**12,), (256,), (x, len(x))
+    for code in (UNGUARDED, ENDLESS):
+        with pytest.raises(ks.KernelError, match="--unguarded"):
+            GuardedKernel(code, "add", ["-DBY=1"])(*launch)
+    kernel = GuardedKernel(TWO, "add", ["-DBY=1"])
+    with simulator.recording() as reports:
+        kernel(*launch)
+        kernel(*launch)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            kernel((2**13,), (128,), (x, len(x)))
+    graph.replay()
+    assert (len(reports), x.unique().tolist()) == (1, [3])
+
+
+def test_printing_stops(capsys):
+    code = 'extern "C" __global__ void talk() { for (int i = 0; i < 99; ++i) printf("hello\\n"); }'
+    ks.RawKernel(code, "talk").simulate((4,), (1024,), ())
+    printed = capsys.readouterr().out
+    assert (printed[:12], len(printed) // 1000) == ("hello\nhello\n", 100)
+    assert "printf stops after 100,000 characters" in printed[-80:]
