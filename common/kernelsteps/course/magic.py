@@ -34,7 +34,7 @@ def _exercise(name: str, cell: str) -> "Checked":
         note = f"Saved as {exercise.name}.cu, which you had not edited."
     elif outcome.state == "passed" and files.current(exercise).strip() != cell.strip():
         note = f"Your {exercise.name}.cu is left as it is, and your progress goes by that file."
-    return Checked(outcome, note)
+    return Checked(outcome, note, _with_task=False)
 
 
 def kernels(cell: str, options: list[str], guarded: bool) -> dict[str, RawKernel]:

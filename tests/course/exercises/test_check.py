@@ -55,6 +55,7 @@ def shown(checked):
             "32 never written.\nThe first, y[0][40], is as",
         ),
         ("y[row * cols + col] = sqrtf(-1 - x[0] * x[0]);", "wrong output", "2,048 NaN"),
+        ("y[row * cols + col] = expf(99 + x[0] * x[0]);", "wrong output", "2,048 infinite"),
     ],
 )
 def test_a_broken_kernel_gets_a_reason(body, reason, text):

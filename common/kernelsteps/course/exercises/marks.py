@@ -7,9 +7,9 @@ import numpy as np
 from kernelsteps.course.exercises.model import Out
 from kernelsteps.sim.arrays import Array
 
-RIGHT, WRONG, NAN, UNWRITTEN = range(4)
-NAMES = ("right", "wrong", "NaN", "never written")
-_SIGNS = ".xN?"
+RIGHT, WRONG, INFINITE, NAN, UNWRITTEN = range(5)
+NAMES = ("right", "wrong", "infinite", "NaN", "never written")
+_SIGNS = ".xIN?"
 _FILLING = 0x7FDE  # repeated, a NaN in every type of float, and not the one of unwritten memory
 _MOST_ROWS, _MOST_COLUMNS = 12, 72  # of the map in a terminal
 
@@ -38,8 +38,10 @@ class Marks:
         with np.errstate(invalid="ignore"):
             wide = result.astype(np.float64)
             right = (wide == out.exact) | (np.abs(wide - out.exact) <= np.asarray(out.bound))
-        conditions = right, result.view(bits) == blank(out).view(bits), np.isnan(wide)
-        return Marks(name, wide, out.exact, np.select(conditions, (RIGHT, UNWRITTEN, NAN), WRONG))
+        untouched = result.view(bits) == blank(out).view(bits)
+        conditions = right, untouched, np.isnan(wide), np.isinf(wide)
+        marks = np.select(conditions, (RIGHT, UNWRITTEN, NAN, INFINITE), WRONG)
+        return Marks(name, wide, out.exact, marks)
 
     @property
     def grid(self) -> Array:

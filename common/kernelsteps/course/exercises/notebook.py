@@ -20,7 +20,7 @@ from kernelsteps.course.exercises.judge import Outcome, State
 from kernelsteps.course.exercises.marks import NAMES, Marks
 from kernelsteps.course.exercises.model import Exercise
 
-_COLOURS = ("#d6e6f2", "#d7301f", "#6a3d9a", "#444444")  # of the marks
+_COLOURS = ("#d6e6f2", "#d7301f", "#e69f00", "#6a3d9a", "#444444")  # of the marks
 _ACCENTS = {"not started": "#999", "wrong": "#d7301f", "too slow": "#e69f00", "passed": "#1b9e77"}
 
 
@@ -39,7 +39,7 @@ def where_wrong(marks: Marks) -> Picture:
     axes.set(ylabel="row") if marks.marks.ndim > 1 else axes.set(yticks=[])
     bare(axes, f"The {' × '.join(map(str, marks.marks.shape))} elements of {marks.name}")
     keys = [Patch(color=_COLOURS[mark], label=NAMES[mark]) for mark in np.unique(marks.grid)]
-    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(handles=keys, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
     return Picture(figure)
 
 
@@ -68,6 +68,7 @@ class Checked:
 
     _outcome: Outcome
     _note: str = ""
+    _with_task: bool = True  # a cell has it in its own first lines
 
     @property
     def state(self) -> State:
@@ -88,7 +89,7 @@ class Checked:
 
     def _ipython_display_(self) -> None:
         outcome, exercise = self._outcome, self._outcome.exercise
-        if self.state != "passed":
+        if self.state != "passed" and self._with_task:
             display(Markdown(_task(exercise)))
         display(HTML(self._panel()))
         if wording.shows_evidence(outcome):

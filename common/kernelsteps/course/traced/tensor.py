@@ -8,14 +8,24 @@ from matplotlib.figure import Figure
 from kernelsteps.course.drawing import Picture, bare, pastel
 from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
 from kernelsteps.sim.report import Report
-from kernelsteps.sim.trace import Fragment
+from kernelsteps.sim.trace import Fragment, Product
 
 # A wgmma's sums go on in the same pattern, for 64 rows and up to 256 columns.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_SUMS = 32, 32, 16
+_BOX = 1.6  # its width, for a height of 1
+
+
+def _corner(name: str) -> tuple[slice, slice]:
+    return slice(_MOST_ROWS), slice(_MOST_SUMS if name == "C" else _MOST_COLUMNS)
+
+
+def _run(fragment: Fragment, values: bool) -> int:
+    """The elements in a box. Neighbours that one lane holds share one, unless values are shown."""
+    return 1 if values else int((fragment.holders[0] != fragment.holders[0, 0]).argmax())
 
 
 def _draw(axes: Axes, name: str, fragment: Fragment, lane: int | None, values: bool) -> None:
-    part = np.s_[:_MOST_ROWS, : _MOST_SUMS if name == "C" else _MOST_COLUMNS]
+    part = _corner(name)
     holders = fragment.holders[part]
     labels = fragment.values[part].astype(float) if values else holders
     colours = np.array([[pastel(holder) for holder in row] for row in holders.tolist()])
@@ -23,18 +33,40 @@ def _draw(axes: Axes, name: str, fragment: Fragment, lane: int | None, values: b
         colours[:] = to_rgba("#f0f0f0")
         colours[holders == lane] = to_rgba("#fdb462")
     rows, columns = holders.shape
-    # Neighbours that one lane holds share a box, which keeps the picture legible.
-    run = 1 if values else int((holders[0] != holders[0, 0]).argmax())
+    run = _run(fragment, values)
     edges = np.arange(0, columns + 1, run) - 0.5, np.arange(rows + 1) - 0.5
     axes.pcolormesh(*edges, colours[:, ::run], edgecolor="white", linewidth=0.5)
-    style = {"ha": "center", "va": "center", "fontsize": 6 if values else 7, "in_layout": False}
+    style = {"ha": "center", "va": "center", "fontsize": 7, "in_layout": False}
     for (row, step), label in np.ndenumerate(labels[:, ::run]):
-        axes.text(step * run + (run - 1) / 2, row, f"{label:.3g}", **style)  # type: ignore[arg-type]
+        text = f"{label:.0f}" if 100 <= abs(label) < 1e6 else f"{label:.3g}"
+        axes.text(step * run + (run - 1) / 2, row, text, **style)  # type: ignore[arg-type]
     axes.set(ylim=(rows - 0.5, -0.5), xticks=range(0, columns, 4), yticks=range(0, rows, 4))
-    axes.set_aspect("equal", anchor="N")
+    if not values:
+        axes.set_aspect(run / _BOX, anchor="N")
+        axes.set_xlabel(f"{run} elements a box", fontsize=8)
     size = " × ".join(map(str, fragment.holders.shape))
     title = f"B, as N × K = {size}" if name == "B" else f"{name}, {size}"
     bare(axes, title + " (a corner)" * (holders.shape != fragment.holders.shape))
+
+
+def _stacked(product: Product) -> Figure:
+    """Values need the whole width."""
+    heights = [min(len(one.holders), _MOST_ROWS) for one in product.fragments.values()]
+    figure = Figure((9, 0.16 * sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
+    figure.subplots(len(heights), height_ratios=heights)
+    return figure
+
+
+def _side_by_side(product: Product) -> Figure:
+    widths = [
+        _BOX * one.holders[_corner(name)].shape[1] / _run(one, values=False)
+        for name, one in product.fragments.items()
+    ]
+    rows = min(len(product.fragments["C"].holders), _MOST_ROWS)
+    side = min(8.2 / sum(widths), 0.22, 4.4 / rows)
+    figure = Figure((max(6, side * sum(widths) + 1), side * rows + 1.3), layout="constrained")
+    figure.subplots(1, len(widths), width_ratios=widths)
+    return figure
 
 
 def fragments(
@@ -57,15 +89,8 @@ def fragments(
     if lane not in (None, *range(lanes := int(product.fragments["C"].holders.max()) + 1)):
         raise ValueError(f"fragments: lane is {lane!r}, but must be from 0 to {lanes - 1}")
 
-    shapes = [fragment.holders.shape for fragment in product.fragments.values()]
-    widths = [min(columns, _MOST_COLUMNS) for _, columns in shapes[:-1]]
-    widths.append(min(shapes[-1][1], _MOST_SUMS))
-    rows = min(shapes[-1][0], _MOST_ROWS)
-    side = min(8.2 / sum(widths), 4.4 / max(rows, 16))
-    size = max(6, side * sum(widths) + 1), side * rows + 1.1
-    figure = Figure(size, layout="constrained")
-    panels = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)
-    for axes, (name, fragment) in zip(panels.flat, product.fragments.items(), strict=True):
+    figure = _stacked(product) if values else _side_by_side(product)
+    for axes, (name, fragment) in zip(figure.axes, product.fragments.items(), strict=True):
         _draw(axes, name, fragment, lane, values)
     what = "what each element held" if values else "each element's lane"
     opcode = product.opcode.replace(".sync.aligned", "")
