@@ -1,5 +1,8 @@
 """LLM kernels, step by step: the course's CUDA kernels as a library."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from kernelsteps.ops.activations import gelu, silu
 from kernelsteps.ops.attention import flash_attention
 from kernelsteps.ops.elementwise import arange, fill, mul
@@ -15,6 +18,10 @@ from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 from kernelsteps.runtime.raw import RawKernel
 
+if TYPE_CHECKING:
+    from kernelsteps.course.benchmarking import benchmark
+    from kernelsteps.course.profiling import profile
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -26,6 +33,7 @@ __all__ = [
     "SetupError",
     "arange",
     "backend",
+    "benchmark",
     "dequantize",
     "fill",
     "flash_attention",
@@ -35,6 +43,7 @@ __all__ = [
     "matmul",
     "mul",
     "prepare_weights",
+    "profile",
     "quantize",
     "quantized_gemm",
     "rmsnorm",
@@ -44,3 +53,24 @@ __all__ = [
     "softmax",
     "use_backend",
 ]
+
+# These need torch and matplotlib, which take seconds to import.
+_LAZY = {"benchmark": "kernelsteps.course.benchmarking", "profile": "kernelsteps.course.profiling"}
+
+if not TYPE_CHECKING:  # or a checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'kernelsteps' has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext kernelsteps` defines the `%%cuda` cell magic."""
+    from kernelsteps.course import magic
+
+    magic.register(shell)

@@ -223,6 +223,26 @@ def check(
 
 
 @app.command()
+def profile(
+    rung: Annotated[str, typer.Argument(metavar="RUNG", help="Such as gemm_naive.")],
+    dtype: Annotated[str | None, typer.Option(help="float32, float16, bfloat16 or int8.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="One size, MxNxK, or attention's six sizes.")
+    ] = None,
+    nsight: Annotated[bool, typer.Option(help="Ask Nsight Compute too, if it is there.")] = True,
+) -> None:
+    """Say what limits a rung, and what to try next. Without a GPU, say it for a stored H100."""
+    sources.use_nearest(Path.cwd())
+
+    from kernelsteps.course import profiling
+
+    try:
+        _say(profiling.command(rung, dtype, shape, nsight))
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+@app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the copy goes.")],
 ) -> None:

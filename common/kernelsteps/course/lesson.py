@@ -10,6 +10,8 @@ from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
 from kernelsteps.course import attention_tables, listing, magic, plots, problems, stored, tables
+from kernelsteps.course.assembly import ptx as ptx
+from kernelsteps.course.assembly import sass as sass
 from kernelsteps.course.plots import Picture
 from kernelsteps.course.run import (
     LAYER_TOKENS,

@@ -18,10 +18,17 @@ def path_of(name: str) -> Path:
     return sources.locate(files[name])
 
 
-def _fenced(title: str, language: str, lines: list[str]) -> str:
+def fenced(title: str, language: str, lines: list[str]) -> str:
+    """A block of code, which nothing in the code can end."""
     text = "\n".join(lines).rstrip()
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{title}\n\n{fence}{language}\n{text}\n{fence}"
+
+
+def inline(code: str) -> str:
+    """The same within a line."""
+    ticks = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{ticks} {' '.join(code.split())} {ticks}"
 
 
 def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str:
@@ -34,7 +41,7 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     first = next((i for i, line in enumerate(lines) if start and start in line), 0)
     end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
     part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
-    return _fenced(f"`{path.name}`{part}", "cpp", lines[first:end])
+    return fenced(f"`{path.name}`{part}", "cpp", lines[first:end])
 
 
 def diff(before: str, after: str) -> str:
@@ -47,4 +54,4 @@ def diff(before: str, after: str) -> str:
     old, new = path_of(before), path_of(after)
     changes = list(difflib.unified_diff(code(old), code(new), n=2, lineterm=""))[3:]
     lines = ["..." if line.startswith("@@") else line for line in changes]
-    return _fenced(f"From `{old.name}` to `{new.name}`", "diff", lines)
+    return fenced(f"From `{old.name}` to `{new.name}`", "diff", lines)

@@ -12,11 +12,13 @@ from matplotlib.patches import Patch
 
 from kernelsteps.course.drawing import Picture as Picture
 from kernelsteps.course.tables import costs, shape_name, unit
+from kernelsteps.measure.ceilings import Ceilings, Roof
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.ladders import LADDERS, RACED
 
+YOURS = " (yours)"  # ends the name of a reader's own kernel
 _HUES = {
     "step1_fp32_gemm": "Oranges",
     "step2_tiled": "Greens",
@@ -45,6 +47,8 @@ _LAYOUT_MARKERS = {"NN": "o", "NT": "s", "TN": "^", "TT": "D"}
 
 def colour(kernel: str) -> tuple[float, float, float, float]:
     """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
+    if kernel.endswith(YOURS):
+        return 0.86, 0.08, 0.24, 1.0
     name = kernel.partition(",")[0]
     for rungs, (stage, hue) in itertools.product(
         (LADDERS[name] for name in ("gemm", "w4a16", "w4a8", "attention")), _HUES.items()
@@ -248,4 +252,48 @@ def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: 
     axes.set(xlabel="FLOP per byte fetched", ylabel=unit(race), title=f"The roofline of {card}")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right", frameon=False)
+    return Picture(figure)
+
+
+def placed(
+    kernel: str,
+    intensities: tuple[float, float],
+    rate: float | None,
+    roof: Roof,
+    ceilings: Ceilings,
+    rate_unit: str,
+) -> Picture:
+    """One kernel on the roofline, at its own FLOP per byte and at its problem's best.
+
+    Without a `rate` there is no point to draw, but only the line on which it lies.
+    """
+    (own, best), peak, slope = intensities, roof.flops / 1e12, ceilings.bandwidth / 1e12
+    cached = ceilings.cache_bandwidth / 1e12
+    left, right = min(own, best, peak / cached) / 4, max(own, best, peak / slope) * 4
+    figure = Figure((9, 4.2), layout="constrained")
+    axes, shade = figure.subplots(), colour(kernel)
+    for bytes_a_second, style, label in (
+        (slope, "k-", f"memory: {slope:.2f} TB/s, copying"),
+        (cached, "k:", f"caches: {cached:.0f} TB/s, assumed"),
+    ):
+        axes.loglog(
+            [left, peak / bytes_a_second], [left * bytes_a_second, peak], style, label=label
+        )
+    label = f"arithmetic: {peak:,.0f} {rate_unit},\n{roof.kernel}"
+    axes.loglog([peak / cached, right], [peak, peak], "k--", label=label)
+    if rate:
+        axes.plot(own, rate, "o", color=shade, markersize=10, label=kernel)
+    else:
+        axes.axvline(own, color=shade, linewidth=2, label=f"{kernel}:\non this line, not timed")
+    ideal = "the limit, if it moved\neach array once"
+    axes.plot(best, min(peak, best * slope), "*", color="goldenrod", markersize=12, label=ideal)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    axes.set(xlabel="FLOP per byte asked for", ylabel=rate_unit, xlim=(left, right))
+    axes.set_ylim(min(axes.get_ylim()[0], peak / 100), 2 * max(peak, rate or 0))
+    axes.set_title(f"The roofline of {ceilings.card.name}")
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return Picture(figure)

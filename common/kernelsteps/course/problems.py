@@ -7,6 +7,7 @@ from kernelsteps.course.run import SWEEP_LAYER, ladder_shape
 from kernelsteps.measure import attention, counts, gemm, scaled, w4a8, w4a16
 from kernelsteps.measure.problem import Problem
 from kernelsteps.ops.formats import BLOCK_SIZE
+from kernelsteps.ops.heads import MAX_HEAD_DIM
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.runtime import backends, dtypes
@@ -54,6 +55,11 @@ def for_rungs(
     if ladder == "attention":
         shape = attention_jobs.usual_shape(kernels, element, counted) if shape is None else shape
         sizes = _sizes(caller, shape, 6, f"six sizes: {attention.AXES}")
+        if sizes[1] % sizes[2] or sizes[5] > MAX_HEAD_DIM:
+            raise ValueError(
+                f"{caller}: shape is {shape!r}, but the heads must be a multiple of K's, and the "
+                f"head size at most {MAX_HEAD_DIM}"
+            )
         return attention.Problem(sizes, element)
     if shape is None and ladder == "gemm":
         shape = counts.usual_shape(element) if counted else ladder_shape(backends.card())

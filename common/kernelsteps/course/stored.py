@@ -1,17 +1,30 @@
 """The GPU measurements that come with the course, for a reader who has no GPU to measure."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kernelsteps.measure.attention import CUDNN, FLASH_2
+from kernelsteps.measure.ceilings import Ceilings, Roof, roof_of
 from kernelsteps.measure.results import Race, Results, load
 from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
-from kernelsteps.runtime import sources
+from kernelsteps.runtime import simulator, sources
+from kernelsteps.runtime.cards import Multiprocessor
+from kernelsteps.runtime.dtypes import DType
 
 FILE = "nvidia-h100-80gb-hbm3.json"
 FOLDER = sources.BUNDLED / "common/results"
 LESSONS = FOLDER / "lessons"  # the few races that only a lesson runs, and the bandwidths
+# That card's SM. In all else it is the card that the simulator stands for.
+SM = Multiprocessor(
+    threads=2048,
+    blocks=32,
+    registers=65536,
+    shared_bytes=228 << 10,
+    reserved_bytes=1024,
+    clock=1.98e9,
+)
 _RIVALS = READING, TORCH_INT4, QUANTIZING, CUDNN, FLASH_2
 # The library's own choices on a ladder come with the stage of this rung.
 _BROUGHT_BY = {
@@ -78,3 +91,14 @@ def bandwidths() -> tuple[dict[str, float], str]:
     """Those of `timer.bandwidths`, and their card."""
     results = _labelled(LESSONS)
     return results.bandwidths, results.machine.card
+
+
+def ceilings() -> Ceilings:
+    """The stored card's limits, from its copy and its GEMM ladders."""
+    ladders = {r.dtype: r for r in whole().races if (r.ladder, r.kind) == ("gemm", "rungs")}
+
+    def roof(dtype: DType) -> Roof:
+        return roof_of(ladders[dtype.name])
+
+    rates, card = bandwidths()
+    return Ceilings(replace(simulator.CARD, name=card), SM, rates["copy"], roof)

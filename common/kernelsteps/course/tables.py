@@ -10,6 +10,11 @@ from dataclasses import dataclass
 from kernelsteps.measure.results import Entry, Race
 
 
+def escaped(text: str) -> str:
+    """On one line, and so that Markdown keeps it as text."""
+    return re.sub(r"[\\`*<>\[\]|$&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
 @dataclass(frozen=True)
 class Table:
     """Plain text in rows. The first column holds names, and the others numbers."""
@@ -21,9 +26,6 @@ class Table:
 
     def markdown(self) -> str:
         """With every cell's text kept as text."""
-
-        def escaped(text: str) -> str:
-            return re.sub(r"[\\`*<>\[\]|$&]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
 
         def line(cells: Sequence[str]) -> str:
             return f"| {' | '.join(map(escaped, cells))} |"

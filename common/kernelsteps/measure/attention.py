@@ -14,6 +14,7 @@ from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.attention_reference import expect, reference
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, seeded, worst
 from kernelsteps.ops.attention import flash_attention
@@ -37,6 +38,11 @@ def _torchs(name: str, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=grouped
         )
+
+
+def ever_larger(k: Tensor) -> Tensor:
+    """Keys whose scores keep rising, so that a softmax in one pass must keep rescaling."""
+    return k * torch.linspace(0, 8, k.shape[2], device=k.device).to(k.dtype)[:, None]
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,17 @@ class Problem(problem.Problem):
     def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> timer.Rival:
         return lambda index: attend(*sets[index])
 
+    @property
+    def array_bytes(self) -> int:
+        """Of Q, K, V and O."""
+        batch, heads, kv_heads, queries, keys, dim = self.shape
+        return 2 * batch * (heads * queries + kv_heads * keys) * dim * self.dtype.size
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """The forward pass."""
+        arrays = self.inputs(generator)
+        return functools.partial(flash_attention, *arrays, causal=self.causal, kernel=kernel)
+
     def attempt(self, kernel: str) -> Verdict:
         """Into an O of NaNs."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
@@ -109,12 +126,12 @@ class Problem(problem.Problem):
                         small._judge(kernel, small.inputs(generator)),
                     )
             q, k, v = replace(self, shape=self.check_shapes[-1]).inputs(generator)
-            k = k * torch.linspace(0, 8, k.shape[2], device=k.device).to(k.dtype)[:, None]
-            yield "with ever larger keys", replace(self, layout="full")._judge(kernel, (q, k, v))
+            arrays = q, ever_larger(k), v
+            yield "with ever larger keys", replace(self, layout="full")._judge(kernel, arrays)
 
         return worst(cases())
 
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """A named rung must pass the awkward shapes too."""
         card, generator = measuring_card(), torch.Generator("cuda").manual_seed(0)
         sets = [self.inputs(generator)]
@@ -145,7 +162,7 @@ class Problem(problem.Problem):
                 peers.append(
                     Entry(kernel=name, status="unavailable", note=str(error).splitlines()[0])
                 )
-        timings = timer.race(rivals, count)
+        timings = timer.race(rivals | seated(guests, count), count)
 
         peer = peers[0]
         if self.shape[3] == 1 or peer.status != "ok":
@@ -153,7 +170,9 @@ class Problem(problem.Problem):
                 peers, key=lambda e: timings[e.kernel].median if e.status == "ok" else math.inf
             )
         others = [entry for entry in peers if entry is not peer]
-        race = self.outcome("rungs" if kernels else "dispatch", entries + others, timings, peer)
+        race = self.outcome(
+            "dispatch" if kernels is None else "rungs", entries + others, timings, peer, guests
+        )
         return race.model_copy(update={"flops": self.flops})
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.problem import Problem as AnyProblem
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, seeded, worst
@@ -65,6 +66,17 @@ class Problem(AnyProblem):
         """A C that fails the check wherever it is not written."""
         return checker.poisoned(self.shape[:2], self.result_type, device)
 
+    @property
+    def array_bytes(self) -> int:
+        """Of A, B and C."""
+        m, n, k = self.shape
+        return (m + n) * k * self.dtype.size + m * n * self.result_type.itemsize
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """With the tile that the library picks."""
+        arrays = *self.inputs(generator), self.output(generator.device.type)
+        return functools.partial(gemm, *arrays, kernel=kernel)
+
     def attempt(self, kernel: str) -> Verdict:
         """With the rung's largest tile."""
         rung = gemm_ladder.named("counts", kernel)
@@ -81,9 +93,9 @@ class Problem(AnyProblem):
         """At the rung's own depth."""
         return check(kernel, self.dtype)
 
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """Likewise."""
-        return race(self, kernels)
+        return race(self, kernels, guests=guests)
 
 
 def usual_layout(dtype: DType) -> str:
@@ -130,7 +142,10 @@ def without_tf32() -> Iterator[None]:
 
 
 def race(
-    problem: Problem, kernels: Sequence[str] | None = None, depths: Sequence[int | None] = (None,)
+    problem: Problem,
+    kernels: Sequence[str] | None = None,
+    depths: Sequence[int | None] = (None,),
+    guests: Guests | None = None,
 ) -> Race:
     """Check these rungs, or the library's own choice, and time those that are right."""
     card = measuring_card()
@@ -173,5 +188,7 @@ def race(
             rivals[peer.kernel] = theirs
         except RuntimeError as error:  # _int_mm, for one, takes only some shapes
             peer = Entry(kernel=peer.kernel, status="unavailable", note=str(error).splitlines()[0])
-        timings = timer.race(rivals, count)
-    return problem.outcome("dispatch" if kernels is None else "rungs", entries, timings, peer)
+        timings = timer.race(rivals | seated(guests, count), count)
+    return problem.outcome(
+        "dispatch" if kernels is None else "rungs", entries, timings, peer, guests
+    )

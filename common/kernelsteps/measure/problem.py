@@ -1,13 +1,25 @@
 """What every ladder's problem can do, so that lessons and commands need not tell them apart."""
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
+
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.results import Entry, Kind, Race, Timing
+from kernelsteps.measure.timer import Rival
 from kernelsteps.runtime.dtypes import DType
+
+# Rivals from outside the ladder, already checked. Each is made for the race's buffer sets.
+Guests = Mapping[str, Callable[[int], Rival]]
+
+
+def seated(guests: Guests | None, sets: int) -> dict[str, Rival]:
+    """Ready for the timer."""
+    return {name: make(sets) for name, make in (guests or {}).items()}
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,20 @@ class Problem(abc.ABC):
         """What a user would call instead."""
         return "cuBLAS"
 
+    @property
+    def flops(self) -> float:
+        """The arithmetic that the problem calls for, whatever a kernel spends."""
+        return 2 * math.prod(self.shape)
+
+    @property
+    @abc.abstractmethod
+    def array_bytes(self) -> int:
+        """Of the inputs and the result: the least that a kernel can move."""
+
+    @abc.abstractmethod
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """A function that runs a rung as a race does, unchecked, on the generator's device."""
+
     @abc.abstractmethod
     def attempt(self, kernel: str) -> Verdict:
         """Run a rung once on host arrays, for the simulator to count."""
@@ -35,7 +61,7 @@ class Problem(abc.ABC):
         """Run a rung on this type at each of `check_shapes`: the worst verdict."""
 
     @abc.abstractmethod
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """Check these rungs, or the library's own choice, and time those that are right."""
 
     def outcome(
@@ -44,12 +70,14 @@ class Problem(abc.ABC):
         entries: Iterable[Entry],
         timings: Mapping[str, Timing],
         peer: Entry | None = None,
+        guests: Guests | None = None,
     ) -> Race:
         """These entries with their times, in the form in which results are kept."""
 
         def timed(entry: Entry) -> Entry:
             return entry.model_copy(update={"seconds": timings.get(entry.kernel)})
 
+        entries = [*entries, *(Entry(kernel=name, status="ok") for name in guests or ())]
         usual = Entry(kernel=self.peer, status="ok" if self.peer in timings else "unavailable")
         return Race(
             ladder=self.ladder,

@@ -1,7 +1,7 @@
 """Check the rungs of `quantized_gemm`, and race them against float16 cuBLAS."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import scaled_ladder
@@ -76,6 +77,18 @@ class Problem(problem.Problem):
         quantized_gemm(a, prepared, scales_a, scales_b, c, quant_type=self.layout, kernel=kernel)
         return judged(kernel, operands.expect(c.dtype), c)
 
+    @property
+    def array_bytes(self) -> int:
+        """Of A, the narrow weights, the scales and C."""
+        (m, n, k), bits = self.shape, QUANT_TYPES[self.layout].weight_bits
+        return m * k * self.dtype.size + n * k * bits // 8 + 4 * (m + n) + 2 * m * n
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """On prepared weights."""
+        a, b, *scales = self.inputs(generator)
+        given = a, prepare_weights(b, self.layout, check=False), *scales
+        return lambda: quantized_gemm(*given, quant_type=self.layout, kernel=kernel, check=False)
+
     def attempt(self, kernel: str) -> Verdict:
         """On prepared weights."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
@@ -96,7 +109,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """On prepared weights. The peer multiplies the same values, in float16."""
         card, kind = measuring_card(), QUANT_TYPES[self.layout]
         operands = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -117,8 +130,10 @@ class Problem(problem.Problem):
             entries.append(entered("quantized_gemm", name, trial))
             if entries[-1].status == "ok":
                 rivals[name] = functools.partial(ours, kernel)
-        timings = timer.race(rivals, sets)
-        return self.outcome("dispatch" if kernels is None else "rungs", entries, timings)
+        timings = timer.race(rivals | seated(guests, sets), sets)
+        return self.outcome(
+            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+        )
 
     @property
     def peer(self) -> str:

@@ -11,6 +11,7 @@ from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.gemm import without_tf32
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import w4a16_ladder
@@ -37,6 +38,16 @@ def reference_weights(data: Tensor) -> Tensor:
     """The N x K values that these Q4_0 bytes stand for. float32 holds them exactly."""
     codes, scales = codes_and_scales(data)
     return ((codes.float() - 8) * scales).flatten(1)
+
+
+def random_weights(n: int, k: int, generator: torch.Generator) -> QuantizedTensor:
+    """Any codes, under scales of either sign. Quantizing would take the simulator long."""
+    size, device = (n, k // BLOCK_SIZE), generator.device
+    blocks = torch.empty(*size, Q4_0.block_bytes, dtype=torch.uint8, device=device)
+    blocks.random_(generator=generator)
+    scales = torch.randn(*size, 1, generator=generator, device=device) / 64
+    blocks[..., :2] = scales.half().view(torch.uint8)
+    return QuantizedTensor.from_bytes(blocks.flatten(1), Q4_0.name, (n, k))
 
 
 def expect(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Expectation:
@@ -126,6 +137,24 @@ class Problem(problem.Problem):
         x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
         return x.to(getattr(torch, self.dtype.name)), quantize(w / 16, Q4_0.name)
 
+    def stand_ins(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
+        """The same, made without a kernel."""
+        m, n, k = self.shape
+        x = torch.randn(m, k, generator=generator, device=generator.device)
+        return x.to(getattr(torch, self.dtype.name)), random_weights(n, k, generator)
+
+    @property
+    def array_bytes(self) -> int:
+        """Of x, the weights and y."""
+        m, n, k = self.shape
+        return m * (k + n) * self.dtype.size + n * k // BLOCK_SIZE * Q4_0.block_bytes
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """On weights in the form that the rung reads."""
+        x, w = self.stand_ins(generator)
+        packed = find("runner", kernel, w4a16_ladder.LADDER).packed
+        return functools.partial(linear, x, w.prepare() if packed else w, kernel=kernel)
+
     def attempt(self, kernel: str) -> Verdict:
         """Without a bias."""
         x, w = self.inputs(torch.Generator().manual_seed(0))
@@ -147,7 +176,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """Beside torch's int4 kernel, and one that only reads."""
         card = measuring_card()
         x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -177,8 +206,10 @@ class Problem(problem.Problem):
         entries.append(Entry(kernel=READING, status="ok"))
         rivals[READING] = lambda index: _read(copies.plain[index].data)
         rivals[self.peer] = copies.dense_rival(x)
-        timings = timer.race(rivals, sets)
-        return self.outcome("dispatch" if kernels is None else "rungs", entries, timings)
+        timings = timer.race(rivals | seated(guests, sets), sets)
+        return self.outcome(
+            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+        )
 
 
 def _always(work: Callable[[], object]) -> timer.Rival:

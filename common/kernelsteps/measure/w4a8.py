@@ -1,7 +1,7 @@
 """Check W4A8 rungs against their formula, and race them against 16-bit cuBLAS."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 from kernelsteps.measure import checker, problem, timer, w4a16
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import w4a8_ladder
-from kernelsteps.ops.formats import BLOCK_SIZE, Q8_1
+from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.quantized import QuantizedTensor, quantize
 from kernelsteps.ops.rung import find
@@ -69,6 +70,28 @@ class Problem(problem.Problem):
         """Random x, not yet quantized, and weights."""
         return w4a16.Problem(self.shape, self.dtype).inputs(generator)
 
+    def stand_ins(self, generator: torch.Generator) -> tuple[QuantizedTensor, QuantizedTensor]:
+        """Random x in Q8_1, and weights, made without a kernel."""
+        x, w = w4a16.Problem(self.shape, self.dtype).stand_ins(generator)
+        values = x.float().unflatten(1, (-1, BLOCK_SIZE))
+        scales = values.abs().amax(-1, keepdim=True) / 127
+        codes = (values / scales).round()
+        header = torch.cat([scales, scales * codes.sum(-1, keepdim=True)], -1).half()
+        blocks = torch.cat([part.view(torch.uint8) for part in (header, codes.to(torch.int8))], -1)
+        return QuantizedTensor.from_bytes(blocks.flatten(1), Q8_1.name, x.shape), w
+
+    @property
+    def array_bytes(self) -> int:
+        """Of both kinds of blocks, and y in float32."""
+        m, n, k = self.shape
+        return k // BLOCK_SIZE * (m * Q8_1.block_bytes + n * Q4_0.block_bytes) + 4 * m * n
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """On blocks, and on weights in the form that the rung reads."""
+        x, w = self.stand_ins(generator)
+        packed = find("runner", kernel, w4a8_ladder.LADDER).packed
+        return functools.partial(linear, x, w.prepare() if packed else w, kernel=kernel)
+
     def attempt(self, kernel: str) -> Verdict:
         """On blocks."""
         return _judge(kernel, *self.inputs(torch.Generator().manual_seed(0)), on_the_way=False)
@@ -87,7 +110,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
-    def race(self, kernels: Sequence[str] | None = None) -> Race:
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """On blocks. The library's own choice also runs with the quantizing included."""
         card = measuring_card()
         x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -109,5 +132,8 @@ class Problem(problem.Problem):
             entries.append(entered("linear", name, with_edges(trial, self, kernel)))
             if entries[-1].status == "ok":
                 rivals[name] = functools.partial(ours, kernel, packed, on_the_way)
-        timings = timer.race(rivals, len(copies.plain))
-        return self.outcome("dispatch" if kernels is None else "rungs", entries, timings)
+        sets = len(copies.plain)
+        timings = timer.race(rivals | seated(guests, sets), sets)
+        return self.outcome(
+            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+        )

@@ -130,7 +130,7 @@ def require_simulable(operator: str, element: DType, shape: tuple[int, ...], k: 
     """Refuse, before anything is copied, a product that no computer would simulate in time."""
     per_second = 5e8 if element == FLOAT32 else 1e10  # multiply-adds, a few times what one does
     settings, seconds = backends.settings(), math.prod(shape) * k / per_second
-    if seconds > settings.max_seconds:
+    if seconds > settings.max_seconds and not settings.rehearsal:
         what = f"{operator}: a {element} result of {shape} with K = {k}"
         raise simulator.too_slow(what, seconds, settings, "sizes of 512 or less")
 

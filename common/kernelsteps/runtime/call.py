@@ -4,7 +4,8 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,34 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 ALIGNMENT = 256  # of every allocation on a device
+
+
+class Launch(NamedTuple):
+    """A kernel that was started, and with what sizes."""
+
+    kernel: Kernel
+    grid: gpu.Dim3
+    block: gpu.Dim3
+    shared_bytes: int  # dynamic
+
+
+_watchers: ContextVar[tuple[list[Launch], ...]] = ContextVar("kernelsteps_launches", default=())
+_dry = ContextVar("kernelsteps_dry", default=False)
+
+
+@contextlib.contextmanager
+def watching(dry: bool = False) -> Iterator[list[Launch]]:
+    """Gives a list that gains each of this thread's launches, on either backend.
+
+    With `dry` they are compiled and listed but not run, so results hold rubbish.
+    """
+    launches: list[Launch] = []
+    token, dry_token = _watchers.set((*_watchers.get(), launches)), _dry.set(dry or _dry.get())
+    try:
+        yield launches
+    finally:
+        _dry.reset(dry_token)
+        _watchers.reset(token)
 
 
 class Call:
@@ -101,7 +130,10 @@ class Call:
                 "fewer stages"
             )
         if all(grid3):
-            self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
+            if not _dry.get():
+                self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
+            for launches in _watchers.get():
+                launches.append(Launch(kernel, grid3, block3, shared_bytes))
 
     def _sent(self, arrays: Sequence[Array], start: int, end: int, offset: int = 0) -> int:
         """The device address of a copy of these bytes, `offset` past an aligned one."""
@@ -237,6 +269,8 @@ def calling(
             for array in copied:
                 call.upload(array)
         yield call
+        if simulated and backends.settings().rehearsal:
+            return
         call.download([array for array in written if call.is_copied(array)])
         if kind == "torch" and not raw:
             for array in written:  # so that autograd refuses to use a saved value that has changed

@@ -26,6 +26,18 @@ class Card:
         return "sm_90a" if self.sm == 90 else f"sm_{self.sm}"
 
 
+@dataclass(frozen=True)
+class Multiprocessor:
+    """What one SM has to divide among the blocks that it holds, and how fast it runs."""
+
+    threads: int
+    blocks: int
+    registers: int
+    shared_bytes: int
+    reserved_bytes: int  # of shared memory, that the system takes for each block
+    clock: float  # cycles a second, at most
+
+
 @functools.cache
 def driver() -> Any:
     """The driver's API, initialized."""
@@ -75,22 +87,37 @@ def driver_cuda_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
+def _attribute(index: int, name: str) -> int:
+    api = driver()
+    attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(unwrap(api.cuDeviceGetAttribute(attribute, unwrap(api.cuDeviceGet(index)))))
+
+
 @functools.cache
 def card(index: int) -> Card:
     """The card with this device number."""
-    api = driver()
+    api, ask = driver(), functools.partial(_attribute, index)
     device = unwrap(api.cuDeviceGet(index))
-
-    def ask(name: str) -> int:
-        attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(unwrap(api.cuDeviceGetAttribute(attribute, device)))
-
     return Card(
         name=unwrap(api.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
         sm=10 * ask("COMPUTE_CAPABILITY_MAJOR") + ask("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=ask("MULTIPROCESSOR_COUNT"),
         shared_bytes=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=ask("L2_CACHE_SIZE"),
+    )
+
+
+@functools.cache
+def multiprocessor(index: int) -> Multiprocessor:
+    """One SM of the card with this device number."""
+    ask = functools.partial(_attribute, index)
+    return Multiprocessor(
+        threads=ask("MAX_THREADS_PER_MULTIPROCESSOR"),
+        blocks=ask("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+        registers=ask("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        shared_bytes=ask("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        reserved_bytes=ask("RESERVED_SHARED_MEMORY_PER_BLOCK"),
+        clock=1e3 * ask("CLOCK_RATE"),
     )
 
 

@@ -1,0 +1,44 @@
+"""Turn a compiled kernel's machine code into text, with one of NVIDIA's tools."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.kernel import Kernel
+
+CURE = "run `pip install nvidia-cuda-nvdisasm`, or put the CUDA toolkit's bin folder on the PATH"
+
+
+def find() -> Path | None:
+    """nvdisasm: on the PATH, from its wheel, or beside cuobjdump, which only calls it."""
+    wheels = [Path(entry, "nvidia/cu13/bin") for entry in filter(None, sys.path)]
+    beside = [Path(other).resolve().parent] if (other := shutil.which("cuobjdump")) else []
+    for folder in (None, *wheels, *beside):
+        if found := shutil.which("nvdisasm", path=folder):
+            return Path(found)
+    return None
+
+
+def disassemble(kernel: Kernel) -> str:
+    """The SASS of its whole file, with comments that name the source lines."""
+    if not (tool := find()):
+        raise SetupError(f"SASS needs NVIDIA's disassembler, which is not installed: {CURE}")
+    with tempfile.TemporaryDirectory(prefix="kernelsteps-") as folder:
+        file = Path(folder, "kernel.cubin")
+        file.write_bytes(kernel.cubin)
+        command = str(tool), "--print-code", "--print-line-info-inline", str(file)
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=60
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SetupError(f"{tool} does not work ({error}): {CURE}") from None
+    if done.returncode:
+        raise SetupError(
+            f"{tool} cannot read this kernel ({done.stderr.strip()}). It may be older than the "
+            f"compiler: take it off the PATH, and {CURE}"
+        )
+    return done.stdout
