@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.course import problems, profile_report, profiling
+from kernelsteps.course import problems, profile_report, profiling, stored
 from kernelsteps.measure import nsight, replay, work
 from kernelsteps.measure.bottleneck import Unit
 from kernelsteps.ops.ladders import RACED
+from kernelsteps.runtime.dtypes import FLOAT16, INT8
 from tests.course import kernels
 from tests.course.pretence import SECONDS, pretend_gpu
 from tests.support import T4
@@ -73,6 +74,11 @@ def test_without_a_stored_time_every_other_rung_gets_a_verdict_and_no_time(rung)
     assert (found.seconds, found.tflops, found.bound) == (None, None, "latency-bound")
     assert "blocks" in topics(found) or "size" in topics(found)
     assert "µs" not in repr(found) and "GB/s" not in repr(found)
+
+
+def test_the_roof_is_the_peers_unless_a_rung_is_well_ahead():
+    roof = stored.ceilings().roof
+    assert (roof(FLOAT16).kernel, roof(INT8).kernel) == ("cuBLAS", "gemm_cluster")
 
 
 def test_too_few_blocks_are_named():

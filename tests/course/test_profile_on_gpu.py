@@ -20,11 +20,11 @@ pytestmark = pytest.mark.gpu
 def test_occupancy_is_the_drivers(threads, shared):
     kernel, device = ks.RawKernel(kernels.TRANSPOSE, "transpose").compiled(), gpu.current_device()
     torch.zeros(1, device="cuda")  # which makes a context
-    function = gpu._function(kernel, device).ptr
-    driver = gpu.cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+    function = cards.driver().CUfunction(gpu._function(kernel, device).ptr)
+    reply = cards.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)
     launch = Launch(kernel, (1, 1, 1), (threads, 1, 1), shared)
     ours = occupancy.of(launch, cards.multiprocessor(device), 1)
-    assert ours.blocks == driver(function, threads, shared)
+    assert ours.blocks == cards.unwrap(reply)
 
 
 def test_the_stored_sm_is_an_h100s():

@@ -135,7 +135,8 @@ class Profile:
                 yield "Speed", f"{_number(ratio)} × {self.race.peer.kernel}"
             for name, size in (("the arrays' bytes", work.array_bytes), ("bytes asked for", asked)):
                 yield f"Bandwidth, of {name}", f"{_number(size / self.seconds / 1e9)} GB/s"
-        yield "Bytes asked for", f"{_bytes(asked)}, where {_bytes(work.array_bytes)} would do"
+        yield "Bytes asked for", _bytes(asked)
+        yield "Bytes, moving each array once", _bytes(work.array_bytes)
         if work.flops:
             best = _number(work.best_intensity)
             yield "FLOP per byte", f"{_number(work.intensity)}, and at best {best}"

@@ -52,12 +52,14 @@ class Ceilings:
 
 
 def roof_of(race: Race) -> Roof:
-    """The peer's rate, unless a rung beat it: torch's int8 product is far from the card's best."""
+    """The peer's rate, unless a rung is well ahead, as it is of torch's int8 product."""
     rates = [(race.rate(entry) or 0, entry.kernel) for entry in (race.peer, *race.entries)]
     rate, kernel = max(rates)
     if not rate:
         raise SetupError(f"this card multiplies no {race.dtype}, so its roof cannot be measured")
-    return Roof(rate * 1e12, kernel if rate > 1.05 * rates[0][0] else race.peer.kernel)
+    if rate <= 1.05 * rates[0][0]:
+        rate, kernel = rates[0]
+    return Roof(rate * 1e12, kernel)
 
 
 @functools.cache
