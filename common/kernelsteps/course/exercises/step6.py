@@ -1,5 +1,212 @@
 """The exercises of step 6."""
 
-from kernelsteps.course.exercises.model import Exercise
+from collections.abc import Iterator
 
-EXERCISES: tuple[Exercise, ...] = ()
+import numpy as np
+
+from kernelsteps.course.exercises.model import (
+    TOO_SLOW,
+    WRONG_OUTPUT,
+    Case,
+    Constants,
+    Exercise,
+    Out,
+    ceil_div,
+    counted,
+    normal,
+)
+from kernelsteps.sim.arrays import Array
+
+STAGE = "step6_flash_attention"
+_BOUND = 1e-4  # for averages of values near 1
+
+
+def _softmax(scores: Array) -> Array:
+    """Along the last axis, in float64. A row that is all hidden gives zeros."""
+    largest = np.max(scores, -1, keepdims=True)
+    weights = np.exp(scores.astype(np.float64) - np.where(np.isinf(largest), 0, largest))
+    shares: Array = weights / np.maximum(weights.sum(-1, keepdims=True), 1)
+    return shares
+
+
+def _online_average(constants: Constants) -> Iterator[Case]:
+    threads = constants["kThreads"]
+    for queries, keys, kind, shift in (
+        (8, 32, "small", 0),
+        (9, 100, "rising", np.arange(100) / 20),
+        (5, 7, "very negative", -5000),
+        (1, 1, "small", 0),
+        (8, 256, "huge", 5000),
+    ):
+        scores, values = (normal(0, queries, keys) + shift).astype(np.float32), normal(1, keys)
+        o = Out(_softmax(scores) @ values, bound=_BOUND)
+        arguments = {"scores": scores, "values": values, "o": o, "queries": queries, "keys": keys}
+        label = f"{queries} × {keys} {kind} scores"
+        yield Case(label, (ceil_div(32 * queries, threads),), (threads,), arguments)
+
+
+def _left_padding(constants: Constants) -> Iterator[Case]:
+    threads = constants["kThreads"]
+    for texts, keys, more, shift in ((8, 64, 1, 0), (18, 100, 4, 0), (6, 45, 9, -5000)):
+        scores, values = normal(0, texts, keys) + shift, normal(1, texts, keys)
+        padding = more * np.arange(texts, dtype=np.int32)
+        shares = _softmax(np.where(np.arange(keys) < padding[:, None], -np.inf, scores))
+        o = Out((shares * values).sum(1), bound=_BOUND)
+        arguments = {"scores": scores, "values": values, "padding": padding, "o": o}
+        label = f"{keys} keys, paddings of 0, {more}, {2 * more} … {padding[-1]}"
+        label += f", scores near {shift}" * (shift != 0)
+        grid = (ceil_div(32 * texts, threads),)
+        yield Case(label, grid, (threads,), {**arguments, "texts": texts, "keys": keys})
+
+
+def _sliding_window(constants: Constants) -> Iterator[Case]:
+    tile = constants["kTile"]
+    for length, window in ((65, 34), (33, 1), (20, 99), (256, 48)):
+        q, k, v = normal(0, length, 4), normal(1, length, 4), normal(2, length)
+        back = np.arange(length)[:, None] - np.arange(length)
+        shares = _softmax(np.where((back >= 0) & (back < window), q @ k.T, -np.inf))
+        o = Out(shares @ v, bound=_BOUND)
+        arguments = {"Q": q, "K": k, "V": v, "o": o, "length": length, "window": window}
+        label = f"{length} tokens, a window of {window}"
+        yield Case(label, (ceil_div(length, tile),), (tile,), arguments)
+
+
+def _join_parts(_: Constants) -> Iterator[Case]:
+    for queries, parts, dim, shift, empty in (
+        (4, 2, 32, 0, 0),
+        (1, 1, 8, 0, 0),
+        (3, 7, 40, 300, 0),
+        (5, 5, 64, -300, 2),
+    ):
+        part_o, part_lse = normal(0, queries, parts, dim), normal(1, queries, parts) + shift
+        part_o[:, :empty], part_lse[:, :empty] = 0, -np.inf
+        arguments = {
+            "part_o": part_o,
+            "part_lse": part_lse,
+            "o": Out(np.einsum("qp,qpd->qd", _softmax(part_lse), part_o), bound=2 * _BOUND),
+            "lse": Out(np.logaddexp.reduce(part_lse.astype(np.float64), 1), bound=2 * _BOUND),
+            "parts": parts,
+            "dim": dim,
+        }
+        label = f"parts = {parts}, dim = {dim}, log-sum-exps near {shift}"
+        yield Case(
+            label + f", the first {empty} empty" * (empty > 0), (queries,), (dim,), arguments
+        )
+
+
+EXERCISES = (
+    Exercise(
+        name="online_average",
+        stage=STAGE,
+        kind="fill in",
+        title="An online softmax in every lane",
+        task="Compute `o = softmax(scores) @ values`, with a warp for each query, reading each "
+        "score once. Unlike in `attention_flash`, each lane keeps a `largest` of its own, and the "
+        "lanes meet only after the loop. The scores may be in the thousands, of either sign.",
+        hints=(
+            "The loop's body is that of `online` in the lesson, with a tile of one key.",
+            "After the loop, every lane's sums are taken against a different number, so they "
+            "cannot be added as they are.",
+            "Multiply both sums by `expf(largest - warp_max(largest))`, and then use `warp_sum`.",
+        ),
+        edits={
+            """\
+    const float before = largest;
+    largest = fmaxf(before, score);
+    const float shrink = expf(before - largest), weight = expf(score - largest);
+    total = total * shrink + weight;
+    weighted = weighted * shrink + weight * value;
+""": "    // TODO: take this key in. About five lines.\n",
+            """\
+  const float factor = expf(largest - warp_max(largest));
+  total = warp_sum(total * factor);
+  weighted = warp_sum(weighted * factor);
+""": "  // TODO: make total and weighted those of the whole warp. About three lines.\n",
+        },
+        cases=_online_average,
+        fails=WRONG_OUTPUT,
+        constants=("kThreads",),
+        goals=(counted("sectors read", ["global_load_sectors"], 2 * 8 * 256 // 8),),
+    ),
+    Exercise(
+        name="left_padding",
+        stage=STAGE,
+        kind="find the bug",
+        title="The short texts of a batch",
+        task="To make a batch, short texts are padded at the front, and attention must hide the "
+        "first `padding[text]` keys. Here a warp takes one query of each text. One that is all "
+        "padding must give 0. The kernel worked until a very short text met a very long one.",
+        hints=(
+            "Which is the least padding that goes wrong? What else here has that size?",
+            "Follow a first tile in which every key is hidden. What are `shrink` and `weight`?",
+            "-inf less -inf is a NaN. While `largest` is -inf, subtract some other number.",
+        ),
+        edits={
+            "    const float base = largest == -kInfinity ? 0 : largest;\n": "",
+            "before - base": "before - largest",
+            "score - base": "score - largest",
+        },
+        cases=_left_padding,
+        fails=WRONG_OUTPUT,
+        constants=("kThreads",),
+    ),
+    Exercise(
+        name="sliding_window",
+        stage=STAGE,
+        kind="make it fast",
+        title="Skip what the mask hides",
+        task="In many models a query sees only the last `window` keys, up to and including its "
+        "own. This kernel does that for keys of four numbers and values of one. It is right, but "
+        "it loads every tile of keys, and the mask then throws most of them away. Load only the "
+        "tiles that some query of the block can see.",
+        hints=(
+            "Draw the matrix of scores, and shade what is visible. Which tiles does that band "
+            "touch, in one block's rows?",
+            "The loop has barriers, so its two ends must be the same for the whole block. Work "
+            "them out from `top`, and not from `query`.",
+            "The first query sees back to key `top - window + 1`, which may be negative. The last "
+            "sees up to key `top + kTile - 1`.",
+        ),
+        edits={
+            "  const int begin = max(top - window + 1, 0) / kTile * kTile, end = min(top + kTile, "
+            "length);\n": "",
+            "first = begin; first < end": "first = 0; first < length",
+        },
+        cases=_sliding_window,
+        fails=TOO_SLOW,
+        constants=("kTile",),
+        # The band touches 21 tiles of 20 sectors, and Q has 128. A causal loop reads 848.
+        goals=(counted("sectors read", ["global_load_sectors"], 700),),
+    ),
+    Exercise(
+        name="join_parts",
+        stage=STAGE,
+        kind="fill in",
+        title="Join the parts of split-KV",
+        task="Each query's keys were divided into `parts`, and each part has left its own result "
+        "and its log-sum-exp. Make the result `o` and the log-sum-exp `lse` of the whole. A part "
+        "that had no keys has zeros and -inf, but every query has some part that is not empty.",
+        hints=(
+            "A part counts in proportion to `exp(part_lse)`, which may not fit in a float.",
+            "It is a softmax over the parts. They are few, so go through them twice: once for the "
+            "largest log-sum-exp, and once for the sums.",
+            "With `weight = expf(part_lse[part] - largest)`, the whole's log-sum-exp is `largest` "
+            "plus the logarithm of the weights' total. One thread writes that.",
+        ),
+        edits={
+            """\
+  float largest = -kInfinity, total = 0, weighted = 0;
+  for (int part = 0; part < parts; ++part) largest = fmaxf(largest, part_lse[part]);
+  for (int part = 0; part < parts; ++part) {
+    const float weight = expf(part_lse[part] - largest);
+    total += weight;
+    weighted += weight * part_o[part * dim + d];
+  }
+  o[query * dim + d] = weighted / total;
+  if (d == 0) lse[query] = largest + logf(total);
+""": "  // TODO: about nine lines.\n"
+        },
+        cases=_join_parts,
+        fails=WRONG_OUTPUT,
+    ),
+)

@@ -1,0 +1,34 @@
+// The block's first query sees furthest back, and its last sees furthest on. No other key matters
+// to the block, so the loop covers just those. The work now grows with the length times the window,
+// and not with the square of the length. The mask stays, for the tiles at the band's two edges.
+
+constexpr int kTile = 32;  // queries for a block, one for each thread, and keys for a step
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
+
+__device__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+extern "C" __global__ void sliding_window(const float4* Q, const float4* K, const float* V,
+                                          float* o, int length, int window) {
+  __shared__ float4 k[kTile];
+  __shared__ float v[kTile];
+  const int thread = threadIdx.x, top = blockIdx.x * kTile, query = top + thread;
+  const float4 q = query < length ? Q[query] : float4{};
+
+  float largest = -kInfinity, total = 0, weighted = 0;
+  const int begin = max(top - window + 1, 0) / kTile * kTile, end = min(top + kTile, length);
+  for (int first = begin; first < end; first += kTile) {
+    k[thread] = first + thread < length ? K[first + thread] : float4{};
+    v[thread] = first + thread < length ? V[first + thread] : 0;
+    __syncthreads();
+    for (int j = 0; j < kTile; ++j) {
+      if (first + j > query || first + j <= query - window) continue;  // the mask
+      const float score = dot(q, k[j]), before = largest;
+      largest = fmaxf(before, score);
+      const float shrink = __expf(before - largest), weight = __expf(score - largest);
+      total = total * shrink + weight;
+      weighted = weighted * shrink + weight * v[j];
+    }
+    __syncthreads();
+  }
+  if (query < length) o[query] = weighted / total;
+}

@@ -1,0 +1,77 @@
+"""Likely attempts at step 7's exercises."""
+
+import pytest
+
+from tests.course.exercises.attempts import attempt
+
+OVERRUN, WRONG, SLOW = "access out of bounds", "wrong output", "too slow"
+EARLY, RACE, DEADLOCK = "asynchronous data used before its wait", "data race", "deadlock"
+WAIT, REQUEST = "cp_async_wait<kStages - 2>();", "request(step + kStages - 1);"
+RELEASE = "__syncwarp();\n      if (lane_index() == 0) empty[ring.slot].arrive();"
+WEIGH = "weigh(before, step - 1);"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "reason"),
+    [
+        ("gram_overlap", "row < rows", "true", OVERRUN),
+        ("gram_overlap", WAIT, "cp_async_wait<1>();", EARLY),
+        ("gram_overlap", "__syncthreads();", "", RACE),
+        ("gram_overlap", REQUEST, f"{REQUEST} cp_async_wait<0>();", SLOW),
+        ("gram_overlap", "kStages = 2", "kStages = 4", ""),
+        ("gram_overlap", REQUEST, f"if ((step + 1) * kRows < rows) {REQUEST}", ""),
+        ("ring_tail", " && col < N", "", OVERRUN),
+        ("ring_tail", WAIT, "cp_async_wait<0>();", SLOW),
+        ("ring_tail", "if (step < steps) {", "{", ""),
+        ("tma_transpose", "full.wait(0);", "__syncthreads();", EARLY),
+        ("tma_transpose", "full.wait(0);", "full.wait(1);", EARLY),
+        ("tma_transpose", "full.init(1)", "full.init(kThreads)", DEADLOCK),
+        ("tma_transpose", "sizeof(box)", "2 * sizeof(box)", DEADLOCK),
+        ("tma_transpose", "0, top, left", "0, left, top", WRONG),
+        ("tma_transpose", "__syncthreads();", "", RACE),
+        ("stage_release", "lane_index() == 0) empty", "threadIdx.x == 0) empty", DEADLOCK),
+        ("wgmma_decode", "if (row >= rows) return 0;", "", OVERRUN),
+        (
+            "wgmma_decode",
+            "(row + 8, k), decode(row, k + 8)",
+            "(row, k + 8), decode(row + 8, k)",
+            WRONG,
+        ),
+        ("wgmma_decode", "wgmma_finish(sums);", "", EARLY),
+        ("wgmma_decode", "wgmma_commit();", "", EARLY),
+        ("exp_overlap", WEIGH, "weigh(scores, step - 1);", EARLY),
+        ("exp_overlap", WEIGH, "weigh(before, step);", WRONG),
+        ("exp_overlap", WEIGH, f"wgmma_finish(scores); {WEIGH}", SLOW),
+        ("exp_overlap", "weigh(scores, steps - 1);", "", WRONG),
+    ],
+)
+def test_an_attempt(name, old, new, reason):
+    assert attempt(name, (old, new)).reason == reason
+
+
+def test_a_ring_may_request_first_and_meet_twice():
+    old = f"{WAIT}\n    __syncthreads();\n    {REQUEST}"
+    new = f"__syncthreads(); {REQUEST} cp_async_wait<1>(); __syncthreads();"
+    assert attempt("gram_overlap", (old, new)).state == "passed"
+
+
+def test_the_last_step_may_wait_for_everything():
+    skip = "cp_async_commit();", "if (step < steps) cp_async_commit();"
+    drain = WAIT, f"if (step == steps - 1) cp_async_wait<0>(); else {WAIT}"
+    assert attempt("ring_tail", skip, drain).state == "passed"
+
+
+def test_every_consumer_may_arrive():
+    changes = ("init(kConsumerWarps)", "init(kRows)"), (RELEASE, "empty[ring.slot].arrive();")
+    assert attempt("stage_release", *changes).state == "passed"
+
+
+def test_two_sets_of_scores_may_take_turns():
+    old = f"""memcpy(before, scores, sizeof(Scores));
+    start(scores, step);
+    {WEIGH}
+    wgmma_finish(scores);"""
+    new = """start(other, step); weigh(scores, step - 1); wgmma_finish(other);
+    if (++step == steps) { memcpy(scores, other, sizeof(Scores)); break; }
+    start(scores, step); weigh(other, step - 1); wgmma_finish(scores);"""
+    assert attempt("exp_overlap", (old, new), (", before;", ", other = {};")).state == "passed"
