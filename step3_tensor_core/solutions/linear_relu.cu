@@ -1,0 +1,29 @@
+// A lane's sums 0 and 1 are neighbours in row lane / 4, and its sums 2 and 3 lie eight rows below.
+// Each needs its own guard, since an edge can run between any two, and the bias must be read inside
+// that guard too.
+
+#include "mma.cuh"
+
+// Elements 2 * pair and the next, of a row of 16. Zeros past the last row.
+__device__ uint32_t load_pair(const __half* matrix, int rows, int row, int pair) {
+  return row < rows ? reinterpret_cast<const uint32_t*>(matrix)[row * 8 + pair] : 0;
+}
+
+extern "C" __global__ void linear_relu(const __half* A, const __half* B, const float* bias,
+                                       float* C, int M, int N) {
+  const int top = blockIdx.y * 16, left = blockIdx.x * 8;  // of this warp's fragment of C
+  const int lane = threadIdx.x;
+
+  uint32_t a[4], b[2];
+  for (int i = 0; i < 4; ++i) {
+    a[i] = load_pair(A, M, top + lane / 4 + i % 2 * 8, lane % 4 + i / 2 * 4);
+  }
+  for (int i = 0; i < 2; ++i) b[i] = load_pair(B, N, left + lane / 4, lane % 4 + i * 4);
+  float sums[4] = {};
+  mma<__half>(sums, a, b[0], b[1]);
+
+  for (int i = 0; i < 4; ++i) {
+    const int row = top + lane / 4 + i / 2 * 8, col = left + lane % 4 * 2 + i % 2;
+    if (row < M && col < N) C[row * N + col] = fmaxf(sums[i] + bias[col], 0.0f);
+  }
+}
