@@ -17,7 +17,7 @@
 constexpr int kTokens = TOKENS, kRows = ROWS;
 constexpr int kRowTiles = kRows / kWgmmaM, kTokenTiles = kTokens / 2 / kTileTokens;  // of a warp
 constexpr int kConsumerWarps = 8, kThreads = 3 * kWarpgroupSize;
-constexpr int kStages = 4, kDepth = 2;  // the latter counts tiles of weights along K in one stage
+constexpr int kStages = 3, kDepth = 4;  // the latter counts tiles of weights along K in one stage
 using Sums = float[kRowTiles][kTokenTiles][4];
 
 struct __align__(128) Stage {
