@@ -88,6 +88,8 @@ def test_an_excerpt_and_a_diff():
 def test_a_readers_comment_cannot_leave_the_listing(edit):
     root = edit("step1_fp32_gemm/1_fill.cu", "// Fill", "/*\n```\n<b>*/ // Fill")
     assert listing.excerpt("fill").splitlines()[2] == "````cpp"
+    edit("step1_fp32_gemm/2_arange.cu", 'extern "C"', '/* </pre><b> */ extern "C"')
+    assert "+/* &lt;/pre&gt;&lt;b&gt; */" in listing.coloured_diff("fill", "arange")
     shutil.rmtree(root / "step1_fp32_gemm")
     assert listing.excerpt("fill").splitlines()[2] == "```cpp"
 
@@ -109,6 +111,14 @@ def test_the_pictures_count_sectors_and_passes():
         "padded: 1 pass",
         "shared: 1 pass",
     ]
+
+
+def test_the_closing_plot_has_every_ladders_rungs():
+    figure = lesson.ladders().figure
+    shown = {
+        label.get_text().split()[0] for axes in figure.axes for label in axes.get_yticklabels()
+    }
+    assert {rung.name for rung in RACED} - shown == {"attention_decode", "gemm_few_rows"}
 
 
 def test_a_lesson_that_the_card_cannot_run_goes_to_the_simulator(monkeypatch, capsys):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import kernelsteps as ks
 from kernelsteps.course import traced
 from kernelsteps.course.requests import WarpRequest
-from kernelsteps.course.traced.schedule import Schedule
+from kernelsteps.course.schedule import Schedule
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.sim import counting
 from kernelsteps.sim.lanes import Lanes
@@ -43,6 +43,7 @@ def test_the_source_has_its_counts_and_stays_text(report):
     source = traced.source(report)
     assert source.columns["Sectors"] == {3: 3 * 2 * 8, 5: 3}
     assert source.columns["Conflicts"] == {3: 3 * 2 * 3}
+    assert list(traced.source(report, start="__sync", stop="}").lines) == [4, 5]
     assert "&lt;b&gt;$" in source._repr_html_()
     assert "<b>$" not in source._repr_html_()
 
@@ -85,8 +86,8 @@ def test_the_order_of_a_pipeline():
     first = ["copy", "copy", "wait", "barrier", "copy", "mma", "wait"]
     assert [step.activities for step in steps[:7]] == [[name] for name in first]
     assert [(one.start, one.end) for one in schedule.flights[:3]] == [(0, 2), (1, 6), (4, 10)]
-    assert schedule.overlapped() == 1
-    assert Schedule(traced.run("gemm_swizzled").trace.events).overlapped() == 0
+    assert schedule.exposed("mma", "copy") == 0
+    assert Schedule(traced.run("gemm_swizzled").trace.events).exposed("mma", "copy") == 1
 
 
 def test_a_producer_refills_a_stage_only_after_its_release():

@@ -39,7 +39,7 @@ def _panel(axes: Axes, title: str, race: Race) -> None:
     ratios, stages = _ratios(race), {rung.name: rung.stage[4] for rung in RACED}
     rows = range(len(ratios))
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.plot(ratios.values(), rows, color="#bbbbbb", linewidth=1, zorder=1)
+    axes.plot(list(ratios.values()), rows, color="#bbbbbb", linewidth=1, zorder=1)
     axes.scatter(list(ratios.values()), rows, 55, list(map(colour, ratios)), zorder=3)
     for row, ratio in enumerate(ratios.values()):
         label = f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.3f}"

@@ -9,10 +9,19 @@ from pathlib import Path
 from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
-from kernelsteps.course import attention_tables, listing, magic, plots, problems, stored, tables
+from kernelsteps.course import (
+    attention_tables,
+    climb,
+    listing,
+    magic,
+    plots,
+    problems,
+    stored,
+    tables,
+)
 from kernelsteps.course.assembly import ptx as ptx
 from kernelsteps.course.assembly import sass as sass
-from kernelsteps.course.plots import Picture
+from kernelsteps.course.drawing import Picture
 from kernelsteps.course.run import (
     LAYER_TOKENS,
     SWEEP_LAYER,
@@ -26,7 +35,7 @@ from kernelsteps.course.tables import Table
 from kernelsteps.measure import counts as counting
 from kernelsteps.measure import gemm, timer
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.results import Race
+from kernelsteps.measure.results import Race, load
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.ops.rung import find
@@ -76,7 +85,8 @@ def source(name: str) -> str:
 
 def diff(before: str, after: str) -> None:
     """Display what changed from one rung to another."""
-    display(Markdown(listing.diff(before, after)))
+    forms = {"text/markdown": listing.diff, "text/html": listing.coloured_diff}
+    display({kind: render(before, after) for kind, render in forms.items()}, raw=True)
 
 
 def check(kernel: str, dtype: object = None) -> None:
@@ -246,6 +256,11 @@ def attention_results(which: str) -> Table:
     if which not in names:
         raise ValueError(f"attention_results: {which!r} is none of {', '.join(names)}")
     return attention_tables.library(stored.whole())[names.index(which)]
+
+
+def ladders(results: str | os.PathLike[str] | None = None) -> Picture:
+    """Plot every ladder, from the stored run or from a `results.json` of `kernelsteps run`."""
+    return climb.plot(stored.whole() if results is None else load(Path(results)))
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,6 +1,7 @@
 """Show the real source files, whole, in part or as a diff, as highlighted Markdown."""
 
 import difflib
+import html
 import re
 from pathlib import Path
 
@@ -44,9 +45,7 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     return fenced(f"`{path.name}`{part}", "cpp", lines[first:end])
 
 
-def diff(before: str, after: str) -> str:
-    """What changed from one rung to another, after their opening comments."""
-
+def _changes(before: str, after: str) -> tuple[str, list[str]]:
     def code(path: Path) -> list[str]:
         lines = sources.read_text(path).splitlines()
         return lines[lines.index("") + 1 :] if "" in lines else lines
@@ -54,4 +53,24 @@ def diff(before: str, after: str) -> str:
     old, new = path_of(before), path_of(after)
     changes = list(difflib.unified_diff(code(old), code(new), n=2, lineterm=""))[3:]
     lines = ["..." if line.startswith("@@") else line for line in changes]
-    return fenced(f"From `{old.name}` to `{new.name}`", "diff", lines)
+    return f"From `{old.name}` to `{new.name}`", lines
+
+
+def diff(before: str, after: str) -> str:
+    """What changed from one rung to another, after their opening comments."""
+    title, lines = _changes(before, after)
+    return fenced(title, "diff", lines)
+
+
+def coloured_diff(before: str, after: str) -> str:
+    """The same as HTML, since JupyterLab gives a diff in Markdown no colours."""
+    title, lines = _changes(before, after)
+    tints = {"+": "rgba(46,160,67,0.2)", "-": "rgba(248,81,73,0.2)"}
+    rows = (
+        f'<span style="background-color:{tints[line[0]]}">{html.escape(line.ljust(101))}</span>'
+        if line[:1] in tints
+        else html.escape(line)
+        for line in lines
+    )
+    heading = re.sub("`(.*?)`", r"<code>\1</code>", html.escape(title))
+    return f"<p>{heading}</p><pre>" + "\n".join(rows) + "</pre>"

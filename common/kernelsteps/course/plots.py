@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from kernelsteps.course.drawing import Picture as Picture
+from kernelsteps.course.drawing import Picture
 from kernelsteps.course.tables import costs, shape_name, unit
 from kernelsteps.measure.ceilings import Ceilings, Roof
 from kernelsteps.measure.results import Race
@@ -69,8 +69,10 @@ def _bars(axes: Axes, race: Race) -> None:
             axes.barh(row, rate, color=colour(entry.kernel), height=0.72)
             label = f"{rate:,.1f}" if rate < 100 else f"{rate:,.0f}"
             label += f"  ({rate / peer:.0%})" if peer else ""
-        box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
-        axes.text((rate or 0) + 0.008 * right, row, label, va="center", fontsize=9, bbox=box)
+        end = rate or 0
+        if peer and 0 < peer - end < 0.14 * right:  # the peer's line would run through the label
+            end = peer
+        axes.text(end + 0.008 * right, row, label, va="center", fontsize=9)
     if peer:
         axes.axvline(peer, color="black", linestyle="--", linewidth=1, zorder=2)
         above = axes.get_xaxis_transform()
@@ -195,13 +197,18 @@ def _speedups(
     return Picture(figure)
 
 
+def _style(kernel: str) -> str:
+    """The rungs of a stage have like colours, so each also has its own marker."""
+    return f"{'o^Dv'[[rung.name for rung in RACED].index(kernel) % 4]}-"
+
+
 def by_tokens(races: Sequence[Race], card: str) -> Picture:
     """Each rival's speedup over the peer, against the number of tokens, on one layer."""
     curves: dict[_Curve, list[tuple[int, float]]] = {}
     for race in races:
         for entry in race.entries:
             if ratio := race.ratio(entry):
-                style = {READING: ":", TORCH_INT4: "s-"}.get(entry.kernel, "o-")
+                style = {READING: ":", TORCH_INT4: "s-"}.get(entry.kernel) or _style(entry.kernel)
                 curve = entry.kernel, style, colour(entry.kernel)
                 curves.setdefault(curve, []).append((race.shape[0], ratio))
     title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}, on {card}"

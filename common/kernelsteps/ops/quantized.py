@@ -125,7 +125,7 @@ class QuantizedTensor:
         """And as repacked tiles."""
         if self._packed:
             return call.view(stored)
-        tiles = call.scratch(formats.packed_shape(*self._shape), UINT8)
+        tiles = call.scratch(formats.packed_shape(*self._shape), UINT8, "the weights' tiles")
         formats.repack(call, call.view(stored), tiles, *self._shape)
         return tiles
 

@@ -120,7 +120,9 @@ class Program:
             name = PurePath(self.module.files.get(file, "")).name
             if 0 < number <= len(self._texts.get(name, ())):
                 lines.append(SourceLine(name, number, self._texts[name][number - 1].strip()))
-        return tuple(lines)
+        # A wrapper's asm statement is placed at its last line, which has only operands.
+        telling = [line for line in lines[:-1] if not line.text.startswith(('"', ":"))]
+        return (*telling, *lines[-1:])
 
     def _decode(self, function: Function) -> Code:
         if not function.instructions:

@@ -34,6 +34,10 @@ _BARRIER_CURE = (
     "Put a barrier between the two: __syncthreads(), or __syncwarp() within one warp. If several "
     "threads must update one place, use an atomic."
 )
+_RING_CURE = (
+    "Start the copy only after a barrier, or after waiting on an mbarrier at which every warp that "
+    "uses this memory has arrived."
+)
 
 
 @dataclass(frozen=True)
@@ -259,7 +263,8 @@ class Races:
         if stamp < _UNWAITED:
             other = batch.thread_name((lane[0], stamp & _WHO), block=batch.geometry.ranks > 1)
             sequel = f"and nothing orders that after {other}, which {earlier} it at{origin}"
-            raise batch.fault("data race", lane, deed, _BARRIER_CURE, sequel)
+            by_tma = batch.step.instruction.opcode.startswith("cp.async.bulk")
+            raise batch.fault("data race", lane, deed, _RING_CURE * by_tma or _BARRIER_CURE, sequel)
         if earlier == "read":
             sequel = f"while an asynchronous instruction may still be reading it, from{origin}"
             cure = (

@@ -17,6 +17,7 @@ from kernelsteps.course.exercises.model import (
     normal,
     whole,
 )
+from kernelsteps.course.schedule import Schedule
 from kernelsteps.sim.report import Report
 
 STAGE = "step7_pipeline"
@@ -26,18 +27,7 @@ def _overlap(name: str, activity: str, kind: str, groups: int = 1) -> Goal:
     """At most a quarter of the steps of this activity may have fewer such groups in flight."""
 
     def percent(report: Report) -> float:
-        from kernelsteps.course.traced.schedule import Schedule  # only now: it needs matplotlib
-
-        schedule = Schedule(report.trace.events)
-        steps = [step for row in schedule.rows.values() for step in row]
-        times = [step.time for step in steps if activity in step.activities]
-        flights = [one for one in schedule.flights if one.kind == kind]
-        short = sum(
-            sum(one.start <= time and (one.end is None or time < one.end) for one in flights)
-            < groups
-            for time in times
-        )
-        return round(100 * short / len(times)) if times else 100
+        return round(100 * Schedule(report.trace.events).exposed(activity, kind, groups))
 
     return Goal(name, percent, 25, "pipeline")
 

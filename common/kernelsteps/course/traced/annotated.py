@@ -57,10 +57,11 @@ class Annotated:
         return "\n".join([self.title, *rows])
 
 
-def source(kernel: Report | str) -> Annotated:
+def source(kernel: Report | str, start: str | None = None, stop: str | None = None) -> Annotated:
     """The kernel's file, from its first line that ran to its last, with each line's counts.
 
     What a header does counts for the line that calls it. Columns of nothing are left out.
+    `start` and `stop` choose a part of the file, as in `lesson.show`.
     """
     report = report_of("source", kernel)
     numbers = [number for number in report.lines if number]
@@ -71,6 +72,9 @@ def source(kernel: Report | str) -> Annotated:
         for name, count in COLUMNS.items()
     }
     text = report.text.split("\n")
-    lines = {number: text[number - 1].rstrip() for number in range(numbers[0], numbers[-1] + 1)}
+    ran = range(numbers[0], numbers[-1] + 1)
+    first = next((n for n in ran if start and start in text[n - 1]), ran.start)
+    end = next((n for n in ran if n > first and stop and stop in text[n - 1]), ran.stop)
+    lines = {number: text[number - 1].rstrip() for number in range(first, end)}
     title = f"{report.kernel}, counted on PTX in the simulator"
     return Annotated(title, {name: counts for name, counts in columns.items() if counts}, lines)

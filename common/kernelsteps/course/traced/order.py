@@ -5,8 +5,8 @@ import itertools
 from matplotlib.figure import Figure
 
 from kernelsteps.course.drawing import Picture, bare, box
+from kernelsteps.course.schedule import Flight, Schedule, Step, Warps
 from kernelsteps.course.traced.reports import report_of
-from kernelsteps.course.traced.schedule import Flight, Schedule, Step, Warps
 from kernelsteps.sim.report import Report
 
 _MOVING, _WAITING, _WORKING = "#a6cee3", "#dddddd", "#fdbf6f"

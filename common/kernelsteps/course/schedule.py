@@ -4,6 +4,7 @@ The simulator has no clock. Every step here takes one unit of time, and starts a
 that it must follow have ended.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -132,17 +133,14 @@ class Schedule:
             if begins:
                 self._awaited[barrier] = self._begin(kind, time)
 
-    def overlapped(self) -> float:
-        """The share of the multiplying steps during which a copy is travelling."""
-        times = [
-            step.time
-            for steps in self.rows.values()
-            for step in steps
-            if {"fma", "mma", "wgmma"} & set(step.activities)
+    def exposed(self, activity: str, kind: str, groups: int = 1) -> float:
+        """The share of this activity's steps with fewer such groups in flight. 1 if it has none."""
+        steps = (step for row in self.rows.values() for step in row)
+        times = [step.time for step in steps if activity in step.activities]
+        spans = [
+            (one.start, math.inf if one.end is None else one.end)
+            for one in self.flights
+            if one.kind == kind
         ]
-        copies = [one for one in self.flights if one.kind == "copy"]
-        covered = sum(
-            any(one.start <= time and (one.end is None or time < one.end) for one in copies)
-            for time in times
-        )
-        return covered / max(len(times), 1)
+        short = sum(sum(start <= time < end for start, end in spans) < groups for time in times)
+        return short / len(times) if times else 1
