@@ -1,7 +1,8 @@
 // Add a vector to every row (fill in).
 //
 // Make `y[row][col] = x[row][col] + bias[col]`, with one thread for each element. The matrices are
-// row-major. A block has `kTile` × `kTile` threads, and the grid's `x` counts tiles across.
+// row-major. A block has `kTile` × `kTile` threads, and the grid's `x` counts tiles across. Keep
+// the accesses coalesced.
 //
 // To check it: kernelsteps check add_bias
 

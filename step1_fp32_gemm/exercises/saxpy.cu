@@ -1,8 +1,8 @@
 // Eight elements for each thread (make it fast).
 //
-// This kernel computes `y = a * x + y`, and each block takes `kThreads * kEach` elements. It is
-// right, but it moves eight times the sectors that it must. Keep the work of each block, and change
-// which thread does what.
+// This kernel computes `y = a * x + y`, and each block takes 1024 elements. It is right, but it
+// moves eight times the sectors that it must. Keep the work of each block, and change which thread
+// does what.
 //
 // To check it: kernelsteps check saxpy
 

@@ -14,6 +14,7 @@ struct Candidate {
 
 // Every lane gets the best of the warp's 32. The whole warp must call this.
 __device__ Candidate warp_best(Candidate own) {
+  assert(__ballot_sync(0xffffffff, true) == 0xffffffff);  // all 32 lanes must be here
   for (int bit = kWarpSize / 2; bit > 0; bit /= 2) {
     const Candidate other = {__shfl_xor_sync(0xffffffff, own.score, bit),
                              __shfl_xor_sync(0xffffffff, own.token, bit)};

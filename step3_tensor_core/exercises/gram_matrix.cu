@@ -2,7 +2,7 @@
 //
 // This kernel computes `C = x @ x.T`, for up to 16 rows. Since A and B are the same matrix, one
 // `ldmatrix` can load both. Its author took the lines from `gemm_mma`, and one thing there does not
-// carry over.
+// carry over. Mend it without a second load.
 //
 // To check it: kernelsteps check gram_matrix
 

@@ -2,7 +2,7 @@
 //
 // This kernel computes `y = x @ W` through a ring of three stages. Its author saw that the last
 // requests brought only zeros, and left them out. Since then a sum is wrong on rare occasions. Mend
-// it, and keep two groups in flight during the multiplying.
+// it without bringing those copies back, and keep two groups in flight during the multiplying.
 //
 // To check it: kernelsteps check ring_tail
 

@@ -7,6 +7,7 @@ from tests.course.exercises.attempts import attempt
 OVERRUN, UNWRITTEN = "access out of bounds", "read of unwritten shared memory"
 RACE, WRONG, SLOW = "data race", "wrong output", "too slow"
 CARRY = "tile[i] = first + i < n ? x[first + i] : 0.0f;"
+SECOND_STAGE = "best = warp_best(of_warp[lane_index() % kWarps]);"
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,7 @@ CARRY = "tile[i] = first + i < n ? x[first + i] : 0.0f;"
         ("count_below", "first / kThreads % 2;", "0;\n__syncthreads();", SLOW),
         ("count_below", "first / kThreads % 2", "first / kThreads", OVERRUN),
         ("count_below", "first / kThreads % 2", "1 - (first / kThreads & 1)", ""),
+        ("count_below", "tiles[buffer][j]", "x[first + j]", SLOW),
         ("transpose", "kTile + 1", "kTile + 2", SLOW),
         ("transpose", "[kTile][kTile + 1]", "[kTile + 1][kTile]", SLOW),
         ("transpose", "tile[x][y]", "tile[y][x]", UNWRITTEN),
@@ -36,6 +38,19 @@ CARRY = "tile[i] = first + i < n ? x[first + i] : 0.0f;"
         ("distances", " && col < N", "", OVERRUN),
         ("distances", "q_tile[d][x + n * kSide]", "q_tile[d][x * kEach + n]", WRONG),
         ("best_token", "__syncthreads();", "", RACE),
+        (
+            "best_token",
+            SECOND_STAGE,
+            f"if (threadIdx.x < kWarps) {SECOND_STAGE}",
+            "failed assertion",
+        ),
+        (
+            "best_token",
+            SECOND_STAGE,
+            "for (int i = 0; i < cols && threadIdx.x == 0; ++i)"
+            " if (row[i] > best.score) best = {row[i], i};",
+            SLOW,
+        ),
         ("best_token", "lane_index() % kWarps", "lane_index()", OVERRUN),
         ("best_token", "if (lane_index() == 0)", "if (threadIdx.x == 0)", UNWRITTEN),
         ("best_token", "  best = warp_best(best);", "", WRONG),
@@ -48,7 +63,7 @@ CARRY = "tile[i] = first + i < n ? x[first + i] : 0.0f;"
         ),
         (
             "best_token",
-            "best = warp_best(of_warp[lane_index() % kWarps]);",
+            SECOND_STAGE,
             "for (Candidate one : of_warp) if (one.score > best.score) best = one;",
             "",
         ),

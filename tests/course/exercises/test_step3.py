@@ -44,3 +44,12 @@ def test_padding_short_rows_moves_the_conflicts_to_the_copy():
     outcome = attempt("short_rows", (SWIZZLE, "chunk"), ("chunks[16][4]", "chunks[16][5]"))
     assert outcome.reason == SLOW
     assert "a_tile.load" in outcome.evidence or "at(row, chunk) =" in outcome.evidence
+
+
+def test_a_gram_matrix_may_not_load_b_by_itself():
+    load = "uint32_t b[4]; ldmatrix_x4(b, &tile[lane / 16 * 8 + lane % 8][lane / 8 % 2]);"
+    changes = ("words[0], words[2]", "b[0], b[1]"), ("words[1], words[3]", "b[2], b[3]")
+    assert (
+        attempt("gram_matrix", ("uint32_t words", f"{load} uint32_t words"), *changes).reason
+        == SLOW
+    )

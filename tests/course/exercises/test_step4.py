@@ -51,3 +51,12 @@ def test_q5_0_is_ggmls():
             given["W"].reshape(given["N"], -1), gguf.GGMLQuantizationType.Q5_0
         )
         np.testing.assert_array_equal(weights @ given["x"], given["y"].exact)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "reason"),
+    [("b = lane; b < blocks; b += 32", ""), ("b = 0; b < blocks && lane == 0; ++b", "too slow")],
+)
+def test_a_lane_may_take_whole_blocks_but_not_all_of_them(blocks, reason):
+    loops = "b = 0; b < blocks; ++b)", f"{blocks}) for (int lane = 0; lane < 32; ++lane)"
+    assert attempt("gemv_q5_0", loops).reason == reason

@@ -25,6 +25,8 @@ SUBTRACTED = "__vsub4(codes, 0x08080808)"
         ("loud_tokens", "a.sum()", "float(a.s)", WRONG),
         ("loud_tokens", "a.sum()", "fminf(a.s, 65504)", WRONG),
         ("loud_tokens", "a.sum()", "float(a.d) * a.sum_of_codes()", ""),
+        ("loud_tokens", "float(w.m)", "-8 * float(w.d)", WRONG),
+        ("two_bit_dot", "a.sum()", "float(a.s)", WRONG),
         ("two_bit_dot", "if (row >= N) return;", "", OVERRUN),
         ("two_bit_dot", " - 2 * a.sum()", "", WRONG),
         ("two_bit_dot", "[i % 2] >> (i / 2 * 2)", "[i / 4] >> (i % 4 * 2)", WRONG),

@@ -7,7 +7,8 @@ from tests.course.exercises.attempts import attempt
 OVERRUN, WRONG, SLOW = "access out of bounds", "wrong output", "too slow"
 EARLY, RACE, DEADLOCK = "asynchronous data used before its wait", "data race", "deadlock"
 WAIT, REQUEST = "cp_async_wait<kStages - 2>();", "request(step + kStages - 1);"
-RELEASE = "__syncwarp();\n      if (lane_index() == 0) empty[ring.slot].arrive();"
+ARRIVE = "if (lane_index() == 0) empty[ring.slot].arrive();"
+RELEASE = f"__syncwarp();\n      {ARRIVE}"
 WEIGH = "weigh(before, step - 1);"
 
 
@@ -22,7 +23,7 @@ WEIGH = "weigh(before, step - 1);"
         ("gram_overlap", REQUEST, f"if ((step + 1) * kRows < rows) {REQUEST}", ""),
         ("ring_tail", " && col < N", "", OVERRUN),
         ("ring_tail", WAIT, "cp_async_wait<0>();", SLOW),
-        ("ring_tail", "if (step < steps) {", "{", ""),
+        ("ring_tail", "if (step < steps) {", "{", SLOW),
         ("tma_transpose", "full.wait(0);", "__syncthreads();", EARLY),
         ("tma_transpose", "full.wait(0);", "full.wait(1);", EARLY),
         ("tma_transpose", "full.init(1)", "full.init(kThreads)", DEADLOCK),
@@ -30,6 +31,17 @@ WEIGH = "weigh(before, step - 1);"
         ("tma_transpose", "0, top, left", "0, left, top", WRONG),
         ("tma_transpose", "__syncthreads();", "", RACE),
         ("stage_release", "lane_index() == 0) empty", "threadIdx.x == 0) empty", DEADLOCK),
+        ("tma_transpose", "publish_mbarriers();", "// publish_mbarriers();", SLOW),
+        ("stage_release", RELEASE, ARRIVE, SLOW),
+        ("stage_release", RELEASE, f"{ARRIVE}\n__syncwarp();", SLOW),
+        (
+            "stage_release",
+            RELEASE,
+            "if (lane_index() == 31) {\nempty[ring.slot].arrive();\n}",
+            SLOW,
+        ),
+        ("stage_release", "__syncwarp();", 'asm volatile("bar.sync 1, 64;" ::: "memory");', ""),
+        ("wgmma_decode", "wgmma_begin();", "", SLOW),
         ("wgmma_decode", "if (row >= rows) return 0;", "", OVERRUN),
         (
             "wgmma_decode",
@@ -75,3 +87,9 @@ def test_two_sets_of_scores_may_take_turns():
     if (++step == steps) { memcpy(scores, other, sizeof(Scores)); break; }
     start(scores, step); weigh(other, step - 1); wgmma_finish(scores);"""
     assert attempt("exp_overlap", (old, new), (", before;", ", other = {};")).state == "passed"
+
+
+@pytest.mark.parametrize(("body", "reason"), [(RELEASE, ""), (ARRIVE, SLOW)])
+def test_a_release_may_be_a_lambda(body, reason):
+    define = "float sum = 0;", f"const auto release = [&] {{\n{body}\n}};\nfloat sum = 0;"
+    assert attempt("stage_release", (RELEASE, "release();"), define).reason == reason

@@ -22,11 +22,11 @@ STAGE = "step1_fp32_gemm"
 
 def _add_bias(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
-    for rows, cols in ((32, 64), (35, 79), (79, 3), (1, 1)):
+    for rows, cols in ((32, 64), (35, 79), (79, 3), (1, 1), (64, 40)):
         x, bias = whole(0, rows, cols, most=99), whole(1, cols, most=99)
         grid = ceil_div(cols, tile), ceil_div(rows, tile)
         arguments = {"x": x, "bias": bias, "y": Out(x + bias), "rows": rows, "cols": cols}
-        yield Case(f"{rows} rows and {cols} columns", grid, (tile, tile), arguments)
+        yield Case(f"rows, cols = {rows}, {cols}", grid, (tile, tile), arguments)
 
 
 def _gemm_nt(constants: Constants) -> Iterator[Case]:
@@ -43,7 +43,7 @@ def _saxpy(constants: Constants) -> Iterator[Case]:
     for n in (1, 100, 2500, 4096):
         x, y = whole(0, n, most=99), whole(1, n, most=99)
         arguments = {"a": 3.0, "x": x, "y": Out(3 * x + y, start=y), "n": n}
-        yield Case(f"n = {n}", (ceil_div(n, threads * constants["kEach"]),), (threads,), arguments)
+        yield Case(f"n = {n}", (ceil_div(n, 1024),), (threads,), arguments)
 
 
 def _column_sums(constants: Constants) -> Iterator[Case]:
@@ -51,17 +51,17 @@ def _column_sums(constants: Constants) -> Iterator[Case]:
         x = whole(0, rows, cols)
         arguments = {"x": x, "sums": Out(x.sum(0)), "rows": rows, "cols": cols}
         grid, block = (ceil_div(cols, constants["kColumns"]),), (constants["kThreads"],)
-        yield Case(f"{rows} rows and {cols} columns", grid, block, arguments)
+        yield Case(f"rows, cols = {rows}, {cols}", grid, block, arguments)
 
 
 def _row_max(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for rows, cols in ((9, 100), (4, 32), (5, 7), (1, 1)):
+    for rows, cols, size in ((9, 100, 1e4), (4, 32, 1e37), (5, 7, 1), (1, 1, 1)):
         x = normal(0, rows, cols)
-        x[1::2] = (x[1::2] - 10) * 1e4  # rows with nothing above zero
+        x[1::2] = (x[1::2] - 10) * size  # rows with nothing above zero
         arguments = {"x": x, "largest": Out(np.max(x, 1)), "rows": rows, "cols": cols}
         grid = (ceil_div(32 * rows, threads),)
-        yield Case(f"{rows} rows and {cols} columns", grid, (threads,), arguments)
+        yield Case(f"rows, cols = {rows}, {cols}", grid, (threads,), arguments)
 
 
 EXERCISES = (
@@ -72,7 +72,7 @@ EXERCISES = (
         title="Add a vector to every row",
         task="Make `y[row][col] = x[row][col] + bias[col]`, with one thread for each element. The "
         "matrices are row-major. A block has `kTile` × `kTile` threads, and the grid's `x` counts "
-        "tiles across.",
+        "tiles across. Keep the accesses coalesced.",
         hints=(
             "Start as `gemm_coalesced` does: a thread's column comes from the `x` of `blockIdx` "
             "and `threadIdx`, and its row from their `y`.",
@@ -90,6 +90,7 @@ EXERCISES = (
         cases=_add_bias,
         fails=WRONG_OUTPUT,
         constants=("kTile",),
+        goals=(sectors(3 * 64 * 40 // 8),),
     ),
     Exercise(
         name="gemm_nt",
@@ -113,9 +114,9 @@ EXERCISES = (
         stage=STAGE,
         kind="make it fast",
         title="Eight elements for each thread",
-        task="This kernel computes `y = a * x + y`, and each block takes `kThreads * kEach` "
-        "elements. It is right, but it moves eight times the sectors that it must. Keep the work "
-        "of each block, and change which thread does what.",
+        task="This kernel computes `y = a * x + y`, and each block takes 1024 elements. It is "
+        "right, but it moves eight times the sectors that it must. Keep the work of each block, "
+        "and change which thread does what.",
         hints=(
             "Look at one request, and not at one thread: in round 0, which elements do lanes 0, 1 "
             "and 2 take?",
@@ -125,7 +126,7 @@ EXERCISES = (
         edits={"round * kThreads + threadIdx.x": "threadIdx.x * kEach + round"},
         cases=_saxpy,
         fails=TOO_SLOW,
-        constants=("kThreads", "kEach"),
+        constants=("kThreads",),
         goals=(sectors(3 * 4096 // 8),),
     ),
     Exercise(

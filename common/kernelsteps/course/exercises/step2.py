@@ -44,7 +44,7 @@ def _transpose(constants: Constants) -> Iterator[Case]:
         x = whole(0, rows, cols, most=999)
         arguments = {"in": x, "out": Out(x.T), "rows": rows, "cols": cols}
         grid = ceil_div(cols, tile), ceil_div(rows, tile)
-        yield Case(f"{rows} rows and {cols} columns", grid, (tile, tile), arguments)
+        yield Case(f"rows, cols = {rows}, {cols}", grid, (tile, tile), arguments)
 
 
 def _distances(constants: Constants) -> Iterator[Case]:
@@ -58,12 +58,12 @@ def _distances(constants: Constants) -> Iterator[Case]:
 
 
 def _best_token(constants: Constants) -> Iterator[Case]:
-    for rows, cols in ((16, 512), (5, 1001), (3, 40), (1, 1)):
+    for rows, cols in ((16, 512), (5, 1001), (3, 40), (1, 1), (2, 1024)):
         scores = whole(0, rows, cols, most=99) - 200  # so that a stray zero would win
         tokens = np.linspace(cols - 1, 0, rows).astype(np.int32)  # some in every warp
         scores[range(rows), tokens] = -50
         arguments = {"scores": scores, "tokens": Out(tokens, np.int32), "cols": cols}
-        yield Case(f"{rows} rows and {cols} columns", (rows,), (constants["kThreads"],), arguments)
+        yield Case(f"rows, cols = {rows}, {cols}", (rows,), (constants["kThreads"],), arguments)
 
 
 EXERCISES = (
@@ -94,46 +94,6 @@ EXERCISES = (
         fails="read of unwritten shared memory",
         constants=("kThreads",),
         goals=(sectors(3 * 1024 // 8),),
-    ),
-    Exercise(
-        name="count_below",
-        stage=STAGE,
-        kind="find the bug",
-        title="Two buffers and one barrier",
-        task="For each element of `x`, this kernel counts the elements that are smaller. It takes "
-        "them a tile at a time, with double buffering, so one barrier a step should be enough. "
-        "There is one mistake. Mend it without adding a barrier.",
-        hints=(
-            "The lesson proves that one barrier is enough. What does that proof assume?",
-            "Write down `first` and `buffer` for the first three steps.",
-            "`first` counts elements, and it is the steps that must take turns.",
-        ),
-        edits={"first / kThreads % 2": "first % 2"},
-        cases=_count_below,
-        fails="data race",
-        constants=("kThreads",),
-        # Each of 8 warps takes 4 steps, and a barrier before the loop would be fair.
-        goals=(counted("barriers that warps pass", ["barrier_instructions"], 8 * 5, "pipeline"),),
-    ),
-    Exercise(
-        name="transpose",
-        stage=STAGE,
-        kind="make it fast",
-        title="Transpose a matrix",
-        task="This kernel turns each tile round in shared memory, so that both its loads and its "
-        "stores are coalesced. But it has only moved the trouble to the banks. Get rid of the "
-        "conflicts, and move no more sectors than it does now.",
-        hints=(
-            "The lanes of a warp differ in `x`. In which bank is `tile[x][0]`, for each of them?",
-            "If you swap the indices, the conflict only moves to the other line. Change where the "
-            "rows start instead.",
-            "Pad the rows, so that each starts one bank further on than the last.",
-        ),
-        edits={"[kTile + 1]": "[kTile]"},
-        cases=_transpose,
-        fails=TOO_SLOW,
-        constants=("kTile",),
-        goals=(NO_CONFLICTS, sectors(2 * 64 * 96 // 8)),
     ),
     Exercise(
         name="distances",
@@ -191,6 +151,49 @@ EXERCISES = (
         ),
     ),
     Exercise(
+        name="transpose",
+        stage=STAGE,
+        kind="make it fast",
+        title="Transpose a matrix",
+        task="This kernel turns each tile round in shared memory, so that both its loads and its "
+        "stores are coalesced. But it has only moved the trouble to the banks. Get rid of the "
+        "conflicts, and move no more sectors than it does now.",
+        hints=(
+            "The lanes of a warp differ in `x`. In which bank is `tile[x][0]`, for each of them?",
+            "If you swap the indices, the conflict only moves to the other line. Change where the "
+            "rows start instead.",
+            "Pad the rows, so that each starts one bank further on than the last.",
+        ),
+        edits={"[kTile + 1]": "[kTile]"},
+        cases=_transpose,
+        fails=TOO_SLOW,
+        constants=("kTile",),
+        goals=(NO_CONFLICTS, sectors(2 * 64 * 96 // 8)),
+    ),
+    Exercise(
+        name="count_below",
+        stage=STAGE,
+        kind="find the bug",
+        title="Two buffers and one barrier",
+        task="For each element of `x`, this kernel counts the elements that are smaller. It takes "
+        "them a tile at a time, with double buffering, so one barrier a step should be enough. "
+        "There is one mistake. Mend it without adding a barrier.",
+        hints=(
+            "The lesson proves that one barrier is enough. What does that proof assume?",
+            "Write down `first` and `buffer` for the first three steps.",
+            "`first` counts elements, and it is the steps that must take turns.",
+        ),
+        edits={"first / kThreads % 2": "first % 2"},
+        cases=_count_below,
+        fails="data race",
+        constants=("kThreads",),
+        # Each of 8 warps takes 4 steps, and a barrier before the loop would be fair.
+        goals=(
+            counted("barriers that warps pass", ["barrier_instructions"], 8 * 5, "pipeline"),
+            sectors(400),  # twice what it needs. Going round the tiles takes over 2,000
+        ),
+    ),
+    Exercise(
         name="best_token",
         stage=STAGE,
         kind="fill in",
@@ -217,5 +220,6 @@ EXERCISES = (
         cases=_best_token,
         fails=WRONG_OUTPUT,
         constants=("kThreads",),
+        goals=(sectors(400),),  # the scores are 256, so there is no second pass over them
     ),
 )

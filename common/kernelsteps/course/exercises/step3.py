@@ -37,14 +37,14 @@ def _linear_relu(_: Constants) -> Iterator[Case]:
 
 
 def _fragment_totals(_: Constants) -> Iterator[Case]:
-    for m in (16, 43, 5, 1):
+    for m in (16, 5, 1, 43):
         a, b = whole(0, m, 16, dtype=np.float16), whole(1, 8, 16, dtype=np.float16)
         arguments = {"A": a, "B": b, "totals": Out(_product(a, b).sum(1)), "M": m}
         yield Case(f"M = {m}", (ceil_div(m, 16),), _WARP, arguments)
 
 
 def _gram_matrix(_: Constants) -> Iterator[Case]:
-    for rows, chunks in ((16, 1), (16, 4), (11, 5), (1, 2)):  # one chunk gives the clearest map
+    for rows, chunks in ((16, 1), (11, 5), (1, 2), (16, 8)):  # one chunk gives the clearest map
         x = whole(0, rows, 8 * chunks, dtype=np.float16, most=30)
         arguments = {"x": x, "C": Out(_product(x, x)), "rows": rows, "chunks": chunks}
         yield Case(f"rows = {rows} and chunks = {chunks}", (1,), _WARP, arguments)
@@ -122,7 +122,7 @@ EXERCISES = (
         title="One load for both operands",
         task="This kernel computes `C = x @ x.T`, for up to 16 rows. Since A and B are the same "
         "matrix, one `ldmatrix` can load both. Its author took the lines from `gemm_mma`, and one "
-        "thing there does not carry over.",
+        "thing there does not carry over. Mend it without a second load.",
         hints=(
             "With one chunk, the second half of K is zeros, and so is half of C. Which words does "
             "that half get as its B?",
@@ -137,6 +137,7 @@ EXERCISES = (
         },
         cases=_gram_matrix,
         fails=WRONG_OUTPUT,
+        goals=(counted("reads of shared memory", ["shared_load_requests"], 8 // 2),),
     ),
     Exercise(
         name="int8_scores",

@@ -86,6 +86,7 @@ EXERCISES = (
         cases=_gemv_q5_0,
         fails=WRONG_OUTPUT,
         constants=("kThreads",),
+        goals=(counted("instructions", ["instructions"], 15_000),),  # to keep all lanes at work
     ),
     Exercise(
         name="embed_q4_0",

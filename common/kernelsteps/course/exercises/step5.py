@@ -46,12 +46,16 @@ def _zero_points(constants: Constants) -> Iterator[Case]:
         yield Case(f"M, N, K = {m}, {n}, {k}{note}", grid, (tile, tile), arguments)
 
 
-def _one_token(weights: Array, matrix: Array, threads: int) -> Case:
+def _one_token(weights: Array, matrix: Array, threads: int, loud: bool = False) -> Case:
     """The launch of a kernel with a warp for each row."""
     n, k = matrix.shape
-    x, token = blocks.q8_1(blocks.scales(2, 1, k), blocks.codes(3, 1, k, -127, 127))
+    d, q = blocks.scales(2, 1, k), blocks.codes(3, 1, k, -127, 127)
+    if loud:
+        d[:], q[:] = 32, 125
+    x, token = blocks.q8_1(d, q)
     arguments = {"W": weights, "x": x, "y": Out(matrix @ token[0]), "N": n, "K": k}
-    return Case(f"N, K = {n}, {k}", (ceil_div(32 * n, threads),), (threads,), arguments)
+    label = f"N, K = {n}, {k}" + " and activations of 4000" * loud
+    return Case(label, (ceil_div(32 * n, threads),), (threads,), arguments)
 
 
 def _subtract_first(constants: Constants) -> Iterator[Case]:
@@ -68,18 +72,19 @@ def _loud_tokens(constants: Constants) -> Iterator[Case]:
         d_a[1::3, -1], q_a[1::3, -1] = loudest // 125, 125
         x, tokens = blocks.q8_1(d_a, q_a)
         d_w, q_w = blocks.scales(2, n, k), blocks.codes(3, n, k, 0, 15)
-        weights = blocks.structs(d_w, -8 * d_w, blocks.packed(q_w, 4))
-        y = Out(tokens @ blocks.values(d_w, q_w - 8).T)
+        zero = blocks.codes(4, n, k, 6, 9)[..., :1]  # or Q4_0's formula would do
+        weights = blocks.structs(d_w, (-zero * d_w).astype(np.float16), blocks.packed(q_w, 4))
+        y = Out(tokens @ blocks.values(d_w, q_w - zero).T, bound=0.5)  # terms reach a million
         label = f"M, N, K = {m}, {n}, {k} and activations of {loudest}"
         arguments = {"x": x, "W": weights, "y": y, "N": n, "K": k}
         yield Case(label, (ceil_div(n, threads), m), (threads,), arguments)
 
 
 def _two_bit_dot(constants: Constants) -> Iterator[Case]:
-    for n, k in ((8, 32), (7, 96), (1, 33 * 32), (4, 8192)):
+    for n, k in ((8, 32), (7, 96), (1, 33 * 32), (3, 64), (4, 8192)):
         d, q = blocks.scales(0, n, k, np.float32), blocks.codes(1, n, k, 0, 3)
         weights = blocks.structs(d, blocks.packed(q, 2))
-        yield _one_token(weights, blocks.values(d, q - 2), constants["kThreads"])
+        yield _one_token(weights, blocks.values(d, q - 2), constants["kThreads"], loud=k == 64)
 
 
 EXERCISES = (

@@ -1,5 +1,6 @@
 """The exercises of step 7."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -30,6 +31,40 @@ def _overlap(name: str, activity: str, kind: str, groups: int = 1) -> Goal:
         return round(100 * Schedule(report.trace.events).exposed(activity, kind, groups))
 
     return Goal(name, percent, 25, "pipeline")
+
+
+def _copies(report: Report) -> int:
+    return sum(flight.kind == "copy" for flight in Schedule(report.trace.events).flights)
+
+
+def _lines(report: Report, pattern: str) -> list[int]:
+    """The numbers of the lines whose code matches, for mistakes that the simulator cannot see."""
+    code = re.sub(
+        r"//.*|/\*[\s\S]*?\*/", lambda comment: "\n" * comment[0].count("\n"), report.text
+    )
+    return [number for number, line in enumerate(code.split("\n"), 1) if re.search(pattern, line)]
+
+
+def _fence(function: str, instruction: str) -> Goal:
+    """The kernel must call this function, or spell its instruction out."""
+    pattern = rf"{function}\s*\(|{re.escape(instruction)}"
+    name = f"missing calls of {function}(), which a GPU needs and the simulator does not"
+    return Goal(name, lambda report: int(not _lines(report, pattern)), 0, "source")
+
+
+def _hasty_arrivals(report: Report) -> int:
+    """The lines where part of a warp arrives, with no meeting since the reads."""
+    meetings = _lines(report, r"__syncwarp|_sync\s*\(|bar(rier)?\.sync")
+    reads = [number for number, counts in report.lines.items() if counts.shared_load_requests]
+    read, hasty = max(reads, default=0), 0
+    for arrival in set(_lines(report, r"\barrive\s*\(")) & set(report.lines):
+        counts = report.lines[arrival]
+        if read <= arrival:
+            met = any(read <= meeting <= arrival for meeting in meetings)
+        else:  # in a lambda, or at the top of the next step
+            met = any(not arrival < meeting < read for meeting in meetings)
+        hasty += counts.active_lanes < 32 * counts.instructions and not met
+    return hasty
 
 
 def _gram_overlap(_: Constants) -> Iterator[Case]:
@@ -136,7 +171,8 @@ EXERCISES = (
         title="A copy saved",
         task="This kernel computes `y = x @ W` through a ring of three stages. Its author saw that "
         "the last requests brought only zeros, and left them out. Since then a sum is wrong on "
-        "rare occasions. Mend it, and keep two groups in flight during the multiplying.",
+        "rare occasions. Mend it without bringing those copies back, and keep two groups in flight "
+        "during the multiplying.",
         hints=(
             "Every step but one is sound. Which is it?",
             "List the groups that have been committed when the last step waits. Which of them does "
@@ -151,6 +187,7 @@ EXERCISES = (
             _overlap(
                 "percent of the multiplying with under two groups in flight", "fma", "copy", 2
             ),
+            Goal("groups that copy something", _copies, ceil_div(63, 4), "pipeline"),
         ),
     ),
     Exercise(
@@ -186,6 +223,7 @@ EXERCISES = (
         cases=_tma_transpose,
         fails="read of unwritten shared memory",
         constants=("kTile", "kThreads"),
+        goals=(_fence("publish_mbarriers", "fence."),),
     ),
     Exercise(
         name="stage_release",
@@ -208,6 +246,14 @@ EXERCISES = (
         cases=_stage_release,
         fails="data race",
         constants=("kRows", "kThreads"),
+        goals=(
+            Goal(
+                "places where a lane arrives while the rest of its warp may still be reading",
+                _hasty_arrivals,
+                0,
+                "source",
+            ),
+        ),
     ),
     Exercise(
         name="wgmma_decode",
@@ -240,6 +286,7 @@ EXERCISES = (
         cases=_wgmma_decode,
         fails=WRONG_OUTPUT,
         constants=("kTokens",),
+        goals=(_fence("wgmma_begin", "wgmma.fence"),),
     ),
     Exercise(
         name="exp_overlap",
@@ -251,8 +298,9 @@ EXERCISES = (
         "main loop so that they work at the same time.",
         hints=(
             "A step's weights need its scores. But which product do they not need?",
-            "A running `wgmma` owns its sums, so you need a second `Scores`. You can copy one with "
-            "`memcpy(to, from, sizeof(Scores))`.",
+            "A running `wgmma` owns its sums, so you need a second `Scores`. Give it a name of its "
+            "own: an array that is indexed by the step cannot stay in registers. You can copy one "
+            "with `memcpy(to, from, sizeof(Scores))`.",
             "Finish step 0's product before the loop. In the loop, copy the scores, start the next "
             "product, weigh the copy, and wait. The last weighing comes after the loop.",
         ),
