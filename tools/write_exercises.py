@@ -1,9 +1,9 @@
 """Make the files in the exercises/ folders from their solutions, or check that they are in step.
 
-Usage: python tools/write_exercises.py [--check | NAME...]
 Without names it writes only the files that are missing. A named one is replaced.
 """
 
+import argparse
 import sys
 
 from kernelsteps.course.exercises import catalogue, files
@@ -29,7 +29,14 @@ def write(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] != ["--check"]:
-        write(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--check", action="store_true", help="write nothing")
+    given = parser.parse_args()
+    if not given.check:
+        try:
+            write(given.names)
+        except ValueError as error:
+            parser.error(str(error))
     elif names := stale():
         sys.exit(f"These differ from what their solutions give: {' '.join(names)}")

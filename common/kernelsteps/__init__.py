@@ -66,7 +66,7 @@ if not TYPE_CHECKING:  # or a checker would accept any name
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return [*__all__, "__version__"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,5 +1,6 @@
 """The `kernelsteps` command. It exits with 0, with 1 if a check failed, or with 2 on bad input."""
 
+import io
 import re
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.ops.ladders import RACED, STAGES
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
-from kernelsteps.runtime.errors import KernelError, SetupError, TooSlowError
+from kernelsteps.runtime.errors import CompileError, KernelError, SetupError, TooSlowError
 
 if TYPE_CHECKING:
     from kernelsteps.course.tables import Table
@@ -46,10 +47,15 @@ def _stage(text: str) -> str:
     raise BadInput(f"there is no stage {text!r}: choose from {', '.join(STAGES)}, or their numbers")
 
 
-def _shape(text: str) -> tuple[int, int, int]:
+def _sizes(text: str) -> tuple[int, ...]:
+    """None at all, unless every part is a number."""
     parts = [part.strip() for part in re.split("[xX×,]", text)]
-    if len(parts) in (1, 3) and all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
-        m, n, k = (list(map(int, parts)) * 3)[:3]
+    return tuple(map(int, parts)) if all(re.fullmatch("[0-9]{1,10}", x) for x in parts) else ()
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    if len(sizes := _sizes(text)) in (1, 3):
+        m, n, k = (sizes * 3)[:3]
         if max(m * n, m * k, n * k) > 2**40:
             raise BadInput(f"--shape is {text!r}, which no card has the memory for")
         if min(m, n, k) > 0 and max(m, n, k) <= MAX_EXTENT:
@@ -232,14 +238,26 @@ def profile(
     nsight: Annotated[bool, typer.Option(help="Ask Nsight Compute too, if it is there.")] = True,
 ) -> None:
     """Say what limits a rung, and what to try next. Without a GPU, say it for a stored H100."""
+    element = None if dtype is None else _dtype(dtype)
+    sizes = None if shape is None else _sizes(shape)
+    if sizes == ():
+        raise BadInput(
+            f"--shape is {shape!r}, but must be one size, three as MxNxK, or attention's six"
+        )
+    if sizes and len(sizes) == 1 and not rung.startswith("attention"):
+        sizes *= 3
     sources.use_nearest(Path.cwd())
+
+    import torch
 
     from kernelsteps.course import profiling
 
     try:
-        _say(profiling.command(rung, dtype, shape, nsight))
-    except ValueError as error:
+        _say(repr(profiling.profile(rung, dtype=element, shape=sizes, nsight=nsight)))
+    except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise BadInput("there is too little free memory: choose a smaller --shape") from None
 
 
 @app.command()
@@ -265,8 +283,10 @@ def doctor() -> None:
 
 def main() -> None:
     """Run the command. A user's mistake gets one message, and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some of our characters
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
-    except (BadInput, SetupError, KernelError, OSError) as error:
+    except (BadInput, SetupError, CompileError, KernelError, OSError) as error:
         print(f"kernelsteps: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, KernelError) else 2)
+        sys.exit(1 if isinstance(error, CompileError | KernelError) else 2)

@@ -1,6 +1,7 @@
 """`ks.benchmark` in the simulator, and its paths for a GPU with the timer mocked."""
 
 import pytest
+import torch
 
 import kernelsteps as ks
 from kernelsteps.measure import contender
@@ -118,6 +119,8 @@ def test_small_shapes_keep_what_a_kernel_may_be_written_for():
         (None, {"ragged": 0}, "True or False"),
         (None, {"check_shapes": []}, "must list some shapes"),
         (None, {"check_shapes": (8, 8, 8)}, "check_shapes: shape is 8"),
+        (None, {"check_shapes": [torch.tensor([8, 8, 8])]}, "must be three sizes"),
+        (None, {"check_shapes": [(10**5,) * 3]}, "choose a smaller one"),
     ],
 )
 def test_bad_arguments_are_named(launch, keywords, text):

@@ -46,6 +46,12 @@ def test_errors_and_diagnoses_name_the_cells_lines(shell, capsys):
         shell.user_ns["add"]((2,), (4,), (np.ones(5, np.float32), 5))
 
 
+def test_a_cell_may_begin_with_a_byte_order_mark(shell):
+    shell.run_cell_magic("cuda", "-DBY=1 --unguarded", f"\ufeff{TWO}")
+    with pytest.raises(ks.KernelError, match="cell:6:"):
+        shell.user_ns["clear"]((1,), (2,), (np.ones(1, np.float32),))
+
+
 def test_a_warning_is_shown(shell, capsys):
     shell.run_cell('%%cuda\nextern "C" __global__ void idle() {\n  int unused;\n}')
     assert "cell:3: warning" in capsys.readouterr().out
@@ -75,6 +81,12 @@ def test_a_rehearsal_changes_nothing_and_scales_its_counts(capsys):
         kernel((2,), (256,), (x, len(x)))
     assert [(one.estimated, one.counters.flops) for one in reports] == [(True, 2**20), (False, 512)]
     assert (x.any(), capsys.readouterr().out) == (False, "")
+
+
+def test_a_silent_printf_still_counts_its_arguments():
+    code = 'extern "C" __global__ void talk(int n) { assert(printf("%d %d", n, n) == 2); }'
+    with backends.rehearsal():
+        ks.RawKernel(code, "talk")((2,), (40,), (1,))
 
 
 def test_a_rehearsal_runs_the_last_block():

@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import kernelsteps as ks
+from kernelsteps import cli
 from kernelsteps.course import problems, profile_report, profiling, stored
 from kernelsteps.measure import nsight, replay, work
 from kernelsteps.measure.bottleneck import Unit
+from kernelsteps.measure.results import Timing
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime.dtypes import FLOAT16, INT8
+from kernelsteps.runtime.raw import compiled
 from tests.course import kernels
 from tests.course.pretence import SECONDS, pretend_gpu
 from tests.support import T4
@@ -127,6 +130,51 @@ def test_conflicts_are_traced_to_their_line_and_padding_cures_them():
         plain.plot()
 
 
+def timed(found, share):
+    """As if its busiest unit had been found to need this share of its time."""
+    seconds = found.bottleneck.seconds / share
+    return dataclasses.replace(found, time=Timing(median=seconds, low=seconds, high=seconds))
+
+
+@pytest.mark.parametrize("scale", ["", " * n + 1"])
+def test_a_kernel_with_one_tile_is_not_told_to_load_ahead(scale):
+    code = kernels.TRANSPOSE.replace("2];", "3];").replace("y];", f"y]{scale};")
+    args = np.ones((2048, 2048), "f4"), np.zeros((2048, 2048), "f4"), 2048
+    found = timed(ks.profile(ks.RawKernel(code, "transpose"), (64, 64), (32, 32), args), 0.4)
+    assert (found.bound, topics(found)) == ("latency-bound", ["wide loads"])
+
+
+def test_a_share_above_the_whole_is_given_as_it_is():
+    found = small("x[i] += 1;")
+    assert "an estimated 130% of the full rate" in timed(found, 1.3).verdict
+    assert "about 90% of the full rate" in timed(found, 0.9).verdict
+
+
+def test_another_kernel_in_the_file_changes_no_verdict():
+    code = """#include <mma.h>
+    using namespace nvcuda::wmma;
+    template <class In, class Sum> __device__ void square(const In* x, Sum* y) {
+      fragment<matrix_a, 16, 16, 16, In, row_major> a;
+      fragment<matrix_b, 16, 16, 16, In, col_major> b;
+      fragment<accumulator, 16, 16, 16, Sum> c;
+      fill_fragment(c, 0), load_matrix_sync(a, x, 16), load_matrix_sync(b, x, 16);
+      mma_sync(c, a, b, c), store_matrix_sync(y, c, 16, mem_row_major);
+    }
+    extern "C" __global__ void halves(const half* x, float* y) { square(x, y); }
+    extern "C" __global__ void bytes(const signed char* x, int* y) {
+      square(x, y);
+      asm volatile("cp.async.wait_all;");
+    }"""
+
+    def kind(name, *types):
+        args = [np.ones(256, one) for one in types]
+        found = ks.profile(ks.RawKernel(code, name), (1,), (32,), args).work
+        return found.arithmetic, found.asynchronous
+
+    assert kind("halves", "f2", "f4") == (FLOAT16, False)
+    assert kind("bytes", "i1", "i4") == (INT8, True)
+
+
 def test_wide_loads_are_not_taken_for_scattered_ones():
     wide = small("x[i].x += x[i].w; x[i] = x[i];", threads=N // 4, head="float4* x")
     whole = small("float4 v = x[i]; x[i] = {v.w, v.z, v.y, v.x};", threads=N // 4, head="float4* x")
@@ -207,8 +255,8 @@ def test_bad_arguments_are_named(args, keywords, text):
     ],
 )
 def test_the_command_raises_one_kind_of_error(rung, dtype, shape, text):
-    with pytest.raises(ValueError, match=text):
-        profiling.command(rung, dtype, shape, True)
+    with pytest.raises(cli.BadInput, match=text):
+        cli.profile(rung, dtype, shape, True)
 
 
 def test_the_command_prints_a_verdict_or_one_message(tmp_path, edit):
@@ -290,7 +338,7 @@ def test_a_snapshot_keeps_strides_and_overlaps():
     snapshot = replay.Snapshot.of(launch, args)
     assert len(snapshot.buffers) == 2 and replay.array_bytes(launch, args) == 4 * (8 + 4)
     asserting = code.replace("out[threadIdx.x] =", "assert(70 - 8 * threadIdx.x ==")
-    checking = ks.RawKernel(asserting.replace("x];", "x]);"), "pick").compiled()
+    checking = compiled(ks.RawKernel(asserting.replace("x];", "x]);"), "pick"))
     dataclasses.replace(snapshot, launch=launch._replace(kernel=checking)).run()
     with pytest.raises(ks.KernelError, match="assertion"):
         values = (*snapshot.values[:3], 11)

@@ -11,6 +11,7 @@ from kernelsteps.course import stored
 from kernelsteps.measure import nsight, occupancy
 from kernelsteps.runtime import cards, gpu
 from kernelsteps.runtime.call import Launch
+from kernelsteps.runtime.raw import compiled
 from tests.course import kernels
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(("threads", "shared"), [(32, 0), (96, 9000), (1024, 0), (128, 40000)])
 def test_occupancy_is_the_drivers(threads, shared):
-    kernel, device = ks.RawKernel(kernels.TRANSPOSE, "transpose").compiled(), gpu.current_device()
+    kernel, device = compiled(ks.RawKernel(kernels.TRANSPOSE, "transpose")), gpu.current_device()
     torch.zeros(1, device="cuda")  # which makes a context
     function = cards.driver().CUfunction(gpu._function(kernel, device).ptr)
     reply = cards.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)

@@ -143,3 +143,14 @@ def test_a_bad_variable_is_named(monkeypatch, variable):
     monkeypatch.setenv(f"KERNELSTEPS_{variable}", "lots")
     with pytest.raises(ks.SetupError, match=f"KERNELSTEPS_{variable} is 'lots'"):
         ks.arange(3)
+
+
+def test_malloc_runs_out_and_free_makes_room():
+    body = """
+      void* volatile held[9];
+      for (int i = 0; i < 9; ++i) x[i] = (held[i] = malloc(1 << 20)) != nullptr;
+      free(held[0]);
+      x[9] = (held[0] = malloc(1 << 20)) != nullptr;"""
+    x = zeros(10)
+    kernel(body).simulate((1,), (1,), (x,))
+    assert x.tolist() == [1] * 8 + [0, 1]

@@ -13,7 +13,7 @@ from kernelsteps.course.tables import escaped
 from kernelsteps.measure import work
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.ops.rung import find
-from kernelsteps.runtime import backends, disassembler
+from kernelsteps.runtime import backends, disassembler, raw
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import Kernel, from_course
 from kernelsteps.runtime.raw import RawKernel
@@ -90,7 +90,7 @@ def _compiled(caller: str, kernel: object, dtype: object, shape: object) -> Kern
             f"{rung.name if rung else 'a RawKernel'} is none: leave them out"
         )
     if isinstance(kernel, RawKernel):
-        return kernel.compiled()
+        return raw.compiled(kernel)
     assert rung
     runs = any(not rung.refuses(one, backends.card()) for one in rung.types)
     with backends.use_backend(backends.backend() if runs else "sim"):

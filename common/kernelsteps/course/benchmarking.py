@@ -114,9 +114,7 @@ def benchmark(
     if check_shapes is None:
         small = contender.small_shapes(own, ragged)
     elif isinstance(check_shapes, Sequence) and check_shapes:
-        small = [
-            _problem(operation, own.dtype, one or (), "check_shapes").shape for one in check_shapes
-        ]
+        small = [_check_shape(own, one) for one in check_shapes]
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
     _check_in_simulator(mine, small, hint=ragged and check_shapes is None)
@@ -175,6 +173,12 @@ def _problem(operation: str, dtype: object, shape: object, argument: str = "") -
             f"{caller}: dtype is {element}, but {operation} takes {dtypes.listed(types)}"
         )
     return problems.for_rungs(caller, [first.name], element, shape, counted=False)
+
+
+def _check_shape(own: Problem, given: object) -> tuple[int, ...]:
+    problem = _problem(own.ladder, own.dtype, () if given is None else given, "check_shapes")
+    work.require_room("benchmark: in check_shapes", problem)
+    return problem.shape
 
 
 def _rungs(problem: Problem, given: object) -> tuple[str, ...]:

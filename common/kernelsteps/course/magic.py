@@ -5,16 +5,16 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from kernelsteps.course.exercises import catalogue, files, judge
+from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.compiler import compile_source
 from kernelsteps.runtime.errors import CompileError
-from kernelsteps.runtime.guarded import GuardedKernel
+from kernelsteps.runtime.guarded import CELL, CellKernel, GuardedKernel
 from kernelsteps.runtime.raw import RawKernel
 
 if TYPE_CHECKING:
     from kernelsteps.course.exercises.notebook import Checked
 
-FILE = "cell"  # what messages call the code
 _USAGE = "%%cuda takes --exercise NAME, or else --unguarded and NVRTC's options, such as -DTILE=16"
 
 
@@ -25,31 +25,37 @@ class CellError(CompileError):
         return str(self).split("\n")
 
 
+def _save(exercise: Exercise, cell: str) -> str:
+    """Keep a cell that has passed, and say what became of it."""
+    try:
+        if files.save_if_untouched(exercise, cell):
+            return f"Saved as {exercise.name}.cu, which you had not edited."
+        if files.current(exercise).strip() == cell.strip():
+            return ""
+    except OSError as error:
+        return f"It could not be saved as {exercise.name}.cu: {error.strerror}."
+    return f"Your {exercise.name}.cu is left as it is, and your progress goes by that file."
+
+
 def _exercise(name: str, cell: str) -> "Checked":
     from kernelsteps.course.exercises.notebook import Checked
 
     exercise = catalogue.named(name)
-    outcome, note = judge.judge(exercise, f"\n{cell}", FILE), ""
-    if outcome.state == "passed" and files.save_if_untouched(exercise, cell):
-        note = f"Saved as {exercise.name}.cu, which you had not edited."
-    elif outcome.state == "passed" and files.current(exercise).strip() != cell.strip():
-        note = f"Your {exercise.name}.cu is left as it is, and your progress goes by that file."
+    outcome = judge.judge(exercise, f"\n{cell}", CELL)
+    note = _save(exercise, cell) if outcome.state == "passed" else ""
     return Checked(outcome, note, _with_task=False)
 
 
 def kernels(cell: str, options: list[str], guarded: bool) -> dict[str, RawKernel]:
     """Compile a cell, whose first line was the magic's own, and give its kernels by name."""
     code, target = f"\n{cell}", (backends.compiler(), backends.card().architecture)
-    output = compile_source(code, FILE, *target, options)
+    output = compile_source(code, CELL, *target, options)
     names = re.findall(r"\.entry\s+([\w$]+)", output.ptx)
     if not names or any(name.startswith("_Z") for name in names):
         raise CompileError('Declare each kernel in the cell as `extern "C" __global__ void`.')
-    found = {name: (GuardedKernel if guarded else RawKernel)(code, name, options) for name in names}
-    for kernel in found.values():
-        kernel.file = FILE
-    for warning in re.finditer(rf"^{FILE}\((\d+)\): (warning.*)", output.log, re.MULTILINE):
-        print(f"{FILE}:{warning[1]}: {warning[2]}")
-    return found
+    for warning in re.finditer(rf"^{CELL}\((\d+)\): (warning.*)", output.log, re.MULTILINE):
+        print(f"{CELL}:{warning[1]}: {warning[2]}")
+    return {name: (GuardedKernel if guarded else CellKernel)(code, name, options) for name in names}
 
 
 def register(shell: Any) -> None:
@@ -63,6 +69,7 @@ def register(shell: Any) -> None:
         each new launch is first tried in the simulator, unless the cell says --unguarded. Other
         options go to NVRTC. With --exercise NAME, the cell is checked as that exercise instead.
         """
+        cell = cell.removeprefix("\ufeff")  # pasted from a file
         try:
             words = shlex.split(line.replace("--exercise=", "--exercise "), comments=True)
             if len(words) == 2 and words[0] == "--exercise":

@@ -101,11 +101,16 @@ class Profile:
     def verdict(self) -> str:
         """In a sentence or two."""
         found = self.bottleneck
-        unit, share = _BY[found.busiest], min(found.shares[found.busiest], 1)
+        unit, share = _BY[found.busiest], found.shares[found.busiest]
         if self.time and found.waits:
             return (
                 f"It is latency-bound. The nearest limit is {unit}, at only {share:.0%}, so for "
                 "much of its time the kernel waits."
+            )
+        if self.time and round(share, 2) > 1:
+            return (
+                f"It is {self.bound}: limited by {unit}, at an estimated {share:.0%} of the full "
+                "rate. Nothing passes 100%, so that estimate is high."
             )
         if self.time:
             return f"It is {self.bound}: limited by {unit}, at about {share:.0%} of the full rate."

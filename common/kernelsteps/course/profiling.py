@@ -1,7 +1,6 @@
-"""`ks.profile` and `kernelsteps profile`: gather what is known of one kernel on one card."""
+"""`ks.profile`: gather what is known of one kernel on one card."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,12 +17,11 @@ from kernelsteps.measure.nsight import Reading
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Timing
 from kernelsteps.measure.trials import seeded
-from kernelsteps.ops.gemm_ladder import SUM_TYPES
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.ops.rung import find
-from kernelsteps.runtime import backends, dtypes, gpu, sources
-from kernelsteps.runtime.errors import CompileError, KernelError
-from kernelsteps.runtime.raw import RawKernel
+from kernelsteps.runtime import backends, gpu, sources
+from kernelsteps.runtime.errors import KernelError
+from kernelsteps.runtime.raw import RawKernel, compiled
 
 _NO_GPU = Reading(excuse="Nsight Compute's counters need the kernel to run on a GPU.")
 
@@ -128,7 +126,7 @@ def _of_launch(
     if not rehearsed:
         raise ValueError(f"profile: grid is {tuple(grid)}, but must have at least one block")
     launch, report = rehearsed[0]
-    launch = launch._replace(kernel=kernel.compiled())  # for the real card, if there is one
+    launch = launch._replace(kernel=compiled(kernel))  # for the real card, if there is one
     counted = work.of_launch(launch, report, replay.array_bytes(launch, args))
     if backends.backend() == "sim":
         reading = _NO_GPU if with_nsight else Reading()
@@ -163,30 +161,3 @@ def _timed(snapshot: replay.Snapshot, restored: Sequence[int], l2_bytes: int) ->
         raise
     except RuntimeError as error:
         raise gpu.failure(f"{name} failed", error) from None
-
-
-def command(rung: str, dtype: str | None, shape: str | None, with_nsight: bool) -> str:
-    """What `kernelsteps profile` prints. A mistake in its arguments raises ValueError.
-
-    A rung that an edit has broken raises KernelError.
-    """
-    element, sizes = None, None
-    if dtype is not None and not (element := dtypes.BY_NAME.get(dtype.lower())):
-        raise ValueError(f"--dtype is {dtype!r}, but must be {dtypes.listed(list(SUM_TYPES))}")
-    if shape is not None:
-        parts = [part.strip() for part in re.split("[xX×,]", shape)]
-        if not all(re.fullmatch("[0-9]{1,10}", part) for part in parts):
-            raise ValueError(
-                f"--shape is {shape!r}, but must be one size, three as MxNxK, or attention's six"
-            )
-        sizes = tuple(map(int, parts))
-        is_attention = rung.startswith("attention")
-        sizes *= 3 if len(sizes) == 1 and not is_attention else 1
-    try:
-        return repr(profile(rung, dtype=element, shape=sizes, nsight=with_nsight))
-    except CompileError as error:
-        raise KernelError(str(error)) from None
-    except TypeError as error:
-        raise ValueError(str(error)) from None
-    except (MemoryError, torch.OutOfMemoryError):
-        raise ValueError("there is too little free memory: choose a smaller --shape") from None

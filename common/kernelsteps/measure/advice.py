@@ -83,6 +83,14 @@ class _Evidence:
         least = max(needed, self.verdict.floors.get(Unit.GLOBAL, 0))
         return not self.verdict.waits and least >= NEAR_THE_TOP * self.verdict.seconds
 
+    @property
+    def stops_for_tiles(self) -> bool:
+        """Whether it multiplies one tile and then loads another, without asynchronous copies."""
+        done = iter(event.activity for event in self.work.report.trace.events)
+        order = ("stash",), ("fma", "mma", "wgmma"), ("load",), ("stash",)
+        loops = all(any(activity in wanted for activity in done) for wanted in order)
+        return loops and not self.work.asynchronous
+
     def matters(self, seconds: float) -> bool:
         return seconds >= WORTHWHILE * self.verdict.seconds
 
@@ -163,14 +171,14 @@ def _conflicts(seen: _Evidence) -> Iterator[Advice]:
 
 
 def _local_memory(seen: _Evidence) -> Iterator[Advice]:
-    used, text = seen.work.launch.kernel.resources, seen.work.launch.kernel.ptx
+    used = seen.work.launch.kernel.resources
     if used.spilled_bytes:
         yield Advice(
             "spills",
             f"Stop the spills. Each thread keeps {used.spilled_bytes} bytes in memory for want of "
             "registers. Give it less to hold, or loosen __launch_bounds__.",
         )
-    elif used.local_bytes and "ld.local" in text:
+    elif used.local_bytes and seen.work.has(r"ld\.local"):
         yield Advice(
             "local memory",
             f"Keep arrays in registers. {used.local_bytes} bytes of each thread's are in memory, "
@@ -231,7 +239,7 @@ def _instructions(seen: _Evidence) -> Iterator[Advice]:
     total = f"It executes {counters.instructions:,}"
     if work.flops and not counters.tensor_flops:
         each = counters.active_lanes / (work.flops / 2)
-        if each < LEAN and counters.shared_store_requests and not work.asynchronous:
+        if each < LEAN and seen.stops_for_tiles:
             yield _LOAD_AHEAD
             return
         total += f", or {each:.3g} for each multiply-add"
@@ -250,10 +258,10 @@ def _waiting(seen: _Evidence) -> Iterator[Advice]:
     work, held = seen.work, seen.occupancy
     if not seen.verdict.waits or seen.verdict.is_tiny or held.balance < 0.5:
         return
-    if work.counters.shared_store_requests and not work.asynchronous:
+    if seen.stops_for_tiles:
         yield _LOAD_AHEAD
     elif work.asynchronous:
-        hopper = seen.ceilings.card.sm == 90 and "wgmma" not in work.launch.kernel.ptx
+        hopper = seen.ceilings.card.sm == 90 and not work.has("wgmma")
         yield Advice(
             "overlap",
             "Overlap more. The copies are asynchronous already, so look at what still runs alone: "

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.trials import seeded
@@ -10,6 +11,7 @@ from kernelsteps.ops import attention_ladder
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.call import Launch, watching
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8, DType
+from kernelsteps.sim import ptx
 from kernelsteps.sim.report import Counters, Report
 
 SECTOR = 32
@@ -70,17 +72,28 @@ class Work:
         """And if it moved each array once."""
         return self.flops / max(self.array_bytes, 1)
 
+    @cached_property
+    def _opcodes(self) -> set[str]:
+        kernel = self.launch.kernel
+        functions = ptx.parse(kernel.ptx).functions.values()
+        own = (one for one in functions if one.name == kernel.name or not one.is_kernel)
+        return {instruction.opcode for one in own for instruction in one.instructions}
+
+    def has(self, pattern: str) -> bool:
+        """Whether one of its opcodes matches. Other kernels in its file do not count."""
+        return any(re.search(pattern, opcode) for opcode in self._opcodes)
+
     @property
     def arithmetic(self) -> DType:
         """The type of product that sets its roof: float32 stands for the CUDA cores."""
         if not self.counters.tensor_flops:
             return FLOAT32
-        return INT8 if re.search(r"mma\S*\.[su]8\b", self.launch.kernel.ptx) else FLOAT16
+        return INT8 if self.has(r"mma.*\.[su]8\b") else FLOAT16
 
     @property
     def asynchronous(self) -> bool:
         """Whether it has cp.async or TMA, with which a warp need not wait for its loads."""
-        return "cp.async" in self.launch.kernel.ptx
+        return self.has(r"cp\.async")
 
 
 def rehearse(run: Callable[[], object]) -> list[tuple[Launch, Report]]:

@@ -66,6 +66,11 @@ def compile_source(
     code: str, filename: str, compiler: Nvrtc, architecture: str, options: Sequence[str] = ()
 ) -> Output:
     """Compile for one architecture, such as "sm_80". No GPU is needed."""
+    if "\0" in code.rstrip("\0"):  # NVRTC would stop reading there
+        line = code.partition("\0")[0].count("\n") + 1
+        raise CompileError(
+            f"{filename}:{line}: there is a NUL character. Delete it, or save the file as UTF-8"
+        )
     flags = full_options(architecture, options)
     included = headers(code, filename, flags)
     ingredients = (code, filename, flags, sorted(included.items()), compiler.identity)

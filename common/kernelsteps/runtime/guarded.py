@@ -12,6 +12,7 @@ from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.raw import RawKernel
 
+CELL = "cell"  # what messages call its code
 SECONDS = 10
 _WAY_OUT = "To launch it all the same, begin its cell with `%%cuda --unguarded`."
 
@@ -24,7 +25,13 @@ def _essence(value: Any) -> object:
     return view.shape, view.strides, view.dtype, view.pointer % 16
 
 
-class GuardedKernel(RawKernel):
+class CellKernel(RawKernel):
+    """From a notebook's cell."""
+
+    _file = CELL
+
+
+class GuardedKernel(CellKernel):
     """Rehearses each launch whose sizes or numbers it has not seen. See `backends.rehearsal`."""
 
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:

@@ -28,7 +28,7 @@ class RawKernel:
     [2.0, 2.0, 2.0]
     """
 
-    file = "kernel.cu"  # what messages call the code
+    _file = "kernel.cu"  # what messages call the code
 
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         for label, value in (("code", code), ("name", name)):
@@ -40,15 +40,11 @@ class RawKernel:
         self._kernels: dict[object, Kernel] = {}
         self._declared = signature.declared(code, name)
 
-    def compiled(self) -> Kernel:
-        """For the current backend. Raises CompileError."""
-        return self._built(backends.compiler(), backends.card().architecture)
-
     def _built(self, compiler: Nvrtc, architecture: str) -> Kernel:
         if (target := (compiler, architecture)) not in self._kernels:
             code = self.code.removeprefix("\ufeff")
             self._kernels[target] = build(
-                code, self.file, self.name, compiler, architecture, self.options
+                code, self._file, self.name, compiler, architecture, self.options
             )
         return self._kernels[target]
 
@@ -138,6 +134,11 @@ class RawKernel:
                 f"{self.name}: {name} is {given!r}, but must be a tuple of one to three integers"
             )
         return sizes
+
+
+def compiled(kernel: RawKernel) -> Kernel:
+    """For the current backend. Raises CompileError."""
+    return kernel._built(backends.compiler(), backends.card().architecture)
 
 
 def _by_value(value: object, parameter: Parameter) -> bool:

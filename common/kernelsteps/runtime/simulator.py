@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 CARD = Card("the simulator", 90, 132, 227 * 1024, 50 << 20)
 REGISTERS = 65536  # of one SM, and so of one block
+LOCAL_BYTES = 512 << 10  # of one thread
 QUIET_SECONDS = 3.0  # a launch shows its progress after this long
 
 _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
@@ -187,6 +188,8 @@ def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: D
             f"{threads} threads with {registers} registers each need more than an SM's "
             f"{REGISTERS}. Use smaller blocks, or __launch_bounds__"
         )
+    elif (local := kernel.resources.local_bytes) > LOCAL_BYTES:
+        reason = f"a thread's local arrays take {local:,} bytes, and it may have {LOCAL_BYTES:,}"
     elif any(size % part for size, part in zip(grid, cluster, strict=False)):
         reason = f"the grid is {grid}, which is not a whole number of its clusters of {cluster}"
     else:

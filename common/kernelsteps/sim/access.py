@@ -27,8 +27,13 @@ class _Part:
     counted: bool = False  # parameters and constants are not
 
 
-def _parts(batch: Batch, space: str, addresses: Array, counter: str) -> Iterator[_Part]:
-    """Each in turn, with its threads made active. Idle threads get a harmless address."""
+def _parts(
+    batch: Batch, space: str, addresses: Array, counter: str, whole: bool = True
+) -> Iterator[_Part]:
+    """Each in turn, with its threads made active. Idle threads get a harmless address.
+
+    A request is counted once, while it is `whole`.
+    """
     if space == "shared":
         yield _Part(space, addresses)
         return
@@ -45,13 +50,13 @@ def _parts(batch: Batch, space: str, addresses: Array, counter: str) -> Iterator
             batch.count(f"global_{counter}_requests", in_global.warps)
             batch.count(f"global_{counter}_sectors", _sectors(addresses, regions, in_global))
         for _ in batch.each_value(regions):
-            yield from _parts(batch, space, addresses, "")
+            yield from _parts(batch, space, addresses, counter, whole=False)
     elif space == "generic" and number in (SHARED, LOCAL):
         yield _Part("shared" if number == SHARED else "local", addresses - (number << REGION_BITS))
     else:
         counted = bool(counter) and space in ("global", "generic")
         yield _Part("global", addresses, low, high, counted)
-        if counted:
+        if counted and whole:
             batch.count(f"global_{counter}_requests", batch.lanes.warps)
             batch.count(f"global_{counter}_sectors", counting.sectors(addresses, batch.lanes))
 

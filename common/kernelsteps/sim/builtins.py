@@ -11,6 +11,7 @@ from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.memory import FIRST_ALLOCATION, LOCAL, REGION_BITS, SHARED
 from kernelsteps.sim.step import Slot
 
+_HEAP_BYTES = 8 << 20  # all that a GPU has for malloc, by default
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh?|ll?|z|)([%a-zA-Z])")
 
 
@@ -79,14 +80,17 @@ def _assert(thread: _Thread, condition: int, *place: int) -> int:
 
 
 def _malloc(thread: _Thread, size: int) -> int:
-    heap = 8 << 20  # all that a GPU has for this by default
-    return thread.batch.memory.allocate(size, "memory from malloc") if size <= heap else 0
+    memory, taken = thread.batch.memory, max(-(-size // 16) * 16, 16)
+    if memory.heap_bytes + taken > _HEAP_BYTES:
+        return 0
+    memory.heap_bytes += taken
+    return memory.allocate(size, "memory from malloc")
 
 
 def _free(thread: _Thread, pointer: int) -> int:
     regions, number = thread.batch.memory.regions, pointer >> REGION_BITS
     if number >= FIRST_ALLOCATION and number in regions and regions[number].name.endswith("malloc"):
-        del regions[number]
+        thread.batch.memory.heap_bytes -= regions.pop(number).data.nbytes
     elif pointer:
         deed, cure = "frees what malloc has not given", "Free each pointer from malloc once."
         raise thread.batch.fault("invalid operation", thread.lane, deed, cure)
@@ -103,11 +107,11 @@ FUNCTIONS: dict[str, Callable[..., int]] = {
 
 def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[Slot]) -> None:
     """For each active thread in turn."""
-    if name == "vprintf" and batch.launch.printout.full:
-        return
     base = batch.frame.base
     stacks = batch.local.stacks(base + batch.frame.code.local_bytes)
-    for row, column in np.argwhere(np.broadcast_to(batch.lanes.mask, stacks.shape[:2])).tolist():
+    active = np.broadcast_to(batch.lanes.mask, stacks.shape[:2])
+    silent = name == "vprintf" and batch.launch.printout.full  # then one thread stands for all
+    for row, column in [batch.lanes.first()] if silent else np.argwhere(active).tolist():
         frame = stacks[row, column, base:]
         values = [
             int.from_bytes(frame[at : at + size].tobytes(), "little") for at, size in arguments
@@ -115,3 +119,5 @@ def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[S
         result = FUNCTIONS[name](_Thread(batch, (row, column)), *values)
         for at, size in results:
             frame[at : at + size] = list(result.to_bytes(size, "little"))
+            if silent:
+                stacks[active, base + at : base + at + size] = frame[at : at + size]

@@ -81,6 +81,7 @@ class Memory:
 
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}
+        self.heap_bytes = 0  # that malloc has given out
         self._next = FIRST_ALLOCATION
 
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:

@@ -58,6 +58,7 @@ class Step:
     collective: Collective | None = None
     jump: Jump | None = None
     flops: int = 0  # of one thread
+    newest: int = 0  # of a wait: the groups that it leaves in flight, or -1 for `wait_all`
     # Registers, by number.
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)

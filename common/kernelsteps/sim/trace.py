@@ -52,7 +52,7 @@ _BY_OPCODE: dict[str, Activity] = {
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The first time that one instruction went to memory."""
+    """The first time that one instruction went to shared memory, or to one global array."""
 
     where: Where
     space: str  # "global" or "shared"
@@ -86,7 +86,7 @@ class Event:
 
     activity: Activity
     warps: tuple[int, ...]
-    newest: int = 0  # of a wait: the groups that it leaves in flight, or -1 for `wait_all`
+    newest: int = 0  # see `Step`
     mbarrier: int | None = None  # the address of the one that a copy, wait or release uses
 
 
@@ -125,9 +125,7 @@ class Tracer:
 
     def note(self, activity: Activity, lanes: Lanes, mbarrier: int | None = None) -> None:
         """These threads have done this, in the current step."""
-        events, instruction = self._trace.events, self._batch.step.instruction
-        waits = activity.startswith("wait") and mbarrier is None
-        newest = int(instruction.operands.strip() or "-1", 0) if waits else 0
+        events, newest = self._trace.events, self._batch.step.newest
         last, self._last = self._last, (activity, lanes, newest, mbarrier)
         if len(events) < MOST_EVENTS and (last != self._last or activity.startswith("commit")):
             warps = tuple(np.flatnonzero(self._mask(lanes).any(1)).tolist())
@@ -144,22 +142,21 @@ class Tracer:
     def request(
         self, space: str, addresses: Array, width: int, writes: bool, pairs_merge: bool = False
     ) -> None:
-        """The active threads use these addresses, which have been checked."""
+        """The active threads use these addresses, which are checked, and all in one region."""
         batch = self._batch
         if not _activity(batch.step.instruction.opcode) and (writes or space == "global"):
             self.note("stash" if space == "shared" else "store" if writes else "load", batch.lanes)
-        if not self.is_new(space):
+        region = region_of(addresses.item(0))
+        name = batch.memory.regions[region].name if space == "global" else ""
+        if not self.is_new(name):
             return
         mask = self._mask(batch.lanes)
         own = np.broadcast_to(addresses[0, : mask.size], mask.size).reshape(mask.shape)
-        first = int(own[mask][0])
-        if space == "shared":
-            layout = batch.shared.layout
-            span = layout.nearest(first % layout.size)
-            name, start = span.name, first - first % layout.size + span.start
-        else:
-            name = batch.memory.regions[region_of(first)].name
-            start = region_of(first) << REGION_BITS
+        start = region << REGION_BITS
+        if space == "shared":  # lanes may be in several arrays, and no offset may be negative
+            layout, lowest = batch.shared.layout, int(own[mask].min())
+            span = layout.nearest(lowest % layout.size)
+            name, start = span.name, lowest - lowest % layout.size + span.start
         offsets = np.where(mask, own - start, -1)
         request = Request(batch.step.where, space, writes, name, width, offsets, pairs_merge)
         self._trace.requests.append(request)

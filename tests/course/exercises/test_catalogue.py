@@ -1,6 +1,8 @@
 """Every exercise, as it comes. What a reader has done in exercises/ makes no difference here."""
 
 import re
+import subprocess
+import sys
 
 import nbformat
 import pytest
@@ -62,3 +64,9 @@ def test_a_stage_has_every_kind_and_its_lessons_set_them_all(stage):
 
 def test_no_two_have_one_name():
     assert len({exercise.name for exercise in catalogue.ALL}) == len(catalogue.ALL)
+
+
+def test_the_tool_refuses_a_wrong_name():
+    command = sys.executable, sources.BUNDLED / "tools/write_exercises.py", "saxpi"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "did you mean saxpy?" in done.stderr) == (2, True)

@@ -1,12 +1,14 @@
 """`kernelsteps check`, and the same from a notebook, on a reader's copy of the course."""
 
+from unittest.mock import Mock
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from kernelsteps.course import exercises, magic
 from kernelsteps.course.copy_out import copy_out
-from kernelsteps.course.exercises import catalogue, files, notebook
+from kernelsteps.course.exercises import catalogue, files, judge, notebook
 from kernelsteps.runtime import sources
 from tests.course.exercises.attempts import attempt
 from tests.test_cli import kernelsteps
@@ -54,6 +56,8 @@ def shown(checked):
             "wrong output",
             "32 never written.\nThe first, y[0][40], is as",
         ),
+        ("volatile float a[1 << 18]; a[cols] = 1; y[0] = a[rows];", "bad launch", "local arrays"),
+        (f"{STORE}  // \0", "does not compile", "add_bias.cu:12: there is a NUL"),
         ("y[row * cols + col] = sqrtf(-1 - x[0] * x[0]);", "wrong output", "2,048 NaN"),
         ("y[row * cols + col] = expf(99 + x[0] * x[0]);", "wrong output", "2,048 infinite"),
     ],
@@ -80,6 +84,11 @@ def test_a_broken_kernel_gets_a_reason(body, reason, text):
 def test_a_changed_frame_is_explained(old, new, text):
     outcome = attempt("add_bias", (old, new))
     assert (outcome.state, text in outcome.evidence) == ("wrong", True), outcome.evidence
+
+
+def test_arrays_that_no_computer_holds(monkeypatch):
+    monkeypatch.setattr(judge, "_launch", Mock(side_effect=MemoryError))
+    assert "more memory than" in attempt("add_bias").evidence
 
 
 def test_the_map_shows_where():
@@ -130,6 +139,11 @@ def test_the_command_refuses(course, arguments, text):
     assert (status, text in output) == (2, True)
 
 
+def test_a_terminal_that_has_only_ascii(course):
+    status, output = kernelsteps("check", "add_bias", cwd=course, PYTHONIOENCODING="ascii")
+    assert (status, "`kTile` ? `kTile`" in output) == (1, True)
+
+
 def test_a_missing_file_is_not_started_and_init_brings_it_back(course, shell):
     (course / ADD_BIAS.file).unlink()
     assert "kernelsteps init" in shown(exercises.check("add_bias"))[0]["text/markdown"]
@@ -173,3 +187,10 @@ def test_a_cell_is_saved_only_over_an_untouched_file(course, shell):
     assert shell.rl_next_input == f"%%cuda --exercise add_bias\n{notes.rstrip()}"
     exercises.edit("add_bias", original=True)
     assert "my notes" not in shell.rl_next_input
+
+
+def test_a_cell_that_cannot_be_saved_has_still_passed(course, shell):
+    (course / ADD_BIAS.file).unlink()
+    (course / ADD_BIAS.file).mkdir()
+    checked = shell.run_cell_magic("cuda", "--exercise add_bias", files.solution(ADD_BIAS))
+    assert (checked.state, "could not be saved" in checked._note) == ("passed", True)

@@ -101,6 +101,8 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
         return wrong(error.diagnosis or "bad launch", text)
     except TooSlowError:
         return wrong("endless loop", f"It was still running after {MAX_SECONDS} s.")
+    except MemoryError:
+        return wrong("bad launch", "Its own arrays take more memory than this computer has.")
     except (TypeError, ValueError) as error:
         parameters = ", ".join(case.arguments)
         return wrong("bad launch", f"{error}\n\nThe kernel is given {parameters}, in that order.")

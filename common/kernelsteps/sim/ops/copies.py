@@ -110,4 +110,5 @@ def _asynchronous(decoder: Decoder) -> Action | None:
     if name == "commit_group":
         return lambda batch: batch.copies.commit(batch.lanes)
     newest = -1 if name == "wait_all" else decoder.literal(decoder.expect(1)[0])
+    decoder.step.newest = newest
     return lambda batch: batch.copies.wait(batch.lanes, newest)

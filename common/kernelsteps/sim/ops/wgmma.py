@@ -148,6 +148,6 @@ def _wgmma(decoder: Decoder) -> Action | None:
         return _multiply(decoder)
     decoder.step.kind = "barrier"
     if name == "wait_group":
-        newest = decoder.literal(decoder.expect(1)[0])
+        newest = decoder.step.newest = decoder.literal(decoder.expect(1)[0])
         return lambda batch: batch.products.wait(batch.lanes, newest)
     return None if name == "fence" else lambda batch: batch.products.commit(batch.lanes)
