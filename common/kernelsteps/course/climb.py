@@ -42,7 +42,7 @@ def _panel(axes: Axes, title: str, race: Race) -> None:
     axes.plot(list(ratios.values()), rows, color="#bbbbbb", linewidth=1, zorder=1)
     axes.scatter(list(ratios.values()), rows, 55, list(map(colour, ratios)), zorder=3)
     for row, ratio in enumerate(ratios.values()):
-        label = f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.3f}"
+        label = f"{ratio:.2f}" if ratio >= 0.095 else f"{ratio:.3f}"
         axes.text(1.01, row, label, transform=axes.get_yaxis_transform(), va="center", fontsize=9)
     axes.set_yticks(rows, [f"{name} ({stages[name]})" for name in ratios], fontsize=9)
     axes.set_ylim(len(ratios) - 0.4, -0.6)

@@ -27,8 +27,9 @@ def cells(
     )
     widths = [array.shape[1] for array in arrays.values()]
     panels = figure.subplots(1, len(arrays), squeeze=False, width_ratios=widths)
+    distinct = np.unique(np.concatenate([array.ravel() for array in arrays.values()]))
     for axes, (title, array) in zip(panels.flat, arrays.items(), strict=True):
-        shades = array if colours is None else np.atleast_2d(colours)
+        shades = distinct.searchsorted(array) if colours is None else np.atleast_2d(colours)
         for (row, col), value in np.ndenumerate(array):
             box(axes, col - 0.5, row - 0.5, 1, 1, pastel(int(shades[row, col])), str(value))
         height, width = array.shape

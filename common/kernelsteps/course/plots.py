@@ -69,10 +69,8 @@ def _bars(axes: Axes, race: Race) -> None:
             axes.barh(row, rate, color=colour(entry.kernel), height=0.72)
             label = f"{rate:,.1f}" if rate < 100 else f"{rate:,.0f}"
             label += f"  ({rate / peer:.0%})" if peer else ""
-        end = rate or 0
-        if peer and 0 < peer - end < 0.14 * right:  # the peer's line would run through the label
-            end = peer
-        axes.text(end + 0.008 * right, row, label, va="center", fontsize=9)
+        paper = {"facecolor": "white", "linewidth": 0, "pad": 1}  # hides the peer's line
+        axes.text((rate or 0) + 0.008 * right, row, label, va="center", fontsize=9, bbox=paper)
     if peer:
         axes.axvline(peer, color="black", linestyle="--", linewidth=1, zorder=2)
         above = axes.get_xaxis_transform()
@@ -100,7 +98,7 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     panels = figure.subplots(len(races), squeeze=False, height_ratios=heights)
     for axes, race in zip(panels.flat, races, strict=True):
         _bars(axes, race)
-    what = "Attention" if races[0].ladder == "attention" else "Matrix products"
+    what = "Attention kernels" if races[0].ladder == "attention" else "Matrix products"
     figure.suptitle(f"{what} on {card}, and their share of the peer's speed")
     shown = {entry.kernel.partition(",")[0] for race in races for entry in race.entries}
     stages = dict.fromkeys(rung.stage for rung in RACED if rung.name in shown)
@@ -197,9 +195,10 @@ def _speedups(
     return Picture(figure)
 
 
-def _style(kernel: str) -> str:
+def _marker(kernel: str) -> str:
     """The rungs of a stage have like colours, so each also has its own marker."""
-    return f"{'o^Dv'[[rung.name for rung in RACED].index(kernel) % 4]}-"
+    names = [rung.name for rung in RACED]
+    return "o^Dv"[names.index(kernel) % 4] if kernel in names else "o"
 
 
 def by_tokens(races: Sequence[Race], card: str) -> Picture:
@@ -208,7 +207,8 @@ def by_tokens(races: Sequence[Race], card: str) -> Picture:
     for race in races:
         for entry in race.entries:
             if ratio := race.ratio(entry):
-                style = {READING: ":", TORCH_INT4: "s-"}.get(entry.kernel) or _style(entry.kernel)
+                styles = {READING: ":", TORCH_INT4: "s-"}
+                style = styles.get(entry.kernel, f"{_marker(entry.kernel)}-")
                 curve = entry.kernel, style, colour(entry.kernel)
                 curves.setdefault(curve, []).append((race.shape[0], ratio))
     title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}, on {card}"
@@ -253,7 +253,8 @@ def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: 
     for entry in race.entries:
         if entry.kernel in intensities and (rate := race.rate(entry)):
             point = intensities[entry.kernel], rate
-            axes.plot(*point, "o", color=colour(entry.kernel), markersize=9, label=entry.kernel)
+            marker, shade = _marker(entry.kernel), colour(entry.kernel)
+            axes.plot(*point, marker, color=shade, markersize=8, label=entry.kernel)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
     axes.set(xlabel="FLOP per byte fetched", ylabel=unit(race), title=f"The roofline of {card}")

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from numpy.typing import ArrayLike
 
 from kernelsteps.course.drawing import INK, PALE, Picture, bare, box, pastel
@@ -72,6 +73,11 @@ class WarpRequest:
         return len(set(np.flatnonzero(self.offsets >= 0) // together))
 
 
+def _figure(height: float) -> Figure:
+    """With room between one request's axis and the next one's title."""
+    return Figure((9, height), layout=ConstrainedLayoutEngine(h_pad=0.09))
+
+
 def _sectors(axes: Axes, request: WarpRequest) -> None:
     touched = request.sectors()
     room = min(4, WARP / len(touched))  # for each
@@ -100,7 +106,7 @@ def _sectors(axes: Axes, request: WarpRequest) -> None:
 
 def draw_sectors(requests: Sequence[WarpRequest]) -> Picture:
     """Lanes above, and below them the sectors that are fetched. The dark part is what is used."""
-    figure = Figure((9, sum(1.7 if one.code else 1.5 for one in requests)), layout="constrained")
+    figure = _figure(sum(1.8 if one.code else 1.6 for one in requests))
     panels = figure.subplots(len(requests), squeeze=False)
     for axes, request in zip(panels.flat, requests, strict=True):
         _sectors(axes, request)
@@ -117,8 +123,8 @@ def draw_banks(requests: Sequence[WarpRequest]) -> Picture:
     """A row for each pass, and in it a box for each word or vector that the pass delivers."""
     layouts = [request.passes() for request in requests]
     heights = [len(passes) * (0.26 if len(passes) <= 8 else 0.14) for passes in layouts]
-    margins = sum(0.85 if request.code else 0.65 for request in requests)
-    figure = Figure((9, sum(heights) + margins + 0.25), layout="constrained")
+    margins = sum(0.95 if request.code else 0.75 for request in requests)
+    figure = _figure(sum(heights) + margins + 0.25)
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
     for axes, request, passes in zip(panels.flat, requests, layouts, strict=True):
         axes.set_facecolor("#f4f4f4")

@@ -12,7 +12,7 @@ from kernelsteps.sim.report import Report
 _MOVING, _WAITING, _WORKING = "#a6cee3", "#dddddd", "#fdbf6f"
 _LOOKS = {
     "load": ("load", _MOVING),
-    "stash": ("to shared", _MOVING),
+    "stash": ("to shared", "#d6e6f2"),
     "store": ("store", "#cab2d6"),
     "copy": ("start copy", _MOVING),
     "wait": ("wait", _WAITING),

@@ -28,7 +28,7 @@ def _draw(axes: Axes, name: str, fragment: Fragment, lane: int | None, values: b
     part = _corner(name)
     holders = fragment.holders[part]
     labels = fragment.values[part].astype(float) if values else holders
-    colours = np.array([[pastel(holder) for holder in row] for row in holders.tolist()])
+    colours = np.array([[pastel(four) for four in row] for row in (holders // 4 % 8).tolist()])
     if lane is not None:
         colours[:] = to_rgba("#f0f0f0")
         colours[holders == lane] = to_rgba("#fdb462")
@@ -92,7 +92,8 @@ def fragments(
     figure = _stacked(product) if values else _side_by_side(product)
     for axes, (name, fragment) in zip(figure.axes, product.fragments.items(), strict=True):
         _draw(axes, name, fragment, lane, values)
-    what = "what each element held" if values else "each element's lane"
+    holder = "thread" if product.opcode.startswith("wgmma") else "lane"
+    what = "what each element held" if values else f"each element's {holder}"
     opcode = product.opcode.replace(".sync.aligned", "")
     figure.suptitle(f"Line {own_line(report, product.where).number}, {opcode}: {what}", size=10)
     return Picture(figure)
