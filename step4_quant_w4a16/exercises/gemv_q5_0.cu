@@ -1,8 +1,8 @@
 // Multiply by a format that you have not met (fill in).
 //
 // ggml's Q5_0 has codes of five bits, and the struct in the file says where they are. Compute `y =
-// W @ x` for one token, a matrix-vector product or GEMV, and decode as you go. W is N × K, in row-
-// major blocks of 32 weights. Each lane must sum its part of a row.
+// W @ x` for one token, a matrix-vector product or GEMV, and decode as you go. W is N × K, in
+// row-major blocks of 32 weights. Each lane must sum its part of a row.
 //
 // To check it: kernelsteps check gemv_q5_0
 

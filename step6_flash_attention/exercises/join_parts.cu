@@ -1,8 +1,8 @@
 // Join the parts of split-KV (fill in).
 //
-// Each query's keys were divided into `parts`, and each part has left its own result and its log-
-// sum-exp. Make the result `o` and the log-sum-exp `lse` of the whole. A part that had no keys has
-// zeros and -inf, but every query has some part that is not empty.
+// Each query's keys were divided into `parts`, and each part has left its own result and its
+// log-sum-exp. Make the result `o` and the log-sum-exp `lse` of the whole. A part that had no keys
+// has zeros and -inf, but every query has some part that is not empty.
 //
 // To check it: kernelsteps check join_parts
 

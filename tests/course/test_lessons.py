@@ -87,11 +87,11 @@ def test_an_excerpt_and_a_diff():
 
 def test_a_readers_comment_cannot_leave_the_listing(edit):
     root = edit("step1_fp32_gemm/1_fill.cu", "// Fill", "/*\n```\n<b>*/ // Fill")
-    assert listing.excerpt("fill").splitlines()[2] == "````cpp"
+    assert listing.excerpt("fill").splitlines()[2] == "````c++"
     edit("step1_fp32_gemm/2_arange.cu", 'extern "C"', '/* </pre><b> */ extern "C"')
     assert "+/* &lt;/pre&gt;&lt;b&gt; */" in listing.coloured_diff("fill", "arange")
     shutil.rmtree(root / "step1_fp32_gemm")
-    assert listing.excerpt("fill").splitlines()[2] == "```cpp"
+    assert listing.excerpt("fill").splitlines()[2] == "```c++"
 
 
 def titles(picture):

@@ -124,6 +124,14 @@ def test_tensor_flops_are_exact_on_whole_tiles(rung):
     assert traced.run(rung, shape=(256, 256, 128)).counters.tensor_flops == 2 * 256 * 256 * 128
 
 
+def test_work_of_no_line_is_still_shown():
+    report = traced.run("attention_tiled")
+    source, counters = traced.source(report), report.counters
+    shown = sum(source.columns["Passes"].get(number, 0) for number in source.lines)
+    assert shown == counters.shared_load_wavefronts + counters.shared_store_wavefronts
+    assert not any(title.startswith("Line 0") for title in titles(traced.banks(report)))
+
+
 def test_bad_requests(report):
     with pytest.raises(ValueError, match=r"(?s)no request to global memory at 4\..*line 5:  if"):
         traced.sectors(report, 4)

@@ -42,7 +42,7 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     first = next((i for i, line in enumerate(lines) if start and start in line), 0)
     end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
     part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
-    return fenced(f"`{path.name}`{part}", "cpp", lines[first:end])
+    return fenced(f"`{path.name}`{part}", "c++", lines[first:end])
 
 
 def _changes(before: str, after: str) -> tuple[str, list[str]]:

@@ -132,8 +132,8 @@ def stage_table(results: Results) -> Table:
         if any(cells := [best(race, stage) for race in races]):
             rows.append([stage, *cells])
     return Table(
-        f"Each stage's best on {results.machine.card}, in TFLOP/s or TOP/s (share of the peer)",
-        ["Stage", *(f"{race.dtype}, {tables.shape_name(race.shape)}" for race in races)],
+        f"Each step's best on {results.machine.card}, in TFLOP/s or TOP/s (share of the peer)",
+        ["Step", *(f"{race.dtype}, {tables.shape_name(race.shape)}" for race in races)],
         rows,
     )
 

@@ -18,8 +18,8 @@ _NEEDS_LIBRARY = re.compile(
 _NO_LIBRARY = """
 
 NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
-its like, include "basics.cuh". For INFINITY or FLT_MAX, include <cuda/std/limits> and use
-cuda::std::numeric_limits<float>. Write M_PI out."""
+its like, include "basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
+__int_as_float(0x7f800000), or use <cuda/std/limits>. Write M_PI out."""
 
 
 def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:

@@ -19,6 +19,7 @@ REGION_BITS = 40
 SHARED, LOCAL, PARAMETERS, FUNCTIONS, FIRST_VARIABLE = range(1, 6)
 FIRST_ALLOCATION = 1 << 16
 POISON = 0xFF  # in every floating-point type, a NaN
+UNDEFINED = 0x7FFF7FFF  # from a shuffle of an absent lane: a NaN too, and no plausible integer
 
 GUARD_CURE = "Check the index, and guard the access for the threads that lie past the edge."
 

@@ -91,6 +91,12 @@ def test_arrays_that_no_computer_holds(monkeypatch):
     assert "more memory than" in attempt("add_bias").evidence
 
 
+def test_a_shuffle_of_an_absent_lane_is_named():
+    outcome = attempt("column_sums", ("sums[col] = sum;", "sums[col] = warp_sum(sum);"))
+    assert "a lane which had already ended" in outcome.evidence
+    assert "shuffle" not in attempt("add_bias", (STORE, "y[0] = sqrtf(-rows);")).evidence
+
+
 def test_the_map_shows_where():
     marks = attempt("add_bias", (STORE, f"if (col < 60 || row < 30) {STORE}")).marks
     assert marks.map().splitlines()[-3:-1] == [f"   27  {'.' * 64}", f"   30  {'.' * 60}????"]

@@ -31,7 +31,7 @@ def original(exercise: Exercise) -> str:
         f"To check it: kernelsteps check {exercise.name}",
     )
     comment = {"initial_indent": "// ", "subsequent_indent": "// "}
-    wrapped = (textwrap.fill(text, 100, **comment) for text in paragraphs)  # type: ignore[arg-type]
+    wrapped = (textwrap.fill(text, 100, break_on_hyphens=False, **comment) for text in paragraphs)  # type: ignore[arg-type]
     return "\n//\n".join(wrapped) + "\n\n" + code
 
 

@@ -83,7 +83,7 @@ class Checked:
         found = wording.evidence(outcome, with_map=False) if wording.shows_evidence(outcome) else ""
         text = f"{found}\n\n{self._note}".strip()
         frame = f"border-left:4px solid {_ACCENTS[self.state]};padding:0.3em 0.8em"
-        pre = '<pre style="margin:0.5em 0 0;white-space:pre-wrap;font-size:13px">'
+        pre = '<pre style="margin:0.5em 0 0;white-space:pre-wrap;word-break:normal;font-size:13px">'
         body = f"{pre}{html.escape(text)}</pre>" if text else ""
         return f'<div style="{frame}"><b>{html.escape(repr(self))}</b>{body}</div>'
 

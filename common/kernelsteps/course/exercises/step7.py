@@ -14,6 +14,7 @@ from kernelsteps.course.exercises.model import (
     Exercise,
     Goal,
     Out,
+    Slip,
     ceil_div,
     normal,
     whole,
@@ -45,15 +46,14 @@ def _lines(report: Report, pattern: str) -> list[int]:
     return [number for number, line in enumerate(code.split("\n"), 1) if re.search(pattern, line)]
 
 
-def _fence(function: str, instruction: str) -> Goal:
+def _fence(function: str, instruction: str) -> Slip:
     """The kernel must call this function, or spell its instruction out."""
     pattern = rf"{function}\s*\(|{re.escape(instruction)}"
-    name = f"missing calls of {function}(), which a GPU needs and the simulator does not"
-    return Goal(name, lambda report: int(not _lines(report, pattern)), 0, "source")
+    return Slip(lambda report: not _lines(report, pattern), f"It lacks the fence {function}().")
 
 
-def _hasty_arrivals(report: Report) -> int:
-    """The lines where part of a warp arrives, with no meeting since the reads."""
+def _hasty_arrivals(report: Report) -> bool:
+    """Whether part of a warp arrives somewhere, with no meeting since the reads."""
     meetings = _lines(report, r"__syncwarp|_sync\s*\(|bar(rier)?\.sync")
     reads = [number for number, counts in report.lines.items() if counts.shared_load_requests]
     read, hasty = max(reads, default=0), 0
@@ -64,7 +64,7 @@ def _hasty_arrivals(report: Report) -> int:
         else:  # in a lambda, or at the top of the next step
             met = any(not arrival < meeting < read for meeting in meetings)
         hasty += counts.active_lanes < 32 * counts.instructions and not met
-    return hasty
+    return hasty > 0
 
 
 def _gram_overlap(_: Constants) -> Iterator[Case]:
@@ -223,7 +223,7 @@ EXERCISES = (
         cases=_tma_transpose,
         fails="read of unwritten shared memory",
         constants=("kTile", "kThreads"),
-        goals=(_fence("publish_mbarriers", "fence."),),
+        slips=(_fence("publish_mbarriers", "fence."),),
     ),
     Exercise(
         name="stage_release",
@@ -246,12 +246,9 @@ EXERCISES = (
         cases=_stage_release,
         fails="data race",
         constants=("kRows", "kThreads"),
-        goals=(
-            Goal(
-                "places where a lane arrives while the rest of its warp may still be reading",
-                _hasty_arrivals,
-                0,
-                "source",
+        slips=(
+            Slip(
+                _hasty_arrivals, "One lane arrives while the rest of its warp may still be reading."
             ),
         ),
     ),
@@ -286,7 +283,7 @@ EXERCISES = (
         cases=_wgmma_decode,
         fails=WRONG_OUTPUT,
         constants=("kTokens",),
-        goals=(_fence("wgmma_begin", "wgmma.fence"),),
+        slips=(_fence("wgmma_begin", "wgmma.fence"),),
     ),
     Exercise(
         name="exp_overlap",

@@ -11,7 +11,9 @@ from kernelsteps.course.exercises.model import Exercise
 
 
 def _wrapped(text: str) -> str:
-    return "\n\n".join(textwrap.fill(paragraph, 96) for paragraph in text.split("\n\n"))
+    return "\n\n".join(
+        textwrap.fill(paragraph, 96, break_on_hyphens=False) for paragraph in text.split("\n\n")
+    )
 
 
 def outcome(found: Outcome) -> str:

@@ -41,7 +41,7 @@ class Annotated:
         rows = [
             f'<tr style="background:none">'
             f"{''.join(count(counts, number) for counts in self.columns.values())}"
-            f'<td style="{_CELL}text-align:right;color:gray">{number}</td>'
+            f'<td style="{_CELL}text-align:right;color:gray">{number or ""}</td>'
             f'<td style="{_CELL}text-align:left"><code style="white-space:pre;background:none;'
             f'font-size:12px">{html.escape(text)}</code></td></tr>'
             for number, text in self.lines.items()
@@ -53,7 +53,9 @@ class Annotated:
         rows = ["".join(f"{name:>13}" for name in self.columns)]
         for number, text in self.lines.items():
             counts = (f"{one[number]:,}" if number in one else "" for one in self.columns.values())
-            rows.append(f"{''.join(f'{count:>13}' for count in counts)}{number:5}  {text}".rstrip())
+            rows.append(
+                f"{''.join(f'{count:>13}' for count in counts)}{number or '':5}  {text}".rstrip()
+            )
         return "\n".join([self.title, *rows])
 
 
@@ -68,7 +70,7 @@ def source(kernel: Report | str, start: str | None = None, stop: str | None = No
     if not numbers:
         raise ValueError(f"source: no line of {report.kernel} ran")
     columns = {
-        name: {number: cost for number in numbers if (cost := count(report.lines[number]))}
+        name: {number: cost for number in report.lines if (cost := count(report.lines[number]))}
         for name, count in COLUMNS.items()
     }
     text = report.text.split("\n")
@@ -76,5 +78,7 @@ def source(kernel: Report | str, start: str | None = None, stop: str | None = No
     first = next((n for n in ran if start and start in text[n - 1]), ran.start)
     end = next((n for n in ran if n > first and stop and stop in text[n - 1]), ran.stop)
     lines = {number: text[number - 1].rstrip() for number in range(first, end)}
+    if any(0 in counts for name, counts in columns.items() if name != "Instructions"):
+        lines[0] = "(code in a header, whose caller the compiler did not record)"
     title = f"{report.kernel}, counted on PTX in the simulator"
     return Annotated(title, {name: counts for name, counts in columns.items() if counts}, lines)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelsteps.course.drawing import Picture
 from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
-from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
+from kernelsteps.course.traced.reports import Line, is_at, label, not_found, own_line, report_of
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.trace import Request
 
@@ -27,7 +27,7 @@ def _costliest(report: Report, requests: list[Request], warp: int, cost: _Cost) 
         active = np.flatnonzero((request.offsets >= 0).any(1)).tolist()
         chosen, line = warp if warp in active else active[0], own_line(report, request.where)
         verb = "writes" if request.writes else "reads"
-        title = f"Line {line.number}, warp {chosen} {verb} {_name(request)}"
+        title = f"{label(report, line)}, warp {chosen} {verb} {_name(request)}"
         offsets = request.offsets[chosen]
         candidates.append(
             WarpRequest(title, offsets, request.width, request.pairs_merge, line.text)

@@ -71,6 +71,8 @@ def pipeline(kernel: Report | str, start: int = 0, steps: int = 28) -> Picture:
         if any(step.activities != ["barrier"] for step in row)
     }
     total = max((row[-1].time + 1 for row in busy.values()), default=0)
+    if not total:
+        raise ValueError(f"pipeline: {report.kernel}'s first block moves and multiplies nothing")
     if start >= total:
         raise ValueError(
             f"pipeline: start is {start}, but {report.kernel}'s trace has {total} steps"

@@ -32,9 +32,17 @@ def report_of(caller: str, given: Report | str) -> Report:
 
 
 def own_line(report: Report, where: Where) -> SourceLine:
-    """Of the lines through which an instruction was inlined, the first in the kernel's file."""
-    unknown = SourceLine(report.file, 0, "")
+    """Of the lines through which an instruction was inlined, the first in the kernel's file.
+
+    The compiler sometimes records only a header's line, and sometimes none.
+    """
+    unknown = where[-1] if where else SourceLine(report.file, 0, "")
     return next((line for line in where if line.file == report.file), unknown)
+
+
+def label(report: Report, line: SourceLine) -> str:
+    """To begin a title."""
+    return f"Line {line.number}" if line.file == report.file else str(line)
 
 
 def is_at(report: Report, where: Where, wanted: Line) -> bool:

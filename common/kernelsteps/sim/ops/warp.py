@@ -8,12 +8,12 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.decoder import Decoder, instruction
 from kernelsteps.sim.lanes import WARP, ballot, by_warp, to_lanes
+from kernelsteps.sim.memory import UNDEFINED
 from kernelsteps.sim.operands import Operand, Pair
 from kernelsteps.sim.step import Action, Collective, Reader
 from kernelsteps.sim.types import B32, PRED, S32, Type
 
 EVERY_LANE = 0xFFFFFFFF
-_UNDEFINED = 0x7FFF7FFF  # a NaN in every floating-point type, and no plausible integer
 _MASK_CURE = "The mask must name every thread that executes the instruction."
 
 
@@ -102,7 +102,7 @@ def _shuffle(decoder: Decoder) -> Action:
         source = np.where(inside, source, lane)
         result = _from_lanes(batch, value, source)
         if not batch.lanes.whole_warps:  # what comes from an absent thread is undefined
-            result = np.where(_from_lanes(batch, batch.lanes.mask, source), result, _UNDEFINED)
+            result = np.where(_from_lanes(batch, batch.lanes.mask, source), result, UNDEFINED)
         return result, inside
 
     value, b, c = decoder.expect(5)[1:4]
