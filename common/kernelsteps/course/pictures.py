@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 
 from kernelsteps.course.drawing import INK, MARK, Picture, bare, box, pastel
@@ -36,6 +36,31 @@ def cells(
         axes.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5), aspect="equal")
         axes.set(xticks=range(width), yticks=range(height) if height > 1 else [])
         axes.set(xlabel=xlabel, ylabel=ylabel)
+        bare(axes, title)
+    return Picture(figure)
+
+
+def tma_box(matrix: ArrayLike, top: int, left: int) -> Picture:
+    """A box of 8 x 8 chunks, in a matrix of numbered chunks and as TMA lays it in shared memory."""
+    chunks = np.atleast_2d(matrix)
+    row, place = np.indices((8, 8))
+    landed = np.pad(chunks, (0, 8))[top + row, left + (place ^ row)]
+    figure = Figure((9, 3.9), layout="constrained")
+    panels = figure.subplots(1, 2, width_ratios=(max(chunks.shape[1], left + 8), 8))
+    for (down, across), chunk in np.ndenumerate(chunks):
+        inside = 0 <= down - top < 8 and 0 <= across - left < 8
+        colour = pastel(across - left) if inside else "#f0f0f0"
+        box(panels[0], across - 0.5, down - 0.5, 1, 1, colour, str(chunk))
+    panels[0].add_patch(Rectangle((left - 0.5, top - 0.5), 8, 8, fill=False, color=MARK, lw=2))
+    for (down, across), chunk in np.ndenumerate(landed):
+        colour = pastel(across ^ down) if chunk else "#f0f0f0"
+        box(panels[1], across - 0.5, down - 0.5, 1, 1, colour, str(chunk))
+    sizes = np.maximum(chunks.shape, (top + 8, left + 8)), (8, 8)
+    titles = "The matrix, and a box", "The box in shared memory"
+    for axes, (rows, cols), title in zip(panels, sizes, titles, strict=True):
+        axes.set(xlim=(-0.6, cols - 0.4), ylim=(rows - 0.4, -0.6), xlabel="chunk", ylabel="row")
+        axes.set(xticks=range(cols), yticks=range(rows))
+        axes.set_aspect("equal", anchor="N")
         bare(axes, title)
     return Picture(figure)
 
@@ -137,8 +162,9 @@ def score_tiles(cases: Mapping[str, bool], length: int, queries: int, keys: int)
         )
         axes.set_xticks(range(0, length + 1, 2 * keys))
         bare(axes, title)
-    legend = [Patch(color=shade, label=name) for name, shade in shades.items()]
-    figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    if any(cases.values()):
+        marks = [Patch(color=shade, label=name) for name, shade in shades.items()]
+        figure.legend(handles=marks, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return Picture(figure)
 
 
