@@ -44,7 +44,7 @@ def edit(tmp_path):
     def change(file, old, new):
         text = sources.locate(file).read_text()
         assert old in text
-        (root / file).parent.mkdir(exist_ok=True)
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_text(text.replace(old, new))
         return root
 

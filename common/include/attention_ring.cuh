@@ -72,9 +72,9 @@ struct Producer {
     const bool leader = lane_index() == 0;
     const int batch = a.queries.starts ? 0 : place.batch, kv_head = place.head / a.group;
     const int top = a.queries[place.batch].first + place.first;
+    if (leader) tma_prefetch_rows(maps.q, batch, place.head, top);  // their stage may not be free
     const int steps = max(ceil_div(head.visible(place.first + kQueries - 1), kKeys), 1);
     const Span keys = a.keys[place.batch];
-    if (leader) tma_prefetch_rows(maps.q, batch, place.head, top);  // their stage may not be free
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const int first = keys.first + step * kKeys, slot = ring.slot;
       shared.k_empty[slot].wait(ring.lap ^ 1);

@@ -1,6 +1,7 @@
 """Counters, printf, the choice of backend, and the limits on time and memory."""
 
 import _thread
+import signal
 import threading
 import tracemalloc
 
@@ -115,7 +116,9 @@ def test_progress_is_shown_and_wiped(monkeypatch, capsys):
     assert ("Simulating f: " in shown, wiped.strip(), last) == (True, "", "")
 
 
-def test_ctrl_c_stops_a_launch_and_changes_nothing():
+def test_ctrl_c_stops_a_launch_and_changes_nothing(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     LONG.simulate((1,), (1,), (zeros(), 1))
     x = zeros()
     with pytest.raises(KeyboardInterrupt):
