@@ -218,7 +218,7 @@ def check(
     if hint:
         _say(terminal.hints(chosen[0], hint))
     elif not chosen:
-        _say(terminal.progress([(one, judge.state(one)) for one in catalogue.ALL]))
+        _say(terminal.progress())
     else:
         passed = True
         for index, exercise in enumerate(dict.fromkeys(chosen)):

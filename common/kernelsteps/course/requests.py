@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike
 
 from kernelsteps.course.drawing import INK, PALE, Picture, bare, box, pastel
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.counting import BANKS, WORD, served_together
+from kernelsteps.sim.counting import BANKS, SECTOR_BYTES, WORD, served_together
 from kernelsteps.sim.lanes import WARP
-
-SECTOR_BYTES = 32
 
 
 def _count(number: int, one: str, many: str) -> str:

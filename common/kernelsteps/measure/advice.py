@@ -10,10 +10,11 @@ from pathlib import PurePath
 from kernelsteps.measure.bottleneck import COVERING_WARPS, Bottleneck, Unit
 from kernelsteps.measure.ceilings import Ceilings
 from kernelsteps.measure.occupancy import WARP, Occupancy
-from kernelsteps.measure.work import SECTOR, Work, asked_bytes, conflicts, shared_passes
+from kernelsteps.measure.work import Work, asked_bytes, conflicts, shared_passes
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.sim import ptx
+from kernelsteps.sim.counting import SECTOR_BYTES
 
 WORTHWHILE = 0.2  # of the kernel's time: a waste below that is not mentioned
 NEAR_THE_TOP = 0.85
@@ -138,13 +139,16 @@ def _uncoalesced(seen: _Evidence) -> Iterator[Advice]:
         for line, counts in seen.work.report.lines.items():
             width, requests = seen.widths.get((line, access)), counts[f"global_{access}_requests"]
             if width and requests:
-                each, needed = counts[f"global_{access}_sectors"] / requests, width * WARP // SECTOR
+                each, needed = (
+                    counts[f"global_{access}_sectors"] / requests,
+                    width * WARP // SECTOR_BYTES,
+                )
                 if each >= 1.75 * max(needed, 2):  # a row that starts off a sector is no mistake
                     wasted[line], costs[line] = (each - needed) * requests, (each, needed)
         # Where nothing is fetched twice, a sector's unused bytes come all the way from memory.
         cached = asked_bytes(seen.work.counters) > seen.work.array_bytes
         rate = seen.ceilings.cache_bandwidth if cached else seen.ceilings.bandwidth
-        if seen.matters(SECTOR * sum(wasted.values()) / rate):
+        if seen.matters(SECTOR_BYTES * sum(wasted.values()) / rate):
             lines = _worst(wasted)
             each, needed = costs[lines[0]]
             yield seen.at(

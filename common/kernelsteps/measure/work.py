@@ -12,9 +12,9 @@ from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.call import Launch, watching
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8, DType
 from kernelsteps.sim import ptx
+from kernelsteps.sim.counting import SECTOR_BYTES
 from kernelsteps.sim.report import Counters, Report
 
-SECTOR = 32
 MOST_BYTES = 1 << 32  # of arrays, which the simulator holds in the host's memory
 # A rung's loop runs along this axis of its problem: K, or the keys.
 _DEPTH_AXES = {"gemm": 2, "attention": 4}
@@ -22,13 +22,13 @@ _DEPTH_AXES = {"gemm": 2, "attention": 4}
 
 def loaded_bytes(counters: Counters) -> int:
     """What loads and TMA ask global memory for. The caches serve some of it."""
-    return SECTOR * counters.global_load_sectors + counters.bulk_load_bytes
+    return SECTOR_BYTES * counters.global_load_sectors + counters.bulk_load_bytes
 
 
 def stored_bytes(counters: Counters) -> int:
     """Likewise for stores and atomics."""
     sectors = counters.global_store_sectors + counters.global_atomic_sectors
-    return SECTOR * sectors + counters.bulk_store_bytes
+    return SECTOR_BYTES * sectors + counters.bulk_store_bytes
 
 
 def asked_bytes(counters: Counters) -> int:

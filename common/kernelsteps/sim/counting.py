@@ -8,6 +8,7 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.lanes import WARP, Lanes
 
 BANKS, WORD = 32, 4
+SECTOR_BYTES = 32
 
 
 def _per_warp(values: Array, lanes: Lanes) -> tuple[Array, int]:

@@ -34,4 +34,4 @@ def edit(name: str, original: bool = False) -> None:
 
 def progress() -> None:
     """Print how every exercise stands."""
-    print(terminal.progress([(exercise, judge.state(exercise)) for exercise in catalogue.ALL]))
+    print(terminal.progress())

@@ -3,10 +3,9 @@
 import itertools
 import os
 import textwrap
-from collections.abc import Sequence
 
-from kernelsteps.course.exercises import files, wording
-from kernelsteps.course.exercises.judge import Outcome, State
+from kernelsteps.course.exercises import catalogue, files, judge, wording
+from kernelsteps.course.exercises.judge import Outcome
 from kernelsteps.course.exercises.model import Exercise
 
 
@@ -41,9 +40,9 @@ def hints(exercise: Exercise, count: int) -> str:
     return "\n\n".join([*map(_wrapped, shown), last]).rstrip()
 
 
-def progress(states: Sequence[tuple[Exercise, State]]) -> str:
+def progress() -> str:
     """A line for each exercise, and the next one to do."""
-    lines = []
+    states, lines = [(exercise, judge.state(exercise)) for exercise in catalogue.ALL], []
     for stage, group in itertools.groupby(states, lambda pair: pair[0].stage):
         lines.append(stage)
         lines += [f"  {one.name:22}{one.kind:15}{state}" for one, state in group]
