@@ -36,12 +36,12 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CUDA_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CUDA_FILES)
 
 format: $(VENV)/installed-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CUDA_FILES)
+	@$(BIN)/clang-format -i $(CUDA_FILES)
 
 notebooks: $(INSTALLED)
 	$(BIN)/python tools/run_notebooks.py $(NOTEBOOKS)

@@ -4,8 +4,9 @@ Usage: python tools/measure_lessons.py, on the card whose results `course/stored
 """
 
 from kernelsteps.course import run, stored
-from kernelsteps.measure import gemm, timer
+from kernelsteps.measure import ablation, gemm, small, timer
 from kernelsteps.measure.gemm import Problem
+from kernelsteps.ops.ladders import rungs
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
 
 
@@ -22,8 +23,10 @@ def main() -> None:
             gemm.race(Problem(shape, FLOAT16, "NT"), hopper)
             for shape in ((4096, 4096, 512), (1024, 1024, 1024), (4096, 4096, 4096 + 8))
         ),
+        *(ablation.race(Problem((size,) * 3, FLOAT16, "NT")) for size in (4096, 1024)),
     )
-    results = run.measure([]).model_copy(update={"races": races, "bandwidths": timer.bandwidths()})
+    rates = {"bandwidths": timer.bandwidths(), "operators": small.softmax_rates(rungs("softmax"))}
+    results = run.measure([]).model_copy(update={"races": races, **rates})
     if results.failures:
         raise SystemExit(f"{results.failures[0][1].kernel} is wrong")
     stored.LESSONS.mkdir(exist_ok=True)

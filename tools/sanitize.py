@@ -19,6 +19,7 @@ from kernelsteps.measure.attention_reference import reference
 from kernelsteps.ops import (
     attention_ladder,
     gemm_launch,
+    rows,
     scaled_ladder,
     w4a8_ladder,
     w4a16_ladder,
@@ -133,8 +134,9 @@ def small_operators() -> None:
         # Teams inside a warp and of several warps, aligned and ragged; then too long to be held.
         for cols in (3, 64, 77, 4096, 5001, 70001):
             x = np.full((3, cols), 16, dtype.numpy)
-            for kernel in ks.rungs("softmax"):
-                require(kernel, ks.softmax(x, kernel=kernel), 1 / cols)
+            for rung in rows.SOFTMAX_LADDER:
+                if not rung.refuses(dtype, backends.card()):
+                    require(rung.name, ks.softmax(x, kernel=rung.name), 1 / cols)
             require("rmsnorm", ks.rmsnorm(x, x[0]), 16)
             require("silu", ks.silu(x), 16)
             for approximate in ("none", "tanh"):

@@ -11,6 +11,9 @@
 #ifndef TEAM
 #define TEAM 256
 #endif
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
 #ifndef VECTORS
 #define VECTORS 4
 #endif
@@ -22,13 +25,14 @@
 #endif
 
 constexpr int kTeam = TEAM;                   // threads that share a row
-constexpr int kVectors = VECTORS;             // that each of them holds
+constexpr int kCluster = CLUSTER;             // blocks that they are in: step 7 has more than one
+constexpr int kVectors = VECTORS;             // that each thread holds
 constexpr bool kRagged = RAGGED;              // rows may start and end inside a vector
 constexpr bool kLongRows = LONG_ROWS;         // rows may be longer than the team holds
 constexpr int kWidth = 16 / sizeof(Element);  // elements in a vector
 
-constexpr int kThreads = kTeam > kWarpSize ? kTeam : 128;  // small teams share a block
-constexpr int kRows = kThreads / kTeam;                    // for each block
+constexpr int kThreads = kTeam > kWarpSize ? kTeam / kCluster : 128;  // small teams share a block
+constexpr int kRows = kCluster * kThreads / kTeam;                    // for each cluster
 constexpr int kBlocks = 1024 / kThreads;  // that an SM must hold at once: 64 registers a thread
 
 #if LONG_ROWS
@@ -42,7 +46,7 @@ using Column = int;  // which saves registers and instructions
 class Row {
  public:
   __device__ Row(const Element* x, Element* y, int64_t rows, int64_t cols, int64_t pitch) {
-    const int64_t row = static_cast<int64_t>(blockIdx.x) * kRows + threadIdx.x / kTeam;
+    const int64_t row = static_cast<int64_t>(blockIdx.x / kCluster) * kRows + threadIdx.x / kTeam;
     x_ = x + row * pitch;
     y_ = y + row * cols;
     // A team without a row gets an empty one, and so stays for its neighbours' shuffles.
@@ -79,7 +83,9 @@ class Row {
   static constexpr int kEnds = ceil_div(2 * (kWidth - 1), kTeam);
 
   // Neighbours in the team take neighbouring vectors.
-  __device__ static int place(int v) { return v * kTeam + threadIdx.x % kTeam; }
+  __device__ static int place(int v) {
+    return v * kTeam + blockIdx.x % kCluster * kThreads + threadIdx.x % kTeam;
+  }
   __device__ Column column(int v) const { return head_ + (first_ + place(v)) * kWidth; }
   __device__ bool has(int v) const {
     return place(v) < int(min(vectors_ - first_, Column{kChunk}));

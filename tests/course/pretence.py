@@ -26,7 +26,7 @@ def pretend_gpu(monkeypatch):
 
     monkeypatch.setattr(timer, "race", race)
     monkeypatch.setattr(timer, "buffer_sets", lambda *_: SETS)
-    monkeypatch.setattr(timer, "bandwidths", lambda: {"copy": 1e12})
+    monkeypatch.setattr(timer, "bandwidths", lambda: {"copy": 1e12, "L2": 2e12})
     monkeypatch.setattr(torch, "Generator", lambda device="cpu": generator("cpu"))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(checker, "poisoned", lambda shape, dtype, _: poisoned(shape, dtype, "cpu"))

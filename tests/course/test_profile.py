@@ -23,8 +23,8 @@ from tests.test_cli import NAIVE, NO_GPU, kernelsteps
 N = 1 << 22
 # What the lessons say of each: its limit, and the advice that leads to the next rung.
 LESSONS = {
-    "gemm_naive": (Unit.CACHES, "coalescing"),
-    "gemm_coalesced": (Unit.CACHES, "reuse"),
+    "gemm_naive": (Unit.L1, "coalescing"),
+    "gemm_coalesced": (Unit.L1, "reuse"),
     "gemm_shared_tiles": (Unit.SHARED, "register tiles"),
     "gemm_register_tiles": (Unit.SHARED, "bank conflicts"),
     "gemm_vector_loads": (Unit.CUDA_CORES, "asynchronous copies"),
@@ -37,7 +37,7 @@ LESSONS = {
     "w4a16_mma": (Unit.GLOBAL, "fewer bytes"),
     "w4a8_naive": (None, "threads"),
     "w4a8_mma": (Unit.GLOBAL, "fewer bytes"),
-    "attention_naive": (Unit.CACHES, "coalescing"),
+    "attention_naive": (Unit.L1, "coalescing"),
     "attention_mma": (None, "asynchronous copies"),
     "attention_cp_async": (Unit.SHARED, "register tiles"),
     "attention_decode": (Unit.GLOBAL, "fewer bytes"),

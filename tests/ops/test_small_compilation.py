@@ -23,6 +23,10 @@ def variants(dtype, card):
         team = rows.team_for(vectors * width + 1, dtype, card)
         yield rows.SOFTMAX_BLOCK, (element, *team.options)
         yield rows.RMSNORM, (element, "-DWEIGHT=float", *team.options)
+    if not rows.SOFTMAX_CLUSTER.refuses(dtype, card):
+        for vectors in (2 * most, 8 * most, 8 * most + 1):
+            team = rows.cluster_for(vectors * width + 1, dtype, card)
+            yield rows.SOFTMAX_CLUSTER, (element, *team.options)
 
 
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)

@@ -1,6 +1,7 @@
 """Softmax, RMSNorm, SiLU, GELU and RoPE against float64."""
 
 import math
+from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -11,12 +12,16 @@ from hypothesis.extra import numpy as arrays
 
 import kernelsteps as ks
 from kernelsteps.measure import small
-from kernelsteps.runtime import gpu
-from tests.support import numpy_type, torch_device
+from kernelsteps.ops import rows
+from kernelsteps.runtime import backends, dtypes, gpu, simulator
+from kernelsteps.runtime.call import watching
+from kernelsteps.runtime.errors import CardLimitError
+from tests.support import A100, numpy_type, torch_device
 
 TYPES = ["float32", "float16", "bfloat16"]
 every_type = pytest.mark.parametrize("dtype", TYPES)
-every_rung = pytest.mark.parametrize("kernel", ks.rungs("softmax"))
+CLUSTERS = not rows.SOFTMAX_CLUSTER.refuses(dtypes.FLOAT32, backends.card())
+every_rung = pytest.mark.parametrize("kernel", ks.rungs("softmax")[: 2 + CLUSTERS])
 every_style = pytest.mark.parametrize("style", ["neox", "interleaved"])
 
 # Less than a vector; teams inside a warp; a warp; several; the most that a block holds; beyond it.
@@ -72,10 +77,30 @@ def test_softmax_of_extreme_values(kernel, dtype):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_long_rows_largest_value_is_found_wherever_it_is():
+@every_rung
+def test_a_long_rows_largest_value_is_found_wherever_it_is(kernel):
     places = torch.tensor([0, 16390, 40000, 70000], device=torch_device())
     expected = torch.nn.functional.one_hot(places).float()
-    assert torch.equal(ks.softmax(1000 * expected), expected)
+    x = 1000 * expected
+    assert torch.equal(ks.softmax(x, kernel=kernel), expected)
+
+
+def test_softmax_of_a_row_too_long_for_a_cluster():
+    x = normal(2, 300001, scale=4)
+    assert_right(ks.softmax(x), small.expect_softmax(x), "float32")
+
+
+def test_only_long_rows_go_to_a_cluster_and_only_on_a_card_that_has_them(monkeypatch):
+    def chosen(cols, **more):
+        with ks.use_backend("sim"), watching(dry=True) as launches:
+            ks.softmax(np.zeros((2, cols), np.float32), **more)
+        return launches[-1].kernel.name
+
+    assert (chosen(32768), chosen(32772)) == ("softmax_block", "softmax_cluster")
+    monkeypatch.setattr(simulator, "_card", ContextVar("card", default=A100))
+    assert chosen(32772) == "softmax_block"
+    with pytest.raises(CardLimitError, match="softmax_cluster needs SM90"):
+        chosen(32772, kernel="softmax_cluster")
 
 
 # Multiples of 1/16, so that a shift is exact, and near enough for no result to underflow.

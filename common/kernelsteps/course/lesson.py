@@ -32,9 +32,10 @@ from kernelsteps.course.run import (
     within_reach,
 )
 from kernelsteps.course.tables import Table
+from kernelsteps.measure import ablation, gemm, small, timer
 from kernelsteps.measure import counts as counting
-from kernelsteps.measure import gemm, timer
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race, load
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
@@ -125,8 +126,26 @@ def _bandwidths() -> tuple[dict[str, float], str]:
 def bandwidths() -> Table:
     """How fast `multiply` moves bytes, beside a plain copy."""
     measured, card = _bandwidths()
-    rows = [[name, f"{rate / 1e9:,.0f}"] for name, rate in measured.items()]
+    rows = [[name, f"{rate / 1e9:,.0f}"] for name, rate in measured.items() if name != "L2"]
     return Table(f"Arrays of 256 MB, on {card}", ["Kernel", "GB/s"], rows)
+
+
+def softmax_speeds(*kernels: str) -> Table:
+    """Check rungs of softmax on short rows and long ones, and time them beside a plain copy."""
+    for kernel in kernels or (None,):
+        find("softmax_speeds", kernel, LADDERS["softmax"])
+    if _simulated():
+        rates, card = stored.softmax_rates()
+    else:
+        card = measuring_card().name
+        rates = small.softmax_rates(kernels)
+    copy, lengths = rates["copy of float32"], small.LADDER_LENGTHS
+    rows = [
+        [kernel, *(f"{rates[f'float32 {kernel}, {cols}'] / copy:.2f}" for cols in lengths)]
+        for kernel in kernels
+    ]
+    title = f"Speed as a share of a copy's, for 256 MB of float32, on {card}"
+    return Table(title, ["Kernel", *(f"Rows of {cols:,}" for cols in lengths)], rows)
 
 
 @dataclass(frozen=True, repr=False)
@@ -174,7 +193,21 @@ def race(
         else:
             outcome = problem.race(kernels)
         return Standings(_require_right(outcome), measuring_card().name)
-    labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
+    return _stored_race(
+        [gemm.label(kernel, depth) for kernel in kernels for depth in stages], problem
+    )
+
+
+def changes(shape: Shape | None = None) -> Standings:
+    """Race `gemm_persistent` against `gemm_cluster`'s four changes, added one at a time."""
+    sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
+    problem = gemm.Problem(sizes.shape, sizes.dtype, sizes.layout)
+    if _simulated():
+        return _stored_race([ablation.BEFORE, *ablation.CHANGES], problem)
+    return Standings(_require_right(ablation.race(problem)), measuring_card().name)
+
+
+def _stored_race(labels: Sequence[str], problem: Problem) -> Standings:
     if found := stored.race(labels, problem.dtype.name, problem.shape):
         return Standings(
             *found, ("Your edits do not change these times. They show in lesson.counts.",)

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from kernelsteps.course.drawing import Picture
 from kernelsteps.course.tables import costs, shape_name, unit
-from kernelsteps.measure.ceilings import Ceilings, Roof
+from kernelsteps.measure.ceilings import LINE_BYTES, Ceilings, Roof
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
@@ -276,19 +276,20 @@ def placed(
     Without a `rate` there is no point to draw, but only the line on which it lies.
     """
     (own, best), peak, slope = intensities, roof.flops / 1e12, ceilings.bandwidth / 1e12
-    cached = ceilings.cache_bandwidth / 1e12
-    left, right = min(own, best, peak / cached) / 4, max(own, best, peak / slope) * 4
+    l2, l1 = ceilings.l2_bandwidth / 1e12, ceilings.l1_lines * LINE_BYTES / 1e12
+    left, right = min(own, best, peak / l1) / 4, max(own, best, peak / slope) * 4
     figure = Figure((9, 4.2), layout="constrained")
     axes, shade = figure.subplots(), colour(kernel)
     for bytes_a_second, style, label in (
         (slope, "k-", f"memory: {slope:.2f} TB/s, copying"),
-        (cached, "k:", f"caches: {cached:.0f} TB/s, assumed"),
+        (l2, "k-.", f"L2: {l2:.1f} TB/s, reading"),
+        (l1, "k:", f"L1: {l1:.0f} TB/s, at most"),
     ):
         axes.loglog(
             [left, peak / bytes_a_second], [left * bytes_a_second, peak], style, label=label
         )
     label = f"arithmetic: {peak:,.0f} {rate_unit},\n{roof.kernel}"
-    axes.loglog([peak / cached, right], [peak, peak], "k--", label=label)
+    axes.loglog([peak / l1, right], [peak, peak], "k--", label=label)
     if rate:
         axes.plot(own, rate, "o", color=shade, markersize=10, label=kernel)
     else:

@@ -14,7 +14,7 @@ from kernelsteps.course.tables import Table, escaped
 from kernelsteps.measure import advice, bottleneck, occupancy
 from kernelsteps.measure.advice import Advice
 from kernelsteps.measure.bottleneck import Bottleneck, Bound, Unit
-from kernelsteps.measure.ceilings import CACHE_SPEEDUP, Ceilings
+from kernelsteps.measure.ceilings import Ceilings
 from kernelsteps.measure.nsight import Reading
 from kernelsteps.measure.occupancy import Occupancy
 from kernelsteps.measure.results import Race, Timing
@@ -27,7 +27,8 @@ _BY = {
     Unit.CUDA_CORES: "the CUDA cores",
     Unit.ISSUE: "the rate at which an SM issues instructions",
     Unit.GLOBAL: "global memory",
-    Unit.CACHES: "global memory's caches",
+    Unit.L2: "the L2 cache",
+    Unit.L1: "the L1 cache",
     Unit.SHARED: "shared memory",
 }
 _LIMITS = {"threads": "its room for threads", "blocks": "its room for blocks"}
@@ -210,10 +211,7 @@ class Profile:
         if self.time and self.work.companions:
             yield f"The time includes {' and '.join(self.work.companions)}. The counts do not."
         sampled = ", and scaled up from the first and last blocks" * self.work.report.estimated
-        yield (
-            f"Counts are of PTX in the simulator{sampled}. The caches are taken to deliver "
-            f"{CACHE_SPEEDUP:g} times a copy's bytes. So shares are estimates, and may pass 100%."
-        )
+        yield f"Counts are of PTX in the simulator{sampled}, so shares are estimates."
         if self.nsight.excuse:
             yield self.nsight.excuse
 

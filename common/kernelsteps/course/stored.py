@@ -93,6 +93,12 @@ def bandwidths() -> tuple[dict[str, float], str]:
     return results.bandwidths, results.machine.card
 
 
+def softmax_rates() -> tuple[dict[str, float], str]:
+    """Those of `small.softmax_rates` for all the rungs, and their card."""
+    results = _labelled(LESSONS)
+    return results.operators, results.machine.card
+
+
 def ceilings() -> Ceilings:
     """The stored card's limits, from its copy and its GEMM ladders."""
     ladders = {r.dtype: r for r in whole().races if (r.ladder, r.kind) == ("gemm", "rungs")}
@@ -101,4 +107,4 @@ def ceilings() -> Ceilings:
         return roof_of(ladders[dtype.name])
 
     rates, card = bandwidths()
-    return Ceilings(replace(simulator.CARD, name=card), SM, rates["copy"], roof)
+    return Ceilings(replace(simulator.CARD, name=card), SM, rates["copy"], rates["L2"], roof)

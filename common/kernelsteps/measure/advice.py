@@ -147,7 +147,7 @@ def _uncoalesced(seen: _Evidence) -> Iterator[Advice]:
                     wasted[line], costs[line] = (each - needed) * requests, (each, needed)
         # Where nothing is fetched twice, a sector's unused bytes come all the way from memory.
         cached = asked_bytes(seen.work.counters) > seen.work.array_bytes
-        rate = seen.ceilings.cache_bandwidth if cached else seen.ceilings.bandwidth
+        rate = seen.ceilings.l2_bandwidth if cached else seen.ceilings.bandwidth
         if seen.matters(SECTOR_BYTES * sum(wasted.values()) / rate):
             lines = _worst(wasted)
             each, needed = costs[lines[0]]
@@ -206,7 +206,7 @@ def _atomics(seen: _Evidence) -> Iterator[Advice]:
 def _reuse(seen: _Evidence) -> Iterator[Advice]:
     counters = seen.work.counters
     times = asked_bytes(counters) / max(seen.work.array_bytes, 1)
-    if seen.verdict.limit is Unit.CACHES and times >= 2:
+    if seen.verdict.limit in (Unit.L1, Unit.L2) and times >= 2:
         cure = (
             "Use larger tiles, so that each byte serves more arithmetic."
             if shared_passes(counters) or seen.work.asynchronous

@@ -7,7 +7,7 @@ from typing import Literal
 
 from kernelsteps.measure.ceilings import Ceilings
 from kernelsteps.measure.occupancy import SCHEDULERS, Occupancy
-from kernelsteps.measure.work import Work, asked_bytes, shared_passes
+from kernelsteps.measure.work import Work, l2_bytes, shared_passes
 from kernelsteps.runtime.dtypes import FLOAT32
 
 Bound = Literal["compute-bound", "memory-bound", "latency-bound"]
@@ -26,13 +26,14 @@ class Unit(enum.Enum):
     CUDA_CORES = "CUDA cores"
     ISSUE = "instruction issue"
     GLOBAL = "global memory"
-    CACHES = "caches"
+    L2 = "L2 cache"
+    L1 = "L1 cache"
     SHARED = "shared memory"
 
     @property
     def bound(self) -> Bound:
         """What a kernel is called that it limits."""
-        moves_bytes = self in (Unit.GLOBAL, Unit.CACHES, Unit.SHARED)
+        moves_bytes = self in (Unit.GLOBAL, Unit.L2, Unit.L1, Unit.SHARED)
         return "memory-bound" if moves_bytes else "compute-bound"
 
 
@@ -46,7 +47,8 @@ def floors(work: Work, ceilings: Ceilings) -> dict[Unit, float]:
         # The assembler folds most of PTX's moves away.
         Unit.ISSUE: (counters.instructions - counters.move_instructions) / ceilings.instructions,
         Unit.GLOBAL: work.array_bytes / ceilings.bandwidth,
-        Unit.CACHES: asked_bytes(counters) / ceilings.cache_bandwidth,
+        Unit.L2: l2_bytes(counters) / ceilings.l2_bandwidth,
+        Unit.L1: counters.cache_lines / ceilings.l1_lines,
         Unit.SHARED: shared_passes(counters) / ceilings.shared_passes,
     }
     return {unit: time for unit, time in seconds.items() if time}

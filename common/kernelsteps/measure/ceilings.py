@@ -14,9 +14,7 @@ from kernelsteps.runtime.cards import Card, Multiprocessor
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import SetupError
 
-# An assumption, since nothing here measures the caches alone. In the stored runs, kernels that
-# live on L2 get up to three times a copy's bandwidth, and those that L1 serves a little over four.
-CACHE_SPEEDUP = 4.0
+LINE_BYTES = 128
 
 
 class Roof(NamedTuple):
@@ -33,17 +31,18 @@ class Ceilings:
     card: Card
     sm: Multiprocessor
     bandwidth: float  # the bytes that a copy reads and writes
+    l2_bandwidth: float  # the bytes that a kernel reads, of an array that stays in L2
     roof: Callable[[DType], Roof]
-
-    @property
-    def cache_bandwidth(self) -> float:
-        """Bytes that may be asked for, if the caches have them."""
-        return CACHE_SPEEDUP * self.bandwidth
 
     @property
     def shared_passes(self) -> float:
         """An SM makes one in each cycle. Turing takes two cycles."""
         return self.card.multiprocessors * self.sm.clock / (2 if self.card.sm == 75 else 1)
+
+    @property
+    def l1_lines(self) -> float:
+        """L1 is the same memory as shared memory, and delivers a cache line in a pass."""
+        return self.shared_passes
 
     @property
     def instructions(self) -> float:
@@ -68,8 +67,10 @@ def _measured(device: int, shape: tuple[int, ...]) -> Ceilings:
     def roof(dtype: DType) -> Roof:
         return roof_of(gemm.Problem(shape, dtype, gemm.usual_layout(dtype)).race())
 
-    bandwidth = timer.bandwidths()["copy"]
-    return Ceilings(cards.card(device), cards.multiprocessor(device), bandwidth, roof)
+    rates = timer.bandwidths()
+    return Ceilings(
+        cards.card(device), cards.multiprocessor(device), rates["copy"], rates["L2"], roof
+    )
 
 
 def measured(shape: tuple[int, ...]) -> Ceilings:

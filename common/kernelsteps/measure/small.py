@@ -1,7 +1,8 @@
 """Check softmax, RMSNorm, the activations and RoPE, and time them beside a copy."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from kernelsteps.runtime.errors import KernelError
 ARRAY_BYTES = 2**28  # far beyond any L2 cache
 ROW_LENGTHS = (64, 1001, 4096, 32768)
 VOCABULARY = 128256  # Llama 3's, which is too long for a block's registers
+LADDER_LENGTHS = (1024, 32768, VOCABULARY)
 _CHECKED_ELEMENTS = 2**20
 _FP32_ROUNDING = 2.0**-24
 
@@ -87,11 +89,13 @@ def expect_rope(
 _Case = tuple[str, Tensor, Callable[..., Tensor], Callable[..., Expectation]]
 
 
+def _shaped(values: Tensor, *shape: int) -> Tensor:
+    return values[: len(values) - len(values) % math.prod(shape)].view(-1, *shape)
+
+
 def _cases(values: Tensor) -> Iterator[_Case]:
     """A name, an input whose first axis is a batch, the operator, and what it must give."""
-
-    def shaped(*shape: int) -> Tensor:
-        return values[: len(values) - len(values) % math.prod(shape)].view(-1, *shape)
+    shaped = partial(_shaped, values)
 
     def given(case: _Case, **arguments: object) -> _Case:
         name, x, operator, expect = case
@@ -113,20 +117,34 @@ def _rival(operator: Callable[[Tensor], Tensor], x: Tensor) -> timer.Rival:
     return lambda index: operator(x)
 
 
+def _rates(name: str, cases: Callable[[Tensor], Iterable[_Case]]) -> dict[str, float]:
+    """Check the cases for one type, and race them beside a copy."""
+    dtype = getattr(torch, name)
+    values = torch.randn(ARRAY_BYTES // dtype.itemsize, dtype=dtype, device="cuda")
+    work: dict[str, tuple[Callable[[Tensor], Tensor], Tensor]]
+    work = {f"copy of {name}": (torch.neg, values)}
+    for case, x, operator, expect in cases(values):
+        last = -max(1, _CHECKED_ELEMENTS // x[0].numel())
+        verdict = judged(case, expect(x[last:]), operator(x)[last:])
+        if not verdict.passed:
+            raise KernelError(f"{case} is wrong for {name}: {verdict.detail}")
+        work[f"{name} {case}"] = operator, x
+    timings = timer.race({key: _rival(*pair) for key, pair in work.items()})
+    return {key: 2 * x.nbytes / timings[key].median for key, (_, x) in work.items()}
+
+
 def bandwidths() -> dict[str, float]:
     """Bytes read and written a second: for each type by a copy, and by each operator."""
-    found: dict[str, float] = {}
-    for name in ("float32", "float16", "bfloat16"):
-        dtype = getattr(torch, name)
-        values = torch.randn(ARRAY_BYTES // dtype.itemsize, dtype=dtype, device="cuda")
-        work: dict[str, tuple[Callable[[Tensor], Tensor], Tensor]]
-        work = {f"copy of {name}": (torch.neg, values)}
-        for case, x, operator, expect in _cases(values):
-            last = -max(1, _CHECKED_ELEMENTS // x[0].numel())
-            verdict = judged(case, expect(x[last:]), operator(x)[last:])
-            if not verdict.passed:
-                raise KernelError(f"{case} is wrong for {name}: {verdict.detail}")
-            work[f"{name} {case}"] = operator, x
-        timings = timer.race({key: _rival(*pair) for key, pair in work.items()})
-        found |= {key: 2 * x.nbytes / timings[key].median for key, (_, x) in work.items()}
-    return found
+    names = "float32", "float16", "bfloat16"
+    return {key: rate for name in names for key, rate in _rates(name, _cases).items()}
+
+
+def softmax_rates(kernels: Sequence[str]) -> dict[str, float]:
+    """The same in float32, for these rungs of softmax on rows of each of LADDER_LENGTHS."""
+
+    def cases(values: Tensor) -> Iterator[_Case]:
+        for kernel, cols in itertools.product(kernels, LADDER_LENGTHS):
+            operator = partial(softmax, kernel=kernel)
+            yield f"{kernel}, {cols}", _shaped(values, cols), operator, expect_softmax
+
+    return _rates("float32", cases)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Timing
 from kernelsteps.ops.elementwise import mul
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import calling
 
 REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
 MOST_LAUNCHES = 1024
@@ -86,10 +89,29 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     return timings
 
 
+def read(data: torch.Tensor, times: int = 1) -> None:
+    """Launch a kernel that only reads these bytes."""
+    with calling("read", [array := describe("read", "data", data)]) as call:
+        file, constants = "common/kernels/read_bytes.cu", ("kThreads", "kBytes")
+        kernel = call.kernel(file, "read_bytes", (), constants)
+        threads, each = kernel.constants.values()
+        arguments = call.view(array), data.nbytes // 16, None
+        grid = -(-data.nbytes // each), times
+        call.launch(kernel, grid, (threads,), arguments, 0, call.card.sm >= 90)
+
+
 def bandwidths() -> dict[str, float]:
-    """Bytes read and written a second by "multiply" and by a "copy", far beyond the L2 cache."""
+    """Bytes read and written a second by "multiply" and by a "copy", far beyond the L2 cache.
+
+    "L2" is for reading an array of a quarter of that cache's size, again and again.
+    """
     a, b = torch.randn(2, 2**26, device="cuda")
     # Flipping the sign makes it a kernel. In a graph, a plain copy goes to a slower copy engine.
-    timings = race({"multiply": lambda _: mul(a, b), "copy": lambda _: torch.neg(a, out=b)})
-    arrays = {"multiply": 3, "copy": 2}
-    return {name: count * a.nbytes / timings[name].median for name, count in arrays.items()}
+    rivals: dict[str, Rival] = {
+        "multiply": lambda _: mul(a, b),
+        "copy": lambda _: torch.neg(a, out=b),
+    }
+    small, times = a[: measuring_card().l2_bytes // 4 // a.itemsize], 64
+    timings = race(rivals | {"L2": lambda _: read(small, times)})
+    moved = {"multiply": 3 * a.nbytes, "copy": 2 * a.nbytes, "L2": times * small.nbytes}
+    return {name: size / timings[name].median for name, size in moved.items()}

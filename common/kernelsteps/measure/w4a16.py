@@ -19,8 +19,6 @@ from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS, Q4_0
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.ops.rung import find
-from kernelsteps.runtime.arrays import describe
-from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.errors import KernelError
 
@@ -66,17 +64,6 @@ def _judge(
     # The result gets the memory that this has just let go, and so starts as NaNs.
     checker.poisoned((len(x), w.shape[0]), x.dtype, x.device)
     return judged(kernel, expected, linear(x, w, bias, kernel=kernel))
-
-
-def _read(data: Tensor) -> None:
-    with calling("read", [array := describe("read", "data", data)]) as call:
-        file, constants = "common/kernels/read_bytes.cu", ("kThreads", "kBytes")
-        kernel = call.kernel(file, "read_bytes", (), constants)
-        threads, each = kernel.constants.values()
-        arguments = call.view(array), data.numel() // 16, None
-        call.launch(
-            kernel, (-(-data.numel() // each),), (threads,), arguments, 0, call.card.sm >= 90
-        )
 
 
 def _torch_int4(x: Tensor, data: Tensor, exact: Tensor, sets: int) -> timer.Rival:
@@ -204,7 +191,7 @@ class Problem(problem.Problem):
             note = str(error).splitlines()[0]
             entries.append(Entry(kernel=TORCH_INT4, status="unavailable", note=note))
         entries.append(Entry(kernel=READING, status="ok"))
-        rivals[READING] = lambda index: _read(copies.plain[index].data)
+        rivals[READING] = lambda index: timer.read(copies.plain[index].data)
         rivals[self.peer] = copies.dense_rival(x)
         timings = timer.race(rivals | seated(guests, sets), sets)
         return self.outcome(

@@ -36,6 +36,12 @@ def asked_bytes(counters: Counters) -> int:
     return loaded_bytes(counters) + stored_bytes(counters)
 
 
+def l2_bytes(counters: Counters) -> int:
+    """Those of them that L1 cannot serve: all but a block's repeated loads."""
+    repeated = counters.global_load_sectors - counters.first_load_sectors
+    return asked_bytes(counters) - SECTOR_BYTES * repeated
+
+
 def shared_passes(counters: Counters) -> int:
     """Loads and stores. An atomic takes one at least."""
     passes = counters.shared_load_wavefronts + counters.shared_store_wavefronts

@@ -20,11 +20,17 @@ SOFTMAX_WARP = Rung(
 SOFTMAX_BLOCK = Rung(
     file="step2_tiled/5_softmax_block.cu", idea="the row in a block's registers", types=FLOAT_TYPES
 )
-SOFTMAX_LADDER = (SOFTMAX_WARP, SOFTMAX_BLOCK)
+SOFTMAX_CLUSTER = Rung(
+    file="step7_pipeline/12_softmax_cluster.cu",
+    idea="a long row in a cluster's registers",
+    types=dict.fromkeys(FLOAT_TYPES, 90),
+)
+SOFTMAX_LADDER = (SOFTMAX_WARP, SOFTMAX_BLOCK, SOFTMAX_CLUSTER)
 RMSNORM = Rung(
     file="step2_tiled/extras/1_rmsnorm.cu", idea="one block reduction", types=FLOAT_TYPES
 )
 CONSTANTS = ("kThreads", "kRows")
+MOST_BLOCKS = 8  # in a cluster
 
 
 @dataclass(frozen=True)
@@ -35,12 +41,14 @@ class Team:
     vectors: int  # for each thread
     ragged: bool
     long_rows: bool
+    blocks: int = 1
 
     @property
     def options(self) -> tuple[str, ...]:
         """For the compiler."""
         return (
             f"-DTEAM={self.threads}",
+            f"-DCLUSTER={self.blocks}",
             f"-DVECTORS={self.vectors}",
             f"-DRAGGED={int(self.ragged)}",
             f"-DLONG_ROWS={int(self.long_rows)}",
@@ -65,6 +73,26 @@ def team_for(cols: int, dtype: DType, card: Card) -> Team:
     return Team(MAX_THREADS, 4, rest > 0, long_rows=True)
 
 
+def cluster_for(cols: int, dtype: DType, card: Card) -> Team:
+    """The same over several blocks. Small ones are best, since more of them share an SM."""
+    vectors, rest = divmod(cols * dtype.size, VECTOR_BYTES)
+    for threads in (256, 512, MAX_THREADS):
+        for blocks in (2, 4, MOST_BLOCKS):
+            each = max(1, -(-vectors // (blocks * threads)))
+            if each <= most_vectors(dtype, card):
+                return Team(blocks * threads, each, rest > 0, long_rows=False, blocks=blocks)
+    return Team(MOST_BLOCKS * MAX_THREADS, 4, rest > 0, long_rows=True, blocks=MOST_BLOCKS)
+
+
+def _softmax_rung(x: View, card: Card) -> Rung:
+    too_long = team_for(x.shape[-1], x.dtype, card).long_rows
+    return (
+        SOFTMAX_CLUSTER
+        if too_long and not SOFTMAX_CLUSTER.refuses(x.dtype, card)
+        else SOFTMAX_BLOCK
+    )
+
+
 def _with_pitch(call: Call, x: View) -> tuple[View, int]:
     """x or its copy, with evenly spaced rows that are aligned as the result's; and that spacing."""
     cols = x.shape[-1]
@@ -81,16 +109,17 @@ def _launch(
     if not x.size:
         return
     rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
-    options = f"-DELEMENT={x.dtype.c_name}", *options
+    options, blocks = (f"-DELEMENT={x.dtype.c_name}", *options), 1
     if rung is SOFTMAX_WARP:
         arguments: tuple[object, ...] = contiguous(call, x), y, rows, cols
     else:
         x, pitch = _with_pitch(call, x)
         arguments = x, y, rows, cols, pitch, *more
-        options += team_for(cols, x.dtype, call.card).options
+        team = (cluster_for if rung is SOFTMAX_CLUSTER else team_for)(cols, x.dtype, call.card)
+        options, blocks = options + team.options, team.blocks
     kernel = call.kernel(rung.file, rung.name, options, CONSTANTS)
     threads, each = kernel.constants.values()
-    call.launch(kernel, (-(-rows // each),), (threads,), arguments)
+    call.launch(kernel, (-(-rows // each) * blocks,), (threads,), arguments)
 
 
 def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
@@ -104,8 +133,10 @@ def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
     [0.5, 0.0, 0.5]
     """
     array = describe_floats("softmax", "x", x, ("columns",))
-    rung = SOFTMAX_BLOCK if kernel is None else find("softmax", kernel, SOFTMAX_LADDER)
+    forced = None if kernel is None else find("softmax", kernel, SOFTMAX_LADDER)
     with calling("softmax", [array], stream=stream) as call:
+        rung = forced or _softmax_rung(array.view, call.card)
+        rung.require("softmax", array.view.dtype, call.card)
         result = call.new(array.view.shape, array.view.dtype)
         _launch(call, rung, call.view(array), call.view(result))
     return result.owner

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelsteps.sim import counting
+from kernelsteps.sim import caches, counting
 from kernelsteps.sim.arrays import UNSIGNED, Array, split
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.lanes import Lanes, at
@@ -59,6 +59,10 @@ def _parts(
         if counted and whole:
             batch.count(f"global_{counter}_requests", batch.lanes.warps)
             batch.count(f"global_{counter}_sectors", counting.sectors(addresses, batch.lanes))
+        if counted and batch.fetched:
+            batch.count("cache_lines", caches.lines(addresses, batch.lanes))
+            if counter == "load":
+                batch.count("first_load_sectors", batch.fetched.add(addresses, batch.lanes))
 
 
 def _sectors(addresses: Array, regions: Array, lanes: Lanes) -> int:

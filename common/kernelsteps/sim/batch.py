@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.barriers import Barriers
+from kernelsteps.sim.caches import Fetched
 from kernelsteps.sim.clocks import Clocks
 from kernelsteps.sim.faults import Diagnosis, Fault, quoted
 from kernelsteps.sim.lanes import WARP, Geometry, Lanes, at, compact, coordinates
@@ -46,6 +47,7 @@ class Launch:
     memory: Memory
     layout: SharedLayout
     check: bool
+    rehearsal: bool
     max_steps: float
     tally: Tally
     printout: Printout
@@ -73,6 +75,7 @@ class Batch:
         self.clocks = Clocks(rows, self.width)
         self.shared = SharedMemory(self, launch.layout)
         self.local = LocalMemory(rows, self.width)
+        self.fetched = Fetched(self.geometry, rows) if launch.rehearsal else None
         self.barriers, self.mbarriers = Barriers(self), Mbarriers(self)
         self.copies, self.stores, self.products = Queue(), Queue(), Queue()
 

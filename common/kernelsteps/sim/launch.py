@@ -116,8 +116,9 @@ def run(
     """Raises a Fault, or TooSlow."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
     geometry, layout = Geometry(grid, block, (x, y, z)), SharedLayout(program.spans, shared_bytes)
+    choices = settings.check, settings.rehearsal, settings.max_steps
     records = Tally(), Printout(silent=settings.rehearsal)
-    launch = Launch(program, geometry, memory, layout, settings.check, settings.max_steps, *records)
+    launch = Launch(program, geometry, memory, layout, *choices, *records)
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
 

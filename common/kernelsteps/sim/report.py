@@ -21,6 +21,8 @@ NAMES = (
         for unit in ("requests", "wavefronts", "conflicts")
     ),
     "shared_atomic_requests",
+    "cache_lines",
+    "first_load_sectors",
     "bulk_load_bytes",
     "bulk_store_bytes",
     "instructions",
