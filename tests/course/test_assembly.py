@@ -105,9 +105,17 @@ def test_sass_is_read_by_kernel_and_line(tool):
     assert list(lesson.sass(MINE, 1).opcodes) == ["FADD"]
 
 
+def test_an_outline_keeps_the_order_and_counts_repeats():
+    whole = lesson.ptx("gemm_warp_tiles", shape=(128, 128, 64))
+    rows = [row.split(" × ") for row in repr(whole.outline("fma", "bar")).splitlines()[1:]]
+    assert {text[:3] for _, text in rows} == {"fma", "bar"} and len(rows) < 10
+    assert sum(int(n) for n, text in rows if "fma" in text) == whole.opcodes["fma.rn.f32"]
+
+
 def test_without_a_disassembler_the_cure_is_shown(monkeypatch):
     monkeypatch.setattr(disassembler, "find", lambda: None)
     assert "pip install nvidia-cuda-nvdisasm" in lesson.sass(MINE)._repr_markdown_()
+    assert "pip install" in repr(lesson.sass(MINE).outline("FADD"))
 
 
 def test_a_disassembler_that_is_too_old_is_named(tool):

@@ -13,6 +13,7 @@ import pytest
 import kernelsteps as ks
 from kernelsteps.course import lesson, listing, pictures
 from kernelsteps.course.copy_out import copy_out
+from kernelsteps.measure import ablation
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, sources
 from tests.support import T4
@@ -137,6 +138,18 @@ def test_the_simulator_shows_only_stored_times_and_says_so():
             lesson.race("gemm_naive", shape=(64, 64, 64))
         with pytest.raises(ks.SetupError, match="timing needs a GPU"):
             lesson.seconds(lambda: None)
+
+
+def test_the_stored_changes_and_softmax_speeds_have_a_row_each():
+    with ks.use_backend("sim"):
+        names = [entry.kernel for entry in lesson.changes((1024, 1024, 1024)).race.entries]
+        assert names == [ablation.BEFORE, *ablation.CHANGES]
+        block, cluster = lesson.softmax_speeds("softmax_block", "softmax_cluster").rows
+        assert (block[0], cluster[0], len(block)) == ("softmax_block", "softmax_cluster", 4)
+        with pytest.raises(ks.SetupError, match="no stored run"):
+            lesson.changes((64, 64, 64))
+        with pytest.raises(ValueError, match="softmax_warp"):
+            lesson.softmax_speeds("gemm_naive")
 
 
 @pytest.mark.parametrize("call", [lesson.counts, lesson.race])

@@ -10,7 +10,7 @@ import kernelsteps as ks
 from kernelsteps import cli
 from kernelsteps.course import problems, profile_report, profiling, stored
 from kernelsteps.measure import nsight, replay, work
-from kernelsteps.measure.bottleneck import Unit
+from kernelsteps.measure.bottleneck import Bottleneck, Unit
 from kernelsteps.measure.results import Timing
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime.dtypes import FLOAT16, INT8
@@ -32,10 +32,10 @@ LESSONS = {
     "gemm_mma": (Unit.SHARED, "bank conflicts"),
     "gemm_swizzled": (None, "asynchronous copies"),
     "gemm_persistent": (Unit.TENSOR_CORES, "roof"),
-    "w4a16_naive": (None, "threads"),
+    "w4a16_naive": (Unit.L1, "coalescing"),
     "w4a16_warp": (Unit.ISSUE, "instructions"),
     "w4a16_mma": (Unit.GLOBAL, "fewer bytes"),
-    "w4a8_naive": (None, "threads"),
+    "w4a8_naive": (Unit.L1, "coalescing"),
     "w4a8_mma": (Unit.GLOBAL, "fewer bytes"),
     "attention_naive": (Unit.L1, "coalescing"),
     "attention_mma": (None, "asynchronous copies"),
@@ -82,6 +82,21 @@ def test_without_a_stored_time_every_other_rung_gets_a_verdict_and_no_time(rung)
 def test_the_roof_is_the_peers_unless_a_rung_is_well_ahead():
     roof = stored.ceilings().roof
     assert (roof(FLOAT16).kernel, roof(INT8).kernel) == ("cuBLAS", "gemm_cluster")
+
+
+def test_l1_serves_a_blocks_repeated_loads_and_l2_the_rest():
+    def counted(index):
+        body = f"float s = 0; for (int k = 0; k < 8; ++k) s += x[{index}]; if (s < 0) *x = s;"
+        return small(body, threads=32, block=32).work.counters
+
+    again, onwards, apart = map(counted, ("(i + k) % 32", "i + 32 * k", "32 * i + k"))
+    assert [work.l2_bytes(one) for one in (again, onwards, apart)] == [128, 8 * 128, 32 * 32]
+    assert [one.cache_lines for one in (again, onwards, apart)] == [8, 8, 8 * 32]
+
+
+@pytest.mark.parametrize(("busy", "limit"), [(0.7, Unit.TENSOR_CORES), (0.4, Unit.L2)])
+def test_l2_is_the_limit_only_where_no_other_unit_is_busy(busy, limit):
+    assert Bottleneck({Unit.L2: 0.9, Unit.TENSOR_CORES: busy}, 1.0, waits=False).limit is limit
 
 
 def test_too_few_blocks_are_named():

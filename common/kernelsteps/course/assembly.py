@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,8 +46,19 @@ class Assembly:
         """How often each stands in the code, which is not how often it runs."""
         return collections.Counter(one.opcode for one in self.instructions if one.opcode)
 
+    def outline(self, *opcodes: str) -> "Assembly":
+        """Only the instructions whose opcodes start with one of these. A run of one is one line."""
+        chosen = (one for one in self.instructions if one.opcode.startswith(opcodes))
+        lines = []
+        for opcode, run in itertools.groupby(chosen, lambda one: one.opcode):
+            first, *more = run
+            text = f"{1 + len(more):3} × {opcode if more else first.text}"
+            lines.append(Instruction(text, "", ()))
+        return Assembly(self.title, lines)
+
     def _summary(self) -> str:
-        opcodes = self.opcodes
+        if not (opcodes := self.opcodes):
+            return self.title
         common = ", ".join(f"{n} {opcode}" for opcode, n in opcodes.most_common(_COMMONEST))
         rest = ", and others" if len(opcodes) > _COMMONEST else ""
         plural = "s" * (opcodes.total() != 1)

@@ -69,8 +69,10 @@ class Bottleneck:
 
     @property
     def busiest(self) -> Unit:
-        """The unit with the largest share."""
-        return max(self.floors, key=self.floors.__getitem__)
+        """The unit with the largest share. L2's is an upper bound, so it yields to a busy unit."""
+        shares = self.shares
+        busy = [unit for unit in shares if unit is not Unit.L2 and shares[unit] >= BUSY]
+        return max(busy or shares, key=shares.__getitem__)
 
     @property
     def limit(self) -> Unit | None:
