@@ -112,6 +112,11 @@ def test_an_outline_keeps_the_order_and_counts_repeats():
     assert sum(int(n) for n, text in rows if "fma" in text) == whole.opcodes["fma.rn.f32"]
 
 
+def test_an_outline_keeps_different_waits_apart():
+    rows = repr(lesson.ptx("attention_overlap").outline("wgmma.wait"))
+    assert "aligned 0;" in rows and "aligned 1;" in rows
+
+
 def test_without_a_disassembler_the_cure_is_shown(monkeypatch):
     monkeypatch.setattr(disassembler, "find", lambda: None)
     assert "pip install nvidia-cuda-nvdisasm" in lesson.sass(MINE)._repr_markdown_()

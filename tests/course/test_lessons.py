@@ -146,7 +146,7 @@ def test_the_stored_changes_and_softmax_speeds_have_a_row_each():
         assert names == [ablation.BEFORE, *ablation.CHANGES]
         block, cluster = lesson.softmax_speeds("softmax_block", "softmax_cluster").rows
         assert (block[0], cluster[0], len(block)) == ("softmax_block", "softmax_cluster", 4)
-        with pytest.raises(ks.SetupError, match="no stored run"):
+        with pytest.raises(ks.SetupError, match=r"changes: .*1024³ are stored"):
             lesson.changes((64, 64, 64))
         with pytest.raises(ValueError, match="softmax_warp"):
             lesson.softmax_speeds("gemm_naive")

@@ -32,6 +32,11 @@ class Instruction(NamedTuple):
     lines: tuple[int, ...]  # in the kernel's file: its own, then those that it was inlined into
 
 
+def _without_registers(one: Instruction) -> str:
+    """Its opcode, or all of it if its operands are constants, as those of a wait are."""
+    return one.opcode if re.search(r"%\w|\bU?R\d", one.text) else one.text
+
+
 @dataclass(frozen=True, repr=False)
 class Assembly:
     """Instructions in the order in which they stand. A notebook shows them as a listing."""
@@ -50,10 +55,8 @@ class Assembly:
         """Only the instructions whose opcodes start with one of these. A run of one is one line."""
         chosen = (one for one in self.instructions if one.opcode.startswith(opcodes))
         lines = []
-        for opcode, run in itertools.groupby(chosen, lambda one: one.opcode):
-            first, *more = run
-            text = f"{1 + len(more):3} × {opcode if more else first.text}"
-            lines.append(Instruction(text, "", ()))
+        for text, run in itertools.groupby(chosen, _without_registers):
+            lines.append(Instruction(f"{len(list(run)):3} × {text}", "", ()))
         return Assembly(self.title, lines)
 
     def _summary(self) -> str:

@@ -193,9 +193,9 @@ def race(
         else:
             outcome = problem.race(kernels)
         return Standings(_require_right(outcome), measuring_card().name)
-    return _stored_race(
-        [gemm.label(kernel, depth) for kernel in kernels for depth in stages], problem
-    )
+    labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
+    instead = "`lesson.counts` takes the same rungs, and shows what they do"
+    return _stored_race("race", labels, problem, instead)
 
 
 def changes(shape: Shape | None = None) -> Standings:
@@ -203,18 +203,18 @@ def changes(shape: Shape | None = None) -> Standings:
     sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
     problem = gemm.Problem(sizes.shape, sizes.dtype, sizes.layout)
     if _simulated():
-        return _stored_race([ablation.BEFORE, *ablation.CHANGES], problem)
+        instead = "4096³ and 1024³ are stored"
+        return _stored_race("changes", [ablation.BEFORE, *ablation.CHANGES], problem, instead)
     return Standings(_require_right(ablation.race(problem)), measuring_card().name)
 
 
-def _stored_race(labels: Sequence[str], problem: Problem) -> Standings:
+def _stored_race(caller: str, labels: Sequence[str], problem: Problem, instead: str) -> Standings:
     if found := stored.race(labels, problem.dtype.name, problem.shape):
         return Standings(
             *found, ("Your edits do not change these times. They show in lesson.counts.",)
         )
     raise SetupError(
-        "race: timing needs a GPU, and the course has no stored run of this race. "
-        "`lesson.counts` takes the same rungs, and shows what they do"
+        f"{caller}: timing needs a GPU, and the course has no stored run of this race. {instead}"
     )
 
 
