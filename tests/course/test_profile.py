@@ -29,7 +29,6 @@ LESSONS = {
     "gemm_register_tiles": (Unit.SHARED, "bank conflicts"),
     "gemm_vector_loads": (Unit.CUDA_CORES, "asynchronous copies"),
     "gemm_warp_tiles": (Unit.CUDA_CORES, "tensor cores"),
-    "gemm_mma": (Unit.SHARED, "bank conflicts"),
     "gemm_swizzled": (None, "asynchronous copies"),
     "gemm_persistent": (Unit.TENSOR_CORES, "roof"),
     "w4a16_naive": (Unit.L1, "coalescing"),
@@ -82,6 +81,11 @@ def test_without_a_stored_time_every_other_rung_gets_a_verdict_and_no_time(rung)
 def test_the_roof_is_the_peers_unless_a_rung_is_well_ahead():
     roof = stored.ceilings().roof
     assert (roof(FLOAT16).kernel, roof(INT8).kernel) == ("cuBLAS", "gemm_cluster")
+
+
+def test_gemm_mma_is_blamed_for_its_conflicts_whether_or_not_it_also_waits():
+    found = ks.profile("gemm_mma")
+    assert (found.bottleneck.busiest, topics(found)[0]) == (Unit.SHARED, "bank conflicts")
 
 
 def test_l1_serves_a_blocks_repeated_loads_and_l2_the_rest():
@@ -276,7 +280,7 @@ def test_the_command_raises_one_kind_of_error(rung, dtype, shape, text):
 
 def test_the_command_prints_a_verdict_or_one_message(tmp_path, edit):
     status, output = kernelsteps("profile", "gemm_mma", "--dtype", "BF16", cwd=tmp_path, **NO_GPU)
-    assert (status, "limited by shared memory" in output) == (0, True)
+    assert (status, "Remove the bank conflicts" in output) == (0, True)
     assert kernelsteps("profile", "softmax", cwd=tmp_path, **NO_GPU)[0] == 2
     course = edit(NAIVE, "sum = 0.0f;", "sum = 0.0f")
     status, output = kernelsteps("profile", "gemm_naive", "--shape", "64", cwd=course, **NO_GPU)
