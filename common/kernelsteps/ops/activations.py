@@ -5,6 +5,7 @@ from typing import Any
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
 from kernelsteps.ops.rung import Rung
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime.call import calling
 
 _EXTRAS = "step1_fp32_gemm/extras"
@@ -26,6 +27,7 @@ def _apply(rung: Rung, x: Any, stream: object, *options: str) -> Any:
     return result.owner
 
 
+@traceable
 def silu(x: Any, *, stream: object = None) -> Any:
     """x * sigmoid(x), element by element, for float32, float16 or bfloat16 of any shape.
 
@@ -36,6 +38,7 @@ def silu(x: Any, *, stream: object = None) -> Any:
     return _apply(SILU, x, stream)
 
 
+@traceable
 def gelu(x: Any, approximate: str = "none", *, stream: object = None) -> Any:
     """x times the normal distribution function of x, for float32, float16 or bfloat16.
 

@@ -1,7 +1,6 @@
-"""ks.flash_attention: the way from its arguments to a rung, and to autograd."""
+"""ks.flash_attention: the way from its arguments to a rung."""
 
 import numbers
-import sys
 from typing import Any
 
 from kernelsteps.ops import attention_ladder, attention_launch
@@ -10,6 +9,7 @@ from kernelsteps.ops.attention_ladder import AttentionRung
 from kernelsteps.ops.gemm import require_simulable
 from kernelsteps.ops.gemm_ladder import DEPTHS
 from kernelsteps.ops.rung import find
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -18,6 +18,7 @@ from kernelsteps.runtime.dtypes import FLOAT32
 _SIMULATED_SCORES = 2**32  # the simulator's memory is the host's
 
 
+@traceable
 def flash_attention(
     Q: Any,
     K: Any,
@@ -70,32 +71,7 @@ def flash_attention(
         cu_seqlens_k=cu_seqlens_k,
     )
     forced = _forced_rung(kernel, stages, arguments)
-    if _is_tracked(Q, K, V):
-        if O is not None:
-            raise ValueError(f"{NAME}: autograd cannot follow a result into O: leave O out")
-        if stream is not None:
-            raise ValueError(
-                f"{NAME}: autograd follows only the current stream: in place of `stream`, use "
-                "`with torch.cuda.stream(...)`"
-            )
-        from kernelsteps.ops.attention_autograd import Differentiable
-
-        result = Differentiable.apply(Q, K, V, arguments, forced, stages)  # type: ignore[no-untyped-call]
-    else:
-        given = None if O is None else _output(O, arguments)
-        result = forward(arguments, given, return_lse, forced, stages, stream)
-    return result if return_lse else result[0]
-
-
-def forward(
-    arguments: Arguments,
-    given: Array | None,
-    with_lse: bool,
-    forced: AttentionRung | None,
-    stages: int | None,
-    stream: object,
-) -> tuple[Any, Any]:
-    """O, and the log-sum-exp or None."""
+    given = None if O is None else _output(O, arguments)
     q, outputs = arguments.q.view, [given] if given else []
     if backends.backend() == "sim":
         if forced and forced.stores_scores and arguments.scores > _SIMULATED_SCORES:
@@ -110,16 +86,11 @@ def forward(
         if forced:
             forced.require(NAME, q.dtype, call.card)
         o = given or call.new(q.shape, q.dtype)
-        lse = call.new(arguments.lse_shape, FLOAT32) if with_lse else None
+        lse = call.new(arguments.lse_shape, FLOAT32) if return_lse else None
         problem = arguments.problem(call, o, lse)
         rung = forced or attention_ladder.choose(problem, call.card, stages is not None)
         attention_launch.run(call, rung, problem, stages if rung.pipelined else None)
-    return o.owner, lse.owner if lse else None
-
-
-def _is_tracked(*arrays: Any) -> bool:
-    wanted = any(getattr(array, "requires_grad", False) for array in arrays)
-    return wanted and bool(sys.modules["torch"].is_grad_enabled())
+    return (o.owner, lse.owner) if lse else o.owner
 
 
 def _output(array: Any, arguments: Arguments) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from kernelsteps.ops.copy import contiguous, copy, type_options
 from kernelsteps.ops.rung import Rung
 from kernelsteps.ops.scalars import number
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
@@ -34,6 +35,7 @@ def _launch(call: Call, rung: Rung, output: View, values: Sequence[object]) -> N
     call.launch(kernel, (-(-output.size // THREADS),), (THREADS,), (*values, output.size))
 
 
+@traceable
 def fill(x: Any, value: float, *, stream: object = None) -> Any:
     """Set every element of `x` to `value`, in place, and return `x`.
 
@@ -58,6 +60,7 @@ def fill(x: Any, value: float, *, stream: object = None) -> Any:
     return x
 
 
+@traceable
 def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = None) -> Any:
     """0, 1, ..., n - 1, as int32 unless told.
 
@@ -83,6 +86,7 @@ def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = N
     return result.owner
 
 
+@traceable
 def mul(a: Any, b: Any, *, stream: object = None) -> Any:
     """a * b, element by element, for arrays of one type whose shapes broadcast.
 

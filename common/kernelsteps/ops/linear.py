@@ -12,6 +12,7 @@ from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.prepared import PreparedWeights
 from kernelsteps.ops.quantized import QuantizedTensor, require_matrix
 from kernelsteps.ops.rung import find
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
@@ -19,6 +20,7 @@ from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.views import View
 
 
+@traceable
 def linear(
     x: Any,
     w: Any,

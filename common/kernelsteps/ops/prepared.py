@@ -7,6 +7,7 @@ from kernelsteps.ops import narrow
 from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.ops.narrow import QuantType
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import INT8, UINT8
@@ -76,6 +77,7 @@ def require_two_axes(operator: str, array: Array, sizes: str) -> None:
         )
 
 
+@traceable
 def prepare_weights(
     B: Any, quant_type: str = "w8a16", *, check: bool = True, stream: object = None
 ) -> PreparedWeights:

@@ -12,6 +12,7 @@ from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.first_bad import FirstBad
 from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1, VALUE_TYPES, Format
 from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
@@ -100,6 +101,7 @@ class QuantizedTensor:
             formats.unpack(call, call.view(stored), call.view(result), *self._shape)
         return result.owner
 
+    @traceable
     def prepare(self, *, stream: object = None) -> "QuantizedTensor":
         """The same matrix, repacked for `linear`'s fastest rungs. Only Q4_0 is changed."""
         require_matrix("prepare", self._shape)
@@ -156,6 +158,7 @@ def require_matrix(operator: str, shape: tuple[int, ...]) -> None:
         )
 
 
+@traceable
 def quantize(
     x: Any,
     format: str,
@@ -213,6 +216,7 @@ def quantize(
     return QuantizedTensor(result.owner, form, shape, packed=False)
 
 
+@traceable
 def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = None) -> Any:
     """The values that `q` stands for, as float32 unless told, in an array of its own kind.
 

@@ -8,6 +8,7 @@ from kernelsteps.ops.copy import contiguous, copy
 from kernelsteps.ops.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
 from kernelsteps.ops.rung import Rung
 from kernelsteps.ops.scalars import number
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT64, INT32, INT64, DType
@@ -92,6 +93,7 @@ def _launch(
     call.launch(kernel, (-(-count // threads),), (threads,), arguments)
 
 
+@traceable
 def rope(
     x: Any,
     positions: Any = None,

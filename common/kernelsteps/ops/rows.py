@@ -8,6 +8,7 @@ from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.ops.scalars import number
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime.arrays import require_together
 from kernelsteps.runtime.call import MAX_THREADS, Call, calling
 from kernelsteps.runtime.cards import Card
@@ -122,6 +123,7 @@ def _launch(
     call.launch(kernel, (-(-rows // each) * blocks,), (threads,), arguments)
 
 
+@traceable
 def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
     """exp(x) / sum(exp(x)) along the last axis, for float32, float16 or bfloat16.
 
@@ -142,6 +144,7 @@ def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
     return result.owner
 
 
+@traceable
 def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, stream: object = None) -> Any:
     """x / sqrt(mean(x²) + eps) * weight along the last axis, for float32, float16 or bfloat16.
 

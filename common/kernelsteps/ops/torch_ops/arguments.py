@@ -1,0 +1,152 @@
+"""How each kind of argument crosses an operator's schema, which knows only a few types.
+
+torch.compile traces the functions that flatten, so they keep to plain Python.
+"""
+
+import enum
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelsteps.ops.formats import FORMATS
+from kernelsteps.ops.narrow import QUANT_TYPES
+from kernelsteps.ops.prepared import PreparedWeights
+from kernelsteps.ops.quantized import QuantizedTensor
+from kernelsteps.runtime import dtypes
+
+Fields = tuple[Any, ...]
+_PREPARED = " prepared"
+_MASKS = {"none": False, "bottom_right": True, "top_left": "top_left"}
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Kind:
+    """An argument as one field of a schema, or as several."""
+
+    fields: tuple[str, ...]  # with {} for the argument's name
+    accepted: str  # for a message
+    flatten: Callable[[Any], Fields | None]  # gives None for a value that does not fit
+    restore: Callable[..., Any] = _itself
+
+
+def _tensor(value: Any) -> Fields | None:
+    return (value,) if isinstance(value, Tensor) else None
+
+
+def _flag(value: Any) -> Fields | None:
+    return (bool(value),) if isinstance(value, (bool, np.bool_)) else None
+
+
+def _truth(value: Any) -> Fields | None:
+    return (bool(value),)
+
+
+def _integer(value: Any) -> Fields | None:
+    return (int(value),) if isinstance(value, (int, np.integer, torch.SymInt)) else None
+
+
+def _pair(value: Any) -> Fields | None:
+    sizes = value if isinstance(value, (tuple, list)) else (value, value)
+    return ([int(size) for size in sizes],) if all(_integer(size) for size in sizes) else None
+
+
+def _real(value: Any) -> Fields | None:
+    # To Dynamo a NumPy scalar is an array without axes.
+    is_numpy = isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0
+    plain = value.item() if is_numpy else value
+    if isinstance(plain, int) and abs(plain) >= 2**1023:
+        return None
+    is_real = isinstance(plain, (float, int, torch.SymFloat, torch.SymInt, numbers.Real))
+    return (float(plain),) if is_real else None
+
+
+def _text(value: Any) -> Fields | None:
+    plain = value.value if isinstance(value, enum.Enum) else value
+    return (plain,) if isinstance(plain, str) else None
+
+
+def _mask(value: Any) -> Fields | None:
+    if isinstance(value, str):
+        return (value,) if value == "top_left" else None
+    return ("bottom_right" if value else "none",) if _flag(value) else None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _named_type(value: Any) -> torch.dtype | None:
+    try:
+        found = getattr(torch, dtypes.parse("", value).name, None)
+    except TypeError:
+        return None
+    return found if isinstance(found, torch.dtype) else None
+
+
+def _dtype(value: Any) -> Fields | None:
+    found = value if isinstance(value, torch.dtype) else _named_type(value)
+    return None if found is None else (found,)
+
+
+def _stored(value: Any) -> Fields | None:
+    if isinstance(value, QuantizedTensor):
+        name = value.format + _PREPARED if value._packed else value.format
+    elif isinstance(value, PreparedWeights):
+        name = f"w{value._quant_type.weight_bits}a{value._quant_type.activation_bits}"
+    else:
+        return (value, None, None) if isinstance(value, Tensor) else None
+    return (value._storage, name, list(value.shape)) if _tensor(value._storage) else None
+
+
+def _from_stored(storage: Any, name: str | None, shape: list[int]) -> Any:
+    if name is None:
+        return storage
+    if name in QUANT_TYPES:
+        return PreparedWeights(storage, QUANT_TYPES[name], tuple(shape))
+    form = FORMATS[name.removesuffix(_PREPARED)]
+    return QuantizedTensor(storage, form, tuple(shape), name.endswith(_PREPARED))
+
+
+def _or_none(kind: Kind) -> Kind:
+    def flatten(value: Any) -> Fields | None:
+        return (None,) if value is None else kind.flatten(value)
+
+    return Kind((kind.fields[0].replace(" ", "? "),), kind.accepted, flatten, kind.restore)
+
+
+TENSOR = Kind(("Tensor {}",), "a torch tensor", _tensor)
+OPTIONAL_TENSOR = _or_none(TENSOR)
+OUTPUT = Kind(("Tensor(a!) {}",), TENSOR.accepted, _tensor)
+STORED = Kind(
+    ("Tensor {}", "str? {}_format", "SymInt[]? {}_shape"),
+    "a torch tensor, or quantized from one",
+    _stored,
+    _from_stored,
+)
+
+_FLAG = Kind(("bool {}",), "True or False", _flag)
+_INTEGER = Kind(("int {}",), "an integer", _integer)
+_PAIR = Kind(("int[] {}",), "one integer or two", _pair, tuple)
+_REAL = Kind(("float {}",), "a real number", _real)
+_TEXT = Kind(("str {}",), "a name", _text)
+
+# An option has one meaning in every function that takes it.
+OPTIONS = {
+    **dict.fromkeys(("trans", "trans_a", "trans_b", "enable_padding", "enable_preload"), _FLAG),
+    **dict.fromkeys(("bias_axis", "groups", "split_k"), _INTEGER),
+    **dict.fromkeys(("arch", "device_id", "head_dim", "stages"), _or_none(_INTEGER)),
+    **dict.fromkeys(("dilation", "padding", "stride"), _PAIR),
+    **dict.fromkeys(("alpha", "beta", "eps", "theta"), _REAL),
+    **dict.fromkeys(("activation", "approximate", "quant_type", "style"), _TEXT),
+    **dict.fromkeys(("activations", "kernel", "layout_a", "layout_b", "layout_c"), _or_none(_TEXT)),
+    "causal": Kind(("str {}",), "False, True or 'top_left'", _mask, _MASKS.__getitem__),
+    "check": Kind(("bool {}",), "True or False", _truth),
+    "dtype": _or_none(Kind(("ScalarType {}",), "a NumPy or torch dtype, or its name", _dtype)),
+    "softmax_scale": _or_none(_REAL),
+}

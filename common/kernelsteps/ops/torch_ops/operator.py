@@ -1,0 +1,135 @@
+"""Register a public function with torch.library, from its own signature."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelsteps.ops.torch_ops.arguments import OPTIONAL_TENSOR, OPTIONS, OUTPUT, STORED, TENSOR
+from kernelsteps.ops.torch_ops.derivative import Derivative
+from kernelsteps.ops.torch_ops.schema import Schema, Values, detached
+from kernelsteps.runtime import dtypes
+
+NAMESPACE = "kernelsteps"
+
+
+class Misfit(Exception):
+    """The arguments of a fake kernel describe no result."""
+
+
+def require(condition: object) -> None:
+    """For a fake kernel. The function itself will be asked what is wrong."""
+    if not condition:
+        raise Misfit
+
+
+def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    """Likewise."""
+    for one, other in zip(reversed(first), reversed(second), strict=False):
+        require(one == other or one == 1 or other == 1)
+    return tuple(torch.broadcast_shapes(first, second))
+
+
+class Operator:
+    """`kernelsteps::name`, and `kernelsteps::name_out` if the function can write into an `output`.
+
+    Both run the function itself, so they check what it checks. `fake` takes its arguments by name,
+    and gives an empty result. The `stored` arguments may be quantized. If `second` names a flag
+    that asks for a second result, the operators always give that result.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fake: Callable[..., Any],
+        derivative: Derivative | None = None,
+        *,
+        output: str | None = None,
+        stored: Sequence[str] = (),
+        second: str | None = None,
+    ) -> None:
+        self.function, self.fake = inspect.unwrap(function), fake
+        self.name, self.derivative = function.__name__, derivative
+        self.output, self.second = output, second
+        given = inspect.signature(self.function).parameters
+        self.parameters = tuple(given)
+        self.positional = tuple(name for name, p in given.items() if p.kind != p.KEYWORD_ONLY)
+        self.defaults = {name: p.default for name, p in given.items() if p.default is not p.empty}
+
+        kinds = {}
+        for name in given:
+            array = OPTIONAL_TENSOR if name in self.defaults else TENSOR
+            if name not in ("stream", second):
+                kinds[name] = STORED if name in stored else OPTIONS.get(name, array)
+        self.schema = Schema({name: kind for name, kind in kinds.items() if name != output})
+        self.new = self._define(self.name, self.schema)
+        if derivative:
+            derivative.register(self.new, self.schema)
+        if output:
+            self.out_schema = Schema(kinds | {output: OUTPUT})
+            self.out = self._define(f"{self.name}_out", self.out_schema)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Values) -> Values | None:
+        """Every argument by name, or None if Python would refuse the call."""
+        values = {self.positional[i]: args[i] for i in range(min(len(args), len(self.positional)))}
+        if len(values) < len(args) or any(k in values or k not in self.parameters for k in kwargs):
+            return None
+        values = {**self.defaults, **values, **kwargs}
+        return values if len(values) == len(self.parameters) else None
+
+    def writes(self, values: Values) -> bool:
+        """Whether the call brings its own output."""
+        return self.output is not None and values[self.output] is not None
+
+    def flatten(self, values: Values) -> list[Any] | str:
+        """The arguments for `call`, or why no operator can take these."""
+        return (self.out_schema if self.writes(values) else self.schema).flatten(values)
+
+    def call(self, values: Values, flat: list[Any]) -> Any:
+        """What the function would give."""
+        if self.output is not None and self.writes(values):
+            result = values[self.output], self.out(*detached(flat))
+        else:
+            result = self.new(*(flat if self.derivative is not None else detached(flat)))
+            if self.second is None:
+                return result
+        return result if self.second is not None and values[self.second] else result[0]
+
+    def _define(self, name: str, schema: Schema) -> Any:
+        written = [self.output] if self.output in schema.kinds else []
+        asked = {self.second: True} if self.second else {}
+
+        def returned(result: Any) -> Any:
+            """An operator may not return its own argument."""
+            return result if not written else result[1] if asked else None
+
+        def real(*flat: Any) -> Any:
+            return returned(self.function(**schema.restore(flat), **asked))
+
+        def fake(*flat: Any) -> Any:
+            try:
+                return returned(self.fake(**schema.restore(flat)))
+            except Misfit:
+                pass
+            self.function(**schema.restore([_stand_in(one) for one in flat]))
+            raise ValueError(f"{self.name}: the arguments' shapes do not fit together")
+
+        text = schema.text(1 + len(asked) - len(written))
+        operator = torch.library.custom_op(
+            f"{NAMESPACE}::{name}", real, mutates_args=written, schema=text
+        )
+        operator.register_fake(fake)
+        return operator
+
+
+def _stand_in(value: Any) -> Any:
+    """For a fake tensor, an array that takes no memory, about which the function can complain."""
+    if isinstance(value, list):
+        return [int(size) for size in value]
+    if not isinstance(value, Tensor):
+        return value
+    element = np.zeros((), dtypes.of(value.dtype).numpy)
+    return np.broadcast_to(element, [int(size) for size in value.shape])
