@@ -4,8 +4,12 @@
 // takes them. The same idea then repeats one level down: while a thread multiplies the values for
 // one k, those for the next are on their way from shared memory.
 
+#ifndef ELEMENT
+#define ELEMENT float
+#endif
+
 #include "cp_async.cuh"
-#include "matrix.cuh"
+#include "fused.cuh"
 #include "thread_tile.cuh"
 
 #ifndef TILE_M  // the library picks these to suit the shape
@@ -70,8 +74,8 @@ __device__ void start_copy(float (&tile)[kTileK][kWidth + kPad], const Matrix<co
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    gemm_fp32_pipelined(Matrix<const float> A, Matrix<const float> B, Matrix<float> C, float alpha,
-                        float beta) {
+    gemm_fp32_pipelined(Matrix<const float> A, Matrix<const float> B, Matrix<float> C,
+                        Fused epilogue) {
   Shared& shared = dynamic_shared<Shared>();
 
   const int K = A_ALONG_K ? A.cols : A.rows;
@@ -108,5 +112,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   cp_async_wait<0>();
 
-  thread.store(C.at(blockIdx.z, 0, 0), C.rows, C.cols, C.pitch, tile_row, tile_col, alpha, beta);
+  thread.for_each_vector(C.rows, C.cols, tile_row, tile_col, [&](int row, int col, float4 sums) {
+    epilogue.store_four(sums, C, blockIdx.z, row, col);
+  });
 }

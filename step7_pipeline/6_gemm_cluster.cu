@@ -8,7 +8,7 @@
 #include "cluster.cuh"
 #include "hopper_tiles.cuh"
 #include "outbox.cuh"
-#include "tile_order.cuh"
+#include "tuned_order.cuh"
 
 #ifndef TILE_M  // the library picks these to suit the shape
 #define TILE_M 128
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
                  const __grid_constant__ TensorMap C_map, Matrix<Output> C, int K,
                  Epilogue epilogue) {
   Shared& shared = dynamic_shared<Shared>();
-  const TileOrder<kCluster * kTileM, kTileN> order(C.batches, C.rows, C.cols);
+  const TunedOrder<kCluster * kTileM, kTileN> order(C.batches, C.rows, C.cols);
   const int warp = warp_index(), lane = lane_index();
   const int cluster = blockIdx.x / kCluster, clusters = gridDim.x / kCluster;
   const int rank = blockIdx.x % kCluster;
@@ -62,8 +62,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
         shared.empty[ring.slot].wait(ring.lap ^ 1);  // emptied on the lap before, or never used
         Mbarrier& full = shared.full[ring.slot];
         full.arrive_expecting(sizeof(Tiles));
-        shared.stages[ring.slot].a.load(A, batch, tile_row + rank * kTileM, k0, full);
-        shared.stages[ring.slot].b.load<kCluster>(B, batch, tile_col, k0, full, rank);
+        const int k = shuffled<kTileK>(k0, K, index);  // k0, unless autotuning says otherwise
+        shared.stages[ring.slot].a.load(A, batch, tile_row + rank * kTileM, k, full);
+        shared.stages[ring.slot].b.load<kCluster>(B, batch, tile_col, k, full, rank);
       }
     }
   } else {

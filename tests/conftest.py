@@ -22,6 +22,13 @@ def _bundled_sources(monkeypatch):
     monkeypatch.setattr(sources, "_roots", (sources.BUNDLED,))
 
 
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path, monkeypatch):
+    """No test reads the choices of whoever runs it, or adds to them."""
+    monkeypatch.setenv("KERNELSTEPS_TUNING_FILE", str(tmp_path / "tuning.json"))
+    return tmp_path / "tuning.json"
+
+
 @pytest.fixture
 def compiler():
     return nvrtc.find((13, 12))

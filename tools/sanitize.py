@@ -29,6 +29,7 @@ from kernelsteps.ops.formats import FORMATS, Q4_0
 from kernelsteps.ops.gemm_ladder import LADDER, GemmRung
 from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.narrow import QUANT_TYPES
+from kernelsteps.ops.product import Product
 from kernelsteps.runtime import backends, dtypes, gpu
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
@@ -51,7 +52,7 @@ def multiply(rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], alo
     arrays = [describe("sanitize", name, x) for name, x in zip("ABC", (a, b, c), strict=True)]
     with calling("sanitize", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
-        gemm_launch.run(call, rung, gemm_launch.Product(left, right, result, 2, 3))
+        gemm_launch.run(call, rung, Product(left, right, result, 2, 3))
     expected = 2 * a.astype(np.float32) @ b.astype(np.float32).mT + 3
     if not np.array_equal(c, expected.astype(c.dtype)):
         raise SystemExit(f"{rung.name} is wrong for {dtype} at {shape}")

@@ -17,6 +17,18 @@ constexpr bool kSameType = false;
 template <typename T>
 constexpr bool kSameType<T, T> = true;
 
+template <bool kFirst, typename T, typename U>
+struct Choice {
+  using Type = T;
+};
+template <typename T, typename U>
+struct Choice<false, T, U> {
+  using Type = U;
+};
+// The type T if kFirst, or else U.
+template <bool kFirst, typename T, typename U>
+using Either = typename Choice<kFirst, T, U>::Type;
+
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // This thread's place in its warp, in a block of one dimension.

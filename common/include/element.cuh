@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 
 #include <basics.cuh>
+#include <fp8.cuh>
 
 #ifndef ELEMENT
 #define ELEMENT float

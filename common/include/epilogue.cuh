@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include <fragments.cuh>
+#include <fused.cuh>
 
 // Scales along one side of C. Beyond their end come ones, so there may be none at all.
 struct ScaleList {

@@ -6,7 +6,7 @@
 #include <swizzle.cuh>
 #include <tensor_types.cuh>
 #include <tma.cuh>
-#include <wgmma.cuh>
+#include <wgmma_fp8.cuh>
 
 constexpr int kTileK = kRowBytes / sizeof(Element);
 constexpr int kSlices = kRowBytes / 32;  // one wgmma takes 32 bytes of K
@@ -59,6 +59,7 @@ struct Stage {
 
   // Starts one warpgroup's product as one group of wgmmas. Unless `add`, it replaces the sums.
   __device__ void multiply(Sum (&sums)[kTileN / 8][4], int warpgroup, bool add) const {
+    if constexpr (kIsFp8<Element>) return multiply_fp8<Element>(sums, a, b, warpgroup, add);
     wgmma_begin();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {

@@ -8,16 +8,10 @@
 
 #include <element.cuh>
 
-// Sums are 32 bits wide, whatever goes in.
-template <typename T>
-struct Widened {
-  using Type = float;
-};
-template <>
-struct Widened<int8_t> {
-  using Type = int;
-};
-using Sum = Widened<Element>::Type;
+// Sums are 32 bits wide, unless doubles go in.
+constexpr bool kIntegers = kSameType<Element, int8_t> || kSameType<Element, uint8_t> ||
+                           kSameType<Element, short> || kSameType<Element, int>;
+using Sum = Either<kIntegers, int, Either<kSameType<Element, double>, double, float>>;
 
 #ifndef OUTPUT
 #define OUTPUT Sum

@@ -59,17 +59,25 @@ struct ThreadTile {
     }
   }
 
-  // C is M x N, and its rows start `pitch` floats apart.
-  __device__ void store(float* C, int M, int N, size_t pitch, int tile_row, int tile_col,
-                        float alpha, float beta) {
+  // C is M x N. Calls visit(row, col, sums) for each of the thread's vectors that lie within it.
+  template <typename Visit>
+  __device__ void for_each_vector(int M, int N, int tile_row, int tile_col, Visit visit) {
 #pragma unroll
     for (int m = 0; m < kM; ++m) {
 #pragma unroll
       for (int n = 0; n < kN; n += 4) {
         const int i = tile_row + row + m / 4 * 4 * kLanesDown + m % 4;
         const int j = tile_col + col + n * kLanesAcross;
-        if (i < M && j < N) blend(as_float4(C[i * pitch + j]), as_float4(sums[m][n]), alpha, beta);
+        if (i < M && j < N) visit(i, j, as_float4(sums[m][n]));
       }
     }
+  }
+
+  // C's rows start `pitch` floats apart.
+  __device__ void store(float* C, int M, int N, size_t pitch, int tile_row, int tile_col,
+                        float alpha, float beta) {
+    for_each_vector(M, N, tile_row, tile_col, [&](int i, int j, float4 four) {
+      blend(as_float4(C[i * pitch + j]), four, alpha, beta);
+    });
   }
 };

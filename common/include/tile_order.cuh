@@ -11,10 +11,8 @@ struct TileCorner {
 // Tiles are numbered down the columns of a band of rows, band after band. The tiles that are in
 // work at one time then form a rough square, which needs the least of A and B, and so the L2 cache
 // serves most of the loads.
-template <int kTileM, int kTileN>
+template <int kTileM, int kTileN, int kBand = 2048 / kTileM>  // a band is kBand tiles high
 struct TileOrder {
-  static constexpr int kBand = 2048 / kTileM;  // in tiles
-
   int down, across, count;
 
   __device__ TileOrder(int batches, int M, int N)

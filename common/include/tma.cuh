@@ -59,3 +59,8 @@ __device__ inline void fence_for_tma() {
 __device__ inline void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
+
+// For a map in global memory: the engine may remember an older one from the same address.
+__device__ inline void refresh(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
+}

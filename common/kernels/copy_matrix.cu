@@ -36,7 +36,7 @@ struct Strided {
 // One block for each tile of the destination, numbered along rows, then down, then by matrix.
 extern "C" __global__ void __launch_bounds__(kThreads)
     copy_matrix(Strided<const Element> source, Strided<Output> destination) {
-  __shared__ Element tile[kTile][kTile + 4 / sizeof(Element)];  // one bank of padding
+  __shared__ Element tile[kTile][kTile + ceil_div(4, sizeof(Element))];  // one bank of padding
 
   const uint32_t across = (destination.cols + kTile - 1) / kTile;
   const uint32_t down = (destination.rows + kTile - 1) / kTile;
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int64_t batch = blockIdx.x / across / down;
 
   source.walk(batch, top, left, [&](int row, int col, const Element* element, bool inside) {
-    tile[row][col] = inside ? __ldg(element) : static_cast<Element>(0);
+    tile[row][col] = inside ? __ldg(element) : Element{};
   });
   __syncthreads();
   destination.walk(batch, top, left, [&](int row, int col, Output* element, bool inside) {

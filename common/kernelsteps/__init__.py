@@ -5,8 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 from kernelsteps.ops.activations import gelu, silu
 from kernelsteps.ops.attention import flash_attention
+from kernelsteps.ops.blocked import BlockedMatrix, to_layout
+from kernelsteps.ops.conv import conv2d
 from kernelsteps.ops.elementwise import arange, fill, mul
+from kernelsteps.ops.enums import Architecture, DataType, Layout
 from kernelsteps.ops.gemm import gemm, matmul
+from kernelsteps.ops.gemm_config import GemmConfig
+from kernelsteps.ops.gemm_operation import GemmOperation
+from kernelsteps.ops.gemm_variants import (
+    gemm_with_activation,
+    gemm_with_bias,
+    gemv,
+    optimized_gemm,
+    splitk_gemm,
+)
+from kernelsteps.ops.grouped import grouped_gemm
 from kernelsteps.ops.ladders import rungs
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.prepared import PreparedWeights, prepare_weights
@@ -15,33 +28,67 @@ from kernelsteps.ops.quantized_gemm import quantized_gemm
 from kernelsteps.ops.rope import rope
 from kernelsteps.ops.rows import rmsnorm, softmax
 from kernelsteps.runtime.backends import backend, use_backend
+from kernelsteps.runtime.devices import (
+    device_synchronize,
+    get_device,
+    get_device_count,
+    get_device_memory_info,
+    set_device,
+)
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
+from kernelsteps.runtime.memory import MemoryPool, managed_empty, prefetch
 from kernelsteps.runtime.raw import RawKernel
+from kernelsteps.runtime.streams import Stream, get_default_stream
 
 if TYPE_CHECKING:
+    from kernelsteps import nn
     from kernelsteps.course.benchmarking import benchmark
     from kernelsteps.course.profiling import profile
+    from kernelsteps.tune.gemm import auto_tune_gemm
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Architecture",
+    "BlockedMatrix",
     "CompileError",
+    "DataType",
+    "GemmConfig",
+    "GemmOperation",
     "KernelError",
+    "Layout",
+    "MemoryPool",
     "PreparedWeights",
     "QuantizedTensor",
     "RawKernel",
     "SetupError",
+    "Stream",
     "arange",
+    "auto_tune_gemm",
     "backend",
     "benchmark",
+    "conv2d",
     "dequantize",
+    "device_synchronize",
     "fill",
     "flash_attention",
     "gelu",
     "gemm",
+    "gemm_with_activation",
+    "gemm_with_bias",
+    "gemv",
+    "get_default_stream",
+    "get_device",
+    "get_device_count",
+    "get_device_memory_info",
+    "grouped_gemm",
     "linear",
+    "managed_empty",
     "matmul",
     "mul",
+    "nn",
+    "optimized_gemm",
+    "prefetch",
     "prepare_weights",
     "profile",
     "quantize",
@@ -49,17 +96,26 @@ __all__ = [
     "rmsnorm",
     "rope",
     "rungs",
+    "set_device",
     "silu",
     "softmax",
+    "splitk_gemm",
+    "to_layout",
     "use_backend",
 ]
 
 # These need torch and matplotlib, which take seconds to import.
-_LAZY = {"benchmark": "kernelsteps.course.benchmarking", "profile": "kernelsteps.course.profiling"}
+_LAZY = {
+    "auto_tune_gemm": "kernelsteps.tune.gemm",
+    "benchmark": "kernelsteps.course.benchmarking",
+    "profile": "kernelsteps.course.profiling",
+}
 
 if not TYPE_CHECKING:  # or a checker would accept any name
 
     def __getattr__(name: str) -> Any:
+        if name == "nn":
+            return importlib.import_module("kernelsteps.nn")
         if name not in _LAZY:
             raise AttributeError(f"module 'kernelsteps' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

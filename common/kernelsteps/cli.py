@@ -1,5 +1,6 @@
 """The `kernelsteps` command. It exits with 0, with 1 if a check failed, or with 2 on bad input."""
 
+import functools
 import io
 import re
 import sys
@@ -16,9 +17,9 @@ from rich.console import Console
 
 from kernelsteps.course import copy_out
 from kernelsteps.course.doctor import findings
-from kernelsteps.ops.gemm_ladder import SUM_TYPES
-from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.ops.gemm_ladder import RACED_TYPES
 from kernelsteps.ops.ladders import RACED, STAGES
+from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError, TooSlowError
@@ -66,9 +67,9 @@ def _shape(text: str) -> tuple[int, int, int]:
 
 
 def _dtype(text: str) -> DType:
-    if (dtype := dtypes.BY_NAME.get(text.lower())) and dtype in SUM_TYPES:
+    if (dtype := dtypes.BY_NAME.get(text.lower())) and dtype in RACED_TYPES:
         return dtype
-    raise BadInput(f"--dtype is {text!r}, but must be {dtypes.listed(list(SUM_TYPES))}")
+    raise BadInput(f"--dtype is {text!r}, but must be {dtypes.listed(list(RACED_TYPES))}")
 
 
 def _say(text: str) -> None:
@@ -111,7 +112,7 @@ def run(
     """
     chosen = [_stage(text) for text in stages or STAGES]
     shapes = list(dict.fromkeys(map(_shape, shape or [])))
-    types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(SUM_TYPES)
+    types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(RACED_TYPES)
     if not any(rung.stage in chosen and t in rung.types for rung in RACED for t in types):
         raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
     root = sources.use_nearest(Path.cwd())
@@ -184,6 +185,48 @@ def run(
             f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}"
         )
         raise typer.Exit(1)
+
+
+@app.command()
+def study(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STUDY]...", help="Such as gemv, fp8 or conv2d; all by default."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("results"),
+) -> None:
+    """Check and time the operators beside the ladders, and write a file for each study.
+
+    Without a GPU, show the stored times.
+    """
+    sources.use_nearest(Path.cwd())
+
+    import torch
+
+    from kernelsteps.course import studies
+
+    try:
+        chosen = {name: studies.named("study", name) for name in names or studies.STUDIES}
+    except ValueError as error:
+        raise BadInput(str(error).removeprefix("study: ")) from None
+    if not (simulated := backends.backend() == "sim"):
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    right = True
+    for name, one in chosen.items():
+        bar = functools.partial(
+            rich.progress.track, description=one.title, console=console, transient=True
+        )
+        try:
+            results = studies.measure(name, bar)
+        except torch.OutOfMemoryError:
+            raise BadInput(f"the card has too little free memory for the study {name}") from None
+        _print(studies.table(results))
+        right &= not results.failures
+        if not simulated:
+            results.save(path := out / f"{name}.json")
+            _say(f"Wrote {path}\n")
+    raise typer.Exit(0 if right else 1)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import pytest
 
 from kernelsteps.course import report, run, tables
 from kernelsteps.measure.results import Entry, load
-from kernelsteps.ops.gemm_ladder import SUM_TYPES
+from kernelsteps.ops.gemm_ladder import RACED_TYPES
 from kernelsteps.ops.ladders import RACED, STAGES
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.dtypes import FLOAT32
@@ -53,7 +53,7 @@ def test_the_docs_show_a_stored_run():
 
 
 def test_the_plan_covers_every_rung_and_layout():
-    jobs = run.plan(H100, STAGES, list(SUM_TYPES), [])
+    jobs = run.plan(H100, STAGES, list(RACED_TYPES), [])
     assert {name for job in jobs for name in job.kernels or ()} == {rung.name for rung in RACED}
     for shape in run.MAIN_SHAPES:
         products = [job for job in jobs if job.problem.ladder == "gemm" and not job.kernels]
@@ -61,12 +61,12 @@ def test_the_plan_covers_every_rung_and_layout():
 
 
 def test_the_plan_suits_a_small_card():
-    jobs = run.plan(T4, STAGES, list(SUM_TYPES), [])
+    jobs = run.plan(T4, STAGES, list(RACED_TYPES), [])
     assert max(max(job.problem.shape) for job in jobs if job.problem.ladder == "gemm") == 4096
     assert not any(job.problem.dtype.name == "bfloat16" and not job.kernels for job in jobs)
 
 
 def test_the_plan_for_one_stage():
-    (job,) = run.plan(H100, ["step1_fp32_gemm"], list(SUM_TYPES), [(8, 9, 10)])
+    (job,) = run.plan(H100, ["step1_fp32_gemm"], list(RACED_TYPES), [(8, 9, 10)])
     assert (job.problem.shape, job.problem.dtype) == ((8, 9, 10), FLOAT32)
     assert job.kernels == ("gemm_naive", "gemm_coalesced")

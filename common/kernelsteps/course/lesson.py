@@ -17,6 +17,7 @@ from kernelsteps.course import (
     plots,
     problems,
     stored,
+    studies,
     tables,
 )
 from kernelsteps.course.assembly import ptx as ptx
@@ -289,6 +290,15 @@ def attention_results(which: str) -> Table:
     if which not in names:
         raise ValueError(f"attention_results: {which!r} is none of {', '.join(names)}")
     return attention_tables.library(stored.whole())[names.index(which)]
+
+
+def study(name: str) -> Table:
+    """Check and time one of `kernelsteps study`'s studies. Without a GPU, show the stored one."""
+    studies.named("study", name)
+    results = studies.measure(name)
+    for outcome in results.races:
+        _require_right(outcome)
+    return studies.table(results)
 
 
 def ladders(results: str | os.PathLike[str] | None = None) -> Picture:

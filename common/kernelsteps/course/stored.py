@@ -16,6 +16,7 @@ from kernelsteps.runtime.dtypes import DType
 FILE = "nvidia-h100-80gb-hbm3.json"
 FOLDER = sources.BUNDLED / "common/results"
 LESSONS = FOLDER / "lessons"  # the few races that only a lesson runs, and the bandwidths
+STUDIES = FOLDER / "studies"  # a folder for each
 # That card's SM. In all else it is the card that the simulator stands for.
 SM = Multiprocessor(
     threads=2048,
@@ -53,6 +54,11 @@ def _only(race: Race, kernels: Collection[str]) -> Race | None:
 def whole() -> Results:
     """All that `kernelsteps run` measured."""
     return _labelled(FOLDER)
+
+
+def study(name: str) -> Results:
+    """What `kernelsteps study` measured."""
+    return _labelled(STUDIES / name)
 
 
 def beside(counted: Results) -> Results:

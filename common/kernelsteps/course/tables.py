@@ -57,7 +57,8 @@ def unit(race: Race) -> str:
     return "TOP/s" if race.dtype == "int8" else "TFLOP/s"
 
 
-def _notes(entries: Iterable[Entry]) -> list[str]:
+def entry_notes(entries: Iterable[Entry]) -> list[str]:
+    """Why each of those that have no time has none."""
     return [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note]
 
 
@@ -81,7 +82,7 @@ def rungs(race: Race, card: str) -> Table:
         f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, on {card}",
         ["Kernel", "µs", "Spread", unit(race), f"× {race.peer.kernel}"],
         [row(entry) for entry in entries],
-        _notes(entries),
+        entry_notes(entries),
     )
 
 
@@ -108,7 +109,7 @@ def counted(race: Race) -> Table:
         f"{race.dtype}, {shape_name(race.shape)}, {race.layout}, counted on PTX in the simulator",
         ["Kernel", *names],
         [row(entry) for entry in race.entries],
-        _notes(race.entries),
+        entry_notes(race.entries),
     )
 
 
@@ -172,7 +173,7 @@ def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table
         rows += [
             [prefix + name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in groups
         ]
-    notes = _notes(entry for race in races for entry in race.entries)
+    notes = entry_notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
 
 

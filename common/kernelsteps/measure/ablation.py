@@ -12,6 +12,7 @@ from kernelsteps.measure.trials import judged, seeded
 from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm_ladder import GemmRung
 from kernelsteps.ops.gemm_tilings import HopperTiling
+from kernelsteps.ops.product import Product
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 
@@ -31,7 +32,7 @@ def _multiply(rung: GemmRung, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     arrays = [describe("gemm", name, x) for name, x in zip("ABC", (a, b.T, c), strict=True)]
     with calling("gemm", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
-        gemm_launch.run(call, rung, gemm_launch.Product(left, right, result))
+        gemm_launch.run(call, rung, Product(left, right, result))
     return c
 
 

@@ -1,6 +1,7 @@
 """Judge a product against float64, element by element, with a bound that follows from the types."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from kernelsteps.ops.gemm import reference
 
 _FP32_ROUNDING = 2.0**-24
+_FP8_ROUNDINGS = 2.0**15  # within 128 terms the tensor cores keep 14 bits, of each term
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Expectation:
 
     exact: Tensor
     bound: Tensor
+
+    def through(self, activation: Callable[[Tensor], Tensor], dtype: torch.dtype) -> "Expectation":
+        """After an activation in float32, and a rounding to this type. None is steeper than 1.2."""
+        exact, limits = activation(self.exact), torch.finfo(dtype)
+        own = 16 * _FP32_ROUNDING * self.exact.abs() + limits.smallest_normal * limits.eps
+        return Expectation(exact, 1.2 * self.bound + own + limits.eps / 2 * exact.abs())
 
     def judge(self, result: Tensor) -> Verdict:
         """One element out of bounds fails the result, and so does one NaN."""
@@ -72,8 +80,18 @@ def expect(
     if not result_type.is_floating_point:
         return Expectation(exact, exact.new_zeros(()))
     k = a.shape[-1]
-    roundings = 2 * math.sqrt(k) + 8 + (0 if a.dtype == torch.float32 else k / 8)
-    sizes = reference(a.abs(), b.abs(), None if c is None else c.abs(), abs(alpha), abs(beta))
+    roundings = 2 * math.sqrt(k) + 8 + (k / 8 if a.itemsize < 4 else 0)
+    if a.itemsize == 1:
+        roundings += _FP8_ROUNDINGS
+    elif a.dtype == torch.float64:
+        roundings *= 2.0**-28  # the reference is rounded as well
+    sizes = reference(
+        a.double().abs_() if a.itemsize == 1 else a.abs(),
+        b.double().abs_() if b.itemsize == 1 else b.abs(),
+        None if c is None else c.abs(),
+        abs(alpha),
+        abs(beta),
+    )
     limits = torch.finfo(result_type)
     bound = sizes.mul_(roundings * _FP32_ROUNDING).add_(exact.abs(), alpha=limits.eps / 2)
     return Expectation(exact, bound.add_(limits.smallest_normal * limits.eps))

@@ -17,6 +17,7 @@ from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, seeded, worst
 from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm import gemm
+from kernelsteps.ops.product import Product
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
@@ -86,7 +87,7 @@ class Problem(AnyProblem):
         with calling("counts", arrays, arrays[2:]) as call:
             left, right, result = map(call.view, arrays)
             largest = replace(rung, tilings=rung.tilings[:1])
-            gemm_launch.run(call, largest, gemm_launch.Product(left, right, result))
+            gemm_launch.run(call, largest, Product(left, right, result))
         return checker.expect(a, b, c.dtype).judge(c)
 
     def check(self, kernel: str) -> Verdict:

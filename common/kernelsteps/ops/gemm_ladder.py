@@ -7,13 +7,29 @@ from kernelsteps.ops import gemm_tilings
 from kernelsteps.ops.copy import type_options
 from kernelsteps.ops.gemm_tilings import Tiling, Workload
 from kernelsteps.ops.rung import Rung, find
-from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
-from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
+from kernelsteps.runtime.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FP8,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    DType,
+)
 from kernelsteps.runtime.errors import CardLimitError
 
+RACED_TYPES = (FLOAT32, FLOAT16, BFLOAT16, INT8)  # those that have a ladder to climb
 # Each input type, and the type of its sums.
-SUM_TYPES = {FLOAT32: FLOAT32, FLOAT16: FLOAT32, BFLOAT16: FLOAT32, INT8: INT32}
+SUM_TYPES = {
+    **dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16), FLOAT32),
+    FLOAT64: FLOAT64,
+    **dict.fromkeys(FP8, FLOAT32),
+    **dict.fromkeys((INT8, UINT8, INT16, INT32), INT32),
+}
 DEPTHS = (2, 3, 4)
 
 
@@ -49,23 +65,31 @@ class GemmRung(Rung):
     geometry: Geometry = Geometry()
     alignment: int = 16  # bytes, of every row's start and length
     any_layout: bool = False  # whether it has A_ALONG_K and B_ALONG_K
+    b_along_k: bool = True  # or else, without those, B is stored as K x N
     pipelined: bool = False  # whether it has STAGES
     persistent: bool = False  # whether it takes one block for each SM, not for each tile
     dependent: bool = False  # whether it waits for the previous kernel by itself
     epilogue: bool = False  # whether it takes an Epilogue, and not just alpha and beta
+    fused: bool = False  # whether it takes a Fused, whatever is asked of it
+    single_stores: bool = False  # whether C may lie on any boundary
     tilings: tuple[Tiling, ...] = ()
+    macros: tuple[tuple[str, int], ...] = ()  # further ones, for a variant
 
     def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
         """For A and for B: the values of "K is contiguous" that it reads, the best first."""
         if self.signature is Signature.POINTERS:
             return (True,), (False,)
-        if self.any_layout and dtype != INT8:  # the tensor cores cannot transpose bytes
+        if self.any_layout and not (
+            self.hopper_only and dtype.size == 1
+        ):  # wgmma cannot turn bytes
             return (True, False), (True, False)
-        return (True,), (True,)
+        return (True,), (self.b_along_k,)
 
-    def tiling(self, work: Workload, card: Card) -> Tiling | None:
+    def tiling(self, work: Workload, card: Card, dtype: DType | None = None) -> Tiling | None:
         """The tile sizes expected to be fastest, for a rung that has a choice."""
-        return gemm_tilings.best(self.tilings, work, card) if self.tilings else None
+        narrowed = dtype in FP8 and self.tilings is gemm_tilings.HOPPER
+        tilings = gemm_tilings.FP8 if narrowed else self.tilings
+        return gemm_tilings.best(tilings, work, card) if tilings else None
 
     def options(
         self,
@@ -74,16 +98,13 @@ class GemmRung(Rung):
         along_k: tuple[bool, bool] = (True, True),
         tiling: Tiling | None = None,
         stages: int | None = None,
-        scaled: bool = False,
     ) -> tuple[str, ...]:
         """The compiler options for one variant."""
-        macros: dict[str, object] = {**tiling.macros} if tiling else {}
+        macros: dict[str, object] = {**(tiling.macros if tiling else {}), **dict(self.macros)}
         if self.any_layout:
             macros |= {"A_ALONG_K": int(along_k[0]), "B_ALONG_K": int(along_k[1])}
         if stages:
             macros["STAGES"] = stages
-        if scaled:
-            macros["EPILOGUE"] = "Scales"
         return (
             *type_options(dtype, output),
             *(f"-D{key}={value}" for key, value in macros.items()),
@@ -186,6 +207,7 @@ LADDER = (
         geometry=_RING,
         any_layout=True,
         pipelined=True,
+        fused=True,
         tilings=gemm_tilings.FP32,
     ),
     GemmRung(
@@ -225,7 +247,7 @@ LADDER = (
     GemmRung(
         file="step7_pipeline/6_gemm_cluster.cu",
         idea="TMA stores the results, and loads for two blocks at once",
-        types=_HOPPER,
+        types=_HOPPER | dict.fromkeys(FP8, 90),
         hopper_only=True,
         signature=Signature.TENSOR_MAPS,
         epilogue=True,
@@ -244,27 +266,24 @@ LADDER = (
 _BY_NAME = {rung.name: rung for rung in LADDER}
 
 
+def usual_result(dtype: DType) -> DType:
+    """The type of a product that is not told otherwise."""
+    return FLOAT16 if dtype in FP8 else INT32 if SUM_TYPES[dtype] == INT32 else dtype
+
+
 def named(operator: str, name: object) -> GemmRung:
     """The rung with this name."""
     return find(operator, name, _BY_NAME.values())
 
 
-def choose(
-    operator: str, dtype: DType, card: Card, forced: GemmRung | None = None, pipelined: bool = False
-) -> GemmRung:
-    """The forced rung if the card can run it, or else the highest one that it can."""
-    if forced:
-        forced.require(operator, dtype, card)
-        return forced
-    for rung in reversed(LADDER):
-        if not rung.refuses(dtype, card) and (rung.pipelined or not pipelined):
-            return rung
-    if pipelined:
-        raise CardLimitError(
-            f"{operator}: no pipelined rung runs on {card.name} (SM{card.sm}): leave `stages` out"
-        )
-    usable = [t for t in SUM_TYPES if any(not rung.refuses(t, card) for rung in LADDER)]
-    raise CardLimitError(
-        f"{operator}: no rung runs {dtype} on {card.name} (SM{card.sm}): convert the arrays to "
-        f"{dtypes.listed(usable)}"
-    )
+def highest(dtype: DType, card: Card, pipelined: bool | None = None) -> GemmRung | None:
+    """The last rung that the card runs on this type. If told, one with or without a pipeline."""
+    able = (rung for rung in reversed(LADDER) if not rung.refuses(dtype, card))
+    return next((rung for rung in able if pipelined in (None, rung.pipelined)), None)
+
+
+def choose(operator: str, dtype: DType, card: Card) -> GemmRung:
+    """The same, for a caller that nothing but a rung will do for."""
+    if rung := highest(dtype, card):
+        return rung
+    raise CardLimitError(f"{operator}: no rung runs {dtype} on {card.name} (SM{card.sm})")

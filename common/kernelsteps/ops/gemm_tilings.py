@@ -1,4 +1,4 @@
-"""The tile sizes of the two rungs that the library runs, and a model of which suits a shape.
+"""The tile sizes of the rungs that the library runs, and a model of which suits a shape.
 
 Large tiles load the least for each multiply-add, and small ones leave fewer SMs idle. The models'
 constants were fitted to timings of every tiling on some thirty shapes, on an H200.
@@ -75,7 +75,29 @@ class HopperTiling:
         return waves * math.ceil(work.k_bytes / 128) * step + 1500 * (self.cluster - 1)
 
 
-Tiling = Fp32Tiling | HopperTiling
+@dataclass(frozen=True)
+class WarpTiling:
+    """A variant of the kernels that are built on block_product.cuh."""
+
+    m: int
+    n: int
+    warp_m: int
+    warp_n: int
+    depth: int = 1
+    efficiency: float = 1.0  # as above
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the kernel is compiled with."""
+        sizes = self.m, self.n, self.warp_m, self.warp_n, self.depth
+        return dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "DEPTH"), sizes, strict=True))
+
+    def cost(self, work: Workload, card: Card) -> float:
+        """The busiest SM's share of the work."""
+        return work.waves(self.m, self.n, card.multiprocessors) * self.m * self.n / self.efficiency
+
+
+Tiling = Fp32Tiling | HopperTiling | WarpTiling
 
 FP32 = (
     Fp32Tiling(128, 256, 16, 8, efficiency=1.0),
@@ -87,6 +109,13 @@ HOPPER = (
     HopperTiling(128, 96, 1),
     *(HopperTiling(64, n, 1) for n in (128, 96, 64)),
 )
+FP8 = tuple(tiling for tiling in HOPPER if tiling.n <= 128)  # it needs a second set of sums
+MMA = (
+    WarpTiling(128, 128, 64, 64),
+    WarpTiling(64, 128, 32, 64, efficiency=0.85),
+    WarpTiling(64, 64, 32, 32, efficiency=0.7),
+)
+PLAIN = (WarpTiling(64, 64, 32, 32), WarpTiling(32, 32, 16, 16, efficiency=0.6))
 
 
 @functools.lru_cache(maxsize=1024)

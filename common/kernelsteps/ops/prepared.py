@@ -5,8 +5,8 @@ from typing import Any
 
 from kernelsteps.ops import narrow
 from kernelsteps.ops.copy import copy_matrices
-from kernelsteps.ops.gemm_launch import MAX_EXTENT
 from kernelsteps.ops.narrow import QuantType
+from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import calling

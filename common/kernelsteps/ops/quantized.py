@@ -11,7 +11,7 @@ from kernelsteps.ops import formats
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.first_bad import FirstBad
 from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1, VALUE_TYPES, Format
-from kernelsteps.ops.gemm_launch import MAX_EXTENT
+from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe

@@ -7,10 +7,10 @@ from kernelsteps.ops.copy import contiguous, copy
 from kernelsteps.ops.formats import VALUE_TYPES
 from kernelsteps.ops.gemm import require_simulable
 from kernelsteps.ops.gemm_ladder import GemmRung
-from kernelsteps.ops.gemm_launch import Scales
 from kernelsteps.ops.layer import LinearRung
 from kernelsteps.ops.narrow import QuantType
 from kernelsteps.ops.prepared import PreparedWeights, require_two_axes, require_weights
+from kernelsteps.ops.product import Scales
 from kernelsteps.ops.quantized import QuantizedTensor
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.ops.scaled_launch import Scaled

@@ -26,3 +26,19 @@ def number(operator: str, name: str, value: object, dtype: DType) -> float:
             f"to {limits.max}"
         )
     return int(exact)
+
+
+def whole(operator: str, name: str, value: object, least: int, most: int) -> int:
+    """An int within these limits."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{operator}: {name} is {value!r}, but must be a whole number")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{operator}: {name} is {value}, but must be from {least} to {most}")
+    return int(value)
+
+
+def flag(operator: str, name: str, value: object) -> bool:
+    """True or False, and nothing that merely counts as one, as BLAS's "N" would."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{operator}: {name} is {value!r}, but must be True or False")
+    return bool(value)

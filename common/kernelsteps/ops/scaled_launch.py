@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from kernelsteps.ops import gemm_launch, narrow
 from kernelsteps.ops.copy import contiguous, copy_matrices, type_options
 from kernelsteps.ops.gemm_ladder import GemmRung
-from kernelsteps.ops.gemm_launch import Product, Scales
 from kernelsteps.ops.layer import Layer, LinearRung
+from kernelsteps.ops.product import Product, Scales
 from kernelsteps.ops.w4a16_launch import slab_rows
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.views import View

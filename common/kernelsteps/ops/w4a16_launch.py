@@ -1,9 +1,9 @@
 """Run one W4A16 rung, or expand the weights for a GEMM rung."""
 
-from kernelsteps.ops import formats, gemm_ladder, gemm_launch
-from kernelsteps.ops.copy import copy
+from kernelsteps.ops import formats, gemm_dispatch
 from kernelsteps.ops.formats import PACKED_ROWS, Format
 from kernelsteps.ops.layer import Layer, LinearRung, tiles_map, word_option
+from kernelsteps.ops.product import Product
 from kernelsteps.ops.w4a16_ladder import WARP
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import DType
@@ -37,11 +37,9 @@ def run(call: Call, rung: LinearRung, layer: Layer, form: Format, weights: View)
 
 def dense(call: Call, layer: Layer, weights: View, first: int = 0) -> None:
     """The columns of y from `first` on that these rows of weights give."""
-    rung = gemm_ladder.choose("linear", layer.x.dtype, call.card)
     y = layer.y.narrowed(1, first, weights.shape[0])
-    if layer.bias:
-        copy(call, layer.bias.narrowed(0, first, weights.shape[0]).broadcast(y.shape), y)
-    gemm_launch.run(call, rung, gemm_launch.Product(layer.x, weights, y, 1, int(bool(layer.bias))))
+    bias = layer.bias and layer.bias.narrowed(0, first, weights.shape[0]).broadcast(y.shape)
+    gemm_dispatch.run("linear", call, Product(layer.x, weights, y, bias=bias))
 
 
 def slab_rows(n: int, k: int, dtype: DType) -> int:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelsteps.runtime import arguments, backends, gpu
+from kernelsteps.runtime import arguments, backends, devices, gpu
 from kernelsteps.runtime.arrays import Array, Kind, describe
-from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.gpu import Gpu
 from kernelsteps.runtime.kernel import Kernel, from_course
+from kernelsteps.runtime.recorder import Recorder
 from kernelsteps.runtime.simulator import Simulator
 from kernelsteps.runtime.views import View
 
@@ -22,6 +23,9 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 ALIGNMENT = 256  # of every allocation on a device
+
+
+Device = Gpu | Simulator | Recorder
 
 
 class Launch(NamedTuple):
@@ -52,14 +56,31 @@ def watching(dry: bool = False) -> Iterator[list[Launch]]:
         _watchers.reset(token)
 
 
+def is_watched() -> bool:
+    """Whether a `watching` block is open."""
+    return bool(_watchers.get())
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For launches that are only written down."""
+    token, dry_token = _watchers.set(()), _dry.set(False)
+    try:
+        yield
+    finally:
+        _dry.reset(dry_token)
+        _watchers.reset(token)
+
+
 class Call:
     """One use of a backend on behalf of a caller. Make one with `calling`."""
 
-    def __init__(self, kind: Kind, home: int | None, device: Gpu | Simulator) -> None:
+    def __init__(self, kind: Kind, home: int | None, device: Device) -> None:
         self.device, self.card = device, device.card
         self._kind, self._home = kind, home  # the caller's GPU, or None for the host
         self._views: dict[Array, View] = {}  # where each copied array stands on the device
         self._results: list[Array] = []  # those of them that `new` has made
+        self._lent = (0, 0)  # the start and the end of what is left of the caller's workspace
 
     def is_copied(self, array: Array) -> bool:
         """Whether kernels cannot use it where it is."""
@@ -71,15 +92,31 @@ class Call:
 
     def scratch(self, shape: Sequence[int], dtype: DType, name: str = "a temporary array") -> View:
         """Device memory for this call alone."""
-        pointer = self.device.allocate(math.prod(shape) * dtype.size, name, dtype.size)
-        return View.contiguous(pointer, shape, dtype)
+        size, (start, end) = math.prod(shape) * dtype.size, self._lent
+        if 0 < size <= end - start:
+            self._lent = start + -(-size // ALIGNMENT) * ALIGNMENT, end
+            return View.contiguous(start, shape, dtype)
+        return View.contiguous(self.device.allocate(size, name, dtype.size), shape, dtype)
+
+    def lend(self, workspace: Array) -> None:
+        """Take scratch memory from this contiguous array while it lasts, if kernels can use it."""
+        if not self.is_copied(workspace):
+            self._lent = workspace.view.span
+
+    def table(self, content: bytes, name: str) -> View:
+        """These bytes on the device, without waiting for it."""
+        table = self.scratch((len(content),), UINT8, name)
+        self.device.post(table.pointer, content)
+        return table
 
     def new(self, shape: Sequence[int], dtype: DType) -> Array:
         """A result for kernels to fill: an array of the caller's kind, on the caller's device."""
         if self._kind == "torch":
             torch = sys.modules["torch"]
             place = "cpu" if self._home is None else self._home
-            owner = torch.empty(tuple(shape), dtype=getattr(torch, dtype.name), device=place)
+            owner = torch.empty(
+                tuple(shape), dtype=getattr(torch, dtype.library_name), device=place
+            )
         else:
             owner = (np if self._home is None else gpu.cupy()).empty(tuple(shape), dtype.numpy)
         array = describe("", "the result", owner)
@@ -196,14 +233,16 @@ def _dim3(kernel: Kernel, name: str, given: Sequence[int], least: int, most: gpu
     return x, y, z
 
 
-def _stream_handle(operator: str, stream: Any) -> int:
+def stream_handle(operator: str, stream: Any) -> int:
+    """The driver's name for anybody's stream."""
     for attribute in ("cuda_stream", "ptr"):  # torch's and CuPy's
         if isinstance(handle := getattr(stream, attribute, None), int):
             return handle
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     raise TypeError(
-        f"{operator}: stream is of type {type(stream).__name__}, but must be a torch or CuPy stream"
+        f"{operator}: stream is of type {type(stream).__name__}, but must be a ks.Stream, or a "
+        "torch or CuPy stream"
     )
 
 
@@ -218,11 +257,9 @@ def _make_current(
         stack.callback(cuda.runtime.setDevice, previous)
     # A given stream becomes the current one, so that memory is allocated for that stream.
     if for_torch:
-        streams = sys.modules["torch"].cuda
         if handle is not None:
-            wrapped = streams.ExternalStream(handle) if handle else streams.default_stream()
-            stack.enter_context(streams.stream(wrapped))
-        return device, streams.current_stream(device).cuda_stream
+            stack.enter_context(gpu.torch_stream(handle))
+        return device, sys.modules["torch"].cuda.current_stream(device).cuda_stream
     if handle is not None:
         stack.enter_context(gpu.wrap_stream(handle))
     return device, cuda.get_current_stream().ptr
@@ -235,14 +272,17 @@ def calling(
     written: Sequence[Array] = (),
     stream: object = None,
     raw: bool = False,
+    device_id: object = None,
 ) -> Iterator[Call]:
     """Work on these arrays, on their device and on the caller's current stream.
 
     A GPU uses its own arrays where they are, and nothing waits. All others are copied to the
     device, and those in `written` come back at the end, unless the body raises. A `raw` kernel
     knows its arrays' strides and distances by itself, and does not say which of them it writes.
+    `device_id` is the GPU for host arrays.
     """
-    handle = None if stream is None else _stream_handle(operator, stream)
+    handle = None if stream is None else stream_handle(operator, stream)
+    chosen = None if device_id is None else devices.checked(operator, "device_id", device_id)
     on_device = [array for array in arrays if array.device is not None]
     leader = next(iter(on_device or arrays), None)
     kind = leader.kind if leader else "NumPy"
@@ -255,7 +295,9 @@ def calling(
             device = Simulator(backends.settings(), None)
         else:
             for_torch = kind == "torch" and home is not None
-            index, handle = _make_current(stack, home, handle, for_torch)
+            index, handle = _make_current(
+                stack, chosen if home is None else home, handle, for_torch
+            )
             if simulated:
                 device = Simulator(backends.settings(), handle)
             else:

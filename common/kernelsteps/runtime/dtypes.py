@@ -22,11 +22,16 @@ class DType:
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's and CuPy's object for it."""
-        if self == BFLOAT16:
+        if self == BFLOAT16 or self in FP8:
             import ml_dtypes
 
-            return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
+            return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, self.library_name)))
         return np.dtype(self.name)
+
+    @property
+    def library_name(self) -> str:
+        """What torch and NumPy call it."""
+        return _LIBRARY_NAMES.get(self.name, self.name)
 
 
 FLOAT64 = DType("float64", 8, "double")
@@ -35,13 +40,20 @@ FLOAT16 = DType("float16", 2, "__half")
 BFLOAT16 = DType("bfloat16", 2, "__nv_bfloat16")
 INT64 = DType("int64", 8, "int64_t")
 INT32 = DType("int32", 4, "int")
+INT16 = DType("int16", 2, "short")
 INT8 = DType("int8", 1, "int8_t")
-UINT8 = DType("uint8", 1, "uint8_t")  # only for the bytes of quantized data
+UINT8 = DType("uint8", 1, "uint8_t")
+FP8_E4M3 = DType("fp8_e4m3", 1, "E4M3")
+FP8_E5M2 = DType("fp8_e5m2", 1, "E5M2")
 
 FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
-ALL = (*FLOATS, INT64, INT32, INT8)
+FP8 = (FP8_E4M3, FP8_E5M2)
+ALL = (*FLOATS, INT64, INT32, INT8)  # that the elementwise kernels take
 
-BY_NAME = {dtype.name: dtype for dtype in (*ALL, UINT8)}
+_LIBRARY_NAMES = {FP8_E4M3.name: "float8_e4m3fn", FP8_E5M2.name: "float8_e5m2"}
+BY_NAME = {
+    name: dtype for dtype in (*ALL, INT16, UINT8, *FP8) for name in (dtype.name, dtype.library_name)
+}
 BY_NAME |= {"fp32": FLOAT32, "fp16": FLOAT16, "bf16": BFLOAT16}
 
 
@@ -52,7 +64,7 @@ def of(dtype: Any) -> DType:
     return BY_NAME.get(name) or DType(name, dtype.itemsize)
 
 
-def parse(operator: str, given: object) -> DType:
+def parse(operator: str, given: object, name: str = "dtype") -> DType:
     """The type that a `dtype=` argument names."""
     if isinstance(given, DType):
         return given
@@ -64,8 +76,8 @@ def parse(operator: str, given: object) -> DType:
         return of(np.dtype(given))  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):
         raise TypeError(
-            f"{operator}: dtype is {given!r}, but must be a NumPy or torch dtype, or a name such "
-            "as 'float16'"
+            f"{operator}: {name} is {given!r}, but must be a NumPy or torch dtype, or a name "
+            "such as 'float16'"
         ) from None
 
 

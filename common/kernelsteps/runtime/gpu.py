@@ -1,11 +1,12 @@
 """The GPU backend: CuPy loads and launches what NVRTC compiled."""
 
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,13 +64,21 @@ def wrap_stream(handle: int) -> Any:
     return cuda.ExternalStream(handle)  # CuPy 13
 
 
+def torch_stream(handle: int) -> Any:
+    """A `with` block in which somebody else's stream is torch's current one."""
+    streams = sys.modules["torch"].cuda
+    return streams.stream(streams.ExternalStream(handle) if handle else streams.default_stream())
+
+
 _functions: weakref.WeakKeyDictionary[Kernel, dict[int, Any]] = weakref.WeakKeyDictionary()
 # A CUDA graph may replay a kernel long after its Python object is gone, so modules are never freed.
 _modules: dict[tuple[bytes, int], Any] = {}
+_replayed: list[bytes] = []  # nor is host memory that a graph copies from
 _loading = threading.Lock()
 
 
-def _function(kernel: Kernel, device: int) -> Any:
+def loaded(kernel: Kernel, device: int) -> Any:
+    """CuPy's function for this kernel, on the current device, which has this number."""
     if function := _functions.get(kernel, {}).get(device):
         return function
     with _loading:
@@ -97,19 +106,26 @@ def _opaque(size: int) -> np.dtype[Any]:
     return np.dtype([("bytes", np.uint8, size)])
 
 
+def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, stream: int, dependent: bool) -> Any:
+    """For the driver's extended launch."""
+    api = cards.driver()
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
+    config.sharedMemBytes, config.hStream = shared_bytes, api.CUstream(stream)
+    if dependent:
+        attribute, names = api.CUlaunchAttribute(), api.CUlaunchAttributeID
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
 def _launch_dependent(
     function: int, stream: int, grid: Dim3, block: Dim3, arguments: Sequence[bytes], shared: int
 ) -> None:
     """CuPy has no way to set this attribute, so the driver launches CuPy's function."""
-    api = cards.driver()
-    attribute = api.CUlaunchAttribute()
-    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config = api.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = block
-    config.sharedMemBytes, config.hStream = shared, api.CUstream(stream)
-    config.attrs, config.numAttrs = [attribute], 1
+    api, config = cards.driver(), launch_config(grid, block, shared, stream, dependent=True)
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
     unwrap(api.cuLaunchKernelEx(config, api.CUfunction(function), ctypes.addressof(pointers), 0))
 
@@ -127,8 +143,18 @@ def failure(what: str, error: Exception) -> KernelError:
     return KernelError(f"{what}: {str(error).splitlines()[0]}. {cure}")
 
 
+@contextlib.contextmanager
+def failing_clearly() -> Iterator[None]:
+    """Around a wait, which is where a kernel's fault comes to light."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise failure("a kernel failed", error) from None
+
+
 @functools.lru_cache(maxsize=4096)
-def _tensor_map(stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+def tensor_map(stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+    """Describe a stack of row-major matrices to TMA."""
     api, size = cards.driver(), stack.dtype.size
     unsigned = {1: "UINT8", 2: "UINT16", 4: "UINT32"}[size]  # a copy cares only for the width
     encoded = unwrap(
@@ -154,11 +180,9 @@ def _tensor_map(stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
 def copy_and_wait(destination: int, source: int, size: int, stream: int) -> None:
     """Copy bytes between the host and a device, in either direction."""
     runtime = cupy().cuda.runtime
-    try:
+    with failing_clearly():
         runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream)
         runtime.streamSynchronize(stream)
-    except RuntimeError as error:
-        raise failure("a kernel failed", error) from None
 
 
 class Gpu:
@@ -189,13 +213,20 @@ class Gpu:
         """Copy the caller's bytes here."""
         copy_and_wait(pointer, source, size, self._stream)
 
+    def post(self, pointer: int, content: bytes) -> None:
+        """Queue a copy of a few bytes. The driver takes them at once, but a graph does not."""
+        if self.capturing:
+            _replayed.append(content)
+        runtime, source = cupy().cuda.runtime, np.frombuffer(content, np.uint8).ctypes.data
+        runtime.memcpyAsync(pointer, source, len(content), runtime.memcpyHostToDevice, self._stream)
+
     def fetch(self, destination: int, pointer: int, size: int) -> None:
         """And back."""
         copy_and_wait(destination, pointer, size, self._stream)
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
-        return _tensor_map(stack, box, swizzled)
+        return tensor_map(stack, box, swizzled)
 
     def launch(
         self,
@@ -209,7 +240,7 @@ class Gpu:
         """Start a kernel, with arguments that are packed already."""
         stream = self._stream
         try:
-            function = _function(kernel, self._device)
+            function = loaded(kernel, self._device)
             if dependent:
                 _launch_dependent(function.ptr, stream, grid, block, arguments, shared_bytes)
             else:

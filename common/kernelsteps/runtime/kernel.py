@@ -1,7 +1,7 @@
 """A compiled kernel, and what the compiler says about it: parameters, constants, resources."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -124,6 +124,13 @@ def _stamp(path: Path) -> _Stamp:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size
+
+
+def stamps_of(kernels: Collection[Kernel]) -> Callable[[], bool]:
+    """A function that says whether the files of these course kernels are still as they were."""
+    built = list(_built.values())
+    stamps = {p: s for one, own in built if one in kernels for p, s in own.items()}
+    return lambda: all(_stamp(path) == stamp for path, stamp in stamps.items())
 
 
 def from_course(

@@ -37,6 +37,11 @@ _card = ContextVar("kernelsteps_card", default=CARD)
 _variables: dict[tuple[str, bool], dict[int, Region]] = {}
 
 
+def card() -> Card:
+    """The one that it dispatches as."""
+    return _card.get()
+
+
 def compiler() -> nvrtc.Nvrtc:
     """Any release will do."""
     return nvrtc.find((13, 12))
@@ -123,6 +128,10 @@ class Simulator:
     def send(self, pointer: int, source: int, size: int) -> None:
         """Copy the caller's bytes here."""
         self._copy(self._memory.bytes_from(pointer).ctypes.data, source, size)
+
+    def post(self, pointer: int, content: bytes) -> None:
+        """Likewise."""
+        self._memory.bytes_from(pointer)[: len(content)] = memoryview(content)
 
     def fetch(self, destination: int, pointer: int, size: int) -> None:
         """And back, unless this is a rehearsal."""

@@ -65,6 +65,12 @@ class View(NamedTuple):
         strides = (0,) * (len(shape) - len(self.shape)) + tuple(own)
         return View(self.pointer, tuple(shape), strides, self.dtype)
 
+    def without_repeats(self, axes: int) -> "View":
+        """With length 1 on those of its first axes that only repeat one element."""
+        own = zip(self.shape[:axes], self.strides, strict=False)
+        shape = (min(length, 1) if step == 0 else length for length, step in own)
+        return self._replace(shape=(*shape, *self.shape[axes:]))
+
     def leading(self, dropped: int) -> "View":
         """Without its last axes."""
         return View(self.pointer, self.shape[:-dropped], self.strides[:-dropped], self.dtype)

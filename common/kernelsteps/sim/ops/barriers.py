@@ -92,6 +92,8 @@ def _fence(decoder: Decoder) -> Action | None:
     if decoder.take("mbarrier_init"):
         return None
     if decoder.take("proxy"):
+        if decoder.take("tensormap::generic"):  # no map is cached here, so none can be stale
+            return None
         decoder.need("async")
         decoder.ignore(("global", *SHARED_SPACES))
 

@@ -1,0 +1,89 @@
+// The whole epilogue: activation(alpha * sum + beta * C + bias), while the sum is in its register.
+
+#pragma once
+
+#include <fragments.cuh>
+
+#ifndef ACTIVATION
+#define ACTIVATION none
+#endif
+#ifndef BIAS  // its type. It may differ from row to row, from column to column, or both.
+#define BIAS void
+#define BIAS_BY_ROW false
+#define BIAS_BY_COLUMN false
+#endif
+
+namespace activation {
+
+template <typename T>
+__device__ inline T none(T x) {
+  return x;
+}
+
+template <typename T>
+__device__ inline T relu(T x) {
+  return x < 0 ? 0 : x;  // which keeps a NaN, unlike fmaxf
+}
+
+__device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); }
+__device__ inline double gelu(double x) { return 0.5 * x * (1 + erf(0.7071067811865476 * x)); }
+
+__device__ inline float swish(float x) { return __fdividef(x, 1 + __expf(-x)); }
+__device__ inline double swish(double x) { return x / (1 + exp(-x)); }
+
+}  // namespace activation
+
+template <typename T>
+struct Bias {
+  const T* data;
+  int64_t pitch, batch_stride;
+
+  __device__ Sum added(Sum value, int batch, int row, int col) const {
+    if constexpr (kSameType<T, void>) {
+      return value;
+    } else {
+      const T* line = data + batch * batch_stride + (BIAS_BY_ROW ? row * pitch : 0);
+      return value + Sum(line[BIAS_BY_COLUMN ? col : 0]);
+    }
+  }
+};
+
+struct Fused {
+  Blend blend;
+  Bias<BIAS> bias;
+
+  // What follows the blend. A value beyond C's edge is never stored, so any bias will do for it.
+  __device__ Sum finish(Sum value, const Matrix<Output>& C, int batch, int row, int col) const {
+    value = bias.added(value, batch, min(row, C.rows - 1), min(col, C.cols - 1));
+    return activation::ACTIVATION(value);
+  }
+
+  // For a strip of fragments, as Blend's.
+  template <int kCount>
+  __device__ auto& apply(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch, int top,
+                         int left) const {
+    for_each_pair(blend.apply(strip, C, batch, top, left), [&](int row, int col, Sum& x, Sum& y) {
+      x = finish(x, C, batch, top + row, left + col);
+      y = finish(y, C, batch, top + row, left + col + 1);
+    });
+    return strip;
+  }
+
+  // For kernels whose sums are not fragments: one sum, or four neighbouring floats.
+  __device__ void store(Sum sum, const Matrix<Output>& C, int batch, int row, int col) const {
+    Output& c = *C.at(batch, row, col);
+    const Sum old = blend.beta == 0 ? 0 : Sum(c);
+    c = Output(finish(blend.alpha * sum + blend.beta * old, C, batch, row, col));
+  }
+
+  __device__ void store_four(float4 sums, const Matrix<Output>& C, int batch, int row,
+                             int col) const {
+    float4& c = *reinterpret_cast<float4*>(C.at(batch, row, col));
+    const float4 old = blend.beta == 0 ? float4{} : c;
+    const auto one = [&](Sum sum, Sum before, int i) {
+      return float(finish(blend.alpha * sum + blend.beta * before, C, batch, row, col + i));
+    };
+    c = {one(sums.x, old.x, 0), one(sums.y, old.y, 1), one(sums.z, old.z, 2),
+         one(sums.w, old.w, 3)};
+  }
+};

@@ -1,0 +1,148 @@
+"""Studies: the races of the operator interface, which lie beside the ladders."""
+
+import datetime
+import functools
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernelsteps.course import stored
+from kernelsteps.course.run import MAIN_LAYERS
+from kernelsteps.course.tables import Table, entry_notes, shape_name
+from kernelsteps.measure import host, machine, operators
+from kernelsteps.measure.contest import Contest
+from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.trials import seeded
+from kernelsteps.runtime import backends
+from kernelsteps.tune import gemm as tuning
+
+Job = Callable[[str], Race]  # it takes the study's name
+
+
+@dataclass(frozen=True)
+class Study:
+    """Races against one kind of peer."""
+
+    title: str
+    jobs: Sequence[Job]
+
+
+def _job(make: Callable[..., Contest], *args: object, **options: object) -> Job:
+    return lambda study: make(seeded(), *args, **options).race(study)
+
+
+_product = functools.partial(_job, operators.product)
+_SQUARES = [(size, size, size) for size in (1024, 2048, 4096, 8192)]
+# Channels, the image's side, and the stride.
+_RESNET = (
+    *((64 << level, 56 >> level, 1) for level in range(4)),
+    *((128 << level, 56 >> level, 2) for level in range(3)),
+)
+
+STUDIES = {
+    "fp8": Study("fp8 products", [_product(shape, torch.float8_e4m3fn) for shape in _SQUARES]),
+    "epilogues": Study(
+        "Fused epilogues",
+        [_job(operators.epilogues, shape) for shape in ((4096, 4096, 4096), (4096, 4096, 512))],
+    ),
+    "gemv": Study(
+        "One vector",
+        [
+            _product((1, n, k), dtype, layout, kernels=[rung])
+            for dtype, rung in ((torch.float16, "gemm_cp_async"), (torch.float32, "gemm_tunable"))
+            for layout in ("NT", "NN")
+            for n, k in MAIN_LAYERS
+        ],
+    ),
+    "few_rows": Study(
+        "2 to 64 rows", [_product((m, n, k)) for n, k in MAIN_LAYERS for m in (2, 8, 16, 32, 64)]
+    ),
+    "split_k": Study(
+        "A small result and a long K",
+        [
+            _product(shape, splits=(1, 4, 16, 64, 256))
+            for shape in ((128, 128, 65536), (64, 64, 262144), (512, 512, 16384))
+        ],
+    ),
+    "grouped": Study(
+        "Grouped products",
+        [
+            _job(operators.grouped, 64, (16, 512), 2048, 2048),
+            _job(operators.grouped, 128, (1, 32), 768, 2048),
+        ],
+    ),
+    "conv2d": Study(
+        "ResNet-50's 3×3 layers on 32 images",
+        [_job(operators.convolution, 32, *layer, last=False) for layer in _RESNET],
+    ),
+    "channels_last": Study(
+        "The same layers, with the channels last",
+        [_job(operators.convolution, 32, *layer, last=True) for layer in _RESNET],
+    ),
+    "tuning": Study(
+        "Tuned products", [_job(tuning.contest, shape) for shape in ((200, 3000, 5000),)]
+    ),
+    "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
+}
+
+
+def named(caller: str, name: object) -> Study:
+    """Raises ValueError for a name that none has."""
+    if not isinstance(name, str) or name not in STUDIES:
+        raise ValueError(f"{caller}: there is no study {name!r}: choose from {', '.join(STUDIES)}")
+    return STUDIES[name]
+
+
+def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -> Results:
+    """Run a study on the GPU. The simulator has no times, so there this is the stored one."""
+    if backends.backend() == "sim":
+        return stored.study(name)
+    return Results(
+        date=datetime.date.today().isoformat(),
+        commit=machine.commit(),
+        machine=machine.describe(),
+        races=tuple(job(name) for job in track(STUDIES[name].jobs)),
+    )
+
+
+def table(results: Results) -> Table:
+    """One study: its problems down, and each rival's speed against the peer's across."""
+    races, first = results.races, results.races[0]
+    names = list(dict.fromkeys(entry.kernel for race in races for entry in race.entries))
+    entries = [{entry.kernel: entry for entry in race.entries} for race in races]
+    ratios = [
+        {name: race.ratio(e) for name, e in own.items()}
+        for race, own in zip(races, entries, strict=True)
+    ]
+
+    def row(index: int, race: Race) -> list[str]:
+        peer = f"{race.peer.seconds.median * 1e6:,.1f}" if race.peer.seconds else race.peer.status
+        cells = (
+            f"{ratio:.2f}" if (ratio := ratios[index].get(name)) else _state(race, name)
+            for name in names
+        )
+        return [f"{race.layout}, {shape_name(race.shape)}", peer, *cells]
+
+    def mean(name: str) -> str:
+        found = [ratio for own in ratios if (ratio := own.get(name))]
+        return f"{statistics.geometric_mean(found):.2f}" if len(found) == len(races) else ""
+
+    rows = [row(*pair) for pair in enumerate(races)]
+    if len(races) > 2:
+        rows.append(["Geometric mean", "", *map(mean, names)])
+    title = (
+        f"{STUDIES[first.ladder].title}: speed as a multiple of the peer's, which is "
+        f"{first.peer.kernel}, on {results.machine.card}"
+    )
+    notes = entry_notes(entry for race in races for entry in (*race.entries, race.peer))
+    return Table(title, ["M×N×K", "Peer's µs", *names], rows, list(dict.fromkeys(notes)))
+
+
+def _state(race: Race, name: str) -> str:
+    """For an entry without a ratio: its time, if only the peer is missing."""
+    for entry in race.entries:
+        if entry.kernel == name:
+            return f"{entry.seconds.median * 1e6:,.1f} µs" if entry.seconds else entry.status
+    return ""

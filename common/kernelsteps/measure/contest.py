@@ -1,0 +1,73 @@
+"""A race of any calls that write a result: check each, then time those that are right."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kernelsteps.measure import checker, timer
+from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.gemm import without_tf32
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.trials import entered, judged
+
+Run = Callable[[int, Tensor], object]  # on this set of inputs, into this result
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One problem of a study. The first of `ours` is what the library does by itself."""
+
+    label: str
+    shape: tuple[int, int, int]  # of the product that it amounts to
+    dtype: str
+    sets: int
+    result: Tensor  # its shape, type and strides are those of the results
+    expect: Callable[[str], Expectation]  # for each of ours
+    ours: Mapping[str, Run]
+    peer: tuple[str, Run]
+    others: Mapping[str, Run] = field(default_factory=dict)  # further rivals that are not ours
+
+    def _trial(self, name: str) -> Verdict:
+        result = self.result.copy_(checker.poisoned((), self.result.dtype, self.result.device))
+        self.ours[name](0, result)
+        return judged(name, self.expect(name), result)
+
+    def entries(self) -> list[Entry]:
+        """Ours, checked on either backend."""
+        return [entered("", name, functools.partial(self._trial, name)) for name in self.ours]
+
+    def race(self, study: str) -> Race:
+        """On a GPU."""
+        count = min(self.sets, timer.buffer_sets(self.result.nbytes, measuring_card().l2_bytes))
+        results = [torch.empty_like(self.result) for _ in range(count)]
+        entries, runs = self.entries(), {**self.ours, **self.others, self.peer[0]: self.peer[1]}
+
+        def rival(name: str, index: int) -> object:
+            return runs[name](index, results[index % count])
+
+        with without_tf32():
+            for name in (*self.others, self.peer[0]):
+                try:
+                    rival(name, 0)
+                    entries.append(Entry(kernel=name, status="ok"))
+                except RuntimeError as error:  # fp8, for one, needs a recent card
+                    note = str(error).splitlines()[0]
+                    entries.append(Entry(kernel=name, status="unavailable", note=note))
+            names = [entry.kernel for entry in entries if entry.status == "ok"]
+            timings = timer.race(
+                {name: functools.partial(rival, name) for name in names}, self.sets
+            )
+        *timed, peer = (e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries)
+        return Race(
+            ladder=study,
+            kind="dispatch",
+            dtype=self.dtype,
+            layout=self.label,
+            shape=self.shape,
+            peer=peer,
+            entries=tuple(timed),
+        )

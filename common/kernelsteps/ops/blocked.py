@@ -1,0 +1,224 @@
+"""ks.to_layout, and the matrices that it stores as blocks of 16 x 16."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from kernelsteps.ops import enums
+from kernelsteps.ops.copy import copy_matrices
+from kernelsteps.ops.enums import BLOCKED, Layout
+from kernelsteps.ops.gemm_extras import EVERY_TYPE
+from kernelsteps.ops.product import MAX_EXTENT
+from kernelsteps.ops.rung import Rung
+from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.arrays import Array, describe
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.views import View, stacks
+
+SIDE = 16
+BLOCK_MATRIX = Rung(
+    file="step3_tensor_core/extras/4_block_matrix.cu",
+    idea="store a matrix as blocks of 16 x 16",
+    types=EVERY_TYPE,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockedMatrix:
+    """Matrices of this `shape`, in ZN or NZ. `to_layout` makes one, and turns it back.
+
+    `data` is (..., blocks, blocks, 16, 16) in the order of storage, padded with zeros.
+    """
+
+    data: Any
+    shape: tuple[int, ...]
+    layout: Layout
+
+    @property
+    def dtype(self) -> Any:
+        """That of its data."""
+        return self.data.dtype
+
+
+def _stored_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+    down, across = (-(-length // SIDE) for length in shape[-2:])
+    return *shape[:-2], *((down, across) if layout is Layout.ZN else (across, down)), SIDE, SIDE
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument that is a plain array or a BlockedMatrix."""
+
+    array: Array  # what is stored
+    shape: tuple[int, ...]  # what that stands for
+    blocks: Layout | None = None
+
+    @property
+    def dtype(self) -> DType:
+        """Of its elements."""
+        return self.array.view.dtype
+
+    def plain(self, call: Call, view: View, read: bool = True) -> View:
+        """The array's `view` as strided matrices: itself, or scratch memory."""
+        if not self.blocks:
+            return view
+        matrices = call.scratch(self.shape, self.dtype)
+        if read:
+            convert(call, matrices, view, self.blocks, to_blocks=False)
+        return matrices
+
+
+def operand(operator: str, name: str, value: Any) -> Operand:
+    """The argument `name`."""
+    if not isinstance(value, BlockedMatrix):
+        return Operand(array := describe(operator, name, value), array.view.shape)
+    array, shape = describe(operator, name, value.data), tuple(value.shape)
+    layout = enums.layout(operator, f"{name}'s layout", value.layout)
+    if layout not in BLOCKED or len(shape) < 2 or array.view.shape != _stored_shape(shape, layout):
+        raise ValueError(
+            f"{operator}: {name}'s data is {array.view.shape}, which does not hold {shape} in "
+            "blocks: make it with `to_layout`"
+        )
+    if not array.view.is_contiguous and array.view.size:
+        raise ValueError(f"{operator}: {name}'s data has gaps, but must be contiguous")
+    return Operand(array, shape, layout)
+
+
+def imagined(name: str, shape: tuple[int, int], dtype: DType, layout: Layout | None) -> Operand:
+    """A matrix that lies without gaps in this layout, for planning. It has no memory."""
+    blocks = layout if layout in BLOCKED else None
+    if layout is Layout.COLUMN_MAJOR:
+        view = View.contiguous(0, shape[::-1], dtype).transposed()
+    else:
+        view = View.contiguous(0, _stored_shape(shape, blocks) if blocks else shape, dtype)
+    return Operand(Array(name, None, "NumPy", None, view), shape, blocks)
+
+
+class Result:
+    """A new result in some layout. Kernels fill `target`'s plain view."""
+
+    def __init__(
+        self, call: Call, shape: tuple[int, ...], dtype: DType, layout: Layout | None
+    ) -> None:
+        self.turned = layout is Layout.COLUMN_MAJOR
+        if layout in BLOCKED:
+            self.target = Operand(call.new(_stored_shape(shape, layout), dtype), shape, layout)
+        else:
+            stored = (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
+            self.target = Operand(call.new(stored, dtype), shape)
+        view = call.view(self.target.array)
+        self.view = view.transposed() if self.turned else view
+
+    @property
+    def value(self) -> Any:
+        """What the caller gets."""
+        owner, blocks = self.target.array.owner, self.target.blocks
+        if blocks:
+            return BlockedMatrix(owner, self.target.shape, blocks)
+        return owner.swapaxes(-1, -2) if self.turned else owner
+
+
+def convert(call: Call, plain: View, blocks: View, layout: Layout, to_blocks: bool) -> None:
+    """Copy one to the other."""
+    if not plain.size:
+        return
+    options = f"-DELEMENT={plain.dtype.c_name}", f"-DTO_BLOCKS={int(to_blocks)}"
+    kernel = call.kernel(BLOCK_MATRIX.file, BLOCK_MATRIX.name, options)
+    count = math.prod(blocks.shape[-4:-2])
+    flat = View.contiguous(blocks.pointer, (*plain.shape[:-2], count, SIDE * SIDE), blocks.dtype)
+    for one, stored in stacks(plain if layout is Layout.ZN else plain.transposed(), flat):
+        arguments = struct.pack("<Q5q", one.pointer, *one.strides, *one.shape[1:]), stored
+        grid = (one.shape[0] * count,)
+        call.launch(kernel, grid, (SIDE * SIDE,), (*arguments, stored.strides[0]))
+
+
+def is_stored_as(view: View, layout: Layout) -> bool:
+    """Whether a strided matrix's rows, or its columns, are contiguous."""
+    axis = -1 if layout is Layout.ROW_MAJOR else -2
+    return view.strides[axis] == 1 or view.shape[axis] == 1 or not view.size
+
+
+def stored_as(call: Call, view: View, layout: Layout | None) -> View:
+    """The matrices in this layout, if it is a strided one: themselves, or a copy."""
+    if layout is None or layout in BLOCKED or is_stored_as(view, layout):
+        return view
+    source = view if layout is Layout.ROW_MAJOR else view.transposed()
+    copy_matrices(call, source, result := call.scratch(source.shape, source.dtype))
+    return result if layout is Layout.ROW_MAJOR else result.transposed()
+
+
+def require_layout(operator: str, c: Operand, layout: Layout | None) -> None:
+    """A result that was passed in keeps its storage, so `layout_c` must agree with that."""
+    if layout is None or layout is c.blocks:
+        return
+    if c.blocks or layout in BLOCKED or not is_stored_as(c.array.view, layout):
+        raise ValueError(
+            f"{operator}: layout_c is {layout.name}, but {c.array.name} is not stored so: leave "
+            "layout_c out"
+        )
+
+
+def require_matrices(operator: str, matrices: Operand) -> None:
+    """Refuse too few axes, and too many rows or columns."""
+    name, shape = matrices.array.name, matrices.shape
+    if len(shape) < 2:
+        raise ValueError(
+            f"{operator}: {name} is {shape}, but must have at least two axes: write a vector as "
+            "x[None, :] or x[:, None]"
+        )
+    if max(shape[-2:]) > MAX_EXTENT:
+        raise ValueError(
+            f"{operator}: {name} is {shape}, but a matrix has at most {MAX_EXTENT} rows or "
+            "columns: split it"
+        )
+
+
+def to_layout(
+    A: Any,
+    layout: Layout | str,
+    *,
+    dtype: object = None,
+    device_id: int | None = None,
+    stream: object = None,
+    kernel: str | None = None,
+) -> Any:
+    """A copy of the matrices A, stored in this layout. Shapes and values stay as they are.
+
+    ROW_MAJOR and COLUMN_MAJOR give a plain array with those strides. ZN and NZ give a
+    BlockedMatrix, which the GEMM functions take, and which this function turns back. Both are
+    blocks of 16 x 16: in ZN the blocks go row by row and each is column-major, and in NZ they go
+    column by column and each is row-major. `dtype` converts floats to another type of float.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> A = np.arange(6, dtype=np.float32).reshape(2, 3)
+    >>> blocked = ks.to_layout(A, ks.Layout.ZN)
+    >>> blocked.data.shape, blocked.data.ravel()[[0, 1, 2, 16]].tolist()
+    ((1, 1, 16, 16), [0.0, 3.0, 0.0, 1.0])
+    >>> np.array_equal(ks.to_layout(blocked, ks.Layout.ROW_MAJOR), A)
+    True
+    """
+    me = "to_layout"
+    source, wanted = operand(me, "A", A), enums.layout(me, "layout", layout or "")
+    require_matrices(me, source)
+    if source.dtype not in EVERY_TYPE:
+        raise TypeError(f"{me}: A is {source.dtype}, but must be {dtypes.listed(list(EVERY_TYPE))}")
+    output = source.dtype if dtype is None else dtypes.parse(me, dtype)
+    if output != source.dtype and not (
+        output in dtypes.FLOATS and source.dtype in (*dtypes.FLOATS, *dtypes.FP8)
+    ):
+        raise TypeError(f"{me}: dtype is {output} and A is {source.dtype}, but only floats convert")
+    if kernel not in (None, BLOCK_MATRIX.name):
+        raise ValueError(f"{me}: kernel is {kernel!r}, but there is only {BLOCK_MATRIX.name}")
+
+    with calling(me, [source.array], stream=stream, device_id=device_id) as call:
+        result = Result(call, source.shape, output, wanted)
+        matrices = source.plain(call, call.view(source.array))
+        if not result.target.blocks or output != source.dtype:
+            converted = result.target.plain(call, result.view, read=False)
+            copy_matrices(call, matrices, converted)
+            matrices = converted
+        if result.target.blocks:
+            convert(call, matrices, result.view, result.target.blocks, to_blocks=True)
+    return result.value

@@ -1,0 +1,148 @@
+"""GemmOperation: one product's sizes, types and layouts, planned once and run many times."""
+
+import functools
+from typing import Any
+
+from kernelsteps.ops import blocked, enums, gemm_request
+from kernelsteps.ops.enums import Architecture, DataType, Layout
+from kernelsteps.ops.gemm_call import compute_afresh, require_simulable
+from kernelsteps.ops.gemm_config import GemmConfig
+from kernelsteps.ops.gemm_request import Request
+from kernelsteps.ops.product import MAX_EXTENT
+from kernelsteps.ops.scalars import whole
+from kernelsteps.runtime import backends, dtypes, warm
+from kernelsteps.runtime.arrays import Array, describe
+from kernelsteps.runtime.plan import ALIGNMENT, Plan
+
+_ME = "GemmOperation"
+
+
+class GemmOperation:
+    """C = alpha * A @ B + beta * C, for A of (m, k) and B of (k, n).
+
+    The constructor chooses the kernels for the current device and compiles them. It raises only for
+    an argument that means nothing. If the product cannot be done as asked, `can_implement()` is
+    false, and `refusal` says why.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> operation = ks.GemmOperation(2, 8, 64)
+    >>> operation.run(np.ones((2, 64), np.float16), np.ones((64, 8), np.float16))[0, :2].tolist()
+    [64.0, 64.0]
+    >>> ks.GemmOperation(2, 8, 64, dtype_c=ks.DataType.I32).refusal
+    'GemmOperation: dtype is int32, but float16 inputs give float32, float16 or bfloat16'
+    """
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        *,
+        dtype_a: object = DataType.F16,
+        dtype_b: object = DataType.F16,
+        dtype_c: object = DataType.F16,
+        layout_a: Layout | None = None,
+        layout_b: Layout | None = None,
+        layout_c: Layout | None = None,
+        arch: Architecture | None = None,
+        config: GemmConfig | None = None,
+    ) -> None:
+        sizes = zip("mnk", (m, n, k), strict=True)
+        self.m, self.n, self.k = (whole(_ME, name, size, 0, MAX_EXTENT) for name, size in sizes)
+        given = zip("abc", (dtype_a, dtype_b, dtype_c), strict=True)
+        self._types = [dtypes.parse(_ME, dtype, f"dtype_{x}") for x, dtype in given]
+        self._shapes = (self.m, self.k), (self.k, self.n), (self.m, self.n)
+        a, b, c = gemm_request.checked_layouts(_ME, (layout_a, layout_b, layout_c))
+        if not isinstance(config, GemmConfig | None):
+            raise TypeError(f"{_ME}: config is {config!r}, but must be a ks.GemmConfig")
+        arch = enums.architecture(_ME, arch)
+        self._request = Request(
+            _ME, layouts=(a, b, c), dtype=self._types[2], arch=arch, config=config
+        )
+
+        self.kernel: str | None = None  # the rung's name
+        self.refusal: str | None = None
+        self._workspace_bytes = 0
+        self._error: type[Exception] = ValueError
+        try:
+            plan = self._plan()
+            self.kernel, self._workspace_bytes = plan.outcome.rung.name, plan.workspace_bytes
+        except (TypeError, ValueError) as error:
+            self.refusal = str(error)
+            self._error = TypeError if isinstance(error, TypeError) else ValueError
+
+    def _plan(self) -> Plan:
+        """For arrays without gaps that are stored as the layouts say, or else row-major."""
+        forms = zip("ABC", self._shapes, self._types, self._request.layouts, strict=True)
+        a, b, c = (blocked.imagined(*form) for form in forms)
+        checked = gemm_request.check(self._request, a, b, None, None)
+        if backends.backend() == "sim":
+            require_simulable(_ME, a.dtype, c.shape, self.k)
+        views, work = [one.array.view for one in (a, b, c)], functools.partial(checked.run, c)
+        return Plan(backends.card(), backends.compiler(), views, work)
+
+    def can_implement(self) -> bool:
+        """Whether `run` will take arrays of these sizes and types."""
+        return self.refusal is None
+
+    def get_workspace_size(self) -> int:
+        """The bytes of scratch memory that `run` needs, for arrays that lie as the layouts say."""
+        return self._workspace_bytes
+
+    def run(
+        self,
+        A: Any,
+        B: Any,
+        C: Any = None,
+        *,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        workspace: Any = None,
+        stream: object = None,
+    ) -> Any:
+        """The product, in C if it is given.
+
+        `workspace` is any contiguous array of at least `get_workspace_size()` bytes. Without one,
+        the memory comes from the arrays' library, and so does any more that their strides call for.
+        """
+        lent = None if workspace is None else self._lent(workspace)
+        result = warm.replay((self, alpha, beta), (A, B), C, stream, lent)
+        if result is not None:
+            return result
+
+        if self.refusal:
+            raise self._error(self.refusal)
+        for name, value, shape, dtype in zip(
+            "ABC", (A, B, C), self._shapes, self._types, strict=True
+        ):
+            if value is None and name == "C":
+                continue
+            given = blocked.operand(_ME, name, value)
+            if (given.shape, given.dtype) != (shape, dtype):
+                raise (ValueError if given.shape != shape else TypeError)(
+                    f"{_ME}: {name} is {given.dtype} of {given.shape}, but the operation was made "
+                    f"for {dtype} of {shape}"
+                )
+            if lent and given.array.device not in (None, lent.device):
+                raise ValueError(
+                    f"{_ME}: workspace is {lent.place} and {name} is {given.array.place}, but they "
+                    "must be on one device"
+                )
+        request = self._request._replace(alpha=alpha, beta=beta)
+        return compute_afresh(request, (A, B), C, stream, lent, (self, alpha, beta))
+
+    def _lent(self, workspace: Any) -> Array:
+        array = describe(_ME, "workspace", workspace)
+        view = array.view
+        if (size := view.size * view.dtype.size) < self._workspace_bytes:
+            raise ValueError(
+                f"{_ME}: workspace has {size:,} bytes, but get_workspace_size() is "
+                f"{self._workspace_bytes:,}"
+            )
+        if size and not (
+            view.is_contiguous and (array.device is None or view.pointer % ALIGNMENT == 0)
+        ):
+            raise ValueError(
+                f"{_ME}: workspace must be contiguous, and start on a boundary of {ALIGNMENT} bytes"
+            )
+        return array

@@ -1,0 +1,131 @@
+"""ks.grouped_gemm: its arguments."""
+
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsteps.ops import blocked, gemm_request, grouped_launch
+from kernelsteps.ops.blocked import Operand
+from kernelsteps.ops.enums import Layout
+from kernelsteps.ops.gemm_call import require_simulable
+from kernelsteps.ops.product import MAX_EXTENT, Product
+from kernelsteps.ops.rung import find
+from kernelsteps.runtime import backends, devices
+from kernelsteps.runtime.arrays import Array, require_output, require_together
+from kernelsteps.runtime.call import calling
+
+_ME = "grouped_gemm"
+
+
+def grouped_gemm(
+    problem_shapes: Sequence[Sequence[int]],
+    A_list: Sequence[Any],
+    B_list: Sequence[Any],
+    C_list: Sequence[Any] | None = None,
+    *,
+    layout_a: Layout | None = None,
+    layout_b: Layout | None = None,
+    layout_c: Layout | None = None,
+    dtype: object = None,
+    device_id: int | None = None,
+    stream: object = None,
+    kernel: str | None = None,
+) -> list[Any]:
+    """A @ B for each pair, in one launch. `problem_shapes` has each product's (M, N, K).
+
+    All have one type, and results go into `C_list` if it is given. Types and layouts are those of
+    `gemm`. `kernel` forces one of `rungs("grouped_gemm")`.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> A, B = [np.ones((m, 3), np.float16) for m in (1, 2)], [np.ones((3, 1), np.float16)] * 2
+    >>> [C.tolist() for C in ks.grouped_gemm([(1, 1, 3), (2, 1, 3)], A, B)]
+    [[[3.0]], [[3.0], [3.0]]]
+    """
+    shapes = [_shape(i, shape) for i, shape in enumerate(_listed("problem_shapes", problem_shapes))]
+    a_list = _operands("A_list", A_list, [(m, k) for m, _, k in shapes])
+    b_list = _operands("B_list", B_list, [(k, n) for _, n, k in shapes])
+    c_list = [] if C_list is None else _operands("C_list", C_list, [s[:2] for s in shapes])
+    layouts = gemm_request.checked_layouts(_ME, (layout_a, layout_b, layout_c))
+    forced = None if kernel is None else find(_ME, kernel, grouped_launch.LADDER)
+    if not shapes:
+        devices.chosen(_ME, device_id)
+        return []
+
+    read, written = [x.array for x in a_list + b_list], [c.array for c in c_list]
+    require_together(_ME, *read, *written)
+    for other in a_list + b_list:
+        element = gemm_request.element_type(_ME, a_list[0], other)
+    output = gemm_request.result_type(_ME, element, dtype, None)
+    for index, c in enumerate(c_list):
+        output = gemm_request.result_type(
+            _ME, element, output if index else dtype, c.dtype, c.array.name
+        )
+        blocked.require_layout(_ME, c, layouts[2])
+    _require_apart(written, read)
+    if backends.backend() == "sim":
+        require_simulable(_ME, element, (sum(m * n * k for m, n, k in shapes),), 1)
+
+    with calling(_ME, read + written, written, stream, device_id=device_id) as call:
+        new = [] if c_list else [blocked.Result(call, s[:2], output, layouts[2]) for s in shapes]
+        targets = [(c, call.view(c.array)) for c in c_list] or [(c.target, c.view) for c in new]
+        a, b = (
+            [blocked.stored_as(call, x.plain(call, call.view(x.array)), layout) for x in operands]
+            for operands, layout in zip((a_list, b_list), layouts, strict=False)
+        )
+        results = [c.plain(call, view, read=False) for c, view in targets]
+        products = [Product(x, y.transposed(), c) for x, y, c in zip(a, b, results, strict=True)]
+        grouped_launch.run(call, products, forced)
+        for result, (c, view) in zip(results, targets, strict=True):
+            if c.blocks:
+                blocked.convert(call, result, view, c.blocks, to_blocks=True)
+    return [c.value for c in new] if C_list is None else list(C_list)
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    try:
+        return list(given) if len(given) else []
+    except TypeError:
+        raise TypeError(
+            f"{_ME}: {name} is of type {type(given).__name__}, but must be a list"
+        ) from None
+
+
+def _shape(index: int, given: Any) -> tuple[int, ...]:
+    sizes = _listed(f"problem_shapes[{index}]", given)
+    if len(sizes) == 3 and all(
+        isinstance(n, numbers.Integral) and 0 <= int(n) <= MAX_EXTENT for n in sizes
+    ):
+        return tuple(map(int, sizes))
+    raise ValueError(f"{_ME}: problem_shapes[{index}] is {given!r}, but must be (M, N, K)")
+
+
+def _operands(name: str, given: Any, shapes: Sequence[tuple[int, ...]]) -> list[Operand]:
+    values = _listed(name, given)
+    if len(values) != len(shapes):
+        raise ValueError(
+            f"{_ME}: {name} has length {len(values)} and problem_shapes {len(shapes)}, but they "
+            "must be equal"
+        )
+    operands = [blocked.operand(_ME, f"{name}[{i}]", value) for i, value in enumerate(values)]
+    for index, (one, shape) in enumerate(zip(operands, shapes, strict=True)):
+        if one.shape != shape:
+            raise ValueError(
+                f"{_ME}: {one.array.name} is {one.shape}, but problem_shapes[{index}] makes it "
+                f"{shape}"
+            )
+    return operands
+
+
+def _require_apart(written: Sequence[Array], read: Sequence[Array]) -> None:
+    """No result may overlap another, or any input. Only arrays whose spans meet are compared."""
+    for array in written:
+        require_output(_ME, array)
+    outputs = set(written)
+    spans = sorted(((a.view.span, a) for a in (*written, *read)), key=lambda pair: pair[0])
+    for index, ((_, end), array) in enumerate(spans):
+        for (start, _), other in itertools.islice(spans, index + 1, None):
+            if start >= end:
+                break
+            if array in outputs or other in outputs:
+                require_output(_ME, *((array, other) if array in outputs else (other, array)))

@@ -1,0 +1,53 @@
+"""The configs that are worth timing for a product."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelsteps.ops import gemm_config, gemm_dispatch, gemm_extras, gemm_tilings, split_k
+from kernelsteps.ops.gemm_config import GemmConfig
+from kernelsteps.ops.gemm_dispatch import USUAL, Wishes
+from kernelsteps.ops.gemm_tilings import WarpTiling
+from kernelsteps.ops.product import Product
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FP8
+
+_MORE_MMA = (
+    WarpTiling(128, 256, 64, 64),
+    WarpTiling(256, 128, 64, 64),
+    WarpTiling(128, 64, 64, 32),
+)
+
+
+def heuristic(product: Product, card: Card) -> GemmConfig:
+    """What the library does when nothing has been tuned, spelled out as far as a config can."""
+    method = gemm_dispatch.choose("auto_tune_gemm", product, card, Wishes(config=USUAL))
+    rung, dtype, work = method.rung, product.a.dtype, method.product.workload
+    work = work._replace(batches=method.parts, k_bytes=work.k_bytes // method.parts)
+    tiling = rung.tiling(work, card, dtype) if dtype in rung.types else None
+    config = gemm_config.describing(tiling, dtype) if tiling else USUAL
+    return replace(config, split_k=method.parts)
+
+
+def tiles_and_splits(product: Product, card: Card) -> Iterator[GemmConfig]:
+    """The first round: every tile, and where a tile leaves SMs idle, K split to fill them."""
+    dtype, work = product.a.dtype, product.workload
+    rung, _ = gemm_config.rung_for("auto_tune_gemm", USUAL, dtype, card, aligned=True)
+    tilings = rung.tilings or gemm_extras.block_tilings(dtype, card)
+    if not rung.tilings and gemm_extras.has_mma(dtype, card):
+        tilings = (*tilings, *_MORE_MMA)
+    if dtype in FP8:
+        tilings = gemm_tilings.FP8 if rung.hopper_only else ()
+    for tiling in tilings:
+        room = card.multiprocessors // work.waves(tiling.m, tiling.n, 1)
+        most = (min(room * factor, work.k_bytes // 512) for factor in (1, 2))
+        for parts in sorted({1, *(split_k.evenest(product.a.shape[-1], dtype, n) for n in most)}):
+            yield replace(gemm_config.describing(tiling, dtype), split_k=parts)
+
+
+def refinements(best: GemmConfig) -> Iterator[GemmConfig]:
+    """The second round: the first one's winner, with other stages and other orders."""
+    yield from (replace(best, stages=stages) for stages in (2, 3, 4))
+    for offset, direction in itertools.product((4, 8), (0, 1)):
+        yield replace(best, swizzle_offset=offset, swizzle_direction=direction)
+    yield replace(best, enable_shuffle_k=True)

@@ -1,0 +1,177 @@
+"""ks.auto_tune_gemm: check and time candidates, and keep the fastest."""
+
+import functools
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from kernelsteps.measure import checker, timer
+from kernelsteps.measure.contest import Contest, Run
+from kernelsteps.ops import blocked, enums, gemm_request, tuned
+from kernelsteps.ops.enums import Architecture, DataType, Layout
+from kernelsteps.ops.gemm_call import compute
+from kernelsteps.ops.gemm_config import GemmConfig
+from kernelsteps.ops.gemm_dispatch import USUAL
+from kernelsteps.ops.gemm_ladder import usual_result
+from kernelsteps.ops.gemm_request import Request
+from kernelsteps.ops.product import MAX_EXTENT, Product
+from kernelsteps.ops.scalars import flag, whole
+from kernelsteps.runtime import backends, devices, dtypes
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FLOAT16, DType
+from kernelsteps.runtime.errors import KernelError
+from kernelsteps.runtime.views import View
+from kernelsteps.tune import candidates
+
+_ME = "auto_tune_gemm"
+_NOISE = 0.01  # a candidate must win by more than this share, or the earlier one stays
+_FINALISTS = 4
+
+
+def auto_tune_gemm(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: object = DataType.F16,
+    layout_a: Layout | None = None,
+    layout_b: Layout | None = None,
+    layout_c: Layout | None = None,
+    arch: Architecture | None = None,
+    device_id: int | None = None,
+    progress: bool = True,
+    again: bool = False,
+) -> GemmConfig:
+    """The fastest GemmConfig for an m x k matrix times a k x n one, on this card.
+
+    Each candidate is checked against float64 before it is timed. The choice is stored, and from
+    then on the GEMM functions use it for that shape, type and layouts, in any process. A second
+    call gives it at once, unless `again`. Without a GPU this gives the library's own choice, says
+    so, and stores nothing.
+
+    >>> import kernelsteps as ks
+    >>> config = ks.auto_tune_gemm(64, 64, 64, progress=False)  # doctest: +SKIP
+    """
+    m, n, k = (whole(_ME, x, size, 1, MAX_EXTENT) for x, size in zip("mnk", (m, n, k), strict=True))
+    element = dtypes.parse(_ME, dtype)
+    layouts = gemm_request.checked_layouts(_ME, (layout_a, layout_b, layout_c))
+    # Blocks are turned into row-major matrices before the product, and back after it.
+    layouts = [one if one is Layout.COLUMN_MAJOR else None for one in layouts]
+    a = blocked.imagined("A", (m, k), element, layouts[0])
+    b = blocked.imagined("B", (k, n), element, layouts[1])
+    c = blocked.imagined(
+        "C", (m, n), usual_result(gemm_request.element_type(_ME, a, b)), layouts[2]
+    )
+    product = Product(a.array.view, b.array.view.transposed(), c.array.view)
+    cap, device = enums.architecture(_ME, arch), devices.chosen(_ME, device_id)
+    progress, again = flag(_ME, "progress", progress), flag(_ME, "again", again)
+
+    if backends.backend() == "sim":
+        print(
+            f"{_ME}: timing needs a GPU, so this is the library's own heuristic choice, untimed.",
+            file=sys.stderr,
+        )
+        return candidates.heuristic(product, enums.capped(backends.card(), cap))
+    with torch.cuda.device(device):
+        card = enums.capped(backends.card(), cap)
+        if not again and (known := tuned.recall(card, product)):
+            return known
+        best = Bench.of(product, card.l2_bytes, cap, progress).search(product, card)
+    tuned.remember(card, product, best)
+    return best
+
+
+def contest(generator: torch.Generator, shape: tuple[int, int, int]) -> Contest:
+    """The library's own choice and a tuned one, against cuBLAS. Nothing is remembered."""
+    (m, n, k), card = shape, backends.card()
+    a, b, c = (View.contiguous(0, size, FLOAT16) for size in ((m, k), (n, k), (m, n)))
+    product = Product(a, b, c)
+    bench = Bench.of(product, card.l2_bytes, None, progress=False)
+    configs = {"untuned": USUAL, "tuned": bench.search(product, card)}
+    ours: dict[str, Run] = {
+        name: functools.partial(bench.run, one) for name, one in configs.items()
+    }
+    peer: tuple[str, Run] = "cuBLAS", lambda index, c: torch.mm(*bench.sets[index], out=c)
+    sets = len(bench.sets)
+    return Contest(
+        "float16 NT", shape, "float16", sets, bench.c, lambda _: bench.expected, ours, peer
+    )
+
+
+def _random(view: View, dtype: DType) -> Tensor:
+    """A matrix that lies as the view does."""
+    own = getattr(torch, dtype.library_name)
+    stored = view.shape if view.is_contiguous else view.shape[::-1]
+    if own.is_floating_point:
+        values = torch.randn(stored, device=_device())
+    else:
+        values = torch.randint(-8 * own.is_signed, 8, stored, device=_device())
+    return values.to(own) if view.is_contiguous else values.to(own).T
+
+
+def _device() -> str:
+    return "cpu" if backends.backend() == "sim" else "cuda"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Arrays on which configs are tried."""
+
+    sets: Sequence[tuple[Tensor, Tensor]]
+    c: Tensor
+    expected: checker.Expectation
+    arch: Architecture | None
+    progress: bool
+
+    @classmethod
+    def of(
+        cls, product: Product, l2_bytes: int, arch: Architecture | None, progress: bool
+    ) -> "Bench":
+        """With enough sets of inputs that none is still in L2 when its turn comes."""
+        a, b, c = product.a, product.b.transposed(), product.c
+        count = min(timer.buffer_sets((a.size + b.size) * a.dtype.size, l2_bytes), 64)
+        sets = [(_random(a, a.dtype), _random(b, b.dtype)) for _ in range(count)]
+        result = _random(c, c.dtype)
+        return cls(sets, result, checker.expect(*sets[0], result.dtype), arch, progress)
+
+    def run(self, config: GemmConfig, index: int, c: Tensor) -> Any:
+        """On one set of inputs."""
+        return compute(Request(_ME, arch=self.arch, config=config), self.sets[index], c, None)
+
+    def search(self, product: Product, card: Card) -> GemmConfig:
+        """In two rounds, since all the combinations would be hundreds."""
+        usual = candidates.heuristic(product, card)
+        best = self.fastest([usual, *candidates.tiles_and_splits(product, card)], "tiles")
+        return self.fastest([best, *candidates.refinements(best)], "stages and order")
+
+    def _is_right(self, config: GemmConfig) -> bool:
+        self.c.copy_(checker.poisoned(tuple(self.c.shape), self.c.dtype, self.c.device))
+        try:
+            return self.expected.judge(self.run(config, 0, self.c)).passed
+        except ValueError:  # the card has no room for it
+            return False
+
+    def _seconds(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, float]:
+        rivals = {repr(config): functools.partial(self.run, config, c=self.c) for config in configs}
+        timings = timer.race(rivals, len(self.sets))
+        return {rival.args[0]: timings[name].median for name, rival in rivals.items()}
+
+    def fastest(self, configs: Sequence[GemmConfig], what: str) -> GemmConfig:
+        """Each is checked and timed alone, and then the best few race the first, interleaved."""
+        seconds: dict[GemmConfig, float] = {}
+        bar = {"console": Console(stderr=True), "transient": True, "disable": not self.progress}
+        for config in track(dict.fromkeys(configs), f"Tuning {what}", **bar):  # type: ignore[arg-type]
+            if self._is_right(config):
+                seconds |= self._seconds([config])
+        if not seconds:
+            raise KernelError(f"{_ME}: no candidate gave the right result")
+        first = next(iter(seconds))
+        final = self._seconds({first, *sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]})
+        best = min(final, key=final.__getitem__)
+        return best if final[best] < (1 - _NOISE) * final[first] else first

@@ -1,0 +1,197 @@
+"""The products' gradients equal those of float64, and autograd is used only where it is needed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import kernelsteps as ks
+from kernelsteps.ops import torch_ops, tracing
+from kernelsteps.runtime.call import watching
+from tests.ops.test_linear import whole_weights
+from tests.support import torch_device
+
+
+def whole(*shape, dtype=torch.float16, seed=0):
+    """Values whose products and sums are exact, so that results can be equal."""
+    values = torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+    return values.to(torch_device(), dtype)
+
+
+def exact_weights(n, k, form="q4_0"):
+    dense = torch.from_numpy(whole_weights(n, k, form)[0]).to(torch_device())
+    return dense.double(), ks.quantize(dense, form)
+
+
+def with_gradients(function, arrays):
+    arrays = [x.detach().requires_grad_() for x in arrays]
+    result = function(*arrays)
+    weights = whole(*result.shape, dtype=result.dtype, seed=7)
+    return result, *torch.autograd.grad(result, arrays, weights)
+
+
+def assert_gradients(ours, plain, *arrays):
+    right = with_gradients(plain, [x.double() for x in arrays])
+    for result, expected in zip(with_gradients(ours, arrays), right, strict=True):
+        torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("trans_a", [False, True])
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize("batches", [((), ()), ((2,), ()), ((2, 1), (3,))], ids=str)
+def test_matmul(trans_a, trans_b, batches):
+    assert_gradients(
+        lambda a, b: ks.matmul(a, b, trans_a=trans_a, trans_b=trans_b),
+        lambda a, b: (a.mT if trans_a else a) @ (b.mT if trans_b else b),
+        whole(*batches[0], *((4, 3) if trans_a else (3, 4))),
+        whole(*batches[1], *((5, 4) if trans_b else (4, 5))),
+    )
+
+
+@pytest.mark.parametrize("shapes", [((0, 3, 4), (4, 5)), ((3, 0), (0, 5)), ((0, 4), (4, 5))])
+def test_empty_products(shapes):
+    assert_gradients(ks.matmul, torch.matmul, whole(*shapes[0]), whole(*shapes[1]))
+
+
+@pytest.mark.parametrize(("given", "asked"), [(torch.float16, "float32"), (torch.float32, "f2")])
+def test_gemm_with_alpha_and_another_result_type(given, asked):
+    assert_gradients(
+        lambda a, b: ks.gemm(a, B=b, alpha=np.float32(-2), dtype=asked),
+        lambda a, b: -2 * a @ b,
+        whole(3, 4, dtype=given),
+        whole(4, 5, dtype=given),
+    )
+
+
+def test_a_broadcast_operand_sums_its_gradient_in_float32():
+    a = torch.tensor([2048.0, 1, 1], device=torch_device()).half().view(3, 1, 1)
+    b = a.new_ones(1, 1).requires_grad_()
+    ks.matmul(a, b).sum().backward()
+    assert b.grad.item() == 2050
+
+
+def test_a_second_derivative():
+    def penalty(multiply):
+        def of(a, b):
+            return torch.autograd.grad(multiply(a, b), a, a @ b, create_graph=True)[0]
+
+        return of
+
+    assert_gradients(penalty(ks.matmul), penalty(torch.matmul), whole(2, 3), whole(3, 2))
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (0,)], ids=str)
+def test_a_dense_layer(leading):
+    arrays = whole(*leading, 8), whole(5, 8), whole(5)
+    assert_gradients(ks.linear, torch.nn.functional.linear, *arrays)
+
+
+@pytest.mark.parametrize(("form", "prepared"), [("q4_0", False), ("q4_0", True), ("q8_0", False)])
+def test_a_quantized_layer(form, prepared):
+    dense, w = exact_weights(5, 64, form)
+    w = w.prepare() if prepared else w
+    arrays = whole(1, 2, 64), whole(5)
+    assert_gradients(lambda x, b: ks.linear(x, w, b), lambda x, b: x @ dense.T + b, *arrays)
+
+
+def test_gradients_pass_straight_through_the_rounding_of_activations():
+    (dense, w), x = exact_weights(5, 64), whole(2, 64).requires_grad_()
+    ks.linear(x, w, activations="q8_1").sum().backward()
+    assert torch.equal(x.grad.double(), dense.sum(0).expand(2, 64))
+    bias = whole(5, dtype=torch.float32).requires_grad_()
+    ks.linear(ks.quantize(x, "q8_1"), w, bias).sum().backward()
+    assert bias.grad.tolist() == [2] * 5
+
+
+def test_only_what_the_gradients_read_is_saved():
+    x, w, saved = whole(2, 8).requires_grad_(), whole(5, 8), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda one: saved.append(one) or one, lambda x: x
+    ):
+        ks.linear(x, w)
+    assert [one.shape for one in saved] == [w.shape]
+    y = ks.linear(x, w)
+    w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("function", [ks.matmul, lambda a, b: ks.flash_attention(a, b, b)])
+def test_the_backward_pass_stays_on_the_backend_of_the_forward_pass(function, monkeypatch):
+    a = whole(8, 8).requires_grad_()
+    with ks.use_backend("sim"):
+        loss = function(a, whole(8, 8)).sum()
+    monkeypatch.setenv("KERNELSTEPS_BACKEND", "neither")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loss.backward).result()
+    assert a.grad.isfinite().all()
+
+
+def test_the_backward_pass_multiplies_with_our_kernels():
+    a = whole(3, 4).cpu().requires_grad_()  # autograd has no thread of its own for the CPU
+    loss = ks.matmul(a, whole(4, 5).cpu()).sum()
+    with watching() as launches:
+        loss.backward()
+    assert sum(launch.kernel.name.startswith("gem") for launch in launches) >= 1
+
+
+def test_attention_has_no_second_derivative():
+    q = whole(4, 8).requires_grad_()
+    (d_q,) = torch.autograd.grad(ks.flash_attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="flash_attention_backward"):
+        d_q.sum().backward()
+
+
+def test_calls_that_need_no_gradient_leave_the_dispatcher_out(monkeypatch):
+    monkeypatch.setattr(torch_ops, "run", None)
+    a, tracked = whole(4, 4), whole(4, 4).requires_grad_()
+    ks.matmul(a, a)
+    assert not ks.silu(tracked).requires_grad
+    with torch.no_grad():
+        ks.matmul(tracked, a)
+
+
+def test_a_given_output_records_no_gradient():
+    a, c = whole(4, 4).requires_grad_(), whole(4, 4)
+    assert ks.gemm(a, a, c) is c
+    assert not c.requires_grad
+    assert torch.equal(c.double(), a.double() @ a.double())
+
+
+def test_every_derivative_is_reached():
+    differentiable = {name for name, one in torch_ops.OPERATORS.items() if one.derivative}
+    assert differentiable == tracing.DIFFERENTIABLE
+    assert all(hasattr(getattr(ks, name), "__wrapped__") for name in torch_ops.OPERATORS)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"B": torch.ones(3, 4)},
+        {"B": np.ones((4, 4), np.float32)},
+        {"B": torch.ones(4, 4).half()},
+        {"trans_a": "N"},
+        {"alpha": "2"},
+        {"alpha": 10**400},
+        {"beta": 1.0},
+        {"dtype": "floaty"},
+        {"kernel": "gemm_niave"},
+        {"stages": 2.0},
+        {"transpose": True},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_errors_are_the_same_with_a_gradient(changes):
+    def error(a):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            ks.gemm(**{"A": a, "B": torch.ones(4, 4)} | changes)
+        return caught.type, str(caught.value)
+
+    assert error(torch.ones(4, 4, requires_grad=True)) == error(torch.ones(4, 4))
+
+
+def test_a_stream_is_refused_rather_than_a_gradient_lost():
+    a = whole(4, 4).requires_grad_()
+    with pytest.raises(ValueError, match="matmul: torch follows only the current stream"):
+        ks.matmul(a, a, stream=object())
