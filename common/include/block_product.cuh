@@ -74,30 +74,33 @@ __device__ inline void fetch_chunk(uint4& place, const void* source, bool inside
   }
 }
 
+// Calls visit(a, b, k0) for the tiles of one step's stage.
+template <typename Visit>
+__device__ inline void for_each_tile(int step, int K, Visit visit) {
+  Shared& shared = dynamic_shared<Shared>();
+  for (int t = 0; t < kDepth && (step * kDepth + t) * kTileK < K; ++t) {
+    visit(shared.a[step % kStages][t], shared.b[step % kStages][t], (step * kDepth + t) * kTileK);
+  }
+}
+
 // Gives this warp's sums. fetch(a, b, k0) fills, or starts to fill, the tiles for K from k0 on.
 template <typename Fetch>
 __device__ inline Warp multiply_block(int K, Fetch fetch) {
-  Shared& shared = dynamic_shared<Shared>();
-  const int warp = threadIdx.x / kWarpSize, tiles = ceil_div(K, kTileK);
+  const int warp = threadIdx.x / kWarpSize, steps = ceil_div(K, kDepth * kTileK);
   Warp own(warp / kWarpsAcross * kWarpM, warp % kWarpsAcross * kWarpN);
 
-  const auto each_tile = [&](int step, auto visit) {
-    for (int t = 0; t < kDepth && step * kDepth + t < tiles; ++t) {
-      visit(shared.a[step % kStages][t], shared.b[step % kStages][t], (step * kDepth + t) * kTileK);
-    }
-  };
   const auto request = [&](int step) {
-    each_tile(step, fetch);
+    for_each_tile(step, K, fetch);
     if constexpr (ASYNC_COPIES) cp_async_commit();
   };
 
   for (int step = 0; step < kStages - 1; ++step) request(step);
-  for (int step = 0; step * kDepth < tiles; ++step) {
+  for (int step = 0; step < steps; ++step) {
     if (kStages == 1) __syncthreads(), request(step);  // nothing is fetched ahead
     if constexpr (ASYNC_COPIES) cp_async_wait<(kStages > 1 ? kStages - 2 : 0)>();
     __syncthreads();
     if (kStages > 1) request(step + kStages - 1);
-    each_tile(step, [&](TileA& a, TileB& b, int) { own.multiply(a, b); });
+    for_each_tile(step, K, [&](TileA& a, TileB& b, int) { own.multiply(a, b); });
   }
   return own;
 }
