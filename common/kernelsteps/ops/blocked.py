@@ -1,7 +1,9 @@
 """ks.to_layout, and the matrices that it stores as blocks of 16 x 16."""
 
+import contextlib
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +71,17 @@ class Operand:
             convert(call, matrices, view, self.blocks, to_blocks=False)
         return matrices
 
+    def read(self, call: Call, layout: Layout | None = None) -> View:
+        """As strided matrices on the device, in this layout if there is one."""
+        return stored_as(call, self.plain(call, call.view(self.array)), layout)
+
+    @contextlib.contextmanager
+    def writing(self, call: Call, view: View, read: bool = False) -> Iterator[View]:
+        """Strided matrices for kernels to fill. By the end they are in the array's `view`."""
+        yield (matrices := self.plain(call, view, read))
+        if self.blocks:
+            convert(call, matrices, view, self.blocks, to_blocks=True)
+
 
 def operand(operator: str, name: str, value: Any) -> Operand:
     """The argument `name`."""
@@ -97,13 +110,20 @@ def imagined(name: str, shape: tuple[int, int], dtype: DType, layout: Layout | N
 
 
 class Result:
-    """A new result in some layout. Kernels fill `target`'s plain view."""
+    """The one that was `given`, or a new one in this layout. Kernels fill `target`'s `view`."""
 
     def __init__(
-        self, call: Call, shape: tuple[int, ...], dtype: DType, layout: Layout | None
+        self,
+        call: Call,
+        shape: tuple[int, ...],
+        dtype: DType,
+        layout: Layout | None,
+        given: Operand | None = None,
     ) -> None:
-        self.turned = layout is Layout.COLUMN_MAJOR
-        if layout in BLOCKED:
+        self.turned = layout is Layout.COLUMN_MAJOR and not given
+        if given:
+            self.target = given
+        elif layout in BLOCKED:
             self.target = Operand(call.new(_stored_shape(shape, layout), dtype), shape, layout)
         else:
             stored = (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
@@ -113,7 +133,7 @@ class Result:
 
     @property
     def value(self) -> Any:
-        """What the caller gets."""
+        """What the caller gets, of a new one."""
         owner, blocks = self.target.array.owner, self.target.blocks
         if blocks:
             return BlockedMatrix(owner, self.target.shape, blocks)
@@ -214,7 +234,7 @@ def to_layout(
 
     with calling(me, [source.array], stream=stream, device_id=device_id) as call:
         result = Result(call, source.shape, output, wanted)
-        matrices = source.plain(call, call.view(source.array))
+        matrices = source.read(call)
         if not result.target.blocks or output != source.dtype:
             converted = result.target.plain(call, result.view, read=False)
             copy_matrices(call, matrices, converted)

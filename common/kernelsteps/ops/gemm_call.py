@@ -44,13 +44,9 @@ def compute_afresh(
     with calling(operator, read + written, written, stream, device_id=request.device_id) as call:
         if workspace:
             call.lend(workspace)
-        if c:
-            target, view, result = c, call.view(c.array), C
-        else:
-            new = blocked.Result(call, checked.shape, checked.result_type, checked.layouts[2])
-            target, view, result = new.target, new.view, new.value
-        views = [*map(call.view, read), view]
-        work = functools.partial(checked.run, target)
+        output = blocked.Result(call, checked.shape, checked.result_type, checked.layouts[2], c)
+        views, result = [*map(call.view, read), output.view], output.value if C is None else C
+        work = functools.partial(checked.run, output.target)
         work(call, views)
         warm.offer(key or request, inputs, C, result, call, views, work)
     return result

@@ -67,12 +67,9 @@ class Checked:
         a, b = a.transposed() if request.trans_a else a, b if request.trans_b else b.transposed()
         a, b = (view.broadcast((*batch, *view.shape[-2:])) for view in (a, b))
         bias = _as_matrix(views[2], request.bias_axis).broadcast(self.shape) if views[3:] else None
-        result = c.plain(call, views[-1], read=self.beta != 0)
-        product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
-        method = gemm_dispatch.run(request.operator, call, product, self.wishes)
-        if c.blocks:
-            blocked.convert(call, result, views[-1], c.blocks, to_blocks=True)
-        return method
+        with c.writing(call, views[-1], read=self.beta != 0) as result:
+            product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
+            return gemm_dispatch.run(request.operator, call, product, self.wishes)
 
 
 def check(

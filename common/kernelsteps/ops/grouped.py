@@ -1,5 +1,6 @@
 """ks.grouped_gemm: its arguments."""
 
+import contextlib
 import itertools
 import numbers
 from collections.abc import Sequence
@@ -67,19 +68,19 @@ def grouped_gemm(
         require_simulable(_ME, element, (sum(m * n * k for m, n, k in shapes),), 1)
 
     with calling(_ME, read + written, written, stream, device_id=device_id) as call:
-        new = [] if c_list else [blocked.Result(call, s[:2], output, layouts[2]) for s in shapes]
-        targets = [(c, call.view(c.array)) for c in c_list] or [(c.target, c.view) for c in new]
-        a, b = (
-            [blocked.stored_as(call, x.plain(call, call.view(x.array)), layout) for x in operands]
-            for operands, layout in zip((a_list, b_list), layouts, strict=False)
-        )
-        results = [c.plain(call, view, read=False) for c, view in targets]
-        products = [Product(x, y.transposed(), c) for x, y, c in zip(a, b, results, strict=True)]
-        grouped_launch.run(call, products, forced)
-        for result, (c, view) in zip(results, targets, strict=True):
-            if c.blocks:
-                blocked.convert(call, result, view, c.blocks, to_blocks=True)
-    return [c.value for c in new] if C_list is None else list(C_list)
+        pairs = itertools.zip_longest(shapes, c_list)
+        results = [blocked.Result(call, shape[:2], output, layouts[2], c) for shape, c in pairs]
+        with contextlib.ExitStack() as stack:
+            products = [
+                Product(
+                    a.read(call, layouts[0]),
+                    b.read(call, layouts[1]).transposed(),
+                    stack.enter_context(c.target.writing(call, c.view)),
+                )
+                for a, b, c in zip(a_list, b_list, results, strict=True)
+            ]
+            grouped_launch.run(call, products, forced)
+    return [c.value for c in results] if C_list is None else list(C_list)
 
 
 def _listed(name: str, given: Any) -> list[Any]:

@@ -1,14 +1,16 @@
 """ks.prepare_weights, and the weights that it gives."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from kernelsteps.ops import narrow
+from kernelsteps.ops import blocked, narrow
+from kernelsteps.ops.blocked import Operand
 from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.narrow import QuantType
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
-from kernelsteps.runtime.arrays import Array, describe
+from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import INT8, UINT8
 
@@ -58,28 +60,33 @@ class PreparedWeights:
         return f"<PreparedWeights: {self._shape} for {self.quant_type}, {self.nbytes:,} bytes>"
 
 
-def require_weights(operator: str, b: Array, quant_type: QuantType) -> None:
+def require_weights(operator: str, b: Operand, quant_type: QuantType) -> None:
     """Weights of any width come as a matrix of int8."""
-    if b.view.dtype != INT8:
+    if b.dtype != INT8:
         raise TypeError(
-            f"{operator}: B is {b.view.dtype}, but must be int8 for {quant_type}: divide each "
+            f"{operator}: B is {b.dtype}, but must be int8 for {quant_type}: divide each "
             "column by its scale, and round"
         )
     require_two_axes(operator, b, "(K, N)")
 
 
-def require_two_axes(operator: str, array: Array, sizes: str) -> None:
+def require_two_axes(operator: str, matrix: Operand, sizes: str) -> None:
     """Refuse all but a matrix whose rows and columns an int can count."""
-    if len(array.view.shape) != 2 or max(array.view.shape) > MAX_EXTENT:
+    if len(matrix.shape) != 2 or max(matrix.shape) > MAX_EXTENT:
         raise ValueError(
-            f"{operator}: {array.name} is {array.view.shape}, but must be a matrix, {sizes}, with "
-            f"at most {MAX_EXTENT} rows or columns"
+            f"{operator}: {matrix.array.name} is {matrix.shape}, but must be a matrix, {sizes}, "
+            f"with at most {MAX_EXTENT} rows or columns"
         )
 
 
 @traceable
 def prepare_weights(
-    B: Any, quant_type: str = "w8a16", *, check: bool = True, stream: object = None
+    B: Any,
+    quant_type: str = "w8a16",
+    *,
+    check: bool = True,
+    stream: object = None,
+    device_id: int | None = None,
 ) -> PreparedWeights:
     """Copy int8 weights of (K, N) into the layout in which `quantized_gemm` is fastest.
 
@@ -90,12 +97,14 @@ def prepare_weights(
     >>> ks.prepare_weights(np.ones((512, 10), np.int8), "w4a8")
     <PreparedWeights: (512, 10) for w4a8, 2,560 bytes>
     """
-    kind, b = narrow.named("prepare_weights", quant_type), describe("prepare_weights", "B", B)
-    require_weights("prepare_weights", b, kind)
-    with calling("prepare_weights", [b], stream=stream) as call:
+    me = "prepare_weights"
+    kind, b = narrow.named(me, quant_type), blocked.operand(me, "B", B)
+    require_weights(me, b, kind)
+    with calling(me, [b.array], stream=stream, device_id=device_id) as call:
+        plain = b.read(call)
         if check and kind.weight_bits == 4:
-            narrow.require_four_bits("prepare_weights", call, b, kind)
-        weights = call.view(b).transposed()
+            narrow.require_four_bits(me, call, replace(b.array, view=plain), kind)
+        weights = plain.transposed()
         result = call.new(kind.stored_shape(*weights.shape), UINT8)
         narrow.store(call, kind.weight_bits, weights, call.view(result))
-    return PreparedWeights(result.owner, kind, b.view.shape)
+    return PreparedWeights(result.owner, kind, b.shape)

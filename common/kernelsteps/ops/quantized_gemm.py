@@ -1,11 +1,14 @@
 """ks.quantized_gemm: its arguments, and the way to the kernel that suits them."""
 
+from dataclasses import replace
 from typing import Any
 
-from kernelsteps.ops import narrow, scaled_ladder, scaled_launch
+from kernelsteps.ops import blocked, gemm_request, narrow, scaled_ladder, scaled_launch
+from kernelsteps.ops.blocked import Operand
 from kernelsteps.ops.copy import contiguous, copy
+from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.formats import VALUE_TYPES
-from kernelsteps.ops.gemm import require_simulable
+from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.gemm_ladder import GemmRung
 from kernelsteps.ops.layer import LinearRung
 from kernelsteps.ops.narrow import QuantType
@@ -14,6 +17,7 @@ from kernelsteps.ops.product import Scales
 from kernelsteps.ops.quantized import QuantizedTensor
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.ops.scaled_launch import Scaled
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
@@ -23,6 +27,7 @@ from kernelsteps.runtime.views import View
 _NAME = "quantized_gemm"
 
 
+@traceable
 def quantized_gemm(
     A: Any,
     B: Any,
@@ -35,6 +40,10 @@ def quantized_gemm(
     kernel: str | None = None,
     check: bool = True,
     stream: object = None,
+    layout_a: Layout | None = None,
+    layout_b: Layout | None = None,
+    layout_c: Layout | None = None,
+    device_id: int | None = None,
 ) -> Any:
     """(A @ B) * scales_a[:, None] * scales_b, written into C if it is given, and returned.
 
@@ -43,7 +52,8 @@ def quantized_gemm(
     four are int8 from -8 to 7. For full speed, B comes from `prepare_weights`.
 
     The scales are floats, of lengths M and N, and either may be left out. Sums are int32 or
-    float32. The result is float16, unless `dtype` or C says bfloat16 or float32.
+    float32. The result is float16, unless `dtype` or C says bfloat16 or float32. Layouts and
+    `device_id` are those of `gemm`, except that prepared weights are always read as they are.
 
     Checking the range of a 4-bit operand that was not prepared waits for the GPU. It is left out
     with `check=False`, and while a graph is captured. `kernel` is one of `rungs("quantized_gemm")`.
@@ -53,41 +63,45 @@ def quantized_gemm(
     >>> ks.quantized_gemm(A, B, np.float32([0.5, 2]), np.float32([3]), quant_type="w4a8").tolist()
     [[-150.0], [-54.0]]
     """
-    kind, a = narrow.named(_NAME, quant_type), describe(_NAME, "A", A)
+    kind, a = narrow.named(_NAME, quant_type), blocked.operand(_NAME, "A", A)
     prepared, b = isinstance(B, PreparedWeights), _weights(B, kind)
-    m, n, k = _sizes(a, tuple(B.shape), kind)
+    m, n, k = _sizes(a, b.shape, kind)
+    layouts = gemm_request.checked_layouts(_NAME, (layout_a, layout_b, layout_c))
     scales = (
         _scales("scales_a", scales_a, (m, 1), "row of A"),
         _scales("scales_b", scales_b, (1, n), "column of B"),
     )
-    inputs = [a, b, *filter(None, scales)]
-    given = [] if C is None else [describe(_NAME, "C", C)]
+    inputs = [a.array, b.array, *filter(None, scales)]
+    c = None if C is None else blocked.operand(_NAME, "C", C)
+    given = [c.array] if c else []
     require_together(_NAME, *inputs, *given)
-    element, result_type = a.view.dtype, _result_type(dtype, given)
-    if given:
-        if given[0].view.shape != (m, n):
-            raise ValueError(f"{_NAME}: C is {given[0].view.shape}, but the product is {(m, n)}")
-        require_output(_NAME, given[0], *inputs)
+    element, result_type = a.dtype, _result_type(dtype, given)
+    if c:
+        if c.shape != (m, n):
+            raise ValueError(f"{_NAME}: C is {c.shape}, but the product is {(m, n)}")
+        blocked.require_layout(_NAME, c, layouts[2])
+        require_output(_NAME, c.array, *inputs)
     forced = None if kernel is None else find(_NAME, kernel, scaled_ladder.LADDER)
     if forced and (reason := forced.refuses_type(element)):
         raise TypeError(f"{_NAME}: {reason}. Leave `kernel` out")
     if backends.backend() == "sim":
         require_simulable(_NAME, element, (m, n), k)
 
-    with calling(_NAME, [*inputs, *given], given, stream) as call:
+    with calling(_NAME, [*inputs, *given], given, stream, device_id=device_id) as call:
         if forced:
             forced.require(_NAME, element, call.card)
         rung = forced or scaled_ladder.choose(m, kind, element, prepared, call.card)
+        x, weights = a.read(call, layouts[0]), b.read(call, None if prepared else layouts[1])
         if check and kind.activation_bits == 4:
-            narrow.require_four_bits(_NAME, call, a, kind)
+            narrow.require_four_bits(_NAME, call, replace(a.array, view=x), kind)
         if check and kind.weight_bits == 4 and not prepared:
-            narrow.require_four_bits(_NAME, call, b, kind)
-        c = given[0] if given else call.new((m, n), result_type)
+            narrow.require_four_bits(_NAME, call, replace(b.array, view=weights), kind)
+        result = blocked.Result(call, (m, n), result_type, layouts[2], c)
         if m and n:
             as_floats = Scales(*(_as_float32(call, call.view(s)) if s else None for s in scales))
-            product = Scaled(call.view(a), call.view(c), as_floats)
-            _run(call, rung, product, kind, call.view(b), prepared)
-    return c.owner
+            with result.target.writing(call, result.view) as plain:
+                _run(call, rung, Scaled(x, plain, as_floats), kind, weights, prepared)
+    return result.value if C is None else C
 
 
 def _run(call: Call, rung: Rung, product: Scaled, kind: QuantType, b: View, prepared: bool) -> None:
@@ -110,38 +124,38 @@ def _as_float32(call: Call, scales: View) -> View:
     return View.contiguous(floats.pointer, (floats.size,), FLOAT32)
 
 
-def _weights(B: Any, kind: QuantType) -> Array:
+def _weights(B: Any, kind: QuantType) -> Operand:
     if isinstance(B, QuantizedTensor):
         raise TypeError(f"{_NAME}: B is in {B.format}, whose scales change along K: use `linear`")
     if not isinstance(B, PreparedWeights):
-        require_weights(_NAME, b := describe(_NAME, "B", B), kind)
+        require_weights(_NAME, b := blocked.operand(_NAME, "B", B), kind)
         return b
     if B._quant_type != kind:
         raise ValueError(
             f"{_NAME}: quant_type is '{kind}', but B was prepared for {B.quant_type}: pass "
             f"quant_type='{B.quant_type}', or prepare it anew"
         )
-    return describe(_NAME, "B", B._storage)
+    return Operand(describe(_NAME, "B", B._storage), tuple(B.shape))
 
 
-def _sizes(a: Array, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, int]:
-    if a.view.dtype not in kind.activation_types:
+def _sizes(a: Operand, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, int]:
+    if a.dtype not in kind.activation_types:
         raise TypeError(
-            f"{_NAME}: A is {a.view.dtype}, but {kind} takes "
+            f"{_NAME}: A is {a.dtype}, but {kind} takes "
             f"{dtypes.listed(kind.activation_types)}: convert it, or choose another quant_type"
         )
     require_two_axes(_NAME, a, "(M, K)")
-    if a.view.shape[1] != b[0]:
+    if a.shape[1] != b[0]:
         raise ValueError(
-            f"{_NAME}: A is {a.view.shape} and B is {b}, but A's columns must equal B's rows"
+            f"{_NAME}: A is {a.shape} and B is {b}, but A's columns must equal B's rows"
         )
-    if a.view.dtype == INT8 and b[0] > (
+    if a.dtype == INT8 and b[0] > (
         most := (2**31 - 1) >> kind.weight_bits + kind.activation_bits - 2
     ):
         raise ValueError(
             f"{_NAME}: K is {b[0]}, but beyond {most} the int32 sums of {kind} can overflow"
         )
-    return a.view.shape[0], b[1], b[0]
+    return a.shape[0], b[1], b[0]
 
 
 def _scales(name: str, given: Any, shape: tuple[int, int], owner: str) -> Array | None:
