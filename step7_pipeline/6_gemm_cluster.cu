@@ -18,7 +18,9 @@
 
 constexpr int kTileM = TILE_M, kTileN = TILE_N, kCluster = CLUSTER;
 constexpr int kConsumerWarps = kTileM / 16;
-constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;  // the last warp is the producer
+// One more warp is the producer. Wide fp8 tiles need its registers, which only four can give up.
+constexpr bool kTrade = kIsFp8<Element> && kTileN > 128 && kTileM > 64;
+constexpr int kThreads = (kConsumerWarps + (kTrade ? 4 : 1)) * kWarpSize;
 using Tiles = Stage<kTileM, kTileN>;
 
 #ifndef STAGES  // as many as fit a block's 227 KB, less the outputs and 1 KB for the barriers
@@ -54,9 +56,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
   wait_for_previous_kernel();
 
   RingPosition<kStages> ring;
-  if (warp == kConsumerWarps) {
+  if (warp >= kConsumerWarps) {
     // Producer.
-    for (int index = cluster; lane == 0 && index < order.count; index += clusters) {
+    if constexpr (kTrade) give_up_registers<40>();
+    const bool leads = warp == kConsumerWarps && lane == 0;
+    for (int index = cluster; leads && index < order.count; index += clusters) {
       const auto [batch, tile_row, tile_col] = order[index];
       for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
         shared.empty[ring.slot].wait(ring.lap ^ 1);  // emptied on the lap before, or never used
@@ -69,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
     }
   } else {
     // Consumers.
+    if constexpr (kTrade) claim_registers<232>();
     const auto release = [&](int slot) {
       if (lane < kCluster) shared.empty[slot].arrive_in_block(lane);
     };

@@ -25,10 +25,30 @@ __device__ inline T relu(T x) {
   return x < 0 ? 0 : x;  // which keeps a NaN, unlike fmaxf
 }
 
-__device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); }
+// The tensor cores stand still during an epilogue, so its instructions count. Each of these is one,
+// since it takes numbers too small for a normal float to be 0.
+__device__ inline float two_to(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+__device__ inline float one_over(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// x times the chance that a standard normal variable is below x. For 16-bit results, the chance
+// that it is below -t comes from a polynomial fitted to its logarithm, to within 4e-7.
+__device__ inline float gelu(float x) {
+  if constexpr (sizeof(Output) > 2) return 0.5f * x * (1 + erff(0.70710678f * x));
+  const float t = fminf(fabsf(x), 100);
+  const float slope =
+      (((-0.00052043935f * t + 0.0073974202f) * t - 0.052561097f) * t - 0.45925477f) * t -
+      1.1510913f;
+  return relu(x) - t * two_to(slope * t - 1);
+}
 __device__ inline double gelu(double x) { return 0.5 * x * (1 + erf(0.7071067811865476 * x)); }
 
-__device__ inline float swish(float x) { return __fdividef(x, 1 + __expf(-x)); }
+__device__ inline float swish(float x) { return x * one_over(1 + two_to(-1.442695041f * x)); }
 __device__ inline double swish(double x) { return x / (1 + exp(-x)); }
 
 }  // namespace activation

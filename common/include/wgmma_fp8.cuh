@@ -12,13 +12,15 @@
     else                              WGMMA(N, "k32.f32.e5m2.e5m2", CONSTRAINT, ", 1, 1"); \
   }
 
+#define FP8_ANY_WIDTH(C) \
+  FP8_IF_WIDTH(64, C) FP8_IF_WIDTH(96, C) FP8_IF_WIDTH(128, C) FP8_IF_WIDTH(160, C) FP8_IF_WIDTH(192, C)
+
 // As `wgmma`. Without kAdd the sums are only written, so they need no value before.
 template <typename T, bool kAdd, int kCount>
 __device__ inline void wgmma_fp8(float (&sums)[kCount][4], uint64_t a, uint64_t b) {
-  static_assert(kCount == 8 || kCount == 12 || kCount == 16, "no fp8 wgmma of this width here");
+  static_assert(kCount % 4 == 0 && 8 <= kCount && kCount <= 24, "no fp8 wgmma of this width here");
   uint32_t add = kAdd;
-  if constexpr (kAdd) { FP8_IF_WIDTH(64, "+f") FP8_IF_WIDTH(96, "+f") FP8_IF_WIDTH(128, "+f") }
-  else                { FP8_IF_WIDTH(64, "=f") FP8_IF_WIDTH(96, "=f") FP8_IF_WIDTH(128, "=f") }
+  if constexpr (kAdd) { FP8_ANY_WIDTH("+f") } else { FP8_ANY_WIDTH("=f") }
 }
 // clang-format on
 
@@ -27,18 +29,22 @@ __device__ inline void wgmma_fp8(float (&sums)[kCount][4], uint64_t a, uint64_t 
 template <typename T, typename Sum, int kCount, typename TileA, typename TileB>
 __device__ inline void multiply_fp8(Sum (&sums)[kCount][4], const TileA& a, const TileB& b,
                                     int warpgroup, bool add) {
-  float part[kCount][4];
-  wgmma_begin();
-  wgmma_fp8<T, false>(part, a.descriptor(warpgroup * kWgmmaM, 0), b.descriptor(0, 0));
-#pragma unroll
-  for (int slice = 1; slice < 4; ++slice) {
-    wgmma_fp8<T, true>(part, a.descriptor(warpgroup * kWgmmaM, slice), b.descriptor(0, slice));
+  constexpr int kPart = kCount > 24 ? kCount / 2 : kCount;  // what the registers have room for
+  if (!add) {
+    for (int i = 0; i < 4 * kCount; ++i) sums[i / 4][i % 4] = 0;
   }
-  wgmma_commit();
-  wgmma_finish(part);
-  if (add) {
-    for (int i = 0; i < 4 * kCount; ++i) sums[i / 4][i % 4] += part[i / 4][i % 4];
-  } else {
-    for (int i = 0; i < 4 * kCount; ++i) sums[i / 4][i % 4] = part[i / 4][i % 4];
+#pragma unroll
+  for (int n = 0; n < kCount; n += kPart) {
+    float part[kPart][4];
+    wgmma_begin();
+    wgmma_fp8<T, false>(part, a.descriptor(warpgroup * kWgmmaM, 0), b.descriptor(8 * n, 0));
+#pragma unroll
+    for (int slice = 1; slice < 4; ++slice) {
+      wgmma_fp8<T, true>(part, a.descriptor(warpgroup * kWgmmaM, slice),
+                         b.descriptor(8 * n, slice));
+    }
+    wgmma_commit();
+    wgmma_finish(part);
+    for (int i = 0; i < 4 * kPart; ++i) sums[n + i / 4][i % 4] += part[i / 4][i % 4];
   }
 }
