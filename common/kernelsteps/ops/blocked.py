@@ -13,6 +13,7 @@ from kernelsteps.ops.enums import BLOCKED, Layout
 from kernelsteps.ops.gemm_extras import EVERY_TYPE
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.rung import Rung
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
@@ -195,6 +196,7 @@ def require_matrices(operator: str, matrices: Operand) -> None:
         )
 
 
+@traceable
 def to_layout(
     A: Any,
     layout: Layout | str,

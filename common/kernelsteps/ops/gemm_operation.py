@@ -10,6 +10,7 @@ from kernelsteps.ops.gemm_config import GemmConfig
 from kernelsteps.ops.gemm_request import Request
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.scalars import whole
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes, warm
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.plan import ALIGNMENT, Plan
@@ -89,6 +90,7 @@ class GemmOperation:
         """The bytes of scratch memory that `run` needs, for arrays that lie as the layouts say."""
         return self._workspace_bytes
 
+    @traceable
     def run(
         self,
         A: Any,

@@ -12,6 +12,7 @@ from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.rung import find
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, devices
 from kernelsteps.runtime.arrays import Array, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -19,6 +20,7 @@ from kernelsteps.runtime.call import calling
 _ME = "grouped_gemm"
 
 
+@traceable
 def grouped_gemm(
     problem_shapes: Sequence[Sequence[int]],
     A_list: Sequence[Any],
