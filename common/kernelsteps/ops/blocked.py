@@ -89,7 +89,7 @@ def operand(operator: str, name: str, value: Any) -> Operand:
     if not isinstance(value, BlockedMatrix):
         return Operand(array := describe(operator, name, value), array.view.shape)
     array, shape = describe(operator, name, value.data), tuple(value.shape)
-    layout = enums.layout(operator, f"{name}'s layout", value.layout)
+    layout = enums.required_layout(operator, f"{name}'s layout", value.layout)
     if layout not in BLOCKED or len(shape) < 2 or array.view.shape != _stored_shape(shape, layout):
         raise ValueError(
             f"{operator}: {name}'s data is {array.view.shape}, which does not hold {shape} in "
@@ -222,7 +222,7 @@ def to_layout(
     True
     """
     me = "to_layout"
-    source, wanted = operand(me, "A", A), enums.layout(me, "layout", layout or "")
+    source, wanted = operand(me, "A", A), enums.required_layout(me, "layout", layout)
     require_matrices(me, source)
     if source.dtype not in EVERY_TYPE:
         raise TypeError(f"{me}: A is {source.dtype}, but must be {dtypes.listed(list(EVERY_TYPE))}")
@@ -230,7 +230,10 @@ def to_layout(
     if output != source.dtype and not (
         output in dtypes.FLOATS and source.dtype in (*dtypes.FLOATS, *dtypes.FP8)
     ):
-        raise TypeError(f"{me}: dtype is {output} and A is {source.dtype}, but only floats convert")
+        raise TypeError(
+            f"{me}: dtype is {output} and A is {source.dtype}, but only floats convert, and only "
+            f"to {dtypes.listed(dtypes.FLOATS)}"
+        )
     if kernel not in (None, BLOCK_MATRIX.name):
         raise ValueError(f"{me}: kernel is {kernel!r}, but there is only {BLOCK_MATRIX.name}")
 

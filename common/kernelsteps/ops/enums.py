@@ -45,8 +45,11 @@ BLOCKED = (Layout.ZN, Layout.NZ)
 
 def layout(operator: str, name: str, given: object) -> Layout | None:
     """The Layout that an argument names, if it is not None."""
-    if given is None:
-        return None
+    return None if given is None else required_layout(operator, name, given)
+
+
+def required_layout(operator: str, name: str, given: object) -> Layout:
+    """Likewise, where None will not do."""
     if isinstance(given, str) and given.upper() in Layout.__members__:
         return Layout[given.upper()]
     raise ValueError(
@@ -56,7 +59,7 @@ def layout(operator: str, name: str, given: object) -> Layout | None:
 
 
 def architecture(operator: str, given: object) -> Architecture | None:
-    """Likewise. It may also be written as 80 or "sm80"."""
+    """The one that `arch` names, if it is not None. It may also be written as 80 or "sm80"."""
     if given is None:
         return None
     name = f"SM{int(given)}" if isinstance(given, numbers.Integral) else given

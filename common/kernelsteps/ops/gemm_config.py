@@ -1,19 +1,17 @@
 """GemmConfig: the choices that make a GEMM kernel, and the rung that can follow them."""
 
-import numbers
 from dataclasses import dataclass, replace
 
 from kernelsteps.ops import gemm_extras, gemm_ladder, gemm_tilings
 from kernelsteps.ops.gemm_ladder import SUM_TYPES, GemmRung
 from kernelsteps.ops.gemm_tilings import Fp32Tiling, HopperTiling, Tiling, WarpTiling
-from kernelsteps.ops.scalars import flag, whole
+from kernelsteps.ops.scalars import flag, is_whole, whole
 from kernelsteps.ops.split_k import STEP_BYTES
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FP8, DType
 from kernelsteps.runtime.errors import CardLimitError
 
 MOST_STAGES = 16
-_WGMMA_WIDTHS = range(64, 257, 32)
 _CLUSTER, _FP32 = (gemm_ladder.named("", name) for name in ("gemm_cluster", "gemm_fp32_pipelined"))
 
 
@@ -64,7 +62,7 @@ class GemmConfig:
 
 def _tile(name: str, given: object) -> tuple[int, ...]:
     sizes = tuple(given) if isinstance(given, tuple | list) else ()
-    if len(sizes) in (2, 3) and all(isinstance(n, numbers.Integral) and int(n) > 0 for n in sizes):
+    if len(sizes) in (2, 3) and all(is_whole(n) and n > 0 for n in sizes):
         return tuple(map(int, sizes))
     raise ValueError(f"GemmConfig: {name} is {given!r}, but must be (M, N) or (M, N, K), above 0")
 
@@ -93,6 +91,7 @@ def rung_for(
     stages = config.stages if config.enable_preload else 1
     order = _order(config)
     if aligned and stages != 1 and (tilings := _hopper_tilings(config, dtype, card)):
+        tilings = _with_room(operator, config, tilings, card)
         return replace(_CLUSTER, tilings=tilings, macros=order), stages
     if config.cluster_size == 2:
         raise CardLimitError(
@@ -116,16 +115,33 @@ def rung_for(
     rung = gemm_extras.tunable(dtype, card, aligned)
     rung = replace(rung, macros=(*rung.macros, *order))
     if not (config.l1_tile_shape or config.l0_tile_shape):
-        return rung, stages
-    chosen = _warp_tiling(operator, config, dtype, card)
-    fitting = card.shared_bytes // ((chosen.m + chosen.n) * chosen.depth * STEP_BYTES)
-    if fitting < (stages or 1):
-        raise CardLimitError(
-            f"{operator}: l1_tile_shape is {config.l1_tile_shape}, but the shared memory of "
-            f"{card.name} holds {fitting} such stages, and not {stages or 1}: use smaller tiles or "
-            "fewer stages"
-        )
-    return replace(rung, tilings=(chosen,)), stages or min(fitting, 3 if card.sm >= 80 else 2)
+        return replace(rung, tilings=_with_room(operator, config, rung.tilings, card)), stages
+    tilings = _with_room(operator, config, (_warp_tiling(operator, config, dtype, card),), card)
+    usual = min(_most_stages(tilings[0], card), 3 if card.sm >= 80 else 2)
+    return replace(rung, tilings=tilings), stages or usual
+
+
+def _most_stages(tiling: Tiling, card: Card) -> int:
+    """That a block's shared memory holds, however the arrays lie."""
+    if isinstance(tiling, WarpTiling):
+        return card.shared_bytes // ((tiling.m + tiling.n) * tiling.depth * STEP_BYTES)
+    # As in gemm_cluster: the barriers and the outputs take their share, and B may come in boxes.
+    room, rows = card.shared_bytes - 1024 - 256 * tiling.m, tiling.m + -(-tiling.n // 64) * 64
+    return room // (rows * STEP_BYTES)
+
+
+def _with_room(
+    operator: str, config: GemmConfig, tilings: tuple[Tiling, ...], card: Card
+) -> tuple[Tiling, ...]:
+    """Those that have room for the config's stages. There must be one."""
+    stages = config.stages or 1
+    if fitting := tuple(tiling for tiling in tilings if _most_stages(tiling, card) >= stages):
+        return fitting
+    raise CardLimitError(
+        f"{operator}: l1_tile_shape is {config.l1_tile_shape} and stages is {config.stages}, but "
+        f"the shared memory of {card.name} holds {max(_most_stages(t, card) for t in tilings)} "
+        "such stages: use smaller tiles or fewer stages"
+    )
 
 
 def _order(config: GemmConfig) -> tuple[tuple[str, int], ...]:
@@ -140,11 +156,11 @@ def _hopper_tilings(config: GemmConfig, dtype: DType, card: Card) -> tuple[Tilin
     if _CLUSTER.refuses(dtype, card):
         return ()
     block, group = config.l1_tile_shape, config.l0_tile_shape
+    every = gemm_tilings.FP8 if dtype in FP8 else gemm_tilings.HOPPER
     if not (block or group):
-        every = gemm_tilings.FP8 if dtype in FP8 else gemm_tilings.HOPPER
         return tuple(tiling for tiling in every if config.cluster_size in (None, tiling.cluster))
     m, n, *depth = block or (128, 128)
-    widths = _WGMMA_WIDTHS[:3] if dtype in FP8 else _WGMMA_WIDTHS
+    widths = {tiling.n for tiling in every}
     fits = m in (64, 128) and n in widths and depth in ([], [STEP_BYTES // dtype.size])
     if fits and (group is None or (group[:2] == (64, n) and _divides_k(group, dtype, 1))):
         return (HopperTiling(m, n, config.cluster_size or 1),)

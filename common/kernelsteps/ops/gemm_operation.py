@@ -1,17 +1,20 @@
 """GemmOperation: one product's sizes, types and layouts, planned once and run many times."""
 
+import contextlib
 import functools
+from collections.abc import Iterable
 from typing import Any
 
-from kernelsteps.ops import blocked, enums, gemm_request
-from kernelsteps.ops.enums import Architecture, DataType, Layout
+from kernelsteps.ops import blocked, enums, gemm_request, tuned
+from kernelsteps.ops.enums import BLOCKED, Architecture, DataType, Layout
 from kernelsteps.ops.gemm_call import compute_afresh, require_simulable
 from kernelsteps.ops.gemm_config import GemmConfig
+from kernelsteps.ops.gemm_dispatch import USUAL
 from kernelsteps.ops.gemm_request import Request
-from kernelsteps.ops.product import MAX_EXTENT
+from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.scalars import whole
 from kernelsteps.ops.tracing import traceable
-from kernelsteps.runtime import backends, dtypes, warm
+from kernelsteps.runtime import backends, devices, dtypes, warm
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.plan import ALIGNMENT, Plan
 
@@ -30,7 +33,7 @@ class GemmOperation:
     >>> operation.run(np.ones((2, 64), np.float16), np.ones((64, 8), np.float16))[0, :2].tolist()
     [64.0, 64.0]
     >>> ks.GemmOperation(2, 8, 64, dtype_c=ks.DataType.I32).refusal
-    'GemmOperation: dtype is int32, but float16 inputs give float32, float16 or bfloat16'
+    'GemmOperation: dtype_c is int32, but float16 inputs give float32, float16 or bfloat16'
     """
 
     def __init__(
@@ -66,24 +69,42 @@ class GemmOperation:
         self._workspace_bytes = 0
         self._error: type[Exception] = ValueError
         try:
-            plan = self._plan()
+            self._request, plan = self._settled()
             self.kernel, self._workspace_bytes = plan.outcome.rung.name, plan.workspace_bytes
         except (TypeError, ValueError) as error:
             self.refusal = str(error)
             self._error = TypeError if isinstance(error, TypeError) else ValueError
 
-    def _plan(self) -> Plan:
-        """For arrays without gaps that are stored as the layouts say, or else row-major."""
-        forms = zip("ABC", self._shapes, self._types, self._request.layouts, strict=True)
-        a, b, c = (blocked.imagined(*form) for form in forms)
-        checked = gemm_request.check(self._request, a, b, None, None)
+    def _imagined(self, layouts: Iterable[Layout | None]) -> list[blocked.Operand]:
+        """A, B and C without gaps, stored as these layouts say, or else row-major."""
+        names = "dtype_a", "dtype_b", "dtype_c"
+        forms = zip(names, self._shapes, self._types, layouts, strict=True)
+        return [blocked.imagined(*form) for form in forms]
+
+    def _settled(self) -> tuple[Request, Plan]:
+        """The request with a config, so that later tuning changes nothing, and its plan."""
+        request = self._request
+        # Blocks are multiplied as row-major matrices.
+        a, b, c = self._imagined(None if one in BLOCKED else one for one in request.layouts)
+        element = gemm_request.element_type(_ME, a, b)
+        gemm_request.result_type(_ME, element, c.dtype, None, option="dtype_c")
         if backends.backend() == "sim":
-            require_simulable(_ME, a.dtype, c.shape, self.k)
-        views, work = [one.array.view for one in (a, b, c)], functools.partial(checked.run, c)
-        return Plan(backends.card(), backends.compiler(), views, work)
+            require_simulable(_ME, element, c.shape, self.k)
+        product = Product(a.array.view, b.array.view.transposed(), c.array.view)
+        card = enums.capped(backends.card(), request.arch)
+        if not request.config and (remembered := tuned.recall(card, product)):
+            with contextlib.suppress(ValueError):  # as after an edit of the file
+                return self._planned(request._replace(config=remembered))
+        return self._planned(request._replace(config=request.config or USUAL))
+
+    def _planned(self, request: Request) -> tuple[Request, Plan]:
+        a, b, c = self._imagined(request.layouts)
+        work = functools.partial(gemm_request.check(request, a, b, None, None).run, c)
+        views = [one.array.view for one in (a, b, c)]
+        return request, Plan(backends.card(), backends.compiler(), views, work)
 
     def can_implement(self) -> bool:
-        """Whether `run` will take arrays of these sizes and types."""
+        """Whether `run` will take arrays of these sizes, types and layouts."""
         return self.refusal is None
 
     def get_workspace_size(self) -> int:
@@ -125,7 +146,7 @@ class GemmOperation:
                     f"{_ME}: {name} is {given.dtype} of {given.shape}, but the operation was made "
                     f"for {dtype} of {shape}"
                 )
-            if lent and given.array.device not in (None, lent.device):
+            if lent and not _serves(lent, given.array):
                 raise ValueError(
                     f"{_ME}: workspace is {lent.place} and {name} is {given.array.place}, but they "
                     "must be on one device"
@@ -148,3 +169,10 @@ class GemmOperation:
                 f"{_ME}: workspace must be contiguous, and start on a boundary of {ALIGNMENT} bytes"
             )
         return array
+
+
+def _serves(workspace: Array, array: Array) -> bool:
+    """Host arrays go to the current device, so its memory serves them too."""
+    return workspace.device == array.device or (
+        array.device is None and workspace.device == devices.get_device()
+    )

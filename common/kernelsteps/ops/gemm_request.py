@@ -120,7 +120,12 @@ def element_type(operator: str, a: Operand, b: Operand) -> DType:
 
 
 def result_type(
-    operator: str, element: DType, dtype: object, of_c: DType | None, name: str = "C"
+    operator: str,
+    element: DType,
+    dtype: object,
+    of_c: DType | None,
+    name: str = "C",
+    option: str = "dtype",
 ) -> DType:
     """From `dtype`, or else from the result that was passed in, or else the usual one."""
     usual, sums = usual_result(element), SUM_TYPES[element]
@@ -137,7 +142,7 @@ def result_type(
     asked = dtypes.parse(operator, dtype)
     if asked not in possible:
         raise TypeError(
-            f"{operator}: dtype is {asked}, but {element} inputs give {dtypes.listed(possible)}"
+            f"{operator}: {option} is {asked}, but {element} inputs give {dtypes.listed(possible)}"
         )
     if of_c and of_c != asked:
         raise TypeError(f"{operator}: dtype is {asked} and {name} is {of_c}, but they must agree")

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.rung import find
 from kernelsteps.ops.tracing import traceable
+from kernelsteps.ops.scalars import is_whole
 from kernelsteps.runtime import backends, devices
 from kernelsteps.runtime.arrays import Array, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -60,10 +60,13 @@ def grouped_gemm(
     for other in a_list + b_list:
         element = gemm_request.element_type(_ME, a_list[0], other)
     output = gemm_request.result_type(_ME, element, dtype, None)
-    for index, c in enumerate(c_list):
-        output = gemm_request.result_type(
-            _ME, element, output if index else dtype, c.dtype, c.array.name
-        )
+    for c in c_list:
+        output = gemm_request.result_type(_ME, element, dtype, c.dtype, c.array.name)
+        if output != c_list[0].dtype:
+            raise TypeError(
+                f"{_ME}: C_list[0] is {c_list[0].dtype} and {c.array.name} is {output}, but they "
+                "must have one type"
+            )
         blocked.require_layout(_ME, c, layouts[2])
     _require_apart(written, read)
     if backends.backend() == "sim":
@@ -96,9 +99,7 @@ def _listed(name: str, given: Any) -> list[Any]:
 
 def _shape(index: int, given: Any) -> tuple[int, ...]:
     sizes = _listed(f"problem_shapes[{index}]", given)
-    if len(sizes) == 3 and all(
-        isinstance(n, numbers.Integral) and 0 <= int(n) <= MAX_EXTENT for n in sizes
-    ):
+    if len(sizes) == 3 and all(is_whole(n) and 0 <= n <= MAX_EXTENT for n in sizes):
         return tuple(map(int, sizes))
     raise ValueError(f"{_ME}: problem_shapes[{index}] is {given!r}, but must be (M, N, K)")
 
@@ -122,13 +123,16 @@ def _operands(name: str, given: Any, shapes: Sequence[tuple[int, ...]]) -> list[
 
 def _require_apart(written: Sequence[Array], read: Sequence[Array]) -> None:
     """No result may overlap another, or any input. Only arrays whose spans meet are compared."""
-    for array in written:
-        require_output(_ME, array)
-    outputs = set(written)
-    spans = sorted(((a.view.span, a) for a in (*written, *read)), key=lambda pair: pair[0])
-    for index, ((_, end), array) in enumerate(spans):
-        for (start, _), other in itertools.islice(spans, index + 1, None):
-            if start >= end:
-                break
-            if array in outputs or other in outputs:
-                require_output(_ME, *((array, other) if array in outputs else (other, array)))
+    spans = {array: array.view.span for array in (*written, *read)} if written else {}
+    is_written = set(written).__contains__
+    outputs: list[Array] = []  # each list has those that start earlier, and may not have ended
+    inputs: list[Array] = []
+    for array in sorted(spans, key=spans.__getitem__):
+        start = spans[array][0]
+        outputs = [other for other in outputs if spans[other][1] > start]
+        for output in outputs:
+            require_output(_ME, output, array)
+        if is_written(array):
+            inputs = [other for other in inputs if spans[other][1] > start]
+            require_output(_ME, array, *inputs)
+        (outputs if is_written(array) else inputs).append(array)

@@ -1,6 +1,7 @@
 """Read a scalar argument as a value of a given type."""
 
 import numbers
+from typing import TypeGuard
 
 import numpy as np
 
@@ -28,9 +29,14 @@ def number(operator: str, name: str, value: object, dtype: DType) -> float:
     return int(exact)
 
 
+def is_whole(value: object) -> TypeGuard[int]:
+    """Whether it is Python's or NumPy's integer, and not True or False."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def whole(operator: str, name: str, value: object, least: int, most: int) -> int:
     """An int within these limits."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+    if not is_whole(value):
         raise TypeError(f"{operator}: {name} is {value!r}, but must be a whole number")
     if not least <= int(value) <= most:
         raise ValueError(f"{operator}: {name} is {value}, but must be from {least} to {most}")

@@ -27,7 +27,7 @@ Choices = Mapping[str, Mapping[str, GemmConfig]]  # by card, and then by problem
 def path() -> Path:
     """KERNELSTEPS_TUNING_FILE overrides the platform's usual place."""
     given = os.environ.get("KERNELSTEPS_TUNING_FILE")
-    return Path(given) if given else _usual_path()
+    return Path(given).expanduser() if given else _usual_path()
 
 
 @functools.cache
@@ -78,6 +78,8 @@ def _choices(file: Path) -> Choices | None:
         status = file.stat()
     except OSError:
         return {}
+    if status.st_size == 0 and file.is_file():  # as mktemp leaves it
+        return {}
     return _read(file, (status.st_ino, status.st_mtime_ns, status.st_size))
 
 
@@ -101,7 +103,7 @@ def _alone(folder: Path) -> Iterator[None]:
 
 def remember(card: Card, product: Product, config: GemmConfig) -> None:
     """Add a choice. A file that is not ours to read is left as it is, with a note."""
-    file = path()
+    file = Path(os.path.realpath(path()))  # so that a link stays a link
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with _alone(file.parent):

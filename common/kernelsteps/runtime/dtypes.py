@@ -1,5 +1,6 @@
 """One name for an element type, whichever library it comes from."""
 
+import contextlib
 import functools
 import sys
 from dataclasses import dataclass
@@ -72,13 +73,13 @@ def parse(operator: str, given: object, name: str = "dtype") -> DType:
         return BY_NAME[given]
     if (torch := sys.modules.get("torch")) and isinstance(given, torch.dtype):
         return of(given)
-    try:
-        return of(np.dtype(given))  # type: ignore[call-overload]
-    except (TypeError, ValueError, SyntaxError):
-        raise TypeError(
-            f"{operator}: {name} is {given!r}, but must be a NumPy or torch dtype, or a name "
-            "such as 'float16'"
-        ) from None
+    if given is not None:  # which NumPy would take for float64
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            return of(np.dtype(given))  # type: ignore[call-overload]
+    raise TypeError(
+        f"{operator}: {name} is {given!r}, but must be a NumPy or torch dtype, or a name such as "
+        "'float16'"
+    )
 
 
 def listed(dtypes: "tuple[DType, ...] | list[DType]") -> str:
