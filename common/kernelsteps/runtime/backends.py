@@ -118,7 +118,7 @@ def settings() -> Settings:
 
 def card() -> Card:
     """The one that dispatch goes by."""
-    return simulator.CARD if backend() == "sim" else cards.card(gpu.current_device())
+    return simulator.card() if backend() == "sim" else cards.card(gpu.current_device())
 
 
 def compiler() -> Nvrtc:
