@@ -11,8 +11,8 @@ from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.rung import find
-from kernelsteps.ops.tracing import traceable
 from kernelsteps.ops.scalars import is_whole
+from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, devices
 from kernelsteps.runtime.arrays import Array, require_output, require_together
 from kernelsteps.runtime.call import calling

@@ -39,7 +39,7 @@ def checked(operator: str, name: str, device: object) -> int:
     """The number of a device that exists."""
     if not isinstance(device, numbers.Integral) or isinstance(device, bool):
         raise TypeError(f"{operator}: {name} is {device!r}, but must be a device's number")
-    if not 0 <= int(device) < (count := get_device_count()):
+    if int(device) not in range(count := get_device_count()):
         known = f"the devices are 0 to {count - 1}" if count > 1 else "the only device is 0"
         raise ValueError(f"{operator}: {name} is {device}, but {known}")
     return int(device)

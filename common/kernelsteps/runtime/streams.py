@@ -62,4 +62,4 @@ class Stream:
 
 def get_default_stream(device_id: int | None = None) -> Stream:
     """The stream that work goes on unless another is current."""
-    return Stream(device_id, _default=True)
+    return Stream(devices.chosen("get_default_stream", device_id), _default=True)
