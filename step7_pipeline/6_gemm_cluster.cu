@@ -18,8 +18,10 @@
 
 constexpr int kTileM = TILE_M, kTileN = TILE_N, kCluster = CLUSTER;
 constexpr int kConsumerWarps = kTileM / 16;
-// One more warp is the producer. Wide fp8 tiles need its registers, which only four can give up.
-constexpr bool kTrade = kIsFp8<Element> && kTileN > 128 && kTileM > 64;
+// One more warp is the producer. Only four warps together can give their registers to the others,
+// which large tiles need for fp8, or for a bias and an activation.
+constexpr bool kNeedsMore = kIsFp8<Element> || kSameType<Epilogue, Fused>;
+constexpr bool kTrade = kNeedsMore && kTileM == 128 && kTileN > 128;
 constexpr int kThreads = (kConsumerWarps + (kTrade ? 4 : 1)) * kWarpSize;
 using Tiles = Stage<kTileM, kTileN>;
 
@@ -78,9 +80,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
       if (lane < kCluster) shared.empty[slot].arrive_in_block(lane);
     };
     Outbox outbox{shared.output[warp]};
-    Sum sums[kTileN / 8][4] = {};
     for (int index = cluster; index < order.count; index += clusters) {
       const auto [batch, tile_row, tile_col] = order[index];
+      Sum sums[kTileN / 8][4] = {};
       int previous = 0;
       for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
         shared.full[ring.slot].wait(ring.lap);

@@ -1,21 +1,39 @@
 """Store a run in common/results, and redraw the docs' plots and tables from it.
 
-Usage: python tools/publish_results.py results/results.json
+Usage: python tools/publish_results.py FILE...
+Each is the results.json of `kernelsteps run`, or a file of `kernelsteps study`.
 """
 
 import re
 import sys
 from pathlib import Path
 
-from kernelsteps.course import attention_tables, report
+from kernelsteps.course import attention_tables, report, stored, studies
 from kernelsteps.measure.results import Results, load
 
 ROOT = Path(__file__).resolve().parents[1]
 START, END = "<!-- Drawn by tools/publish_results.py. -->", "<!-- End of drawn text. -->"
+HEADLINE_STUDIES = "fp8", "gemv", "few_rows", "grouped", "conv2d"
+
+
+def _file_name(results: Results) -> str:
+    return re.sub("[^a-z0-9]+", "-", results.machine.card.lower()).strip("-") + ".json"
+
+
+def _study_text(runs: dict[str, Results]) -> list[str]:
+    sections, said = ["## The operators"] * bool(runs), ""
+    for run in runs.values():
+        if (origin := report.provenance(run)) != said:
+            sections.append(said := origin)
+        sections.append(studies.table(run).markdown())
+    return sections
 
 
 def drawn_text(results: Results) -> dict[Path, str]:
-    """What stands between the markers of each page."""
+    """What stands between the markers of each page, with the same card's studies."""
+    files = {name: stored.STUDIES / name / _file_name(results) for name in studies.STUDIES}
+    runs = {name: load(file) for name, file in files.items() if file.exists()}
+    headed = [runs[name] for name in HEADLINE_STUDIES if name in runs]
     main, *others = (table.markdown() for table in report.dispatch_tables(results))
     layers = [table.markdown() for table in report.layer_tables(results)]
     attention = attention_tables.library(results)
@@ -38,11 +56,13 @@ def drawn_text(results: Results) -> dict[Path, str]:
         "## Attention",
         "![The speed of each attention rung](attention.png)",
         *(table.markdown() for table in attention + report.attention_rung_tables(results)),
+        *_study_text(runs),
     ]
     headlines = (
         report.stage_table(results).markdown(),
         *layers[:1],
         *(t.markdown() for t in attention[:1]),
+        *([studies.summary(headed).markdown()] if headed else []),
     )
     return {
         ROOT / "README.md": "\n\n".join(headlines),
@@ -53,15 +73,19 @@ def drawn_text(results: Results) -> dict[Path, str]:
 def publish(path: Path) -> None:
     """Only a whole, correct run of committed sources is published."""
     results = load(path)
-    if results.failures or not (report.dispatch_tables(results) and results.bandwidths):
-        raise ValueError(f"{path} has wrong results, or is not a run of all the stages")
+    study = next((race.ladder for race in results.races if race.ladder in studies.STUDIES), None)
+    if results.failures or not (study or (report.dispatch_tables(results) and results.bandwidths)):
+        raise ValueError(f"{path} has wrong results, or is neither a study nor a whole run")
     if not results.commit or results.commit.endswith("+edits"):
         raise ValueError(f"{path} was not measured on committed sources")
-    name = re.sub("[^a-z0-9]+", "-", results.machine.card.lower()).strip("-")
-    (ROOT / "common/results").mkdir(exist_ok=True)
-    results.save(ROOT / f"common/results/{name}.json")
-    for file, png in report.pictures(results).items():
-        (ROOT / "docs" / file).write_bytes(png)
+    folder = stored.STUDIES / study if study else stored.FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    results.save(folder / _file_name(results))
+    if study:  # which is drawn with the same card's run
+        results = load(stored.FOLDER / _file_name(results))
+    else:
+        for file, png in report.pictures(results).items():
+            (ROOT / "docs" / file).write_bytes(png)
     for page, text in drawn_text(results).items():
         old = page.read_text(encoding="utf-8")
         before, after = old.partition(START)[0], old.partition(END)[2]
@@ -69,9 +93,10 @@ def publish(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     try:
-        publish(Path(sys.argv[1]))
+        for name in sys.argv[1:]:
+            publish(Path(name))
     except (OSError, ValueError) as error:
         sys.exit(str(error))

@@ -1,7 +1,7 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, attention, w4a16, w4a8, quantized_gemm and small.
+The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm and small.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from kernelsteps.measure.attention_reference import reference
 from kernelsteps.ops import (
     attention_ladder,
     gemm_launch,
+    grouped_launch,
     rows,
     scaled_ladder,
     w4a8_ladder,
@@ -26,7 +27,7 @@ from kernelsteps.ops import (
     w4a16_launch,
 )
 from kernelsteps.ops.formats import FORMATS, Q4_0
-from kernelsteps.ops.gemm_ladder import LADDER, GemmRung
+from kernelsteps.ops.gemm_ladder import LADDER, GemmRung, usual_result
 from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.ops.product import Product
@@ -48,7 +49,7 @@ def multiply(rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], alo
     a, b = (draw(-1, 2, (batches, rows, k)).astype(dtype.numpy) for rows in (m, n))
     if not along_k:
         a, b = a.mT.copy().mT, b.mT.copy().mT
-    c = np.ones((batches, m, n), np.int32 if dtype == dtypes.INT8 else dtype.numpy)
+    c = np.ones((batches, m, n), usual_result(dtype).numpy)
     arrays = [describe("sanitize", name, x) for name, x in zip("ABC", (a, b, c), strict=True)]
     with calling("sanitize", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
@@ -191,6 +192,38 @@ def products() -> None:
         print(f"{rung.name}: {', '.join(map(str, types)) or 'not on this card'}", flush=True)
 
 
+def operators() -> None:
+    """The kernels beside the GEMM ladder, and the fused epilogue, on ragged and aligned shapes."""
+    draw, card = np.random.default_rng(0).integers, backends.card()
+
+    def require(name: str, result: object, expected: np.ndarray) -> None:
+        if not np.array_equal(np.asarray(result), expected):
+            raise SystemExit(f"{name} is wrong at {expected.shape}")
+
+    for m, n, k in ((1, 2120, 1040), (35, 79, 19), (144, 272, 656), (1100, 2056, 72)):
+        a, b, bias = (draw(-1, 2, size).astype(np.float16) for size in ((m, k), (k, n), n))
+        exact = a.astype(np.float32) @ b.astype(np.float32)
+        for stored in (b, ks.to_layout(b, "column_major"), ks.to_layout(b, "zn")):
+            fused = ks.gemm_with_bias(a, stored, bias, activation="relu")
+            require("gemm_with_bias", fused, np.maximum(exact + bias, 0))
+        require("splitk_gemm", ks.splitk_gemm(a, b, split_k=3), exact)
+        require("gemm_tunable", ks.matmul(a, b, kernel="gemm_tunable"), exact)
+        require("optimized_gemm", ks.optimized_gemm(a, b, enable_padding=False), exact)
+        for rung in grouped_launch.LADDER:
+            if not rung.refuses(dtypes.FLOAT16, card):
+                results = ks.grouped_gemm([(m, n, k)] * 3, [a] * 3, [b] * 3, kernel=rung.name)
+                require(rung.name, results[-1], exact)
+    for dtype, (images, filters) in itertools.product(
+        (np.float16, np.float32), ((1, 6), (70, 260))
+    ):
+        sizes = (images, 10, 9, 11), (filters, 5, 3, 3)
+        x, w = (draw(-1, 2, size).astype(dtype) for size in sizes)
+        floats = (torch.tensor(one).float() for one in (x, w))
+        expected = torch.conv2d(*floats, padding=1, groups=2).numpy()  # type: ignore[call-overload]
+        require("conv2d", ks.conv2d(x, w, padding=1, groups=2), expected)
+    print("epilogues, GEMV, split-K, blocks, grouped products, conv2d", flush=True)
+
+
 if __name__ == "__main__":
     # With the libraries' pools off, each array is an allocation of its own, so an overrun is seen.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -198,6 +231,7 @@ if __name__ == "__main__":
         gpu.cupy().cuda.set_allocator(None)
     parts = {
         "gemm": products,
+        "operators": operators,
         "attention": attention,
         "w4a16": layers,
         "w4a8": eight_bit_layers,

@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include <block_wgmma.cuh>
 #include <cp_async.cuh>
 #include <tile_copy.cuh>
 #include <vector.cuh>
@@ -20,11 +21,14 @@
 #ifndef TENSOR_CORES
 #define TENSOR_CORES true
 #endif
+#ifndef WARPGROUPS  // whether the tensor cores are to run wgmma
+#define WARPGROUPS false
+#endif
 #ifndef ASYNC_COPIES
 #define ASYNC_COPIES (__CUDA_ARCH__ >= 800)
 #endif
 #ifndef STAGES
-#define STAGES (ASYNC_COPIES ? 3 : 2)
+#define STAGES (WARPGROUPS ? 4 : ASYNC_COPIES ? 3 : 2)
 #endif
 
 constexpr int kTileM = TILE_M, kTileN = TILE_N, kWarpM = WARP_M, kWarpN = WARP_N;
@@ -63,7 +67,8 @@ struct PlainWarpTile : WarpTile<kWarpM, kWarpN> {
     }
   }
 };
-using Warp = Either<TENSOR_CORES, WarpTile<kWarpM, kWarpN>, PlainWarpTile>;
+using MmaTile = Either<WARPGROUPS, WgmmaTile<kTileN>, WarpTile<kWarpM, kWarpN>>;
+using Warp = Either<TENSOR_CORES, MmaTile, PlainWarpTile>;
 
 // Brings 16 bytes to a tile, or zeros unless `inside`.
 __device__ inline void fetch_chunk(uint4& place, const void* source, bool inside) {
@@ -83,7 +88,8 @@ __device__ inline void for_each_tile(int step, int K, Visit visit) {
   }
 }
 
-// Gives this warp's sums. fetch(a, b, k0) fills, or starts to fill, the tiles for K from k0 on.
+// Gives this warp's sums. fetch(a, b, k0) fills, or starts to fill, the tiles for K from k0 on,
+// and is called for each k0 in turn.
 template <typename Fetch>
 __device__ inline Warp multiply_block(int K, Fetch fetch) {
   const int warp = threadIdx.x / kWarpSize, steps = ceil_div(K, kDepth * kTileK);
@@ -98,9 +104,14 @@ __device__ inline Warp multiply_block(int K, Fetch fetch) {
   for (int step = 0; step < steps; ++step) {
     if (kStages == 1) __syncthreads(), request(step);  // nothing is fetched ahead
     if constexpr (ASYNC_COPIES) cp_async_wait<(kStages > 1 ? kStages - 2 : 0)>();
+    if constexpr (WARPGROUPS) fence_for_tma();  // wgmma reads shared memory as TMA does
     __syncthreads();
-    if (kStages > 1) request(step + kStages - 1);
+    if (kStages > 1 && !WARPGROUPS) request(step + kStages - 1);
     for_each_tile(step, K, [&](TileA& a, TileB& b, int) { own.multiply(a, b); });
+#if WARPGROUPS  // the product has only started, so the lanes are free to fetch
+    request(step + kStages - 1);
+    wgmma_finish(own.sums[0]);
+#endif
   }
   return own;
 }

@@ -58,35 +58,55 @@ struct Bias {
   const T* data;
   int64_t pitch, batch_stride;
 
-  __device__ Sum added(Sum value, int batch, int row, int col) const {
-    if constexpr (kSameType<T, void>) {
-      return value;
+  // A value beyond C's edge is never stored, so any bias will do for it.
+  __device__ Sum at(const Matrix<Output>& C, int batch, int row, int col) const {
+    const T* line = data + batch * batch_stride + (BIAS_BY_ROW ? min(row, C.rows - 1) * pitch : 0);
+    return Sum(line[BIAS_BY_COLUMN ? min(col, C.cols - 1) : 0]);
+  }
+
+  template <int kCount>
+  __device__ void add(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch, int top,
+                      int left) const {
+    if constexpr (BIAS_BY_ROW) {
+      for_each_pair(strip, [&](int row, int col, Sum& x, Sum& y) {
+        x += at(C, batch, top + row, left + col), y += at(C, batch, top + row, left + col + 1);
+      });
     } else {
-      const T* line = data + batch * batch_stride + (BIAS_BY_ROW ? row * pitch : 0);
-      return value + Sum(line[BIAS_BY_COLUMN ? col : 0]);
+      // There are no registers to load all that a lane needs at once, and one load after another
+      // would wait for L2 each time. So each lane loads every 32nd column, and they share.
+      Sum own[ceil_div(kCount, 4)];
+      for (int i = 0; 4 * i < kCount; ++i) own[i] = at(C, batch, 0, left + 32 * i + lane_index());
+#pragma unroll
+      for (int i = 0; i < 2 * kCount; ++i) {
+        const int n = i / 2, lane = n % 4 * 8 + lane_index() % 4 * 2 + i % 2;
+        const Sum bias = __shfl_sync(0xffffffff, own[n / 4], lane);
+        strip[n][i % 2] += bias, strip[n][i % 2 + 2] += bias;
+      }
     }
   }
 };
 
 struct Fused {
-  Blend blend;
-  Bias<BIAS> bias;
+  static constexpr bool kHasBias = !kSameType<BIAS, void>;
 
-  // What follows the blend. A value beyond C's edge is never stored, so any bias will do for it.
-  __device__ Sum finish(Sum value, const Matrix<Output>& C, int batch, int row, int col) const {
-    value = bias.added(value, batch, min(row, C.rows - 1), min(col, C.cols - 1));
-    return activation::ACTIVATION(value);
-  }
+  Blend blend;
+  Bias<Either<kHasBias, BIAS, Sum>> bias;
 
   // For a strip of fragments, as Blend's.
   template <int kCount>
   __device__ auto& apply(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch, int top,
                          int left) const {
-    for_each_pair(blend.apply(strip, C, batch, top, left), [&](int row, int col, Sum& x, Sum& y) {
-      x = finish(x, C, batch, top + row, left + col);
-      y = finish(y, C, batch, top + row, left + col + 1);
+    blend.apply(strip, C, batch, top, left);
+    if constexpr (kHasBias) bias.add(strip, C, batch, top, left);
+    for_each_pair(strip, [](int, int, Sum& x, Sum& y) {
+      x = activation::ACTIVATION(x), y = activation::ACTIVATION(y);
     });
     return strip;
+  }
+
+  // What follows the blend, for one value.
+  __device__ Sum finish(Sum value, const Matrix<Output>& C, int batch, int row, int col) const {
+    return activation::ACTIVATION(kHasBias ? value + bias.at(C, batch, row, col) : value);
   }
 
   // For kernels whose sums are not fragments: one sum, or four neighbouring floats.

@@ -58,8 +58,9 @@ struct Stage {
   OperandTile<kTileN, B_ALONG_K> b;
 
   // Starts one warpgroup's product as one group of wgmmas. Unless `add`, it replaces the sums.
+  // fp8 is different: its product is done on return, and is always added.
   __device__ void multiply(Sum (&sums)[kTileN / 8][4], int warpgroup, bool add) const {
-    if constexpr (kIsFp8<Element>) return multiply_fp8<Element>(sums, a, b, warpgroup, add);
+    if constexpr (kIsFp8<Element>) return multiply_fp8<Element>(sums, a, b, warpgroup);
     wgmma_begin();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {

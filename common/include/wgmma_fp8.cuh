@@ -28,11 +28,8 @@ __device__ inline void wgmma_fp8(float (&sums)[kCount][4], uint64_t a, uint64_t 
 // to the real sums in full float32. The other warpgroup has the tensor cores meanwhile.
 template <typename T, typename Sum, int kCount, typename TileA, typename TileB>
 __device__ inline void multiply_fp8(Sum (&sums)[kCount][4], const TileA& a, const TileB& b,
-                                    int warpgroup, bool add) {
+                                    int warpgroup) {
   constexpr int kPart = kCount > 24 ? kCount / 2 : kCount;  // what the registers have room for
-  if (!add) {
-    for (int i = 0; i < 4 * kCount; ++i) sums[i / 4][i % 4] = 0;
-  }
 #pragma unroll
   for (int n = 0; n < kCount; n += kPart) {
     float part[kPart][4];

@@ -19,7 +19,6 @@ struct Images {
 
 // The result is images x rows x cols x groups x chunks.
 extern "C" __global__ void __launch_bounds__(kThreads) channels_last(Images x, Chunk* result) {
-  let_next_kernel_start();
   const uint32_t chunks = ceil_div(x.channels, kWidth), pairs = ceil_div(chunks, 2);
   uint32_t rest = blockIdx.x * kThreads + threadIdx.x;
   const auto digit = [&](uint32_t base) {
@@ -29,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) channels_last(Images x, C
   };
   const uint32_t odd = digit(2), col = digit(x.cols), row = digit(x.rows);
   const uint32_t chunk = 2 * digit(pairs) + odd, group = digit(x.groups), image = rest;
+  // The next kernel is not let in early: its blocks would crowd onto the SMs that are free first.
   wait_for_previous_kernel();
   if (image >= x.images || chunk >= chunks) return;
 

@@ -60,9 +60,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   } else {
     // Consumers.
     Outbox outbox{shared.output[warp]};
-    Sum sums[kTileN / 8][4] = {};
     for_each_tile(problems, tiles, [&](const Problem& p, int top, int left) {
       if (lane == 0) refresh(p.c);
+      Sum sums[kTileN / 8][4] = {};
       int previous = 0;
       for (int k0 = 0, K = p.K; k0 < K; k0 += kTileK, ring.advance()) {
         shared.full[ring.slot].wait(ring.lap);

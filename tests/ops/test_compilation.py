@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from kernelsteps.ops import copy, gemm_ladder
+from kernelsteps.ops import conv, copy, gemm_extras, gemm_ladder, gemm_tilings, grouped_launch
 from kernelsteps.ops.gemm_ladder import DEPTHS, LADDER, SUM_TYPES
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.runtime import cards, dtypes, nvrtc, sources
@@ -18,9 +18,9 @@ def compiler_for(card):
     return nvrtc.find(cards.cuda_majors(card.sm, 13))
 
 
-def build(rung, dtype, card, *, output=None, compiler=None, **variant):
-    output = output or (dtypes.INT32 if dtype == dtypes.INT8 else dtype)
-    options = rung.options(dtype, output, **variant)
+def build(rung, dtype, card, *, output=None, compiler=None, more=(), **variant):
+    output = output or gemm_ladder.usual_result(dtype)
+    options = (*rung.options(dtype, output, **variant), *more)
     compiler = compiler or compiler_for(card)
     geometry = rung.geometry
     kernel = from_course(
@@ -59,8 +59,8 @@ def test_gemm_rungs(rung, dtype, card):
     [
         pytest.param(rung, dtype, tiling, id=f"{dtype}-{tiling}")
         for rung in LADDER
-        for dtype, tiling in itertools.product(rung.types, rung.tilings)
-        if dtype != dtypes.BFLOAT16
+        for dtype, tiling in ((t, tiling) for t in rung.types for tiling in rung.tilings_for(t))
+        if dtype not in (dtypes.BFLOAT16, dtypes.FP8[1])
     ],
 )
 def test_every_tiling_in_every_layout(rung, dtype, tiling):
@@ -92,6 +92,24 @@ def test_the_small_kernels(card):
     for (file, name), dtype in itertools.product([*kernels, (copy.FILE, copy.NAME)], dtypes.ALL):
         options = copy.type_options(dtype, dtype)
         assert_in_registers(from_course(file, name, compiler_for(card), card.architecture, options))
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
+def test_the_kernels_beside_the_ladder(card):
+    half, fused = dtypes.FLOAT16, ("-DEPILOGUE=Fused", "-DACTIVATION=gelu", "-DBIAS=float")
+    fused += ("-DBIAS_BY_ROW=0", "-DBIAS_BY_COLUMN=1")
+    tunable = gemm_extras.tunable(half, card)
+    for rung in (*gemm_extras.GEMV_LADDER, tunable, gemm_ladder.choose("test", half, card)):
+        tiling = rung.tilings[0] if rung.tilings else None
+        assert_in_registers(build(rung, half, card, tiling=tiling, more=fused))
+
+    tiling = gemm_tilings.WGMMA[0] if card is H100 else tunable.tilings[0]
+    others = conv.CONV2D, conv.CHANNELS_LAST, gemm_extras.SUM_PARTS, *grouped_launch.LADDER
+    for rung in (rung for rung in others if not rung.refuses(half, card)):
+        options = tunable.options(half, half, tiling=tiling)
+        kernel = from_course(rung.file, rung.name, compiler_for(card), card.architecture, options)
+        assert_in_registers(kernel)
+        assert "Potential Performance Loss" not in kernel.log
 
 
 def test_a_spill_is_noticed(edit):

@@ -34,7 +34,7 @@ def _job(make: Callable[..., Contest], *args: object, **options: object) -> Job:
 
 
 _product = functools.partial(_job, operators.product)
-_SQUARES = [(size, size, size) for size in (1024, 2048, 4096, 8192)]
+_SQUARES = [(size, size, size) for size in (1024, 1536, 2048, 3072, 4096, 8192)]
 # Channels, the image's side, and the stride.
 _RESNET = (
     *((64 << level, 56 >> level, 1) for level in range(4)),
@@ -50,9 +50,13 @@ STUDIES = {
     "gemv": Study(
         "One vector",
         [
-            _product((1, n, k), dtype, layout, kernels=[rung])
-            for dtype, rung in ((torch.float16, "gemm_cp_async"), (torch.float32, "gemm_tunable"))
-            for layout in ("NT", "NN")
+            _product((1, n, k), dtype, layout, kernels=kernels)
+            for dtype, layout, kernels in (
+                (torch.float32, "NN", ["gemm_coalesced"]),
+                (torch.float32, "NT", []),
+                (torch.float16, "NN", []),
+                (torch.float16, "NT", []),
+            )
             for n, k in MAIN_LAYERS
         ],
     ),
@@ -78,7 +82,7 @@ STUDIES = {
         [_job(operators.convolution, 32, *layer, last=False) for layer in _RESNET],
     ),
     "channels_last": Study(
-        "The same layers, with the channels last",
+        "ResNet-50's 3×3 layers on 32 images, with the channels last",
         [_job(operators.convolution, 32, *layer, last=True) for layer in _RESNET],
     ),
     "tuning": Study(
@@ -138,6 +142,18 @@ def table(results: Results) -> Table:
     )
     notes = entry_notes(entry for race in races for entry in (*race.entries, race.peer))
     return Table(title, ["M×N×K", "Peer's µs", *names], rows, list(dict.fromkeys(notes)))
+
+
+def summary(runs: Sequence[Results]) -> Table:
+    """A row for each study: the library's own choice against the peer."""
+    rows = []
+    for results in runs:
+        first = results.races[0]
+        ratios = [ratio for race in results.races if (ratio := race.ratio(race.entries[0]))]
+        figures = (f"{sum_up(ratios):.2f}" for sum_up in (min, statistics.geometric_mean))
+        rows.append([f"{STUDIES[first.ladder].title}, against {first.peer.kernel}", *figures])
+    title = f"Speed as a multiple of the peer's, on {runs[0].machine.card}"
+    return Table(title, ["Work", "Lowest", "Geometric mean"], rows)
 
 
 def _state(race: Race, name: str) -> str:

@@ -187,12 +187,14 @@ def _run(
 
     count = images * math.prod(y.shape[2:])
     rung = gemm_extras.tunable(dtype, call.card)
-    tiling = gemm_tilings.best(rung.tilings, Workload(groups, filters, count, 0, True), call.card)
+    hopper = call.card.sm == 90 and gemm_extras.has_mma(dtype, call.card)
+    tilings = gemm_tilings.WGMMA if hopper else rung.tilings
+    tiling = gemm_tilings.best(tilings, Workload(groups, filters, count, 0, True), call.card)
     options = (*rung.options(dtype, y.dtype, tiling=tiling), f"-DOFFSET={(bias or y).dtype.c_name}")
     kernel = call.kernel(CONV2D.file, CONV2D.name, options, ("kThreads", "sizeof(Shared)"))
     threads, shared_bytes = kernel.constants.values()
     pointers = pixels.pointer, weights.pointer, bias.pointer if bias else 0, result.pointer
-    sizes = images, groups, filters, _padded(w.shape[1], w), *axes[0], *axes[1]
+    sizes = images, groups, filters, _padded(w.shape[1], w) * dtype.size // 16, *axes[0], *axes[1]
     problem = struct.pack("<4Q3q16i", *pointers, *result.strides[:2], pixel_stride, *sizes)
     grid = -(-count // tiling.n), -(-filters // tiling.m), groups
     call.launch(kernel, grid, (threads,), (problem,), shared_bytes, call.card.sm >= 90)

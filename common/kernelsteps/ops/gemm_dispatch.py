@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kernelsteps.ops import gemm_config, gemm_extras, gemm_launch, split_k, tuned
+from kernelsteps.ops import gemm_config, gemm_extras, gemm_launch, gemm_tilings, split_k, tuned
 from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.enums import Architecture, capped
 from kernelsteps.ops.gemm_config import GemmConfig
@@ -97,7 +97,7 @@ def _vector_parts(rung: GemmRung, product: Product, card: Card) -> int:
     if rung is GEMV_ROWS:
         return _split(product, work.batches * -(-work.n // 4), 4 * card.multiprocessors, 16384)
     blocks = work.batches * -(-work.n * size // 128)
-    return _split(product, blocks, 4 * card.multiprocessors, 256 * size)
+    return _split(product, blocks, card.multiprocessors // 2, 2048 * size)
 
 
 def _parts(rung: GemmRung, product: Product, card: Card) -> int:
@@ -105,8 +105,18 @@ def _parts(rung: GemmRung, product: Product, card: Card) -> int:
     work = product.workload
     if rung.signature is Signature.POINTERS or work.k_bytes < 4 * _LEAST_PART:
         return 1
+    if rung.hopper_only:
+        return _hopper_parts(rung, product, card)
     m, n = min(((t.m, t.n) for t in rung.tilings), key=lambda s: s[0] * s[1], default=(128, 128))
     return _split(product, work.waves(m, n, 1), card.multiprocessors, _LEAST_PART)
+
+
+def _hopper_parts(rung: GemmRung, product: Product, card: Card) -> int:
+    """Of the splits that fill the SMs, or half of them, with some tile: the cheapest, or none."""
+    work, tilings = product.workload, rung.tilings_for(product.a.dtype)
+    tiles = {work.waves(t.m, t.n, 1) * share for t in tilings if t.n <= 128 for share in (1, 2)}
+    splits = {_split(product, count, card.multiprocessors, _LEAST_PART) for count in tiles}
+    return min(sorted({1, *splits}), key=lambda n: gemm_tilings.split_cost(tilings, work, card, n))
 
 
 def run(operator: str, call: Call, product: Product, wishes: Wishes = NO_WISHES) -> Method:

@@ -85,10 +85,14 @@ class GemmRung(Rung):
             return (True, False), (True, False)
         return (True,), (self.b_along_k,)
 
+    def tilings_for(self, dtype: DType | None) -> tuple[Tiling, ...]:
+        """fp8 has its own."""
+        narrowed = dtype in FP8 and self.tilings is gemm_tilings.HOPPER
+        return gemm_tilings.FP8 if narrowed else self.tilings
+
     def tiling(self, work: Workload, card: Card, dtype: DType | None = None) -> Tiling | None:
         """The tile sizes expected to be fastest, for a rung that has a choice."""
-        narrowed = dtype in FP8 and self.tilings is gemm_tilings.HOPPER
-        tilings = gemm_tilings.FP8 if narrowed else self.tilings
+        tilings = self.tilings_for(dtype)
         return gemm_tilings.best(tilings, work, card) if tilings else None
 
     def options(

@@ -1,7 +1,8 @@
 """The tile sizes of the rungs that the library runs, and a model of which suits a shape.
 
 Large tiles load the least for each multiply-add, and small ones leave fewer SMs idle. The models'
-constants were fitted to timings of every tiling on some thirty shapes, on an H200.
+constants were fitted to timings of every tiling on some thirty shapes, on an H200. Those
+of WGMMA and of `split_cost` come from an H100.
 """
 
 import functools
@@ -85,12 +86,14 @@ class WarpTiling:
     warp_n: int
     depth: int = 1
     efficiency: float = 1.0  # as above
+    wgmma: bool = False
 
     @property
     def macros(self) -> dict[str, int]:
         """What the kernel is compiled with."""
         sizes = self.m, self.n, self.warp_m, self.warp_n, self.depth
-        return dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "DEPTH"), sizes, strict=True))
+        macros = dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "DEPTH"), sizes, strict=True))
+        return macros | {"WARPGROUPS": 1} if self.wgmma else macros
 
     def cost(self, work: Workload, card: Card) -> float:
         """The busiest SM's share of the work."""
@@ -109,11 +112,16 @@ HOPPER = (
     HopperTiling(128, 96, 1),
     *(HopperTiling(64, n, 1) for n in (128, 96, 64)),
 )
-FP8 = tuple(tiling for tiling in HOPPER if tiling.n <= 128)  # it needs a second set of sums
+FP8 = tuple(tiling for tiling in HOPPER if tiling.n != 224)  # see wgmma_fp8.cuh
 MMA = (
-    WarpTiling(128, 128, 64, 64),
+    WarpTiling(128, 128, 64, 32),
     WarpTiling(64, 128, 32, 64, efficiency=0.85),
     WarpTiling(64, 64, 32, 32, efficiency=0.7),
+)
+WGMMA = (
+    WarpTiling(128, 96, 16, 96, wgmma=True),
+    WarpTiling(64, 128, 16, 128, efficiency=0.82, wgmma=True),
+    WarpTiling(64, 64, 16, 64, efficiency=0.75, wgmma=True),
 )
 PLAIN = (WarpTiling(64, 64, 32, 32), WarpTiling(32, 32, 16, 16, efficiency=0.6))
 
@@ -122,3 +130,12 @@ PLAIN = (WarpTiling(64, 64, 32, 32), WarpTiling(32, 32, 16, 16, efficiency=0.6))
 def best(tilings: tuple[Tiling, ...], work: Workload, card: Card) -> Tiling:
     """The one expected to be fastest."""
     return min(tilings, key=lambda tiling: tiling.cost(work, card))
+
+
+def split_cost(tilings: tuple[Tiling, ...], work: Workload, card: Card, parts: int) -> float:
+    """Hopper's cycles with K in so many parts. Where the DRAM is the limit, more SMs add little."""
+    each = work._replace(batches=work.batches * parts, k_bytes=work.k_bytes // parts)
+    blocks = best(tilings, each, card).cost(each, card)
+    memory = work.batches * (work.m + work.n) * work.k_bytes / 1600
+    adding = 1000 + 0.008 * each.batches * work.m * work.n if parts > 1 else 0
+    return max(blocks, memory) + 0.4 * min(blocks, memory) + adding

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kernelsteps.ops import gemm_config, gemm_dispatch, gemm_extras, gemm_tilings, split_k
+from kernelsteps.ops import gemm_config, gemm_dispatch, gemm_extras, split_k
 from kernelsteps.ops.gemm_config import GemmConfig
 from kernelsteps.ops.gemm_dispatch import USUAL, Wishes
 from kernelsteps.ops.gemm_tilings import WarpTiling
@@ -13,6 +13,7 @@ from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FP8
 
 _MORE_MMA = (
+    WarpTiling(128, 128, 64, 64),
     WarpTiling(128, 256, 64, 64),
     WarpTiling(256, 128, 64, 64),
     WarpTiling(128, 64, 64, 32),
@@ -33,11 +34,11 @@ def tiles_and_splits(product: Product, card: Card) -> Iterator[GemmConfig]:
     """The first round: every tile, and where a tile leaves SMs idle, K split to fill them."""
     dtype, work = product.a.dtype, product.workload
     rung, _ = gemm_config.rung_for("auto_tune_gemm", USUAL, dtype, card, aligned=True)
-    tilings = rung.tilings or gemm_extras.block_tilings(dtype, card)
+    tilings = rung.tilings_for(dtype) or gemm_extras.block_tilings(dtype, card)
     if not rung.tilings and gemm_extras.has_mma(dtype, card):
         tilings = (*tilings, *_MORE_MMA)
-    if dtype in FP8:
-        tilings = gemm_tilings.FP8 if rung.hopper_only else ()
+    if dtype in FP8 and not rung.hopper_only:  # it runs as float16, whose tiles are not its own
+        return
     for tiling in tilings:
         room = card.multiprocessors // work.waves(tiling.m, tiling.n, 1)
         most = (min(room * factor, work.k_bytes // 512) for factor in (1, 2))

@@ -1,0 +1,53 @@
+"""The studies' contests at small sizes, their tables, and the stored runs."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import kernelsteps as ks
+from kernelsteps.course import lesson, stored, studies
+from kernelsteps.measure import operators
+from kernelsteps.measure.results import Entry
+from kernelsteps.measure.trials import seeded
+
+CONTESTS = {
+    "product": lambda: operators.product(seeded(), (24, 40, 256), splits=[2]),
+    "fp8": lambda: operators.product(seeded(), (24, 48, 272), torch.float8_e4m3fn),
+    "epilogues": lambda: operators.epilogues(seeded(), (24, 40, 64)),
+    "grouped": lambda: operators.grouped(seeded(), 3, (1, 20), 24, 64),
+    "convolution": lambda: operators.convolution(seeded(), 2, 8, 5, 2, last=True),
+}
+
+
+@pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS)
+def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make):
+    contest = make()
+    assert {entry.status for entry in contest.entries()} == {"ok"}
+    name, run = list(contest.ours.items())[-1]
+    for broken in (lambda index, c: [run(index, c), c.mul_(1.05)], lambda index, c: None):
+        assert replace(contest, ours={name: broken}).entries()[0].status == "wrong"
+
+
+@pytest.mark.parametrize("name", studies.STUDIES)
+def test_every_study_is_stored_whole(name):
+    with ks.use_backend("sim"):
+        assert "(stored run)" in lesson.study(name).title
+    races = stored.study(name).races
+    assert len(races) == len(studies.STUDIES[name].jobs)
+    assert all(race.ratio(entry) for race in races for entry in race.entries)
+
+
+def test_a_table_says_what_a_card_lacks():
+    results = stored.study("fp8")
+    peer = Entry(kernel="torch._scaled_mm", status="unavailable", note="needs SM89")
+    races = [race.model_copy(update={"peer": peer}) for race in results.races]
+    table = studies.table(results.model_copy(update={"races": races}))
+    assert table.rows[0][1] == "unavailable"
+    assert table.rows[0][2].endswith(" µs")
+    assert table.notes == ["torch._scaled_mm is unavailable: needs SM89"]
+
+
+def test_an_unknown_study():
+    with pytest.raises(ValueError, match="no study 'gemm': choose from fp8, "):
+        lesson.study("gemm")
