@@ -1,10 +1,12 @@
 """The products' gradients equal those of float64, and autograd is used only where it is needed."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 import kernelsteps as ks
 from kernelsteps.ops import torch_ops, tracing
@@ -31,10 +33,12 @@ def with_gradients(function, arrays):
     return result, *torch.autograd.grad(result, arrays, weights)
 
 
-def assert_gradients(ours, plain, *arrays):
+def assert_gradients(ours, plain, *arrays, tolerance=0):
     right = with_gradients(plain, [x.double() for x in arrays])
     for result, expected in zip(with_gradients(ours, arrays), right, strict=True):
-        torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0)
+        torch.testing.assert_close(
+            result, expected.to(result.dtype), rtol=tolerance, atol=tolerance
+        )
 
 
 @pytest.mark.parametrize("trans_a", [False, True])
@@ -64,6 +68,67 @@ def test_gemm_with_alpha_and_another_result_type(given, asked):
     )
 
 
+@pytest.mark.parametrize(
+    "multiply",
+    [
+        partial(ks.optimized_gemm, arch=ks.Architecture.SM75, layout_c=ks.Layout.COLUMN_MAJOR),
+        partial(ks.splitk_gemm, split_k=2, layout_a="COLUMN_MAJOR", dtype=ks.DataType.F32),
+        ks.gemm_with_activation,
+    ],
+    ids=["optimized_gemm", "splitk_gemm", "gemm_with_activation"],
+)
+def test_a_variant_whose_result_is_then_changed_in_place(multiply):
+    arrays = whole(3, 4), whole(4, 5)
+    assert_gradients(lambda a, b: multiply(a, b).mul_(2), lambda a, b: 2 * a @ b, *arrays)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3,), 1), ((3,), 0), ((2, 1, 3), 1), ((), 1)])
+def test_a_bias(shape, axis):
+    assert_gradients(
+        lambda a, b, bias: ks.gemm_with_bias(a, b, bias, bias_axis=axis, alpha=2),
+        lambda a, b, bias: 2 * a @ b + (bias if axis else bias[:, None]),
+        *(whole(2, 3, 4), whole(4, 3), whole(*shape)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [("relu", functional.relu), ("gelu", functional.gelu), ("swish", functional.silu)],
+)
+def test_an_activation(name, plain):
+    a, b, bias = (whole(*shape, dtype=torch.float32) for shape in ((4, 3), (4, 5), (3,)))
+    options = {"activation": name, "alpha": 0.25, "trans_a": True}
+    assert_gradients(
+        partial(ks.gemm_with_bias, bias_axis=0, **options),
+        lambda a, b, bias: plain(a.T @ b / 4 + bias[:, None]),
+        *(a, b, bias),
+        tolerance=1e-5,
+    )
+    assert_gradients(  # A alone is tracked, and yet its gradient reads it
+        lambda a: ks.gemm_with_activation(a, b, **options),
+        lambda a: plain(a.T @ b.double() / 4),
+        a,
+        tolerance=1e-5,
+    )
+
+
+@pytest.mark.parametrize("trans", [False, True])
+def test_gemv(trans):
+    assert_gradients(
+        lambda a, x: ks.gemv(a, x, alpha=2, trans=trans).add_(1),
+        lambda a, x: 2 * (a.T if trans else a) @ x + 1,
+        whole(3, 4),
+        whole(3 if trans else 4),
+    )
+
+
+def test_fp8_operands_do_not_round_the_incoming_gradient():
+    a = whole(1, 1, dtype=torch.float32).fill_(1).to(torch.float8_e4m3fn).requires_grad_()
+    result = ks.matmul(a, a.detach().expand(1, 2))
+    result.backward(result.new_tensor([[1001, -1000]]))
+    assert a.grad.item() == 1
+
+
 def test_a_broadcast_operand_sums_its_gradient_in_float32():
     a = torch.tensor([2048.0, 1, 1], device=torch_device()).half().view(3, 1, 1)
     b = a.new_ones(1, 1).requires_grad_()
@@ -84,7 +149,7 @@ def test_a_second_derivative():
 @pytest.mark.parametrize("leading", [(), (2, 3), (0,)], ids=str)
 def test_a_dense_layer(leading):
     arrays = whole(*leading, 8), whole(5, 8), whole(5)
-    assert_gradients(ks.linear, torch.nn.functional.linear, *arrays)
+    assert_gradients(ks.linear, functional.linear, *arrays)
 
 
 @pytest.mark.parametrize(("form", "prepared"), [("q4_0", False), ("q4_0", True), ("q8_0", False)])
@@ -178,6 +243,8 @@ def test_every_derivative_is_reached():
         {"dtype": "floaty"},
         {"kernel": "gemm_niave"},
         {"stages": 2.0},
+        {"device_id": False},
+        {"layout_c": "diagonal"},
         {"transpose": True},
     ],
     ids=lambda changes: next(iter(changes)),
@@ -191,7 +258,15 @@ def test_errors_are_the_same_with_a_gradient(changes):
     assert error(torch.ones(4, 4, requires_grad=True)) == error(torch.ones(4, 4))
 
 
-def test_a_stream_is_refused_rather_than_a_gradient_lost():
-    a = whole(4, 4).requires_grad_()
-    with pytest.raises(ValueError, match="matmul: torch follows only the current stream"):
-        ks.matmul(a, a, stream=object())
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda a: ks.matmul(a, a, stream=object()), "torch follows only the current stream"),
+        (lambda a: ks.matmul(a, a, layout_c=ks.Layout.ZN), "layout_c is ZN, but must be ROW_MAJOR"),
+        (lambda a: ks.matmul(a, ks.to_layout(a, ks.Layout.ZN)), "B is of type BlockedMatrix"),
+        (lambda a: ks.flash_attention(a, a, a, whole(4, 4)), "leave O out"),
+    ],
+)
+def test_a_call_is_refused_rather_than_a_gradient_lost(call, text):
+    with pytest.raises(ValueError, match=text):
+        call(whole(4, 4).requires_grad_())

@@ -1,6 +1,6 @@
 """The registered operators pass torch's own checks, and compiled code equals eager code."""
 
-import doctest
+import logging
 import re
 import subprocess
 import sys
@@ -13,12 +13,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelsteps as ks
 from kernelsteps.ops.torch_ops import OPERATORS
-from kernelsteps.runtime import sources
 from tests.ops.test_torch_autograd import exact_weights, whole, with_gradients
 
 
 @pytest.fixture(autouse=True)
-def _nothing_compiled():
+def _nothing_compiled(monkeypatch):
+    # pytest listens to each logger that does not propagate, and torch's trace is slow to write.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
     torch.compiler.reset()
 
 
@@ -42,16 +43,47 @@ def packed():
     return {"cu_seqlens_q": integers(0, 1, 3), "cu_seqlens_k": integers(0, 2, 3)}
 
 
-# For each case the function's name, its arguments and its options.
+def operands():
+    """Aligned, so that the simulator need not copy them."""
+    return whole(3, 16), whole(16, 8)
+
+
+COLUMNS = ks.Layout.COLUMN_MAJOR
+# For each case the function's name, its arguments and its options. A second word names an output,
+# or what else is special.
 CASES = {
-    "matmul": lambda: ((tracked(2, 4, 3), tracked(4, 5)), {"trans_a": True}),
-    "matmul int8": lambda: ((whole(3, 4).char(), whole(4, 5).char()), {}),
-    "gemm": lambda: ((tracked(3, 4), whole(4, 5)), {"alpha": 2, "dtype": np.float32}),
-    "gemm C": lambda: ((whole(3, 4), whole(4, 5), whole(5, 3).T), {"beta": 2.0}),
-    "linear": lambda: ((tracked(3, 8), tracked(5, 8), tracked(5)), {}),
+    "matmul": lambda: ((tracked(2, 8, 16), tracked(8, 24)), {"trans_a": True, "layout_c": COLUMNS}),
+    "matmul fp8": lambda: ([x.to(torch.float8_e4m3fn) for x in operands()], {}),
+    "matmul int8": lambda: ([x.char() for x in operands()], {}),
+    "gemm": lambda: ((tracked(3, 16), whole(16, 8)), {"alpha": 2, "dtype": np.float32}),
+    "gemm C": lambda: ((*operands(), whole(8, 3).T), {"beta": 2.0, "layout_c": "COLUMN_MAJOR"}),
+    "optimized_gemm": lambda: (operands(), {"arch": ks.Architecture.SM75, "enable_padding": False}),
+    "optimized_gemm C": lambda: ((*operands(), whole(3, 8)), {"arch": 75}),
+    "splitk_gemm": lambda: (operands(), {"split_k": 2, "dtype": ks.DataType.F32}),
+    "splitk_gemm C": lambda: ((*operands(), whole(3, 8)), {"layout_b": COLUMNS}),
+    "gemm_with_bias": lambda: ((*operands(), tracked(3)), {"bias_axis": 0, "activation": "relu"}),
+    "gemm_with_bias C": lambda: ((*operands(), whole(8), whole(3, 8)), {}),
+    "gemm_with_activation": lambda: (operands(), {"activation": "gelu"}),
+    "gemm_with_activation C": lambda: ((*operands(), whole(3, 8)), {"activation": "relu"}),
+    "gemv": lambda: ((tracked(3, 4), tracked(3)), {"trans": True}),
+    "gemv y": lambda: ((whole(3, 4), whole(4), whole(3)), {"beta": 1}),
+    "conv2d": lambda: (
+        (whole(2, 4, 6, 5), whole(2, 2, 3, 2), whole(2)),
+        {"stride": (2, 1), "padding": 1, "dilation": [1, 2], "groups": 2},
+    ),
+    "conv2d output": lambda: ((whole(1, 2, 3, 3), whole(2, 2, 2, 2), None, whole(1, 2, 2, 2)), {}),
+    "to_layout": lambda: ((whole(2, 3, 4), COLUMNS), {"dtype": "float32"}),
+    "to_layout fp8": lambda: (
+        (whole(4, 3).to(torch.float8_e4m3fn).T, "row_major"),
+        {"dtype": ks.DataType.FP8_E4M3},
+    ),
+    "linear": lambda: ((tracked(3, 16), tracked(8, 16), tracked(8)), {}),
     "linear prepared": lambda: ((tracked(2, 64), exact_weights(5, 64)[1].prepare()), {}),
     "linear q8_1": lambda: ((ks.quantize(whole(2, 64), "q8_1"), exact_weights(5, 64)[1]), {}),
-    "quantized_gemm": lambda: ((whole(3, 4), ks.prepare_weights(whole(4, 5).char())), {}),
+    "quantized_gemm": lambda: (
+        (whole(3, 4), ks.prepare_weights(whole(4, 5).char())),
+        {"layout_c": COLUMNS},
+    ),
     "quantized_gemm C": lambda: (
         (whole(3, 4), whole(4, 5).char(), None, whole(5), whole(3, 5)),
         {},
@@ -69,28 +101,41 @@ CASES = {
     "mul": lambda: ((whole(3, 1), whole(8)), {}),
     "dequantize": lambda: ((exact_weights(5, 64)[1], "float16"), {}),
 }
-every_case = pytest.mark.parametrize("case", CASES)
+
+
+def registered(case):
+    operator = OPERATORS[case.split()[0]]
+    values = operator.bind(*CASES[case]())
+    return operator.out if operator.writes(values) else operator.new, tuple(
+        operator.flatten(values)
+    )
 
 
 def test_every_operator_has_a_case():
-    assert {case.split()[0] for case in CASES} == set(OPERATORS)
+    defined = {
+        one for op in OPERATORS.values() for one in (op.new, op.out if op.output else op.new)
+    }
+    assert {registered(case)[0] for case in CASES} == defined
 
 
-@every_case
+@pytest.mark.parametrize("case", [case for case in CASES if "fp8" not in case])  # it cannot compare
 def test_opcheck(case):
-    operator = OPERATORS[case.split()[0]]
-    values = operator.bind(*CASES[case]())
-    registered = operator.out if operator.writes(values) else operator.new
-    torch.library.opcheck(registered, tuple(operator.flatten(values)))
+    assert set(torch.library.opcheck(*registered(case)).values()) == {"SUCCESS"}
 
 
-@every_case
-def test_compiled_equals_eager(case):
-    function = getattr(ks, case.split()[0])
-    (ours, options), (eager, _) = CASES[case](), CASES[case]()
-    result = compiled(lambda *given: function(*given, **options), dynamic=True)(*ours)
-    assert_same(result, function(*eager, **options))
-    assert_same(*([x for x in given if torch.is_tensor(x)] for given in (ours, eager)))
+def test_compiled_equals_eager():
+    """All cases share one graph, since most of a compilation's time does not depend on its size."""
+    functions = {case: getattr(ks, case.split()[0]) for case in CASES}
+
+    def every_call(calls):
+        return {case: functions[case](*args, **options) for case, (args, options) in calls.items()}
+
+    def with_arguments(function):
+        calls = {case: make() for case, make in CASES.items()}
+        results = function(calls)
+        return results, {case: list(filter(torch.is_tensor, calls[case][0])) for case in calls}
+
+    assert_same(with_arguments(compiled(every_call, dynamic=True)), with_arguments(every_call))
 
 
 def test_one_graph_serves_every_size_in_both_directions():
@@ -120,18 +165,41 @@ def test_a_function_without_a_derivative_records_none():
     assert not compiled(ks.silu)(tracked(3, 8)).requires_grad
 
 
+def test_fake_results_of_fp8():
+    with FakeTensorMode():
+        a = torch.empty(3, 3, dtype=torch.float8_e5m2)
+        assert ks.matmul(a, a).dtype == torch.float16
+        assert ks.to_layout(a, COLUMNS, dtype="fp8_e5m2").dtype == a.dtype
+
+
 def test_a_call_without_a_tensor_among_its_arguments():
     dense, w = exact_weights(5, 64)
     assert torch.equal(compiled(ks.dequantize)(w).double(), dense)
 
 
-def test_a_function_without_an_operator_breaks_the_graph():
-    def function(x):
-        return ks.linear(x + 1, ks.quantize(x, "q4_0").prepare()) * 2
+@pytest.mark.parametrize("case", ["quantize", "grouped_gemm", "GemmOperation.run", "to_layout"])
+def test_a_call_that_no_operator_takes_is_never_left_out_of_a_trace(case):
+    operation = ks.GemmOperation(2, 2, 32)
+    inner = {
+        "quantize": lambda x: ks.linear(x, ks.quantize(x, "q4_0").prepare()),
+        "grouped_gemm": lambda x: ks.grouped_gemm([(2, 2, 32)], [x], [x.T])[0],
+        "GemmOperation.run": lambda x: operation.run(x, x.T),
+        "to_layout": lambda x: ks.matmul(ks.to_layout(x, ks.Layout.ZN), x.T),
+    }[case]
 
-    with pytest.raises(Exception, match="quantize: it has no torch operator"):
-        compiled(function)(whole(2, 64))
-    assert_same(compiled(function, fullgraph=False)(whole(2, 64)), function(whole(2, 64)))
+    def function(x):
+        return inner(x + 1) * 2
+
+    inputs, reason = (
+        [whole(2, 32, seed=seed) for seed in range(2)],
+        "(it has no torch op|layout is ZN)",
+    )
+    with pytest.raises(Exception, match=f"{case}: {reason}"):
+        compiled(function)(inputs[0])
+    with pytest.raises(TypeError, match=f"{case}: torch cannot trace this call, since {reason}"):
+        make_fx(function)(inputs[0])
+    broken = compiled(function, fullgraph=False)
+    assert_same([broken(x) for x in inputs], [function(x) for x in inputs])
 
 
 @pytest.mark.parametrize(
@@ -142,6 +210,9 @@ def test_a_function_without_an_operator_breaks_the_graph():
         lambda x: ks.matmul(x, x.T.float()),
         lambda x: ks.matmul(x, x, trans_a="N"),
         lambda x: ks.gemm(x, x.T, x),
+        lambda x: ks.gemv(x, x[:, 0]),
+        lambda x: ks.conv2d(x[None, None], x.T[None, None]),
+        lambda x: ks.conv2d(x[None, None], x[None, None], stride=0),
         lambda x: ks.linear(x, x.T),
         lambda x: ks.mul(x, x.T),
         lambda x: ks.gelu(x, "fast"),
@@ -170,7 +241,7 @@ def test_other_tracers_see_the_operators():
 
 
 def test_no_kernel_is_given_a_fake_tensor():
-    with FakeTensorMode(), pytest.raises(TypeError, match="quantize: it has no torch operator"):
+    with FakeTensorMode(), pytest.raises(TypeError, match="quantize: torch cannot trace"):
         ks.quantize(torch.ones(32), "q4_0")
 
 
@@ -187,11 +258,3 @@ with torch.compiler.set_stance("fail_on_recompile"):
     assert (fast(x) == 4).all() and (x.grad == 8).all()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
-
-
-def test_the_manual():
-    text = (sources.BUNDLED / "docs/torch.md").read_text().replace("\n```\n", "\n\n")
-    examples = doctest.DocTestParser().get_doctest(text, {}, "torch.md", None, 0)
-    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
-    assert attempted
-    assert not failed

@@ -15,6 +15,7 @@ DIFFERENTIABLE = frozenset(
     {
         "flash_attention",
         "gemm",
+        "gemm_with_activation",
         "gemm_with_bias",
         "gemv",
         "linear",
@@ -31,7 +32,7 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     That is while torch compiles or traces, and where a gradient is needed. The dispatcher takes
     longer than a launch, so all other calls go straight to the function.
     """
-    name = function.__name__
+    name = function.__qualname__
     differentiable = name in DIFFERENTIABLE
 
     def either(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -42,8 +43,8 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
             or torch._C._len_torch_dispatch_stack()  # other tracers work through a dispatch mode
             or (
                 differentiable
+                and torch._C._any_requires_grad(*args, **kwargs)
                 and torch.is_grad_enabled()
-                and torch._C._any_requires_grad(*args, *kwargs.values())
             )
         ):
             return function(*args, **kwargs)
@@ -52,5 +53,5 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
         return cast(_R, run(either, name, args, kwargs))
 
     # Dynamo limits how often it compiles one code object, so each function gets its own.
-    either.__code__ = either.__code__.replace(co_name=name)
+    either.__code__ = either.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(either)

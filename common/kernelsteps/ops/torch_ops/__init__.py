@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from kernelsteps.ops.torch_ops import attention, products, small
 from kernelsteps.ops.torch_ops.operator import Operator
@@ -58,10 +59,10 @@ def _needs_gradient(values: Values) -> bool:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _eagerly(public: Any, name: str, obstacle: str, args: tuple[Any, ...], kwargs: Values) -> Any:
-    """Run the function, unless that would read a fake tensor or lose a gradient unnoticed."""
+    """Run the function, unless a tracer would miss it, or a gradient would be lost unnoticed."""
     function, operator = public.__wrapped__, OPERATORS.get(name)
-    if any(is_fake(getattr(one, "_storage", one)) for one in (*args, *kwargs.values())):
-        raise TypeError(f"{name}: {obstacle}")
+    if get_proxy_mode() or detect_fake_mode((args, kwargs)):
+        raise TypeError(f"{name}: torch cannot trace this call, since {obstacle}")
     if operator is None or (values := operator.bind(args, kwargs)) is None:
         return function(*args, **kwargs)
     if not isinstance(flat := _flattened(operator, values), str):

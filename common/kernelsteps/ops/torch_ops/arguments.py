@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.formats import FORMATS
 from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.ops.prepared import PreparedWeights
@@ -21,6 +22,7 @@ from kernelsteps.runtime import dtypes
 
 Fields = tuple[Any, ...]
 _PREPARED = " prepared"
+_STRIDED = (Layout.ROW_MAJOR.value, Layout.COLUMN_MAJOR.value)
 _MASKS = {"none": False, "bottom_right": True, "top_left": "top_left"}
 
 
@@ -51,12 +53,14 @@ def _truth(value: Any) -> Fields | None:
 
 
 def _integer(value: Any) -> Fields | None:
-    return (int(value),) if isinstance(value, (int, np.integer, torch.SymInt)) else None
+    is_whole = isinstance(value, (int, np.integer, torch.SymInt)) and not isinstance(value, bool)
+    return (int(value),) if is_whole else None
 
 
 def _pair(value: Any) -> Fields | None:
     sizes = value if isinstance(value, (tuple, list)) else (value, value)
-    return ([int(size) for size in sizes],) if all(_integer(size) for size in sizes) else None
+    is_pair = len(sizes) == 2 and all(_integer(size) for size in sizes)
+    return ([int(size) for size in sizes],) if is_pair else None
 
 
 def _real(value: Any) -> Fields | None:
@@ -74,6 +78,18 @@ def _text(value: Any) -> Fields | None:
     return (plain,) if isinstance(plain, str) else None
 
 
+def _layout(value: Any) -> Fields | None:
+    """A BlockedMatrix is not a tensor, so no operator can give one."""
+    text = _text(value)
+    return (text[0].lower(),) if text and text[0].lower() in _STRIDED else None
+
+
+def _architecture(value: Any) -> Fields | None:
+    if isinstance(value, enum.Enum):
+        return (value.name,)
+    return (f"SM{int(value)}",) if _integer(value) else _text(value)
+
+
 def _mask(value: Any) -> Fields | None:
     if isinstance(value, str):
         return (value,) if value == "top_left" else None
@@ -83,7 +99,7 @@ def _mask(value: Any) -> Fields | None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _named_type(value: Any) -> torch.dtype | None:
     try:
-        found = getattr(torch, dtypes.parse("", value).name, None)
+        found = getattr(torch, dtypes.parse("", value).library_name, None)
     except TypeError:
         return None
     return found if isinstance(found, torch.dtype) else None
@@ -98,7 +114,7 @@ def _stored(value: Any) -> Fields | None:
     if isinstance(value, QuantizedTensor):
         name = value.format + _PREPARED if value._packed else value.format
     elif isinstance(value, PreparedWeights):
-        name = f"w{value._quant_type.weight_bits}a{value._quant_type.activation_bits}"
+        name = next(name for name, kind in QUANT_TYPES.items() if kind == value._quant_type)
     else:
         return (value, None, None) if isinstance(value, Tensor) else None
     return (value._storage, name, list(value.shape)) if _tensor(value._storage) else None
@@ -135,18 +151,22 @@ _INTEGER = Kind(("int {}",), "an integer", _integer)
 _PAIR = Kind(("int[] {}",), "one integer or two", _pair, tuple)
 _REAL = Kind(("float {}",), "a real number", _real)
 _TEXT = Kind(("str {}",), "a name", _text)
+_LAYOUT = Kind(("str {}",), "ROW_MAJOR or COLUMN_MAJOR", _layout)
 
 # An option has one meaning in every function that takes it.
 OPTIONS = {
     **dict.fromkeys(("trans", "trans_a", "trans_b", "enable_padding", "enable_preload"), _FLAG),
     **dict.fromkeys(("bias_axis", "groups", "split_k"), _INTEGER),
-    **dict.fromkeys(("arch", "device_id", "head_dim", "stages"), _or_none(_INTEGER)),
+    **dict.fromkeys(("device_id", "head_dim", "stages"), _or_none(_INTEGER)),
     **dict.fromkeys(("dilation", "padding", "stride"), _PAIR),
     **dict.fromkeys(("alpha", "beta", "eps", "theta"), _REAL),
     **dict.fromkeys(("activation", "approximate", "quant_type", "style"), _TEXT),
-    **dict.fromkeys(("activations", "kernel", "layout_a", "layout_b", "layout_c"), _or_none(_TEXT)),
+    **dict.fromkeys(("activations", "kernel"), _or_none(_TEXT)),
+    **dict.fromkeys(("layout_a", "layout_b", "layout_c"), _or_none(_LAYOUT)),
+    "arch": _or_none(Kind(("str {}",), "one of ks.Architecture", _architecture)),
     "causal": Kind(("str {}",), "False, True or 'top_left'", _mask, _MASKS.__getitem__),
     "check": Kind(("bool {}",), "True or False", _truth),
     "dtype": _or_none(Kind(("ScalarType {}",), "a NumPy or torch dtype, or its name", _dtype)),
+    "layout": _LAYOUT,
     "softmax_scale": _or_none(_REAL),
 }

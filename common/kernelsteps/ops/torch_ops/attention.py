@@ -101,5 +101,5 @@ def _backward(
     return {name: one for name, one in zip("QKV", found, strict=True) if name in wanted}
 
 
-_DERIVATIVE = Derivative(_backward, dict.fromkeys("QKV", _INPUTS), results=("o", "lse"))
+_DERIVATIVE = Derivative(_backward, lambda _: dict.fromkeys("QKV", _INPUTS), results=("o", "lse"))
 OPERATORS = (Operator(flash_attention, _fake, _DERIVATIVE, output="O", second="return_lse"),)

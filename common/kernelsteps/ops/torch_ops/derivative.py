@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.torch_ops.schema import Schema
+from kernelsteps.ops.torch_ops.schema import Schema, Values
 from kernelsteps.runtime import backends
 
 
@@ -27,7 +27,8 @@ class Derivative:
     """
 
     backward: Callable[..., dict[str, Tensor]]
-    reads: Mapping[str, Sequence[str]]  # for each argument's gradient, the tensors that it needs
+    # From a call's arguments: those that have a gradient, each with the tensors that it needs.
+    reads: Callable[[Values], Mapping[str, Sequence[str]]]
     results: Sequence[str] = ()  # names under which `backward` gets the results too
 
     def register(self, operator: Any, schema: Schema) -> None:
@@ -36,8 +37,9 @@ class Derivative:
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             given = dict(zip(schema.names, inputs, strict=True))
             tensors = {name: one for name, one in given.items() if isinstance(one, Tensor)}
-            tracked = [name for name in self.reads if name in tensors and given[name].requires_grad]
-            read = {name for one in tracked for name in self.reads[one]}
+            reads = self.reads(given)
+            tracked = [name for name in reads if name in tensors and given[name].requires_grad]
+            read = {name for one in tracked for name in reads[one]}
             outputs = output if isinstance(output, tuple) else (output,)
             saved = {name: tensor for name, tensor in tensors.items() if name in read}
             saved.update(zip(self.results, outputs, strict=False))

@@ -1,15 +1,23 @@
 """The derivatives of the products, which are products again, on the same kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelsteps.ops.gemm import gemm
+from kernelsteps.ops.gemm_variants import gemm_with_bias
 from kernelsteps.ops.quantized import dequantize
-from kernelsteps.ops.torch_ops.derivative import Derivative
+from kernelsteps.ops.torch_ops.derivative import Derivative, Unsaved
+from kernelsteps.ops.torch_ops.schema import Values
+
+_SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": lambda z: z > 0,
+    "gelu": lambda z: torch.special.ndtr(z) + z * (-z * z / 2).exp() / math.sqrt(2 * math.pi),
+    "swish": lambda z: z.sigmoid() * (1 + z * (-z).sigmoid()),
+}
 
 
 def _summed_product(pair: Sequence[Tensor], like: Any, **options: Any) -> Tensor:
@@ -40,13 +48,26 @@ def _sum_to(gradient: Tensor, shape: Sequence[int], like: Any) -> Tensor:
     return wide.sum_to_size(shape).reshape(like.shape).to(like.dtype)
 
 
+def _before_activation(A: Tensor, B: Tensor, given: Values) -> Tensor:
+    """The unrounded sums, computed again, since the fused kernel never stored them."""
+    options = {name: given[name] for name in ("alpha", "trans_a", "trans_b", "device_id")}
+    options["dtype"] = torch.float64 if A.dtype == torch.float64 else torch.float32
+    sums: Tensor = (
+        gemm_with_bias(A, B, given["bias"], bias_axis=given["bias_axis"], **options)
+        if "bias" in given
+        else gemm(A, B, **options)
+    )
+    return sums
+
+
 def _of_gemm(
     gradients: Sequence[Tensor], wanted: Sequence[str], A: Any, B: Any, **given: Any
 ) -> dict[str, Tensor]:
     (d_c,), found = gradients, {}
     trans_a, trans_b = given["trans_a"], given["trans_b"]
-    options = {"alpha": given.get("alpha", 1.0), "device_id": given.get("device_id")}
-    options = {name: value for name, value in options.items() if value is not None}
+    options = {"alpha": given.get("alpha", 1.0), "device_id": given["device_id"]}
+    if slope := _SLOPES.get(given.get("activation", "none")):
+        d_c = d_c * slope(_before_activation(A, B, given))
     if "A" in wanted:
         pair = d_c.mT, B if trans_b else B.mT
         found["A"] = _summed_product(pair[::-1] if trans_a else pair, A, **options)
@@ -57,6 +78,26 @@ def _of_gemm(
         shape = given["bias"].shape
         by_rows = len(shape) == 1 and given["bias_axis"] == 0
         found["bias"] = _sum_to(d_c, (*shape, 1) if by_rows else shape, given["bias"])
+    return found
+
+
+def _gemm_reads(given: Values) -> dict[str, list[str]]:
+    if given.get("activation") in _SLOPES:
+        return {name: ["A", "B", "bias"] for name in ("A", "B", "bias")}
+    return {"A": ["B"], "B": ["A"], "bias": []}
+
+
+def _of_gemv(
+    gradients: Sequence[Tensor], wanted: Sequence[str], A: Any, x: Any, **given: Any
+) -> dict[str, Tensor]:
+    (d_y,), found, trans = gradients, {}, given["trans"]
+    options = {"alpha": given["alpha"], "device_id": given["device_id"]}
+    if "A" in wanted:
+        pair = d_y[None], x[None]
+        found["A"] = _summed_product(pair[::-1] if trans else pair, A, **options)
+    if "x" in wanted:
+        column = Unsaved((*x.shape, 1), x.dtype)
+        found["x"] = _summed_product((A.mT if trans else A, d_y[:, None]), column, **options)[:, 0]
     return found
 
 
@@ -77,5 +118,6 @@ def _of_linear(
     return found
 
 
-GEMM = Derivative(_of_gemm, {"A": ["B"], "B": ["A"], "bias": []})
-LINEAR = Derivative(_of_linear, {"x": ["w"], "w": ["x"], "bias": []})
+GEMM = Derivative(_of_gemm, _gemm_reads)
+GEMV = Derivative(_of_gemv, lambda _: {"A": ["x"], "x": ["A"]})
+LINEAR = Derivative(_of_linear, lambda _: {"x": ["w"], "w": ["x"], "bias": []})

@@ -107,7 +107,9 @@ class Operator:
             return result if not written else result[1] if asked else None
 
         def real(*flat: Any) -> Any:
-            return returned(self.function(**schema.restore(flat), **asked))
+            result = returned(self.function(**schema.restore(flat), **asked))
+            # A transposed result is a view, and autograd would forbid changing that in place.
+            return result.detach() if isinstance(result, Tensor) and result._is_view() else result
 
         def fake(*flat: Any) -> Any:
             try:

@@ -1,5 +1,6 @@
 """A function's arguments as the flat list that a registered operator takes, and back."""
 
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +32,7 @@ class Schema:
             value = values[name]
             fields = kind.flatten(value)
             if fields is None:
-                is_plain = value is None or isinstance(value, (str, int, float))
-                what = repr(value) if is_plain else f"of type {type(value).__name__}"
-                return f"{name} is {what}, but must be {kind.accepted}"
+                return f"{name} is {_shown(value)}, but must be {kind.accepted}"
             flat.extend(fields)
         return flat
 
@@ -44,6 +43,13 @@ class Schema:
             name: kind.restore(*itertools.islice(rest, len(kind.fields)))
             for name, kind in self.kinds.items()
         }
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, enum.Enum):
+        return value.name
+    is_plain = value is None or isinstance(value, (str, int, float))
+    return repr(value) if is_plain else f"of type {type(value).__name__}"
 
 
 def detached(flat: list[Any]) -> list[Any]:
