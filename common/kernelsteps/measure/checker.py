@@ -80,10 +80,10 @@ def expect(
     if not result_type.is_floating_point:
         return Expectation(exact, exact.new_zeros(()))
     k = a.shape[-1]
-    roundings = 2 * math.sqrt(k) + 8 + (k / 8 if a.itemsize < 4 else 0)
+    roundings = 2 * math.sqrt(k) + 8 + (0 if a.dtype == torch.float32 else k / 8)
     if a.itemsize == 1:
         roundings += _FP8_ROUNDINGS
-    elif a.dtype == torch.float64:
+    elif result_type == torch.float64:  # float64 inputs alone may stand for quantized ones
         roundings *= 2.0**-28  # the reference is rounded as well
     sizes = reference(
         a.double().abs_() if a.itemsize == 1 else a.abs(),
