@@ -94,9 +94,9 @@ def rung_for(
         tilings = _with_room(operator, config, tilings, card)
         return replace(_CLUSTER, tilings=tilings, macros=order), stages
     if config.cluster_size == 2:
+        reason = _CLUSTER.refuses(dtype, card) or "it takes a pipeline, padding and wgmma's tiles"
         raise CardLimitError(
-            f"{operator}: cluster_size is 2, but that needs a Hopper card, a type that wgmma "
-            "takes, preloading, aligned arrays and a warpgroup's tiles"
+            f"{operator}: cluster_size is 2, but that needs {_CLUSTER.name}, and {reason}"
         )
     if aligned and not order:
         if not (config.l1_tile_shape or config.l0_tile_shape):
