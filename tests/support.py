@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
-from kernelsteps.ops.gemm_ladder import LADDER, named
+from kernelsteps.ops.gemm_ladder import LADDER, RACED_TYPES, named, usual_result
+from kernelsteps.ops.product import Product
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.views import View
 
 V100 = Card("V100", 70, 80, 96 * 1024, 6 << 20)
 T4 = Card("T4", 75, 40, 64 * 1024, 4 << 20)
@@ -14,7 +17,7 @@ H100 = Card("H100", 90, 132, 227 * 1024, 50 << 20)
 RTX5090 = Card("RTX 5090", 120, 170, 99 * 1024, 96 << 20)
 
 TYPES = ["float32", "float16", "bfloat16", "int8"]
-RUNGS_AND_TYPES = [(rung.name, dtype.name) for rung in LADDER for dtype in rung.types]
+RUNGS_AND_TYPES = [(r.name, t.name) for r in LADDER for t in r.types if t in RACED_TYPES]
 # bfloat16 shares every line with float16, so the tests of shapes and layouts leave it out.
 RUNGS = [pair for pair in RUNGS_AND_TYPES if pair[1] != "bfloat16"]
 
@@ -51,8 +54,51 @@ def small_integers(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(-3, 4, shape).astype(numpy_type(dtype))
 
 
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(numpy_type(dtype))
+
+
+def _within(x, margin, index):
+    whole = np.full([2 * length + margin for length in x.shape], 99, x.dtype)
+    part = whole[tuple(map(index, x.shape))]
+    part[...] = x
+    return part
+
+
+# Each gives a copy of an array with other strides.
+STORAGES = {
+    "rows": lambda x: x.copy(),
+    "columns": lambda x: np.asfortranarray(x.copy()),
+    "margins": lambda x: _within(x, 1, lambda length: slice(1, length + 1)),
+    "every other": lambda x: _within(x, 0, lambda length: slice(0, None, 2)),
+    "reversed": lambda x: np.flip(np.flip(x).copy()),
+}
+storages = st.sampled_from(list(STORAGES)).map(STORAGES.get)
+
+
+def imagined_product(m, n, k, dtype=dtypes.FLOAT16):
+    """Of row-major matrices that have no memory, for asking what dispatch would do."""
+    a, b = View.contiguous(0, (m, k), dtype), View.contiguous(0, (k, n), dtype)
+    return Product(a, b.transposed(), View.contiguous(0, (m, n), usual_result(dtype)))
+
+
+def kernel_names(launches):
+    return [launch.kernel.name for launch in launches]
+
+
 def exact(a, b):
     return np.asarray(a, np.float64) @ np.asarray(b, np.float64)
+
+
+def assert_refused(function, arguments, error, text):
+    """With a message in the function's name, and with every NumPy array as it was."""
+    values = [v for one in arguments.values() for v in (one if isinstance(one, list) else [one])]
+    arrays = [(one, one.tobytes()) for one in values if isinstance(one, np.ndarray)]
+    with pytest.raises(error) as caught:
+        function(**arguments)
+    assert str(caught.value).startswith(f"{function.__qualname__.partition('.')[0]}: ")
+    assert text in str(caught.value)
+    assert all(array.tobytes() == before for array, before in arrays)
 
 
 def assert_equal(result, expected):

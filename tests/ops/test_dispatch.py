@@ -3,10 +3,16 @@
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.ops.gemm_ladder import choose, named
+from kernelsteps.ops import gemm_dispatch
+from kernelsteps.ops.gemm_dispatch import Wishes
+from kernelsteps.ops.gemm_ladder import named
 from kernelsteps.ops.gemm_tilings import Workload
-from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8
-from tests.support import A100, H100, RTX5090, T4, V100
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, INT8, UINT8
+from tests.support import A100, H100, RTX5090, T4, V100, imagined_product
+
+
+def method(card, dtype, shape=(4096, 4096, 4096), **wishes):
+    return gemm_dispatch.choose("gemm", imagined_product(*shape, dtype), card, Wishes(**wishes))
 
 
 @pytest.mark.parametrize(
@@ -23,10 +29,37 @@ from tests.support import A100, H100, RTX5090, T4, V100
         (H100, INT8, "gemm_cluster"),
         (RTX5090, FLOAT16, "gemm_cp_async"),
         (RTX5090, INT8, "gemm_cp_async"),
+        (H100, FP8_E4M3, "gemm_cluster"),
+        (A100, FP8_E4M3, "gemm_cp_async"),
+        (T4, BFLOAT16, "gemm_tunable"),
+        (V100, INT8, "gemm_tunable"),
+        (H100, FLOAT64, "gemm_tunable"),
+        (H100, UINT8, "gemm_tunable"),
     ],
 )
 def test_the_best_rung_that_the_card_runs(card, dtype, rung):
-    assert choose("gemm", dtype, card).name == rung
+    chosen = method(card, dtype)
+    assert (chosen.rung.name, chosen.parts) == (rung, 1)
+
+
+@pytest.mark.parametrize(
+    ("card", "arch", "rung"),
+    [
+        (H100, 70, "gemm_wmma"),
+        (H100, 75, "gemm_swizzled"),
+        (H100, 80, "gemm_cp_async"),
+        (H100, 90, "gemm_cluster"),
+        (RTX5090, 90, "gemm_cp_async"),
+        (T4, 90, "gemm_swizzled"),
+    ],
+)
+def test_arch_is_a_cap(card, arch, rung):
+    assert method(card, FLOAT16, arch=ks.Architecture(arch)).rung.name == rung
+
+
+@pytest.mark.parametrize("card", [T4, A100, H100], ids=lambda card: card.name)
+def test_a_small_result_of_a_long_sum_is_split(card):
+    assert method(card, FLOAT16, (128, 128, 65536)).parts > 1
 
 
 @pytest.mark.parametrize(
@@ -35,18 +68,16 @@ def test_the_best_rung_that_the_card_runs(card, dtype, rung):
         (RTX5090, FLOAT16, "gemm_wgmma", r"needs a Hopper card \(SM90\), and RTX 5090 is SM120"),
         (T4, FLOAT16, "gemm_cp_async", "needs SM80 or later for float16, and T4 is SM75. Leave"),
         (T4, BFLOAT16, "gemm_mma", "needs SM80 or later for bfloat16"),
-        (T4, BFLOAT16, None, "convert the arrays to float32, float16 or int8"),
-        (V100, INT8, None, "convert the arrays to float32 or float16"),
     ],
 )
 def test_what_a_card_cannot_run(card, dtype, kernel, text):
     with pytest.raises(ValueError, match=text):
-        choose("gemm", dtype, card, kernel and named("gemm", kernel))
+        method(card, dtype, rung=named("gemm", kernel))
 
 
-def test_a_depth_needs_a_card_with_a_pipeline():
-    with pytest.raises(ValueError, match="leave `stages` out"):
-        choose("gemm", FLOAT16, T4, pipelined=True)
+def test_a_depth_is_followed_on_a_card_without_a_pipelined_rung():
+    chosen = method(T4, FLOAT16, config=ks.GemmConfig(stages=3))
+    assert (chosen.rung.name, chosen.stages) == ("gemm_tunable", 3)
 
 
 @pytest.mark.parametrize("kernel", ["gemm_fp32_pipelined", "gemm_cluster"])

@@ -35,7 +35,7 @@ CASES = [
     ({"A": [[1.0]]}, TypeError, "A is of type list"),
     ({"A": np.ma.ones((4, 4), "float32")}, TypeError, "A is of type MaskedArray"),
     ({"B": ones(4, 4, dtype="float16")}, TypeError, "A is float32 and B is float16"),
-    ({"A": ones(4, 4, dtype="f8"), "B": ones(4, 4, dtype="f8")}, TypeError, "float64, but must be"),
+    ({"A": ones(4, 4, dtype="i8"), "B": ones(4, 4, dtype="i8")}, TypeError, "int64, but must be"),
     ({"A": ones(4, 4, dtype=">f4"), "B": ones(4, 4, dtype=">f4")}, TypeError, ">f4, but must be"),
     ({"A": ones(4, 4, dtype=object)}, TypeError, "must hold numbers"),
     ({"C": ones(4, 4, dtype="float16")}, TypeError, "C is float16, but for float32 inputs"),
@@ -62,6 +62,11 @@ CASES = [
     ({"stages": 2.0}, ValueError, "must be 2, 3 or 4"),
     ({"stages": 2, "kernel": "gemm_naive"}, ValueError, "has no pipeline"),
     ({"stream": "fast"}, TypeError, "stream is of type str"),
+    ({"device_id": 99}, ValueError, "device_id is 99, but the"),
+    ({"device_id": "cuda"}, TypeError, "device_id is 'cuda', but must be a device's number"),
+    ({"layout_b": "diagonal"}, ValueError, "layout_b is 'diagonal', but must be one of"),
+    ({"layout_c": ks.Layout.COLUMN_MAJOR}, ValueError, "is COLUMN_MAJOR, but C is not stored so"),
+    ({"layout_c": ks.Layout.ZN}, ValueError, "layout_c is ZN, but C is not stored so"),
 ]  # fmt: skip
 
 

@@ -10,15 +10,20 @@ import kernelsteps as ks
 from kernelsteps.measure.checker import expect
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.runtime import dtypes
-from tests.support import RUNGS, assert_equal, card, exact, require, small_integers, torch_device
+from tests.support import (
+    RUNGS,
+    assert_equal,
+    card,
+    exact,
+    normal,
+    require,
+    small_integers,
+    torch_device,
+)
 
 sizes = st.integers(1, 200) | st.sampled_from([16, 64, 128, 144, 256])
 shapes = st.tuples(sizes, sizes, sizes)
 seeds = st.integers(0, 2**32 - 1)
-
-
-def normal(shape, dtype, seed):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def draw_rung(data, only=None):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.ops import gemm_ladder
+from kernelsteps.ops import gemm_ladder, gemm_request
+from kernelsteps.runtime.call import watching
 from tests.support import (
     RUNGS,
     RUNGS_AND_TYPES,
@@ -148,15 +149,18 @@ TILINGS = [
     for rung in gemm_ladder.LADDER
     for dtype in rung.types
     for tiling in rung.tilings
-    if dtype.name != "bfloat16"
+    if (rung.name, dtype.name) in RUNGS
 ]
 
 
 @pytest.mark.parametrize(("kernel", "dtype", "tiling"), TILINGS)
 def test_every_tiling(kernel, dtype, tiling, monkeypatch):
     rung = dataclasses.replace(gemm_ladder.named("test", kernel), tilings=(tiling,))
-    monkeypatch.setitem(gemm_ladder._BY_NAME, kernel, rung)
+    monkeypatch.setattr(gemm_request, "FORCEABLE", [rung])
     k = 80 if simulated() and dtype == "float32" else 1168
     a, b = small_integers((2, 336, k), dtype), small_integers((2, k, 528), dtype, 1)
-    assert_equal(ks.matmul(a, b.mT.copy().mT, kernel=kernel), exact(a, b))
-    assert_equal(ks.matmul(a.mT.copy().mT, b, kernel=kernel), exact(a, b))
+    with watching() as launches:
+        assert_equal(ks.matmul(a, b.mT.copy().mT, kernel=kernel), exact(a, b))
+        assert_equal(ks.matmul(a.mT.copy().mT, b, kernel=kernel), exact(a, b))
+    sizes = [launch.kernel.constants for launch in launches if launch.kernel.name == kernel]
+    assert {(one["kTileM"], one["kTileN"]) for one in sizes} == {(tiling.m, tiling.n)}

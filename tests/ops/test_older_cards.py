@@ -3,6 +3,7 @@
 import contextvars
 import dataclasses
 
+import numpy as np
 import pytest
 
 import kernelsteps as ks
@@ -12,7 +13,7 @@ from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
 from tests.ops.test_attention import inputs
 from tests.ops.test_attention_backward import assert_right as assert_gradients_are_right
-from tests.support import A100, T4, assert_equal, card, exact, small_integers
+from tests.support import A100, T4, assert_equal, card, exact, kernel_names, small_integers
 
 
 @pytest.fixture(params=[T4, A100], ids=lambda older: older.name)
@@ -58,6 +59,27 @@ def test_the_quantized_rungs_that_it_has(older, ladder, kernel, dtype):
 def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
     dtype = dtypes.INT8 if quant_type == "w4a8" else dtypes.FLOAT16
     assert scaled.Problem((150, 141, 100), dtype, quant_type).attempt(None).passed
+
+
+def test_the_operator_interface(older):
+    a, b = small_integers((19, 24), "float16"), small_integers((24, 24), "float16", 1)
+    with call.watching() as launches:
+        fused = ks.gemm_with_bias(a, b, b[0], activation="relu")
+        assert_equal(fused, np.maximum(exact(a, b) + b[0], 0))
+        assert_equal(ks.grouped_gemm([(19, 24, 24)], [a], [b])[0], exact(a, b))
+        assert_equal(ks.conv2d(a[..., None, None], b.T[..., None, None])[..., 0, 0], exact(a, b))
+        assert_equal(ks.gemv(a, b[0], kernel="gemv_rows"), exact(a, b[0]))
+    assert {"grouped_gemm", "conv2d", "gemv_rows"} <= set(kernel_names(launches))
+
+
+def test_a_type_that_its_tensor_cores_lack(older):
+    a = small_integers((24, 32), "bfloat16" if older.sm < 80 else "fp8_e4m3")
+    assert_equal(ks.matmul(a, a.T), exact(a, a.T))
+
+
+def test_a_config_that_needs_a_newer_card_is_refused(older):
+    for config in (ks.GemmConfig(cluster_size=2), ks.GemmConfig((128, 256), stages=4)):
+        assert older.name in ks.GemmOperation(64, 64, 64, config=config).refusal
 
 
 def test_the_backward_pass_of_the_largest_head(older):

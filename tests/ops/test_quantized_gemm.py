@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import kernelsteps as ks
 from kernelsteps.measure import scaled
 from kernelsteps.ops import gemm_ladder, gemm_launch, layer, narrow, scaled_ladder, w4a16_launch
+from kernelsteps.ops.gemm_ladder import RACED_TYPES
 from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.ops.scaled_ladder import FEW_ROWS, LADDER
 from kernelsteps.runtime import dtypes, gpu, nvrtc
@@ -43,7 +44,8 @@ def product(a, b, scales_a, scales_b):
 
 
 @pytest.mark.parametrize(
-    ("rung", "dtype"), [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types]
+    ("rung", "dtype"),
+    [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types if t in RACED_TYPES],
 )
 def test_random_values_are_within_their_bound(rung, dtype):
     require(rung, dtype)
@@ -84,7 +86,8 @@ def test_the_kernels_compile_for_every_card(other):
         assert_in_registers(kernel)
     for dtype in (dtypes.INT8, dtypes.FLOAT16):
         rung = gemm_ladder.choose("test", dtype, other)
-        assert_in_registers(build(rung, dtype, other, output=dtypes.FLOAT16, scaled=True))
+        more = ("-DEPILOGUE=Scales",)
+        assert_in_registers(build(rung, dtype, other, output=dtypes.FLOAT16, more=more))
 
 
 @pytest.mark.parametrize("kernel", [None, FEW_ROWS.name])

@@ -314,7 +314,7 @@ X = np.zeros((2, 3, 4), np.float16)
         (lambda: ks.softmax(np.zeros(3)), TypeError, "float64, but must be float32, float16 or"),
         (lambda: ks.softmax(np.zeros((), "f4")), ValueError, r"must be \(\.\.\., columns\)"),
         (lambda: ks.softmax(X, kernel="softmax_wrap"), ValueError, "Did you mean softmax_warp"),
-        (lambda: ks.softmax(X, stream=0), TypeError, "must be a torch or CuPy stream"),
+        (lambda: ks.softmax(X, stream=0), TypeError, "must be a ks.Stream, or a torch or CuPy"),
         (lambda: ks.silu([1.0]), TypeError, "silu: x is of type list"),
         (lambda: ks.gelu(X.astype("i4")), TypeError, "gelu: x is int32"),
         (lambda: ks.gelu(X, True), ValueError, "must be 'none' or 'tanh'"),
