@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from kernelsteps.course import attention_tables, report, stored, studies
+from kernelsteps.course import attention_tables, report, stored, studies, study_report
 from kernelsteps.measure.results import Results, load
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,7 +25,7 @@ def _study_text(runs: dict[str, Results]) -> list[str]:
     for run in runs.values():
         if (origin := report.provenance(run)) != said:
             sections.append(said := origin)
-        sections.append(studies.table(run).markdown())
+        sections.append(study_report.Findings(run).table().markdown())
     return sections
 
 
@@ -62,7 +62,7 @@ def drawn_text(results: Results) -> dict[Path, str]:
         report.stage_table(results).markdown(),
         *layers[:1],
         *(t.markdown() for t in attention[:1]),
-        *([studies.summary(headed).markdown()] if headed else []),
+        *([study_report.summary(headed).markdown()] if headed else []),
     )
     return {
         ROOT / "README.md": "\n\n".join(headlines),

@@ -13,7 +13,8 @@
   }
 
 #define FP8_ANY_WIDTH(C) \
-  FP8_IF_WIDTH(64, C) FP8_IF_WIDTH(96, C) FP8_IF_WIDTH(128, C) FP8_IF_WIDTH(160, C) FP8_IF_WIDTH(192, C)
+  FP8_IF_WIDTH(64, C) FP8_IF_WIDTH(96, C) FP8_IF_WIDTH(128, C) \
+  FP8_IF_WIDTH(160, C) FP8_IF_WIDTH(192, C)
 
 // As `wgmma`. Without kAdd the sums are only written, so they need no value before.
 template <typename T, bool kAdd, int kCount>

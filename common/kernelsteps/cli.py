@@ -204,6 +204,7 @@ def study(
     import torch
 
     from kernelsteps.course import studies
+    from kernelsteps.course.study_report import Findings
 
     try:
         chosen = {name: studies.named("study", name) for name in names or studies.STUDIES}
@@ -221,7 +222,7 @@ def study(
             results = studies.measure(name, bar)
         except torch.OutOfMemoryError:
             raise BadInput(f"the card has too little free memory for the study {name}") from None
-        _print(studies.table(results))
+        _print(Findings(results).table())
         right &= not results.failures
         if not simulated:
             results.save(path := out / f"{name}.json")

@@ -7,6 +7,7 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.course import lesson, stored, studies
+from kernelsteps.course.study_report import Findings
 from kernelsteps.measure import operators
 from kernelsteps.measure.results import Entry
 from kernelsteps.measure.trials import seeded
@@ -32,7 +33,7 @@ def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make)
 @pytest.mark.parametrize("name", studies.STUDIES)
 def test_every_study_is_stored_whole(name):
     with ks.use_backend("sim"):
-        assert "(stored run)" in lesson.study(name).title
+        assert "(stored run)" in repr(lesson.study(name))
     races = stored.study(name).races
     assert len(races) == len(studies.STUDIES[name].jobs)
     assert all(race.ratio(entry) for race in races for entry in race.entries)
@@ -42,7 +43,7 @@ def test_a_table_says_what_a_card_lacks():
     results = stored.study("fp8")
     peer = Entry(kernel="torch._scaled_mm", status="unavailable", note="needs SM89")
     races = [race.model_copy(update={"peer": peer}) for race in results.races]
-    table = studies.table(results.model_copy(update={"races": races}))
+    table = Findings(results.model_copy(update={"races": races})).table()
     assert table.rows[0][1] == "unavailable"
     assert table.rows[0][2].endswith(" µs")
     assert table.notes == ["torch._scaled_mm is unavailable: needs SM89"]

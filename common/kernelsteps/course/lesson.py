@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from kernelsteps.course.run import (
     layer_tokens,
     within_reach,
 )
+from kernelsteps.course.study_report import Findings
 from kernelsteps.course.tables import Table
 from kernelsteps.measure import ablation, gemm, small, timer
 from kernelsteps.measure import counts as counting
@@ -41,7 +42,8 @@ from kernelsteps.measure.results import Race, load
 from kernelsteps.ops import gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.ops.rung import find
-from kernelsteps.runtime import backends, dtypes, sources
+from kernelsteps.runtime import backends, dtypes, simulator, sources
+from kernelsteps.runtime.call import watching
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import from_course
 
@@ -292,13 +294,25 @@ def attention_results(which: str) -> Table:
     return attention_tables.library(stored.whole())[names.index(which)]
 
 
-def study(name: str) -> Table:
+def study(name: str) -> Findings:
     """Check and time one of `kernelsteps study`'s studies. Without a GPU, show the stored one."""
     studies.named("study", name)
     results = studies.measure(name)
     for outcome in results.races:
         _require_right(outcome)
-    return studies.table(results)
+    return Findings(results)
+
+
+def launches(cases: Mapping[str, Callable[[], object]]) -> Table:
+    """Call each function in the simulator, and count each of the kernels that it starts."""
+    rows, names = [], ("Instructions", "Sectors read", "Sectors written")
+    for case, work in cases.items():
+        with backends.use_backend("sim"), simulator.recording() as reports, watching() as started:
+            work()
+        for index, (launch, report) in enumerate(zip(started, reports, strict=True)):
+            numbers = math.prod(launch.grid), *map(tables.costs(report.counters).get, names)
+            rows.append(["" if index else case, report.kernel, *(f"{n:,}" for n in numbers)])
+    return Table("Counted on PTX in the simulator", ["Call", "Kernel", "Blocks", *names], rows)
 
 
 def ladders(results: str | os.PathLike[str] | None = None) -> Picture:

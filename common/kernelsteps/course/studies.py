@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,6 @@ import torch
 
 from kernelsteps.course import stored
 from kernelsteps.course.run import MAIN_LAYERS
-from kernelsteps.course.tables import Table, entry_notes, shape_name
 from kernelsteps.measure import host, machine, operators
 from kernelsteps.measure.contest import Contest
 from kernelsteps.measure.results import Race, Results
@@ -86,7 +84,11 @@ STUDIES = {
         [_job(operators.convolution, 32, *layer, last=True) for layer in _RESNET],
     ),
     "tuning": Study(
-        "Tuned products", [_job(tuning.contest, shape) for shape in ((200, 3000, 5000),)]
+        "Tuned products",
+        [
+            _job(tuning.contest, shape)
+            for shape in ((4096, 4096, 4096), (1024, 1024, 8192), (200, 3000, 5000))
+        ],
     ),
     "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
 }
@@ -109,56 +111,3 @@ def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -
         machine=machine.describe(),
         races=tuple(job(name) for job in track(STUDIES[name].jobs)),
     )
-
-
-def table(results: Results) -> Table:
-    """One study: its problems down, and each rival's speed against the peer's across."""
-    races, first = results.races, results.races[0]
-    names = list(dict.fromkeys(entry.kernel for race in races for entry in race.entries))
-    entries = [{entry.kernel: entry for entry in race.entries} for race in races]
-    ratios = [
-        {name: race.ratio(e) for name, e in own.items()}
-        for race, own in zip(races, entries, strict=True)
-    ]
-
-    def row(index: int, race: Race) -> list[str]:
-        peer = f"{race.peer.seconds.median * 1e6:,.1f}" if race.peer.seconds else race.peer.status
-        cells = (
-            f"{ratio:.2f}" if (ratio := ratios[index].get(name)) else _state(race, name)
-            for name in names
-        )
-        return [f"{race.layout}, {shape_name(race.shape)}", peer, *cells]
-
-    def mean(name: str) -> str:
-        found = [ratio for own in ratios if (ratio := own.get(name))]
-        return f"{statistics.geometric_mean(found):.2f}" if len(found) == len(races) else ""
-
-    rows = [row(*pair) for pair in enumerate(races)]
-    if len(races) > 2:
-        rows.append(["Geometric mean", "", *map(mean, names)])
-    title = (
-        f"{STUDIES[first.ladder].title}: speed as a multiple of the peer's, which is "
-        f"{first.peer.kernel}, on {results.machine.card}"
-    )
-    notes = entry_notes(entry for race in races for entry in (*race.entries, race.peer))
-    return Table(title, ["M×N×K", "Peer's µs", *names], rows, list(dict.fromkeys(notes)))
-
-
-def summary(runs: Sequence[Results]) -> Table:
-    """A row for each study: the library's own choice against the peer."""
-    rows = []
-    for results in runs:
-        first = results.races[0]
-        ratios = [ratio for race in results.races if (ratio := race.ratio(race.entries[0]))]
-        figures = (f"{sum_up(ratios):.2f}" for sum_up in (min, statistics.geometric_mean))
-        rows.append([f"{STUDIES[first.ladder].title}, against {first.peer.kernel}", *figures])
-    title = f"Speed as a multiple of the peer's, on {runs[0].machine.card}"
-    return Table(title, ["Work", "Lowest", "Geometric mean"], rows)
-
-
-def _state(race: Race, name: str) -> str:
-    """For an entry without a ratio: its time, if only the peer is missing."""
-    for entry in race.entries:
-        if entry.kernel == name:
-            return f"{entry.seconds.median * 1e6:,.1f} µs" if entry.seconds else entry.status
-    return ""
