@@ -1,7 +1,6 @@
 """Two processes each hold half of a quantized layer's output columns."""
 
 import datetime
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,9 +17,6 @@ RANKS, N, K = 2, 12, 64
 
 
 def one_rank(rank, rendezvous):
-    distributed.init_process_group(
-        "gloo", rendezvous, datetime.timedelta(seconds=120), world_size=RANKS, rank=rank
-    )
     dense, own = dense_layer(N, K), slice(rank * N // RANKS, (rank + 1) * N // RANKS)
     state = QuantizedLinear.from_linear(dense).state_dict()
     shard = QuantizedLinear(K, N // RANKS, device=torch_device(), dtype=torch.float16)
@@ -30,31 +26,31 @@ def one_rank(rank, rendezvous):
     y = shard(x)
     y.backward(whole(3, N, seed=7)[:, own])
     parts, d_x = [torch.empty(y.shape) for _ in range(RANKS)], x.grad.float().cpu()
-    distributed.all_gather(parts, y.detach().float().cpu())
-    distributed.all_reduce(d_x)
-    distributed.destroy_process_group()
+    distributed.init_process_group(
+        "gloo", rendezvous, datetime.timedelta(seconds=120), world_size=RANKS, rank=rank
+    )
+    try:
+        distributed.all_gather(parts, y.detach().float().cpu())
+        distributed.all_reduce(d_x)
+    finally:
+        distributed.destroy_process_group()
 
     right_y, right_d_x = with_gradients(dense.double(), [x.double()])
     assert torch.equal(torch.cat(parts, 1), right_y.half().float().cpu())
     assert torch.equal(d_x, right_d_x.float().cpu())
 
 
-def test_a_layer_that_is_sharded_by_columns(tmp_path):
+def test_a_layer_that_is_sharded_by_columns(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     rendezvous = (tmp_path / "rendezvous").as_uri()
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.nn.test_sharded", str(rank), rendezvous],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        )
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
+    command = [sys.executable, "-m", "tests.nn.test_sharded", rendezvous]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as other:
+        try:
+            one_rank(0, rendezvous)
+            assert other.wait(120) == 0
+        finally:
+            other.kill()
 
 
 if __name__ == "__main__":
-    one_rank(int(sys.argv[1]), sys.argv[2])
+    one_rank(1, sys.argv[1])

@@ -124,7 +124,7 @@ def test_opcheck(case):
 
 
 def test_compiled_equals_eager():
-    """All cases share one graph, since most of a compilation's time does not depend on its size."""
+    """All cases share one graph, which is quicker. opcheck has taken each through AOTAutograd."""
     functions = {case: getattr(ks, case.split()[0]) for case in CASES}
 
     def every_call(calls):
@@ -135,7 +135,8 @@ def test_compiled_equals_eager():
         results = function(calls)
         return results, {case: list(filter(torch.is_tensor, calls[case][0])) for case in calls}
 
-    assert_same(with_arguments(compiled(every_call, dynamic=True)), with_arguments(every_call))
+    fast = compiled(every_call, dynamic=True, backend="eager")
+    assert_same(with_arguments(fast), with_arguments(every_call))
 
 
 def test_one_graph_serves_every_size_in_both_directions():
@@ -198,7 +199,7 @@ def test_a_call_that_no_operator_takes_is_never_left_out_of_a_trace(case):
         compiled(function)(inputs[0])
     with pytest.raises(TypeError, match=f"{case}: torch cannot trace this call, since {reason}"):
         make_fx(function)(inputs[0])
-    broken = compiled(function, fullgraph=False)
+    broken = compiled(function, fullgraph=False, backend="eager")
     assert_same([broken(x) for x in inputs], [function(x) for x in inputs])
 
 
