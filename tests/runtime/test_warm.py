@@ -66,6 +66,35 @@ def test_a_warm_call_still_refuses_an_output_that_is_an_input():
     assert torch.equal(a, before)
 
 
+@pytest.mark.parametrize(
+    ("option", "good", "bad"),
+    [("trans_a", True, 1), ("alpha", 2, 2 + 0j), ("device_id", 0, False), ("stages", 2, 2.0)],
+)
+def test_a_warm_call_still_refuses_an_equal_option_of_another_type(option, good, bad):
+    a, b = draw(2, 64, 64)
+    for _ in range(4):
+        ks.gemm(a, b, **{option: good})
+    with pytest.raises((TypeError, ValueError), match=option):
+        ks.gemm(a, b, **{option: bad})
+
+
+def test_a_warm_call_still_refuses_a_workspace_that_autograd_tracks():
+    (a, b), operation = draw(2, 64, 64), ks.GemmOperation(64, 64, 64)
+    workspace = torch.empty(operation.get_workspace_size() + 4, device="cuda")
+    for _ in range(4):
+        operation.run(a, b, workspace=workspace)
+    with pytest.raises(ValueError, match="workspace"):
+        operation.run(a, b, workspace=workspace.requires_grad_())
+
+
+def test_empty_host_tensors_are_never_replayed(long_way):
+    """Their address is 0, and so is that of their copies. The result is on the host."""
+    ks.matmul(*draw(2, 8, 8))
+    for _ in range(4):
+        assert torch.equal(ks.matmul(torch.ones(4, 0), torch.ones(0, 4)), torch.zeros(4, 4))
+    assert len(long_way) == 5
+
+
 def test_a_warm_call_follows_the_current_stream_into_a_graph():
     a, b, graph = draw(16, 16384), draw(16384, 16), torch.cuda.CUDAGraph()
     for _ in range(4):

@@ -24,7 +24,7 @@ def compute_afresh(
     C: Any,
     stream: object,
     workspace: Array | None = None,
-    key: object = None,
+    key: warm.Key = (),
 ) -> Any:
     """With every check. The launches are kept for `warm.replay`, under `key` or the request."""
     operator, names = request.operator, request.names

@@ -82,6 +82,11 @@ class Call:
         self._results: list[Array] = []  # those of them that `new` has made
         self._lent = (0, 0)  # the start and the end of what is left of the caller's workspace
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether the caller's arrays, and so the results, are on the GPU that runs the kernels."""
+        return self._home is not None and isinstance(self.device, Gpu)
+
     def is_copied(self, array: Array) -> bool:
         """Whether kernels cannot use it where it is."""
         return array.device is None or isinstance(self.device, Simulator)

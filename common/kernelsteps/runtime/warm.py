@@ -13,10 +13,11 @@ from typing import Any
 from kernelsteps.runtime import backends, gpu, sources
 from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call, is_watched
-from kernelsteps.runtime.gpu import Gpu
 from kernelsteps.runtime.kernel import stamps_of
 from kernelsteps.runtime.plan import ALIGNMENT, Launcher, Plan, Work
 from kernelsteps.runtime.views import View
+
+Key = tuple[object, ...]  # a call's options
 
 MOST_KEPT = 512  # for each thread
 # The sources are looked at again after this long, which is about a file's clock's tick.
@@ -120,8 +121,9 @@ def forget() -> None:
     _generation += 1
 
 
-def _identify(key: object, library: _Library, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    identity, pointers = [key, len(arrays)], []
+def _identify(key: Key, library: _Library, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    # With their types, since 1, 1.0, 1 + 0j and True are equal, but no option takes them all.
+    identity, pointers = [key, len(arrays), *map(type, key)], []
     for array in arrays:
         if type(array) not in library.types:
             raise TypeError
@@ -131,7 +133,7 @@ def _identify(key: object, library: _Library, arrays: Sequence[Any]) -> tuple[Ha
 
 
 def replay(
-    key: object,
+    key: Key,
     inputs: tuple[Any, ...],
     output: Any,
     stream: object,
@@ -179,7 +181,7 @@ def replay(
     if workspace:
         start, end = workspace.view.span
         fits = workspace.device == kept.device and end - start >= kept.workspace_bytes
-        if not fits or kept.meets(start, end, pointers):
+        if not (fits and workspace.writable) or kept.meets(start, end, pointers):
             return None
         pointers.append(start)
     elif kept.workspace_bytes:
@@ -190,7 +192,7 @@ def replay(
 
 
 def offer(
-    key: object,
+    key: Key,
     inputs: tuple[Any, ...],
     output: Any,
     result: Any,
@@ -202,7 +204,7 @@ def offer(
 
     `work` made its launches, on `views`: those of the inputs and of the result.
     """
-    library = _library_of(inputs[0]) if isinstance(call.device, Gpu) else None
+    library = _library_of(inputs[0]) if call.works_in_place else None
     if not library or type(result) not in library.types or getattr(output, "requires_grad", False):
         return
     try:
