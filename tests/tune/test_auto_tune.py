@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 import kernelsteps as ks
 from kernelsteps import DataType, GemmConfig, Layout
@@ -25,6 +26,7 @@ from tests.support import (
     exact,
     imagined_product,
     small_integers,
+    torch_device,
 )
 
 SHAPES = [(4096, 4096, 4096), (128, 128, 65536), (16, 4096, 4096), (1, 4096, 4096), (35, 79, 19)]
@@ -69,6 +71,15 @@ def test_a_candidate_that_is_wrong_or_impossible_is_never_chosen(monkeypatch):
     monkeypatch.setattr(Bench, "_seconds", lambda _, configs: {c: seconds[c] for c in configs})
     bench = Bench.of(imagined_product(19, 24, 16), 1, None, progress=False)
     assert bench.fastest([wrong, impossible, right], "tiles") == right
+
+
+@pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.INT8], ids=str)
+def test_the_callers_random_numbers_are_left_alone(dtype):
+    torch.manual_seed(1)
+    expected = torch.rand(4, device=torch_device())
+    torch.manual_seed(1)
+    Bench.of(imagined_product(19, 24, 16, dtype), 1, None, progress=False)
+    assert torch.equal(torch.rand(4, device=torch_device()), expected)
 
 
 CASES = [

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.contest import Contest, Run
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.trials import seeded
 from kernelsteps.ops import blocked, enums, gemm_request, tuned
 from kernelsteps.ops.enums import Architecture, DataType, Layout
 from kernelsteps.ops.gemm_call import compute
@@ -24,7 +26,7 @@ from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.scalars import flag, whole
 from kernelsteps.runtime import backends, devices, dtypes
 from kernelsteps.runtime.cards import Card
-from kernelsteps.runtime.dtypes import FLOAT16, DType
+from kernelsteps.runtime.dtypes import FLOAT16
 from kernelsteps.runtime.errors import KernelError
 from kernelsteps.runtime.views import View
 from kernelsteps.tune import candidates
@@ -78,6 +80,7 @@ def auto_tune_gemm(
             file=sys.stderr,
         )
         return candidates.heuristic(product, enums.capped(backends.card(), cap))
+    measuring_card()  # which explains a torch that cannot use the GPU
     with torch.cuda.device(device):
         card = enums.capped(backends.card(), cap)
         if not again and (known := tuned.recall(card, product)):
@@ -104,19 +107,15 @@ def contest(generator: torch.Generator, shape: tuple[int, int, int]) -> Contest:
     )
 
 
-def _random(view: View, dtype: DType) -> Tensor:
+def _random(generator: torch.Generator, view: View) -> Tensor:
     """A matrix that lies as the view does."""
-    own = getattr(torch, dtype.library_name)
+    own, device = getattr(torch, view.dtype.library_name), generator.device
     stored = view.shape if view.is_contiguous else view.shape[::-1]
     if own.is_floating_point:
-        values = torch.randn(stored, device=_device())
+        values = torch.randn(stored, generator=generator, device=device)
     else:
-        values = torch.randint(-8 * own.is_signed, 8, stored, device=_device())
+        values = torch.randint(-8 * own.is_signed, 8, stored, generator=generator, device=device)
     return values.to(own) if view.is_contiguous else values.to(own).T
-
-
-def _device() -> str:
-    return "cpu" if backends.backend() == "sim" else "cuda"
 
 
 @dataclass(frozen=True)
@@ -136,8 +135,9 @@ class Bench:
         """With enough sets of inputs that none is still in L2 when its turn comes."""
         a, b, c = product.a, product.b.transposed(), product.c
         count = min(timer.buffer_sets((a.size + b.size) * a.dtype.size, l2_bytes), 64)
-        sets = [(_random(a, a.dtype), _random(b, b.dtype)) for _ in range(count)]
-        result = _random(c, c.dtype)
+        generator = seeded()  # so that the caller's own random numbers stay as they would be
+        sets = [(_random(generator, a), _random(generator, b)) for _ in range(count)]
+        result = _random(generator, c)
         return cls(sets, result, checker.expect(*sets[0], result.dtype), arch, progress)
 
     def run(self, config: GemmConfig, index: int, c: Tensor) -> Any:
