@@ -139,6 +139,8 @@ CASES = [
     ({"layout": "zz"}, ValueError, "layout is 'zz'"),
     ({"A": ONES[0]}, ValueError, "A is (20,), but must have at least two axes"),
     ({"A": ONES.astype("i8")}, TypeError, "A is int64, but must be"),
+    ({"A": dataclasses.replace(BLOCKS, shape=(4.0, 20))}, ValueError, "A's shape is (4.0, 20)"),
+    ({"A": dataclasses.replace(BLOCKS, shape=None)}, ValueError, "A's shape is None"),
     ({"dtype": "int8"}, TypeError, "only floats convert"),
     ({"dtype": ks.DataType.FP8_E4M3}, TypeError, "only to float64, float32, float16 or bfloat16"),
     ({"kernel": "gemm_naive"}, ValueError, "kernel is 'gemm_naive'"),

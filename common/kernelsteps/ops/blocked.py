@@ -13,6 +13,7 @@ from kernelsteps.ops.enums import BLOCKED, Layout
 from kernelsteps.ops.gemm_extras import EVERY_TYPE
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.rung import Rung
+from kernelsteps.ops.scalars import is_whole
 from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
@@ -88,7 +89,10 @@ def operand(operator: str, name: str, value: Any) -> Operand:
     """The argument `name`."""
     if not isinstance(value, BlockedMatrix):
         return Operand(array := describe(operator, name, value), array.view.shape)
-    array, shape = describe(operator, name, value.data), tuple(value.shape)
+    array, given = describe(operator, name, value.data), value.shape
+    if not isinstance(given, tuple | list) or not all(is_whole(n) and n >= 0 for n in given):
+        raise ValueError(f"{operator}: {name}'s shape is {given!r}, but must be a tuple of sizes")
+    shape = tuple(map(int, given))
     layout = enums.required_layout(operator, f"{name}'s layout", value.layout)
     if layout not in BLOCKED or len(shape) < 2 or array.view.shape != _stored_shape(shape, layout):
         raise ValueError(
