@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.ops.gemm import require_simulable
+from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError

@@ -6,7 +6,7 @@ from typing import Any
 from kernelsteps.ops import attention_ladder, attention_launch
 from kernelsteps.ops.attention_arguments import NAME, Arguments, checked
 from kernelsteps.ops.attention_ladder import AttentionRung
-from kernelsteps.ops.gemm import require_simulable
+from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.gemm_ladder import DEPTHS
 from kernelsteps.ops.rung import find
 from kernelsteps.ops.tracing import traceable

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.gemm_call import compute
-from kernelsteps.ops.gemm_call import require_simulable as require_simulable
 from kernelsteps.ops.gemm_request import Request
 from kernelsteps.ops.tracing import traceable
 

@@ -6,7 +6,7 @@ from typing import Any
 from kernelsteps.ops import w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES
-from kernelsteps.ops.gemm import require_simulable
+from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.prepared import PreparedWeights
 from kernelsteps.ops.product import MAX_EXTENT
