@@ -140,12 +140,15 @@ def small_operators() -> None:
                 if not rung.refuses(dtype, backends.card()):
                     require(rung.name, ks.softmax(x, kernel=rung.name), 1 / cols)
             require("rmsnorm", ks.rmsnorm(x, x[0]), 16)
+            require("add_rmsnorm", ks.add_rmsnorm(x, x, x[0])[0], 16)
             require("silu", ks.silu(x), 16)
             for approximate in ("none", "tanh"):
                 require("gelu", ks.gelu(x, approximate), 16)
         for style, dim in itertools.product(("neox", "interleaved"), (6, 64)):
             x = np.ones((2, 7, 5, dim), dtype.numpy).swapaxes(1, 2)
             require("rope", ks.rope(x, np.zeros((2, 7), np.int32), style=style), 1)
+            cos, sin = np.ones((7, 2), np.float32), np.zeros((7, 2), np.float32)
+            require("rope_table", ks.rope_table(x.swapaxes(1, 2), cos, sin, style=style), 1)
     print("softmax, rmsnorm, silu, gelu, rope", flush=True)
 
 

@@ -16,7 +16,7 @@ constexpr int kTileM = 1, kTileN = kAcross * kWidth;
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     gemv_columns(Matrix<const Element> x, Matrix<const Element> W, Matrix<Output> y,
                  Fused epilogue) {
-  __shared__ Sum partial[kWarps][kTileN + 1];
+  __shared__ Sum partial[kWarps][kTileN];
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int down = threadIdx.x / kAcross, across = threadIdx.x % kAcross * kWidth;

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelsteps.ops import activations, rope, rows
+from kernelsteps.ops import activations, rope, rope_table, rows
 from kernelsteps.runtime import cards, nvrtc
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from kernelsteps.runtime.kernel import from_course
@@ -13,6 +13,8 @@ def variants(dtype, card):
     element, width = f"-DELEMENT={dtype.c_name}", 16 // dtype.size
     yield rows.SOFTMAX_WARP, (element,)
     yield activations.SILU, (element,)
+    yield rope_table.ROPE_TABLE, (element,)
+    yield rows.ADD_RMSNORM, (element, *rows.team_for(4096, dtype, card).options)
     for tanh in (0, 1):
         yield activations.GELU, (element, f"-DTANH={tanh}")
     for interleaved in (False, True):

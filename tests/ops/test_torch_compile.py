@@ -97,6 +97,8 @@ CASES = {
     "rmsnorm": lambda: ((whole(3, 8), whole(8), 1e-3), {}),
     "silu": lambda: ((whole(3, 8),), {}),
     "gelu": lambda: ((whole(3, 8), "tanh"), {}),
+    "add_rmsnorm": lambda: ((whole(3, 8), whole(3, 8), whole(8)), {}),
+    "rope_table": lambda: ((whole(3, 8), whole(3, 4), whole(3, 4)), {}),
     "rope": lambda: ((whole(3, 8), integers(4, 0, 9)), {"style": "interleaved"}),
     "mul": lambda: ((whole(3, 1), whole(8)), {}),
     "dequantize": lambda: ((exact_weights(5, 64)[1], "float16"), {}),

@@ -86,6 +86,29 @@ def expect_rope(
     return _within(exact, torch.stack([roundings, roundings], axis).flatten(-2), x.dtype)
 
 
+def exact_rope_table(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, style: str = "neox"
+) -> Tensor:
+    """In float64."""
+    batches, (length, dim) = len(x) if x.ndim > 2 else 1, x.shape[-2:]
+    places = torch.arange(length, device=x.device) if positions is None else positions.long()
+    entries = torch.arange(batches, device=x.device)[:, None]
+    leading = (batches, *(1,) * x.ndim)[: x.ndim - 2]
+    cos, sin = (
+        table.double().expand(batches, -1, -1)[entries, places].view(*leading, length, -1)
+        for table in (cos, sin)
+    )
+    pairs = min(cos.shape[-1], dim // 2)
+    order = torch.arange(2 * pairs, device=x.device)
+    first, second = order.view(2, pairs) if style == "neox" else order.view(pairs, 2).T
+    i, j = (first, second) if cos.shape[-1] == dim else (order[:pairs],) * 2
+    y = x.to(torch.float64, copy=True)
+    a, b = y[..., first], y[..., second]
+    y[..., first] = a * cos[..., i] - b * sin[..., i]
+    y[..., second] = a * sin[..., j] + b * cos[..., j]
+    return y
+
+
 _Case = tuple[str, Tensor, Callable[..., Tensor], Callable[..., Expectation]]
 
 

@@ -15,6 +15,7 @@ from kernelsteps.ops import (
     grouped_launch,
     narrow,
     rope,
+    rope_table,
     rows,
     scaled_ladder,
     w4a8_ladder,
@@ -48,9 +49,11 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
     "attention_backward": [attention_backward.TERMS, *attention_backward.LADDER],
     "softmax": rows.SOFTMAX_LADDER,
     "rmsnorm": [rows.RMSNORM],
+    "add_rmsnorm": [rows.ADD_RMSNORM],
     "silu": [activations.SILU],
     "gelu": [activations.GELU],
     "rope": [rope.ROPE],
+    "rope_table": [rope_table.ROPE_TABLE],
 }
 # Those that have a peer.
 RACED: Sequence[Rung] = (

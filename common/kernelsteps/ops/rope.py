@@ -35,17 +35,28 @@ def options(
     )
 
 
-def _describe_positions(x: Array, positions: Any) -> Array:
-    array = describe("rope", "positions", positions)
-    require_together("rope", x, array)
+def describe_heads(operator: str, x: Any, style: object) -> Array:
+    """x, whose last axis must be pairs in this style."""
+    array = describe_floats(operator, "x", x, ("length", "head_dim"))
+    if (shape := array.view.shape)[-1] % 2:
+        raise ValueError(f"{operator}: x is {shape}, but head_dim, its last size, must be even")
+    if not isinstance(style, str) or style not in STYLES:
+        raise ValueError(f"{operator}: style is {style!r}, but must be 'neox' or 'interleaved'")
+    return array
+
+
+def describe_positions(operator: str, x: Array, positions: Any) -> Array:
+    """One for each token of x, and perhaps for each index of its first axis."""
+    array = describe(operator, "positions", positions)
+    require_together(operator, x, array)
     if array.view.dtype not in (INT32, INT64):
-        raise TypeError(f"rope: positions is {array.view.dtype}, but must be int32 or int64")
+        raise TypeError(f"{operator}: positions is {array.view.dtype}, but must be int32 or int64")
     *leading, length, _ = x.view.shape
     shapes = [(length,), *((batch, length) for batch in leading[:1])]
     if array.view.shape not in (*shapes, (1, length)):
         raise ValueError(
-            f"rope: x is {x.view.shape} and positions is {array.view.shape}, but positions must "
-            f"be {' or '.join(map(str, shapes))}"
+            f"{operator}: x is {x.view.shape} and positions is {array.view.shape}, but positions "
+            f"must be {' or '.join(map(str, shapes))}"
         )
     return array
 
@@ -113,18 +124,13 @@ def rope(
     >>> [round(y, 3) for y in ks.rope(np.float32([[1, 0]]), np.int32([1]))[0].tolist()]
     [0.54, 0.841]
     """
-    array = describe_floats("rope", "x", x, ("length", "head_dim"))
-    shape = array.view.shape
-    if shape[-1] % 2:
-        raise ValueError(f"rope: x is {shape}, but head_dim, its last size, must be even")
-    if not isinstance(style, str) or style not in STYLES:
-        raise ValueError(f"rope: style is {style!r}, but must be 'neox' or 'interleaved'")
+    array = describe_heads("rope", x, style)
     theta = number("rope", "theta", theta, FLOAT64)
     if not 1 <= theta < math.inf:
         raise ValueError(f"rope: theta is {theta}, but must be finite and at least 1")
-    given = [] if positions is None else [_describe_positions(array, positions)]
+    given = [] if positions is None else [describe_positions("rope", array, positions)]
     with calling("rope", [array, *given], stream=stream) as call:
-        result = call.new(shape, array.view.dtype)
+        result = call.new(array.view.shape, array.view.dtype)
         if array.view.size:
             where = call.view(given[0]) if given else None
             _launch(call, call.view(array), call.view(result), where, theta, style == "interleaved")

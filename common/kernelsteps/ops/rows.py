@@ -30,6 +30,9 @@ SOFTMAX_LADDER = (SOFTMAX_WARP, SOFTMAX_BLOCK, SOFTMAX_CLUSTER)
 RMSNORM = Rung(
     file="step2_tiled/extras/1_rmsnorm.cu", idea="one block reduction", types=FLOAT_TYPES
 )
+ADD_RMSNORM = Rung(
+    file="step2_tiled/extras/3_add_rmsnorm.cu", idea="the residual's sum too", types=FLOAT_TYPES
+)
 CONSTANTS = ("kThreads", "kRows")
 MOST_BLOCKS = 8  # in a cluster
 
@@ -154,26 +157,60 @@ def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, stream: object = None) ->
     >>> ks.rmsnorm(np.float16([[3, -3], [500, 500]]), np.float16([1, 2])).tolist()
     [[1.0, -2.0], [1.0, 2.0]]
     """
-    array = describe_floats("rmsnorm", "x", x, ("columns",))
-    weights = describe_floats("rmsnorm", "weight", weight)
-    require_together("rmsnorm", array, weights)
+    return _normalize(RMSNORM, x, [], weight, eps, stream)[0]
+
+
+@traceable
+def add_rmsnorm(
+    x: Any, residual: Any, weight: Any, eps: float = 1e-6, *, stream: object = None
+) -> tuple[Any, Any]:
+    """`rmsnorm` of x + residual, and that sum, from one kernel. The two have one shape and type.
+
+    The sum is normalized as a float32, before it is rounded.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> x, residual = np.float16([[1, -1]]), np.float16([[2, -2]])
+    >>> [one.tolist() for one in ks.add_rmsnorm(x, residual, np.float16([1, 2]))]
+    [[[1.0, -2.0]], [[3.0, -3.0]]]
+    """
+    normalized, total = _normalize(ADD_RMSNORM, x, [residual], weight, eps, stream)
+    return normalized, total
+
+
+def _normalize(
+    rung: Rung, x: Any, residuals: list[Any], weight: Any, eps: float, stream: object
+) -> list[Any]:
+    me = rung.name
+    array, weights = (
+        describe_floats(me, "x", x, ("columns",)),
+        describe_floats(me, "weight", weight),
+    )
+    others = [describe_floats(me, "residual", one) for one in residuals]
+    require_together(me, array, weights, *others)
     shape, dtype, weight_type = array.view.shape, array.view.dtype, weights.view.dtype
     if weights.view.shape != shape[-1:]:
         raise ValueError(
-            f"rmsnorm: x is {shape} and weight is {weights.view.shape}, but weight must be "
+            f"{me}: x is {shape} and weight is {weights.view.shape}, but weight must be "
             f"{shape[-1:]}, with an element for each column"
         )
     if weight_type not in (dtype, FLOAT32):
         raise TypeError(
-            f"rmsnorm: x is {dtype} and weight is {weight_type}, but weight must be of x's type, "
+            f"{me}: x is {dtype} and weight is {weight_type}, but weight must be of x's type, "
             "or float32"
         )
-    eps = number("rmsnorm", "eps", eps, FLOAT32)
+    for other in (one.view for one in others):
+        if (other.shape, other.dtype) != (shape, dtype):
+            raise (ValueError if other.shape != shape else TypeError)(
+                f"{me}: x is {dtype} of {shape} and residual is {other.dtype} of {other.shape}, "
+                "but they must agree"
+            )
+    eps = number(me, "eps", eps, FLOAT32)
     if not 0 <= eps < math.inf:
-        raise ValueError(f"rmsnorm: eps is {eps}, but must be finite and not negative")
-    with calling("rmsnorm", [array, weights], stream=stream) as call:
-        result = call.new(shape, dtype)
-        more = contiguous(call, call.view(weights), VECTOR_BYTES), eps
+        raise ValueError(f"{me}: eps is {eps}, but must be finite and not negative")
+    with calling(me, [array, weights, *others], stream=stream) as call:
+        results = [call.new(shape, dtype) for _ in range(1 + len(others))]
+        aligned = [contiguous(call, call.view(one), VECTOR_BYTES) for one in (weights, *others)]
+        more = aligned[0], eps, *aligned[1:], *map(call.view, results[1:])
         option = f"-DWEIGHT={weight_type.c_name}"
-        _launch(call, RMSNORM, call.view(array), call.view(result), more, option)
-    return result.owner
+        _launch(call, rung, call.view(array), call.view(results[0]), more, option)
+    return [result.owner for result in results]

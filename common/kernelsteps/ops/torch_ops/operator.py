@@ -38,7 +38,8 @@ class Operator:
 
     Both run the function itself, so they check what it checks. `fake` takes its arguments by name,
     and gives an empty result. The `stored` arguments may be quantized. If `second` names a flag
-    that asks for a second result, the operators always give that result.
+    that asks for a second result, the operators always give that result. `results` counts those
+    that the function gives unasked.
     """
 
     def __init__(
@@ -50,10 +51,11 @@ class Operator:
         output: str | None = None,
         stored: Sequence[str] = (),
         second: str | None = None,
+        results: int = 1,
     ) -> None:
         self.function, self.fake = inspect.unwrap(function), fake
         self.name, self.derivative = function.__name__, derivative
-        self.output, self.second = output, second
+        self.output, self.second, self.results = output, second, results
         given = inspect.signature(self.function).parameters
         self.parameters = tuple(given)
         self.positional = tuple(name for name, p in given.items() if p.kind != p.KEYWORD_ONLY)
@@ -119,7 +121,7 @@ class Operator:
             self.function(**schema.restore([_stand_in(one) for one in flat]))
             raise ValueError(f"{self.name}: the arguments' shapes do not fit together")
 
-        text = schema.text(1 + len(asked) - len(written))
+        text = schema.text(self.results + len(asked) - len(written))
         operator = torch.library.custom_op(
             f"{NAMESPACE}::{name}", real, mutates_args=written, schema=text
         )

@@ -9,7 +9,8 @@ from kernelsteps.ops.activations import gelu, silu
 from kernelsteps.ops.elementwise import mul
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize
 from kernelsteps.ops.rope import rope
-from kernelsteps.ops.rows import rmsnorm, softmax
+from kernelsteps.ops.rope_table import rope_table
+from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
 from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
 
 
@@ -27,7 +28,8 @@ def _dequantize(q: Any, dtype: torch.dtype | None, **_: Any) -> Any:
 
 
 OPERATORS = (
-    *(Operator(function, _like_x) for function in (softmax, rmsnorm, silu, gelu, rope)),
+    *(Operator(function, _like_x) for function in (softmax, rmsnorm, silu, gelu, rope, rope_table)),
+    Operator(add_rmsnorm, lambda x, **_: (_like_x(x), _like_x(x)), results=2),
     Operator(mul, _mul),
     Operator(dequantize, _dequantize, stored=("q",)),
 )
