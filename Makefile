@@ -12,6 +12,8 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 VERSIONS = $(if $(filter 12,$(CUDA)),"torch<2.11",-c constraints.txt)
 EXTRAS = test$(if $(CUDA),$(COMMA)cu$(CUDA))
 COMMA = ,
+# Tests compare with these, and need none of their GPU libraries.
+ORACLES = flashinfer-bench==0.1.2
 INSTALLED = $(VENV)/installed$(CUDA)
 
 # A notebook's cells must stay together.
@@ -58,6 +60,7 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install $(VERSIONS) -e ".[$(EXTRAS)]"
+	$(BIN)/pip install --no-deps $(ORACLES)
 	touch $@
 
 $(VENV)/installed-lint: $(INSTALLED)

@@ -26,7 +26,8 @@ from kernelsteps.ops.prepared import PreparedWeights, prepare_weights
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.ops.quantized_gemm import quantized_gemm
 from kernelsteps.ops.rope import rope
-from kernelsteps.ops.rows import rmsnorm, softmax
+from kernelsteps.ops.rope_table import rope_table
+from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
 from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.devices import (
     device_synchronize,
@@ -44,6 +45,9 @@ if TYPE_CHECKING:
     from kernelsteps import nn
     from kernelsteps.course.benchmarking import benchmark
     from kernelsteps.course.profiling import profile
+    from kernelsteps.definitions.definition import Definition
+    from kernelsteps.definitions.faults import DefinitionError
+    from kernelsteps.definitions.verifying import verify
     from kernelsteps.tune.gemm import auto_tune_gemm
 
 __version__ = "0.1.0"
@@ -53,6 +57,8 @@ __all__ = [
     "BlockedMatrix",
     "CompileError",
     "DataType",
+    "Definition",
+    "DefinitionError",
     "GemmConfig",
     "GemmOperation",
     "KernelError",
@@ -63,6 +69,7 @@ __all__ = [
     "RawKernel",
     "SetupError",
     "Stream",
+    "add_rmsnorm",
     "arange",
     "auto_tune_gemm",
     "backend",
@@ -95,6 +102,7 @@ __all__ = [
     "quantized_gemm",
     "rmsnorm",
     "rope",
+    "rope_table",
     "rungs",
     "set_device",
     "silu",
@@ -102,10 +110,14 @@ __all__ = [
     "splitk_gemm",
     "to_layout",
     "use_backend",
+    "verify",
 ]
 
-# These need torch and matplotlib, which take seconds to import.
+# These need pydantic, torch or matplotlib, which are slow to import.
 _LAZY = {
+    "Definition": "kernelsteps.definitions.definition",
+    "DefinitionError": "kernelsteps.definitions.faults",
+    "verify": "kernelsteps.definitions.verifying",
     "auto_tune_gemm": "kernelsteps.tune.gemm",
     "benchmark": "kernelsteps.course.benchmarking",
     "profile": "kernelsteps.course.profiling",

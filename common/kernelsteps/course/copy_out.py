@@ -12,9 +12,11 @@ _PATTERNS = (
     "step*/**/*.ipynb",
     "step*/**/*.cu",
     "step*/*.npy",
+    "step*/definitions/*.json",
     "step*/NOTICE",
     "docs/*.md",
     "docs/*.png",
+    "docs/*.json",
     "common/include/**/*.cuh",
     "common/kernels/*.cu",
 )

@@ -19,6 +19,7 @@ from kernelsteps.course import (
     stored,
     studies,
     tables,
+    verify_report,
 )
 from kernelsteps.course.assembly import ptx as ptx
 from kernelsteps.course.assembly import sass as sass
@@ -34,6 +35,8 @@ from kernelsteps.course.run import (
 )
 from kernelsteps.course.study_report import Findings
 from kernelsteps.course.tables import Table
+from kernelsteps.definitions import shipped, verifying
+from kernelsteps.definitions.definition import Definition
 from kernelsteps.measure import ablation, gemm, small, timer
 from kernelsteps.measure import counts as counting
 from kernelsteps.measure.machine import measuring_card
@@ -103,6 +106,21 @@ def check(kernel: str, dtype: object = None) -> None:
     if not verdict.passed:
         raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
     print(f"{kernel} is right for {element}, on all {len(problem.check_shapes)} shapes.")
+
+
+def definition(name: str) -> None:
+    """Display one of the course's JSON definitions."""
+    path = shipped.named(name)
+    display(Markdown(verify_report.shown(Definition.load(path), f"definitions/{path.name}")))
+
+
+def verify(*names: str) -> None:
+    """Hold the library against these definitions. Raises AssertionError if it does not pass."""
+    for name in names:
+        (outcome,) = verifying.verify(shipped.named(name))
+        if not outcome.passed:
+            raise AssertionError(f"{name} has {outcome.status}: {outcome.detail}")
+        print(f"{name} is met" + f", by the rule: {outcome.rule}" * bool(outcome.rule) + ".")
 
 
 def _require_right(outcome: Race) -> Race:

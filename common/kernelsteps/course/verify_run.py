@@ -1,0 +1,120 @@
+"""`kernelsteps verify`: go through the files, and keep every outcome and every fault."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelsteps.definitions import collection, faults, jsonfile
+from kernelsteps.definitions.collection import Item
+from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.workloads import Line
+from kernelsteps.runtime.errors import SetupError
+
+if TYPE_CHECKING:  # these need torch, and validating does not
+    from kernelsteps.definitions.case import Case
+    from kernelsteps.definitions.verifying import Outcome
+
+
+@dataclass
+class Run:
+    """What has been found so far."""
+
+    items: list[Item]
+    errors: list[DefinitionError]
+    outcomes: list[tuple[str, "Outcome"]] = field(default_factory=list)  # with their files
+    card: str | None = None
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> "Run":
+        """Loads and validates."""
+        return cls(*collection.collect(paths))
+
+    @property
+    def warnings(self) -> list[DefinitionError]:
+        """In the form of faults."""
+        found = (DefinitionError(one.definition.warnings, str(one.file)) for one in self.items)
+        return [one for one in found if one.faults]
+
+    def require_axes(self, axes: Mapping[str, int]) -> None:
+        """Raises ValueError for one that no definition has."""
+        known = {name: None for item in self.items for name in item.definition.axes}
+        for name in (name for name in axes if name not in known and self.items):
+            raise ValueError(f"no definition has the axis {name}: {faults.choices(name, known)}")
+
+    def _cases(self) -> Iterator[tuple[Item, Line | None]]:
+        return ((item, line) for item in self.items for line in item.lines or (None,))
+
+    def each_case(
+        self,
+        axes: Mapping[str, int],
+        visit: Callable[[Item, "Case"], None],
+        say: Callable[[str], None],
+    ) -> None:
+        """A fault ends only its own case."""
+        from kernelsteps.definitions.case import Case
+
+        cases = list(self._cases())
+        for index, (item, line) in enumerate(cases, 1):
+            say(f"{index} of {len(cases)}: {item.definition.name}")
+            own = {name: size for name, size in axes.items() if name in item.definition.axes}
+            try:
+                visit(
+                    item,
+                    Case(item.definition, {**(line.workload.axes if line else {}), **own}, line),
+                )
+            except DefinitionError as error:
+                where = (
+                    f" (for line {line.number} of {line.file})" if line and not error.file else ""
+                )
+                found = (Fault(fault.place, fault.message + where) for fault in error.faults)
+                self.errors.append(DefinitionError(found, error.file or str(item.file)))
+            except SetupError:
+                raise
+            except (MemoryError, RuntimeError) as error:  # as on a GPU that a kernel has broken
+                why = str(error).partition("\n")[0] or type(error).__name__
+                fault = Fault(
+                    "", f"could not be checked ({why}): try it alone, or with smaller axes"
+                )
+                self.errors.append(DefinitionError([fault], str(item.file)))
+
+    def verify(
+        self,
+        axes: Mapping[str, int],
+        kernel: str | None,
+        solution: str | None,
+        traces: Path | None,
+        say: Callable[[str], None],
+    ) -> None:
+        """Raises ValueError for a kernel or a solution that does not exist."""
+        from kernelsteps.definitions import code, flashinfer, verifying
+        from kernelsteps.measure import machine
+
+        verifying.require_kernel(kernel)
+        own, here = None if solution is None else code.solution(solution), machine.describe()
+        self.card = here.card
+
+        def visit(item: Item, case: "Case") -> None:
+            for outcome in verifying.outcomes(case, kernel, own):
+                self.outcomes.append((str(item.file), outcome))
+                if traces and outcome.status != "skipped":
+                    _append(traces, jsonfile.encoded(flashinfer.trace(case, outcome, here), None))
+
+        if traces:  # find out now whether it can be written
+            traces.parent.mkdir(parents=True, exist_ok=True)
+            _append(traces, b"")
+        self.each_case(axes, visit, say)
+
+    @property
+    def status(self) -> int:
+        """2 for a bad file, and 1 if a check failed or none could be made."""
+        statuses = {outcome.status for _, outcome in self.outcomes}
+        return 2 if self.errors else int("failed" in statuses or statuses == {"skipped"})
+
+
+def _append(path: Path, line: bytes) -> None:
+    with path.open("a+b") as file:
+        if file.tell() and line:
+            file.seek(-1, 2)
+            line = line if file.read(1) == b"\n" else b"\n" + line
+        file.write(line)

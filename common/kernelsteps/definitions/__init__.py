@@ -1,0 +1,1 @@
+"""JSON definitions: state a workload once, and hold any kernel against it."""

@@ -1,0 +1,206 @@
+"""One definition at one set of sizes: its operator, its inputs and what its reference gives."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelsteps.definitions import (
+    attention_forms,
+    code,
+    drawing,
+    faults,
+    forms,
+    product_forms,
+    row_forms,
+    rules,
+    sizes,
+    slots,
+)
+from kernelsteps.definitions.definition import Definition
+from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.forms import ONLY_RULE, Given, Rule
+from kernelsteps.definitions.workloads import Line
+from kernelsteps.measure.gemm import without_tf32
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.runtime import backends, devices
+
+FORMS = (*product_forms.FORMS, *row_forms.FORMS, *attention_forms.FORMS)
+_MOST_WORK = 2**24  # multiply-adds, beyond which the rows of a product are by default fewer
+
+
+class Expected(NamedTuple):
+    """The reference's results, and a call that works them out again."""
+
+    results: Sequence[Tensor]
+    again: Callable[[], Any] | None  # None for the built-in one
+
+
+class Case:
+    """Raises DefinitionError for sizes that the definition, or the memory, does not allow."""
+
+    def __init__(
+        self, definition: Definition, axes: Mapping[str, int], line: Line | None = None
+    ) -> None:
+        self.definition, self.line = definition, line
+        self.inputs, self.outputs = (slots.of(definition, side) for side in ("inputs", "outputs"))
+        self._conditions = rules.examine(definition.to_dict()).conditions
+        self._fixed = self._checked(axes)
+        self.free = [name for name, axis in definition.axes.items() if axis.type == "var"]
+        self.family = [form for form in FORMS if definition.op_type in form.op_types]
+        self.sizes = self._solve(self._conditions, sizes.usual(self.free))
+        self.match = forms.match(self.family, self.inputs, self.outputs, self.sizes)
+        if self.match:
+            self._suit(self.match)
+        self.device = "cpu" if backends.backend() == "sim" else "cuda"
+        if self.device == "cuda":
+            measuring_card()  # which says so if torch cannot use it
+        self._require_memory()
+        self._values: dict[str, list[Any]] = {}
+        self._expected: dict[str, Expected] = {}
+
+    def _checked(self, axes: Mapping[str, int]) -> dict[str, int]:
+        fixed, known, found = slots.constants(self.definition), self.definition.axes, []
+        for name, size in axes.items():
+            if name not in known:
+                found.append(Fault("axes", f"has no {name}: {faults.choices(name, known)}"))
+            elif fixed.get(name, size) != size:
+                message = f'is const at {fixed[name]}, so it cannot be {size}: make it "var"'
+                found.append(faults.at(("axes", name), message))
+        names = [slot.name for slot in self.inputs]
+        for name, spec in self.line.workload.inputs.items() if self.line else ():
+            if name not in names:
+                found.append(Fault("inputs", f"has no {name}: {faults.choices(name, names)}"))
+            elif spec.type == "scalar" and self.definition.inputs[name].shape is not None:
+                found.append(faults.at(("inputs", name), "is a tensor: give it no scalar"))
+        if found:
+            raise DefinitionError(found)
+        return {**fixed, **axes}
+
+    def _solve(
+        self, conditions: Sequence[sizes.Condition], wanted: Mapping[str, int]
+    ) -> dict[str, int]:
+        try:
+            found, unmet = sizes.solve(conditions, self._fixed, wanted)
+        except sizes.GaveUp:
+            unmet = [
+                Fault("constraints", "are too tangled to find sizes for: give them with --axis")
+            ]
+        if unmet:
+            raise DefinitionError(unmet)
+        return found
+
+    def _suit(self, match: forms.Match) -> None:
+        """Take the sizes that suit the operator, where the definition leaves the choice."""
+        wanted = sizes.usual(self.free) | match.wanted(self.free, self.sizes)
+        for rows in (None, 3, 1):
+            if rows:
+                wanted |= {
+                    entry.text: rows for entry in match.capitals["M"] if entry.text in wanted
+                }
+            with contextlib.suppress(DefinitionError):
+                found = self._solve([*self._conditions, *match.conditions()], wanted)
+                self.sizes = found if match.agrees(found) else self.sizes
+            own = match.sizes(self.sizes)
+            if "M" not in own or math.prod(own.values()) <= _MOST_WORK:
+                return
+
+    def _require_memory(self) -> None:
+        # Inputs are drawn as floats and copied, and outputs are compared as doubles.
+        needed = sum(
+            3 * s.nbytes(self.sizes) + 8 * math.prod(s.values(self.sizes)) for s in self.inputs
+        )
+        needed += sum(48 * math.prod(slot.values(self.sizes)) for slot in self.outputs)
+        if needed > (total := devices.get_device_memory_info().total):
+            own = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+            message = (
+                f"with {own}, a check needs about {needed >> 30:,} GB of memory, and there are "
+                f"{total / 2**30:,.0f}: choose smaller ones"
+            )
+            raise DefinitionError([Fault("axes", message)])
+
+    def lack(self) -> str | None:
+        """Why no operator fits, if none does."""
+        op_type = self.definition.op_type
+        if self.match:
+            return None
+        if not (texts := [form.text for form in self.family]):
+            known = dict.fromkeys(name for form in FORMS for name in form.op_types)
+            return f"there is no operator for {op_type}, only for {', '.join(known)}"
+        own = " -> ".join(" ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"there is no {op_type} operator for {own}, only for {'; '.join(texts)}"
+
+    def rules(self) -> Sequence[Rule]:
+        """All that are worth trying."""
+        if not self.match:
+            return [ONLY_RULE]
+        numbers = code.numbers_in(self.definition.reference or "")
+        return self.match.form.rules([*self.inputs, *self.outputs], numbers)
+
+    def _block_sum(self, rule: Rule) -> str:
+        """The one part of a rule that can change the inputs."""
+        drawn = any(slot.element.name == "q8_1" for slot in self.inputs)
+        return rule.options.get("block_sum", "original") if drawn else "original"
+
+    def given(self, rule: Rule, kernel: str | None = None) -> Given:
+        """With the inputs."""
+        if (block_sum := self._block_sum(rule)) not in self._values:
+            values = drawing.draw(self.inputs, self.sizes, self.device, block_sum)
+            if self.match:
+                self.match.form.shape_inputs(values, self.match.sizes(self.sizes))
+            self._values[block_sum] = list(map(self._from_workload, self.inputs, values))
+        return Given(self._values[block_sum], self.inputs, self.outputs, rule.options, kernel)
+
+    def _from_workload(self, slot: slots.Slot, drawn: Any) -> Any:
+        spec = self.line.workload.inputs.get(slot.name) if self.line else None
+        if not (self.line and spec) or spec.type == "random":
+            return drawn
+        if spec.type == "scalar":
+            return spec.value
+        tensor = self.line.tensor(slot, self.sizes)
+        return tensor.item() if slot.entries is None else tensor.to(self.device)
+
+    def expected(self, rule: Rule) -> Expected:
+        """Runs the reference. Raises DefinitionError if that fails."""
+        source, given = self.definition.reference, self.given(rule)
+        key = rule.name if source is None else self._block_sum(rule)
+        if key not in self._expected:
+            try:
+                with torch.no_grad(), without_tf32():
+                    self._expected[key] = (
+                        self._run(source, given) if source else self._built_in(given)
+                    )
+            except code.Failure as error:
+                place = f"reference, line {error.line}" if error.line else "reference"
+                cure = "mend it, or the shapes and types that it is given and must give"
+                raise DefinitionError([Fault(place, f"{error}: {cure}")]) from None
+        return self._expected[key]
+
+    def _built_in(self, given: Given) -> Expected:
+        if not self.match:
+            raise DefinitionError([Fault("reference", f"is missing, and {self.lack()}: add one")])
+        with code.guarded(""):
+            found = self.match.form.exact(given)
+        return Expected(found if isinstance(found, tuple) else [found], None)
+
+    def _run(self, source: str, given: Given) -> Expected:
+        reference = code.reference(source)
+
+        def on(device: str) -> Expected:
+            values = [x.to(device) if isinstance(x, Tensor) else x for x in given.values]
+            call, _ = reference.bind(values, self.inputs, self.outputs, self.sizes)
+            with code.guarded(reference.file):
+                return Expected(code.results(call(), self.outputs, self.sizes), call)
+
+        expected = None
+        if self.device != "cpu" and not any(slot.element.is_struct for slot in self.inputs):
+            with contextlib.suppress(code.Failure):  # it may be written for the host alone
+                expected = on(self.device)
+        expected = expected or on("cpu")
+        for slot, result in zip(self.outputs, expected.results, strict=True):
+            if result.is_floating_point() and result.float().isnan().any():
+                raise code.Failure("", f"gives NaN in {slot.name}, which nothing can match")
+        return expected

@@ -1,0 +1,151 @@
+"""The forms of the products, and of the conversions to blocks and back."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelsteps.definitions import blocks
+from kernelsteps.definitions.forms import ONLY_RULE, Form, Given, Rule
+from kernelsteps.definitions.slots import Slot
+from kernelsteps.measure import w4a8
+from kernelsteps.ops import gemm, w4a8_ladder, w4a16_ladder
+from kernelsteps.ops.formats import BLOCK_SIZE
+from kernelsteps.ops.linear import linear
+from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+
+_SCALES = (
+    Rule("d = extreme / -8, as ggml", {"rule": "ggml"}),
+    Rule("d = max|x| / 7", {"rule": "symmetric"}),
+)
+_SUMS = (
+    Rule("s = sum of the original values", {"block_sum": "original"}),
+    Rule("s = sum of the quantized values", {"block_sum": "quantized"}),
+)
+_PACKED = {rung.name for rung in (*w4a16_ladder.LADDER, *w4a8_ladder.LADDER) if rung.packed}
+_LAYER = {"M": 19, "N": 77, "K": 416}
+
+
+def _result_type(given: Given) -> Any:
+    return getattr(torch, given.outputs[0].element.name)
+
+
+def _quantized(given: Given, index: int) -> QuantizedTensor:
+    data, form = given.values[index], given.inputs[index].element.name
+    shape = *data.shape[:-2], data.shape[-2] * BLOCK_SIZE
+    return QuantizedTensor.from_bytes(data.flatten(-2), form, shape)
+
+
+def _weights(given: Given) -> QuantizedTensor:
+    """Repacked beforehand, as a model's are, unless the rung reads ggml's bytes."""
+    weights = _quantized(given, 1)
+    return weights.prepare() if given.kernel in (None, *_PACKED) else weights
+
+
+def _dense(trans_b: bool, given: Given) -> Callable[[], Any]:
+    options = {"trans_b": trans_b, "dtype": _result_type(given), "kernel": given.kernel}
+    return functools.partial(gemm.matmul, *given.values, **options)
+
+
+def _w4a16(given: Given) -> Callable[[], Any]:
+    x, w, result = given.values[0], _weights(given), _result_type(given)
+    x = x if x.dtype == result else x.float()  # the result has the type of x
+    return lambda: linear(x, w, kernel=given.kernel).to(result)
+
+
+def _w4a8(given: Given) -> Callable[[], Any]:
+    w = _weights(given)
+
+    def activations() -> QuantizedTensor:
+        if given.inputs[0].element.is_block:
+            return _quantized(given, 0)
+        return quantize(given.values[0], "q8_1", check=False, **given.options)
+
+    return lambda: linear(activations(), w, kernel=given.kernel).to(_result_type(given))
+
+
+def _exact_w4a16(given: Given) -> Tensor:
+    x, w = given.values
+    return gemm.reference(x, blocks.dequantize(w, given.inputs[1].element.name).T)
+
+
+def _exact_w4a8(given: Given) -> Tensor:
+    x, w = given.values
+    x = x if given.inputs[0].element.is_block else blocks.quantize(x, "q8_1", **given.options)
+    left, right = w4a8.formula_operands(x.flatten(1), w.flatten(1))
+    return gemm.reference(left, right.T)
+
+
+def _quantize(given: Given) -> Callable[[], Any]:
+    (x,), element = given.values, given.outputs[0].element
+    shape = *x.shape[:-1], x.shape[-1] // BLOCK_SIZE, element.size
+    return lambda: quantize(x, element.name, check=False, **given.options).data.view(shape)
+
+
+def _format_rules(slots: Sequence[Slot], _: Sequence[float]) -> Sequence[Rule]:
+    return {"q4_0": _SCALES, "q8_1": _SUMS}.get(slots[-1].element.name, [ONLY_RULE])
+
+
+FORMS = (
+    Form(
+        op_types=("gemm_fp32", "gemm"),
+        text="dense[M K] dense[N K] -> dense[M N]",
+        ladder="gemm",
+        prepare=functools.partial(_dense, True),
+        exact=lambda given: gemm.reference(given.values[0], given.values[1].T),
+        wanted={"M": 35, "N": 79, "K": 131},
+    ),
+    Form(
+        op_types=("gemm_fp32", "gemm"),
+        text="dense[M K] dense[K N] -> dense[M N]",
+        ladder="gemm",
+        prepare=functools.partial(_dense, False),
+        exact=lambda given: gemm.reference(*given.values),
+        wanted={"M": 35, "N": 79, "K": 131},
+    ),
+    Form(
+        op_types=("gemm_q4_0", "quant_gemm"),
+        text="float[M K] weights[N K] -> float[M N]",
+        ladder="w4a16",
+        prepare=_w4a16,
+        exact=_exact_w4a16,
+        wanted=_LAYER,
+    ),
+    Form(
+        op_types=("gemm_q4_0_q8_1", "quant_gemm"),
+        text="q8_1[M K] q4_0[N K] -> float[M N]",
+        ladder="w4a8",
+        prepare=_w4a8,
+        exact=_exact_w4a8,
+        rules=lambda *_: _SUMS,
+        wanted=_LAYER,
+    ),
+    Form(
+        op_types=("gemm_q4_0_q8_1",),
+        text="float[M K] q4_0[N K] -> float[M N]",
+        ladder="w4a8",
+        prepare=_w4a8,
+        exact=_exact_w4a8,
+        rules=lambda *_: _SUMS,
+        wanted=_LAYER,
+    ),
+    Form(
+        op_types=("quantize",),
+        text="float[... K] -> blocks[... K]",
+        ladder="quantize",
+        prepare=_quantize,
+        exact=lambda g: blocks.quantize(g.values[0], g.outputs[0].element.name, **g.options),
+        rules=_format_rules,
+        wanted={"K": 416},
+    ),
+    Form(
+        op_types=("dequantize",),
+        text="blocks[... K] -> float[... K]",
+        ladder="dequantize",
+        prepare=lambda g: functools.partial(dequantize, _quantized(g, 0), _result_type(g)),
+        exact=lambda given: blocks.dequantize(given.values[0], given.inputs[0].element.name),
+        wanted={"K": 416},
+    ),
+)
