@@ -275,7 +275,7 @@ def test_bad_arguments_are_named(args, keywords, text):
 )
 def test_the_command_raises_one_kind_of_error(rung, dtype, shape, text):
     with pytest.raises(cli.BadInput, match=text):
-        cli.profile(rung, dtype, shape, True)
+        cli.measuring.profile(rung, dtype, shape, True)
 
 
 def test_the_command_prints_a_verdict_or_one_message(tmp_path, edit):

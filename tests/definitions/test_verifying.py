@@ -114,7 +114,8 @@ CACHED = """
 def run(q, k, cache, positions):
     turn = torch.complex(*cache[positions][:, None].chunk(2, -1))
     def turned(x):
-        front = torch.view_as_real(torch.complex(x[..., :8:2].float(), x[..., 1:8:2].float()) * turn)
+        pairs = torch.complex(x[..., :8:2].float(), x[..., 1:8:2].float())
+        front = torch.view_as_real(pairs * turn)
         return torch.cat([front.flatten(-2).to(x.dtype), x[..., 8:]], -1)
     return turned(q), turned(k)
 """
@@ -126,13 +127,15 @@ def run(q, k, cos, sin):
 """
 PACKED = """
 def run(q, k, v, starts_q, starts_k, scale):
-    parts = zip(q.split(starts_q.diff().tolist()), *(x.split(starts_k.diff().tolist()) for x in (k, v)))
+    queries, keys = starts_q.diff().tolist(), starts_k.diff().tolist()
+    parts = zip(q.split(queries), k.split(keys), v.split(keys))
     o, lse = [], []
     for a, b, c in parts:
         scores = scale * a.float() @ b[:, 0].float().T
         seen = torch.ones(len(a), len(b), device=q.device).tril(len(b) - len(a))[:, None]
         weights = scores.exp() * seen
-        o.append(weights / weights.sum(-1, True) @ c[:, 0].float()), lse.append(weights.sum(-1).log2())
+        o.append(weights / weights.sum(-1, True) @ c[:, 0].float())
+        lse.append(weights.sum(-1).log2())
     return torch.cat(o).half(), torch.cat(lse)
 """
 STRUCTS = """

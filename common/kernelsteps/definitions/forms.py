@@ -82,7 +82,7 @@ class Match:
 
     def wanted(self, free: Sequence[str], axes: Sizes) -> dict[str, int]:
         """For the free axes that are a capital, or that count its blocks."""
-        found = {}
+        found: dict[str, int] = {}
         for name, size in self.form.wanted.items():
             for entry in self.capitals.get(name, ()):
                 for axis, own in itertools.product(

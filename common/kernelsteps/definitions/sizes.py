@@ -121,6 +121,14 @@ def _candidates(name: str, own: Sequence[Condition], known: Sizes, wanted: int) 
     yield 0
 
 
+def _followers(expression: Expression) -> Iterator[str]:
+    """Axes that have a side to themselves, opposite one of several axes."""
+    if any(len(side.names) > 1 for side in expression.sides):
+        yield from (
+            name for side in expression.sides if len(side.names) == 1 for name in side.names
+        )
+
+
 def _search(
     names: Sequence[str], own: Sequence[Condition], fixed: Sizes, wanted: Sizes
 ) -> dict[str, int] | None:
@@ -146,4 +154,6 @@ def _search(
         alone = [one for one in own if one.expression.names - fixed.keys() == {name}]
         if alone and _search([name], alone, fixed, wanted) is None:
             return None
-    return extend(dict(fixed), names)
+    # M follows from the others in `M == 2 * K + N`, so it comes last.
+    follow = {name for one in own for name in _followers(one.expression)}
+    return extend(dict(fixed), sorted(names, key=follow.__contains__))

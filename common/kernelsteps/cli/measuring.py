@@ -1,0 +1,208 @@
+"""The commands that time kernels."""
+
+import functools
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import rich.progress
+import typer
+
+from kernelsteps.cli.terminal import BadInput, console, print_table, say, stage_named
+from kernelsteps.ops.gemm_ladder import RACED_TYPES
+from kernelsteps.ops.ladders import RACED, STAGES
+from kernelsteps.ops.product import MAX_EXTENT
+from kernelsteps.runtime import backends, dtypes, sources
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.errors import TooSlowError
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    """None at all, unless every part is a number."""
+    parts = [part.strip() for part in re.split("[xX×,]", text)]
+    return tuple(map(int, parts)) if all(re.fullmatch("[0-9]{1,10}", x) for x in parts) else ()
+
+
+def _shape(text: str) -> tuple[int, int, int]:
+    if len(sizes := _sizes(text)) in (1, 3):
+        m, n, k = (sizes * 3)[:3]
+        if max(m * n, m * k, n * k) > 2**40:
+            raise BadInput(f"--shape is {text!r}, which no card has the memory for")
+        if min(m, n, k) > 0 and max(m, n, k) <= MAX_EXTENT:
+            return m, n, k
+    raise BadInput(
+        f"--shape is {text!r}, but must be one size, or three as MxNxK, each from 1 to {MAX_EXTENT}"
+    )
+
+
+def _dtype(text: str) -> DType:
+    if (dtype := dtypes.BY_NAME.get(text.lower())) and dtype in RACED_TYPES:
+        return dtype
+    raise BadInput(f"--dtype is {text!r}, but must be {dtypes.listed(list(RACED_TYPES))}")
+
+
+def run(
+    stages: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STAGE]...", help="Folders or numbers; all by default."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("results"),
+    shape: Annotated[
+        list[str] | None, typer.Option(help="One size, or MxNxK. May be repeated.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="float32, float16, bfloat16 or int8. May be repeated.")
+    ] = None,
+) -> None:
+    """Check and time every rung, then write results.json, plots and an HTML page.
+
+    Without a GPU, check and count them in the simulator, and show stored times.
+    """
+    chosen = [stage_named(text) for text in stages or STAGES]
+    shapes = list(dict.fromkeys(map(_shape, shape or [])))
+    types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(RACED_TYPES)
+    if not any(rung.stage in chosen and t in rung.types for rung in RACED for t in types):
+        raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
+    root = sources.use_nearest(Path.cwd())
+    simulated = backends.backend() == "sim"
+
+    import torch
+
+    from kernelsteps.course import attention_tables, report, tables
+    from kernelsteps.course.run import Job, measure, plan
+    from kernelsteps.measure.machine import measuring_card
+
+    card = backends.card() if simulated else measuring_card()
+    if not (jobs := plan(card, chosen, types, shapes)):
+        raise BadInput(
+            "there is nothing to run: weights in blocks need float16 or bfloat16, with K a "
+            "multiple of 32, and attention takes no --shape"
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
+    say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
+    bar = rich.progress.Progress(
+        *rich.progress.Progress.get_default_columns()[:2],
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=console,
+    )
+
+    def tracked() -> Iterator[Job]:
+        task = bar.add_task("", total=len(jobs))
+        for job in jobs:
+            what = "every rung" if job.kernels else job.problem.layout
+            label = f"{job.problem.dtype} {tables.shape_name(job.problem.shape)}, {what}"
+            bar.update(task, description=f"{label:32}")
+            yield job
+            bar.advance(task)
+        bar.update(task, description="Counted" if simulated else "Measured")
+
+    try:
+        with bar:
+            results = measure(tracked())
+    except torch.OutOfMemoryError:
+        raise BadInput(
+            f"{card.name} has too little free memory for this: choose a smaller --shape"
+        ) from None
+    except TooSlowError:
+        raise BadInput(
+            "this would take the simulator too long: choose a --shape of 512 or less, or allow "
+            "more seconds for a launch with KERNELSTEPS_MAX_SECONDS"
+        ) from None
+
+    written = report.write(results, out)
+    for table in report.count_tables(results):
+        print_table(table)
+    if simulated:
+        times = report.timed(results)
+        shown = [report.stage_table(times), *report.layer_tables(times)[:1]]
+        shown += report.eight_bit_tables(times) + attention_tables.library(times)
+        if any(table.rows for table in shown):
+            say("The simulator has no times. These came with the course:")
+    else:
+        shown = report.rung_tables(results) + report.dispatch_tables(results)
+        shown += report.layer_tables(results) + report.eight_bit_tables(results)
+        shown += report.attention_rung_tables(results) + attention_tables.library(results)
+    for table in shown:
+        if table.rows:
+            print_table(table)
+    say(f"Wrote {', '.join(map(str, written))}")
+    if results.failures:
+        say(f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}")
+        raise typer.Exit(1)
+
+
+def study(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STUDY]...", help="Such as gemv, fp8 or conv2d; all by default."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("results"),
+) -> None:
+    """Check and time the operators beside the ladders, and write a file for each study.
+
+    Without a GPU, show the stored times.
+    """
+    sources.use_nearest(Path.cwd())
+
+    import torch
+
+    from kernelsteps.course import studies
+    from kernelsteps.course.study_report import Findings
+
+    try:
+        chosen = {name: studies.named("study", name) for name in names or studies.STUDIES}
+    except ValueError as error:
+        raise BadInput(str(error).removeprefix("study: ")) from None
+    if not (simulated := backends.backend() == "sim"):
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    right = True
+    for name, one in chosen.items():
+        bar = functools.partial(
+            rich.progress.track, description=one.title, console=console, transient=True
+        )
+        try:
+            results = studies.measure(name, bar)
+        except torch.OutOfMemoryError:
+            raise BadInput(f"the card has too little free memory for the study {name}") from None
+        print_table(Findings(results).table())
+        right &= not results.failures
+        if not simulated:
+            results.save(path := out / f"{name}.json")
+            say(f"Wrote {path}\n")
+    raise typer.Exit(0 if right else 1)
+
+
+def profile(
+    rung: Annotated[str, typer.Argument(metavar="RUNG", help="Such as gemm_naive.")],
+    dtype: Annotated[str | None, typer.Option(help="float32, float16, bfloat16 or int8.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="One size, MxNxK, or attention's six sizes.")
+    ] = None,
+    nsight: Annotated[bool, typer.Option(help="Ask Nsight Compute too, if it is there.")] = True,
+) -> None:
+    """Say what limits a rung, and what to try next. Without a GPU, say it for a stored H100."""
+    element = None if dtype is None else _dtype(dtype)
+    sizes = None if shape is None else _sizes(shape)
+    if sizes == ():
+        raise BadInput(
+            f"--shape is {shape!r}, but must be one size, three as MxNxK, or attention's six"
+        )
+    if sizes and len(sizes) == 1 and not rung.startswith("attention"):
+        sizes *= 3
+    sources.use_nearest(Path.cwd())
+
+    import torch
+
+    from kernelsteps.course import profiling
+
+    try:
+        say(repr(profiling.profile(rung, dtype=element, shape=sizes, nsight=nsight)))
+    except (TypeError, ValueError) as error:
+        raise BadInput(str(error)) from None
+    except (MemoryError, torch.OutOfMemoryError):
+        raise BadInput("there is too little free memory: choose a smaller --shape") from None

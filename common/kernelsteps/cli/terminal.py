@@ -1,0 +1,53 @@
+"""What the commands share: how they print, and how they refuse."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import rich.box
+import rich.table
+from rich.console import Console
+
+from kernelsteps.ops.ladders import STAGES
+
+if TYPE_CHECKING:
+    from kernelsteps.course.tables import Table
+
+console = Console(markup=False, emoji=False, highlight=False)
+
+
+class BadInput(Exception):
+    """A mistake on the command line."""
+
+
+def stage_named(text: str) -> str:
+    for stage in STAGES:
+        short = stage.partition("_")[0]
+        if Path(text).name in (stage, short, short.removeprefix("step")):
+            return stage
+    raise BadInput(f"there is no stage {text!r}: choose from {', '.join(STAGES)}, or their numbers")
+
+
+def say(text: str) -> None:
+    console.print(text, soft_wrap=True)
+
+
+def print_table(table: "Table", wrap: bool = False) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.header):
+        name = re.sub(r"(?<=\d)×", "\n×", name)  # three sizes take three lines
+        name = name.replace(" ", "\n") if index and len(table.header) > 5 else name
+        grid.add_column(
+            name, justify="right" if index else "left", no_wrap=not (index or wrap), overflow="fold"
+        )
+    for row in table.rows:
+        grid.add_row(*row)
+    say(table.title)
+    # A pipe has no width, and whoever searches it for a name wants that whole.
+    (
+        Console(markup=False, emoji=False, width=250)
+        if wrap and not console.is_terminal
+        else console
+    ).print(grid)
+    for note in table.notes:
+        say(note)
