@@ -101,9 +101,12 @@ class Row {
   // In a ragged row, the columns of an aligned vector are not aligned in other arrays.
   template <typename T>
   __device__ static Vector<T, kWidth> load_beside(const T* first) {
-    if (!kRagged) return load_vector<kWidth>(first);
     Vector<T, kWidth> values;
-    for (int i = 0; i < kWidth; ++i) values[i] = first[i];
+    if constexpr (kRagged) {
+      for (int i = 0; i < kWidth; ++i) values[i] = first[i];
+    } else {
+      values = load_vector<kWidth>(first);
+    }
     return values;
   }
 
