@@ -2,12 +2,13 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.definitions import blocks, comparing, shipped
+from kernelsteps.definitions import blocks, code, comparing, shipped
 from kernelsteps.definitions.case import Case
 from kernelsteps.ops.formats import FORMATS
 from kernelsteps.runtime import sources
@@ -323,3 +324,78 @@ def test_the_manuals_example():
     page = (sources.BUNDLED / "docs/definitions.md").read_text(encoding="utf-8")
     content = json.loads(page.partition("```json")[2].partition("```")[0])
     assert outcome(ks.Definition.from_dict(content)).passed
+
+
+def test_scalars_that_are_swapped_or_ignored_show():
+    signature = "x:float32[M] n:int32 a:float32 b:float32 -> y:float32[M]"
+    definition = define("affine", signature, "M", "def run(x, n, a, b): return n * a * x + b")
+    assert outcome(definition, solution=lambda x, n, a, b: x * a * n + b).passed
+    assert not outcome(definition, solution=lambda x, n, a, b: n * b * x + a).passed
+    assert not outcome(definition, solution=lambda x, n, a, b: a * x + b).passed
+
+
+def test_no_axis_is_empty_unless_that_is_asked_for():
+    def doubling(*constraints):
+        reference = "def run(x): return 2 * x"
+        return define(
+            "f", "x:float32[M] -> y:float32[M]", "M", reference, constraints=[*constraints]
+        )
+
+    found = outcome(doubling("M % 2**10 == 0"), solution=abs)
+    assert (found.status, found.axes) == ("failed", {"M": 1024})
+    with pytest.raises(ks.DefinitionError, match="met only by M = 0"):
+        ks.verify(doubling("M % 32 == 0", "M < 20"), solution=abs)
+    assert outcome(doubling(), axes={"M": 0}, solution=lambda x: x.cpu().numpy()).passed
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_may_be_one_step_off(name):
+    reference = f"def run(x): return x.to(torch.{name})"
+    definition = define("cast", f"x:float32[M] -> y:{name}[M]", "M", reference)
+    for factor, passed in ((1.03, True), (0.6, False), (0, False)):
+        found = outcome(definition, solution=lambda x, f=factor: (x * f).to(getattr(torch, name)))
+        assert found.passed == passed
+
+
+def test_a_masks_value_excuses_no_error():
+    def masked(x):
+        return x.masked_fill(torch.ones_like(x).triu(1) > 0, -1e9)
+
+    reference = "def run(x): return x.masked_fill(torch.ones_like(x).triu(1) > 0, -1e9)"
+    definition = define("mask", "x:float32[M,M] -> y:float32[M,M]", "M", reference)
+    assert outcome(definition, solution=masked).passed
+    assert not outcome(definition, solution=lambda x: masked(-x)).passed
+
+
+def test_a_fraction_is_no_integer():
+    definition = define("count", "x:float32[M] -> n:int32", "M", "def run(x): return len(x)")
+    assert outcome(definition, solution=lambda x: len(x)).passed
+    assert outcome(definition, solution=lambda x: len(x) + 0.7).cause == "INCORRECT_DTYPE"
+
+
+@pytest.mark.parametrize(("b", "rule"), [("b", "B is (K, N)"), ("b.T", "B is (N, K)")])
+def test_a_square_product_is_tried_both_ways(b, rule):
+    signature = "a:float32[N,N] b:float32[N,N] -> c:float32[N,N]"
+    found = outcome(define("gemm", signature, "N=24", f"def run(a, b): return a @ {b}"))
+    assert (found.status, found.rule) == ("passed", rule)
+
+
+def test_of_two_rules_that_pass_the_references_own_is_named():
+    reference = "def run(x): return torch.nn.functional.gelu(x, approximate='tanh')"
+    assert outcome(define("gelu", "x:float16[M] -> y:float16[M]", "M", reference)).rule == "tanh"
+
+
+def test_a_solution_may_use_the_sums_that_a_reference_ignores_but_not_the_reverse():
+    using = ks.Definition.load(shipped.named("gemm_q4_0_q8_1"))
+    ignoring = edited("gemm_q4_0_q8_1", "s_a.flatten(1)", "(d_a * q_a).sum(-1)")
+    found = outcome(ignoring, solution=code.reference(using.reference).function)
+    assert (found.status, found.rule) == ("passed", "s = sum of the quantized values")
+    assert not outcome(using, solution=code.reference(ignoring.reference).function).passed
+
+
+def test_a_solution_imports_from_beside_itself_when_it_is_called(tmp_path):
+    (tmp_path / "late_part.py").write_text("def product(a, b): return a @ b.T")
+    source = "def run(a, b, c):\n  import late_part\n  c[:] = late_part.product(a, b)"
+    (tmp_path / "mine.py").write_text(source)
+    assert outcome(PRODUCT, solution=str(tmp_path / "mine.py")).passed
+    assert str(tmp_path) not in sys.path

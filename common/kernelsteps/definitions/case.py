@@ -91,6 +91,12 @@ class Case:
             ]
         if unmet:
             raise DefinitionError(unmet)
+        if empty := [name for name in wanted if not found[name] and name not in self._fixed]:
+            message = (
+                f"were met only by {empty[0]} = 0, with which any kernel passes: change them, or "
+                "give a size with --axis"
+            )
+            raise DefinitionError([Fault("constraints", message)])
         return found
 
     def _suit(self, match: forms.Match) -> None:
@@ -134,11 +140,27 @@ class Case:
         return f"there is no {op_type} operator for {own}, only for {'; '.join(texts)}"
 
     def rules(self) -> Sequence[Rule]:
-        """All that are worth trying."""
+        """All that are worth trying. One that the reference names leads, since two may pass."""
         if not self.match:
             return [ONLY_RULE]
-        numbers = code.numbers_in(self.definition.reference or "")
-        return self.match.form.rules([*self.inputs, *self.outputs], numbers)
+        source = self.definition.reference or ""
+        found = self.match.form.rules([*self.inputs, *self.outputs], code.numbers_in(source))
+        return sorted(found, key=lambda rule: rule.name not in source)
+
+    def rules_for_a_solution(self) -> Sequence[Rule]:
+        """A reference settles the rule, unless it ignores Q8_1's sums, which a kernel may use."""
+        found, source = self.rules(), self.definition.reference
+        if not source:
+            return found
+        if len(set(map(self._block_sum, found))) > 1:
+            given, results = self.given(found[0]), self.expected(found[0]).results
+            blank = given.values[0].clone()
+            blank[..., 2:4] = 0
+            with contextlib.suppress(code.Failure), torch.no_grad(), without_tf32():
+                again = self._run(source, given._replace(values=[blank, *given.values[1:]]))
+                if all(map(torch.equal, results, again.results)):
+                    return found
+        return found[:1]
 
     def _block_sum(self, rule: Rule) -> str:
         """The one part of a rule that can change the inputs."""

@@ -126,6 +126,16 @@ def numbers_in(source: str) -> list[float]:
     return [float(x) for x in values if isinstance(x, int | float) and x < 1e30][:50]
 
 
+@contextlib.contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    """A solution finds the modules beside it, both when it is loaded and when it is called."""
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
 def solution(given: str | Callable[..., Any]) -> Code:
     """A function, or "file.py::function", where `run` may be left out. Raises ValueError."""
     if callable(given):
@@ -135,26 +145,25 @@ def solution(given: str | Callable[..., Any]) -> Code:
     path = Path(file)
     try:
         source = path.read_bytes()
-        sys.path.insert(0, folder := str(path.resolve().parent))  # for the modules beside it
-        try:
+        with _importing_from(folder := str(path.resolve().parent)):
             function = getattr(_executed(source, file), name, None)
-        finally:
-            sys.path.remove(folder)
     except OSError as error:
-        raise ValueError(f"the solution {file} cannot be read: {error.strerror}") from None
+        message = f"the solution {file} cannot be read ({error.strerror}): name it as file.py::run"
+        raise ValueError(message) from None
     except Failure as error:
         place = f", line {error.line}," if error.line else ""
         raise ValueError(f"the solution {file}{place} {error}") from None
     if not callable(function):
         raise ValueError(f"the solution {file} has no function {name}: name one, as {file}::run")
-    return Code(f"{path.name}::{name}", function, file)
+    return Code(f"{path.name}::{name}", _importing_from(folder)(function), file)
 
 
 def _tensor(value: Any, slot: Slot) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     if slot.entries is None and isinstance(value, int | float | np.generic):
-        return torch.tensor(value).to(getattr(torch, slot.element.name))
+        scalar, dtype = torch.tensor(value), getattr(torch, slot.element.name)
+        return scalar.to(dtype) if torch.can_cast(scalar.dtype, dtype) else scalar
     if hasattr(value, "__cuda_array_interface__"):
         value = value.get()
     if slot.element.is_block and (isinstance(value, list) or getattr(value, "dtype", 0) == "O"):
@@ -163,8 +172,9 @@ def _tensor(value: Any, slot: Slot) -> Tensor:
             value = np.frombuffer(b"".join(blocks.flat), np.uint8).reshape(*blocks.shape, -1)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OSU":
         name = "bool" if value.dtype == bool else dtypes.of(value.dtype).library_name
-        data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
-        return data.view(getattr(torch, name)).reshape(value.shape)
+        tensor = torch.empty(value.shape, dtype=getattr(torch, name))
+        tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(value.tobytes(), np.uint8)
+        return tensor
     message = f"gives {type(value).__name__} for {slot.name}, which must be an array of {slot}"
     raise Failure("INCORRECT_DTYPE", message)
 

@@ -12,6 +12,7 @@ from kernelsteps.definitions.slots import Slot
 from kernelsteps.measure.checker import Expectation, Verdict
 
 _LEAST_TOLERANCE = 1e-4  # float32's: room for two long sums, but not for TF32
+_MASK = -9900  # the mildest in use is -10,000, which bfloat16 rounds to -9,984
 _TIES = 1000  # one code in so many may be off by one, since quantizers break ties differently
 
 
@@ -21,6 +22,14 @@ class Comparison(NamedTuple):
     verdict: Verdict
     absolute: float  # the largest error
     relative: float  # the largest beside its own element, as flashinfer-bench has it
+
+
+def _usual_size(expected: Tensor) -> Tensor:
+    """The root mean square. A mask's -1e9, like its -inf, would excuse any error elsewhere."""
+    finite = expected.nan_to_num(0, 0, 0)
+    if finite.numel() and (lowest := finite.min()) <= _MASK:
+        finite = finite.masked_fill(finite == lowest, 0)
+    return finite.square().mean().sqrt()
 
 
 def _floats(result: Tensor, expected: Tensor, tolerance: float, size: Tensor) -> Verdict:
@@ -51,9 +60,10 @@ def _one(result: Tensor, expected: Tensor, slot: Slot, several: bool) -> Compari
     elif result.is_floating_point():
         limits = torch.finfo(result.dtype)
         result, expected = result.double(), expected.double()
-        finite = expected.nan_to_num(0, 0, 0)
-        size = finite.square().mean().sqrt() + limits.smallest_normal
-        verdict = _floats(result, expected, max(3 * limits.eps, _LEAST_TOLERANCE), size)
+        tolerance, size = max(3 * limits.eps, _LEAST_TOLERANCE), _usual_size(expected)
+        if limits.bits == 8:  # three of its steps would let zeros pass
+            tolerance, size = limits.eps, size / 8
+        verdict = _floats(result, expected, tolerance, size + limits.smallest_normal)
     else:
         result, expected = result.long(), expected.long()
         verdict = Expectation(expected, torch.zeros((), device=result.device)).judge(result)

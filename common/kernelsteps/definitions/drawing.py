@@ -1,5 +1,6 @@
 """Random inputs for a definition: the same ones every time, and valid for their types."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ def draw(
     int32 and int64 beside floats are taken for indices, and stay below every float tensor's length.
     """
     generator = torch.Generator(device).manual_seed(0)
+    scalars = itertools.count(2)
     lengths = [
         slot.shape(sizes)[0] for slot in slots if slot.entries and "float" in slot.element.name
     ]
@@ -44,7 +46,8 @@ def draw(
     def one(slot: Slot) -> Any:
         name, shape = slot.element.name, slot.values(sizes)
         if slot.entries is None:
-            return True if name == "bool" else 0.5 if "float" in name else 1
+            whole = next(scalars)  # unlike the others, and not 1, so that a swap or a lack shows
+            return True if name == "bool" else 1 / whole if "float" in name else whole
         if slot.element.is_block or "float" in name:
             x = torch.randn(shape, generator=generator, device=device)
             return (

@@ -24,6 +24,7 @@ _SUMS = (
     Rule("s = sum of the original values", {"block_sum": "original"}),
     Rule("s = sum of the quantized values", {"block_sum": "quantized"}),
 )
+_LAYOUTS = Rule("B is (N, K)", {"trans_b": True}), Rule("B is (K, N)", {"trans_b": False})
 _PACKED = {rung.name for rung in (*w4a16_ladder.LADDER, *w4a8_ladder.LADDER) if rung.packed}
 _LAYER = {"M": 19, "N": 77, "K": 416}
 
@@ -46,7 +47,18 @@ def _weights(given: Given) -> QuantizedTensor:
 
 def _dense(trans_b: bool, given: Given) -> Callable[[], Any]:
     options = {"trans_b": trans_b, "dtype": _result_type(given), "kernel": given.kernel}
-    return functools.partial(gemm.matmul, *given.values, **options)
+    return functools.partial(gemm.matmul, *given.values, **options | dict(given.options))
+
+
+def _exact_dense(trans_b: bool, given: Given) -> Tensor:
+    a, b = given.values
+    return gemm.reference(a, b.T if given.options.get("trans_b", trans_b) else b)
+
+
+def _layouts(slots: Sequence[Slot], _: Sequence[float]) -> Sequence[Rule]:
+    """The shape of a square B does not say which way round it is."""
+    rows, columns = slots[1].entries or ()
+    return _LAYOUTS if rows.text == columns.text else [ONLY_RULE]
 
 
 def _w4a16(given: Given) -> Callable[[], Any]:
@@ -94,7 +106,8 @@ FORMS = (
         text="dense[M K] dense[N K] -> dense[M N]",
         ladder="gemm",
         prepare=functools.partial(_dense, True),
-        exact=lambda given: gemm.reference(given.values[0], given.values[1].T),
+        exact=functools.partial(_exact_dense, True),
+        rules=_layouts,
         wanted={"M": 35, "N": 79, "K": 131},
     ),
     Form(
@@ -102,7 +115,7 @@ FORMS = (
         text="dense[M K] dense[K N] -> dense[M N]",
         ladder="gemm",
         prepare=functools.partial(_dense, False),
-        exact=lambda given: gemm.reference(*given.values),
+        exact=functools.partial(_exact_dense, False),
         wanted={"M": 35, "N": 79, "K": 131},
     ),
     Form(

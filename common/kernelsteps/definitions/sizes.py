@@ -114,6 +114,7 @@ def _candidates(name: str, own: Sequence[Condition], known: Sizes, wanted: int) 
                 hints.add(int(side(known)))
     units = sorted(hint for hint in hints if 0 < hint <= MOST_SIZE)[-12:]
     suggested = {unit + step for unit in units for step in (-1, 0, 1)}
+    suggested |= {2**power for power in range(9, 21)}  # for K % 2**10 == 0
     for one, other in itertools.product(units, repeat=2):
         suggested |= {one * other, one + other, (one // other + 1) * other, one // other}
         suggested.add(math.lcm(one, other))

@@ -104,7 +104,7 @@ def outcomes(case: Case, kernel: str | None, solution: Code | None) -> Iterator[
     if any(slot.element.name == "float4_e2m1" for slot in (*case.inputs, *case.outputs)):
         yield replace(skipped, detail="there is no operator for float4_e2m1, and none is drawn")
     elif solution:
-        rules = case.rules()[: 1 if case.definition.reference else None]
+        rules = case.rules_for_a_solution()
         yield _judge(case, skipped, rules, functools.partial(_solution, case, solution))
     elif not case.match:
         if case.definition.reference and case.family:  # it may be the definition that is wrong
