@@ -72,6 +72,8 @@ def test_a_solution_in_a_file(folder):
         (["--kernel", "fast"], "kernel is 'fast'"),
         (["--solution", "absent.py::run"], "cannot be read"),
         (["--solution", "silu_fp16.json::run"], "has no function run"),
+        (["--solution", "mine.py:run"], "as file.py::run"),
+        (["--traces", "silu_fp16.json"], "must be a .jsonl file"),
         (["--kernel", "all", "--solution", "x.py"], "leave one out"),
     ],
 )
@@ -88,8 +90,15 @@ def test_a_name_stays_text_and_stays_in_its_folder(folder):
     assert [path.parent for path in folder.glob("a/**/*.json")] == [
         folder / "a/b/c/definitions/silu"
     ]
-    with pytest.raises(FileExistsError, match="exists and differs"):
-        command("export", "silu_fp16.json", "--out", "a/b/c", "--axis", "rows=2")
+
+
+def test_an_export_overwrites_nothing_and_goes_on(folder):
+    command("export", "silu_fp16.json", "--out", "set")
+    before = (path := folder / "set/workloads/silu/silu_fp16.jsonl").read_bytes()
+    files = "silu_fp16.json", shipped.named("gelu_fp16")
+    status, out, errors = command("export", *files, "--out", "set", "--axis", "rows=2")
+    assert (status, "exists and differs" in errors, "gelu_fp16.json" in out) == (2, True, True)
+    assert path.read_bytes() == before
 
 
 def test_nothing_checked_is_no_success(folder):
@@ -134,6 +143,44 @@ def test_workloads_bring_sizes_scalars_and_tensors(folder):
             "line 7, workload.inputs.w",
         ]
         assert status == 2
+
+
+def workload(name, axes, inputs=None):
+    fields = {"uuid": "1", "axes": axes, "inputs": inputs or {}}
+    return json.dumps({"definition": name, "workload": fields})
+
+
+def test_validating_holds_workloads_against_their_definition(folder):
+    signature = "x:float32[M,K] -> y:float32[M,K]"
+    mine = content("silu", signature, "M K=8", constraints=["M % 2 == 0"])
+    (folder / "mine.json").write_text(json.dumps(mine))
+    inputs = {"x": {"type": "scalar", "value": 1}, "w": {"type": "random"}}
+    lines = [workload("mine", {"M": 4}), workload("mine", {"M": 3})]
+    lines += [workload("mine", {"m": 4, "K": 9}, inputs), "{"]
+    (folder / "mine.jsonl").write_text("\n".join(lines))
+    status, out, _ = command("verify", "mine.jsonl", "--validate-only", "--json")
+    expected = [
+        ("line 2, workload.axes", '"M % 2 == 0" is false'),
+        ("line 3, workload.axes", "has no m"),
+        ("line 3, workload.axes", "is const at 8"),
+        ("line 3, workload.inputs.x", "give it no scalar"),
+        ("line 3, workload.inputs.w", "is no input"),
+        ("line 4, column 2", "A workload is one line"),
+    ]
+    for fault, (place, words) in zip(json.loads(out)["faults"], expected, strict=True):
+        assert (fault["file"], fault["place"]) == ("mine.jsonl", place)
+        assert words in fault["message"]
+    assert status == 2
+
+
+def test_a_trace_has_the_sizes_that_ran(folder):
+    (folder / "w.jsonl").write_text(workload("silu_fp16", {"rows": 3, "cols": 5}))
+    for options in ([], ["--axis", "rows=9"]):
+        assert command("verify", "w.jsonl", "--traces", "t.jsonl", *options)[0] == 0
+    lines = (folder / "t.jsonl").read_text().splitlines()
+    same, other = (json.loads(line)["workload"] for line in lines)
+    assert (same["uuid"], same["axes"]) == ("1", {"rows": 3, "cols": 5})
+    assert (other["uuid"] != "1", other["axes"]) == (True, {"rows": 9, "cols": 5})
 
 
 def test_flashinfer_bench_loads_and_runs_our_export_and_we_read_it_back(folder, bench):

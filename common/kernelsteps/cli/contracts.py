@@ -60,6 +60,8 @@ def verify(
         raise BadInput("--kernel and --solution both say what to run: leave one out")
     if validate_only and (axis or kernel or solution or traces):
         raise BadInput("--validate-only runs nothing, so it takes no option but --json")
+    if traces and traces.suffix.lower() != ".jsonl":  # a slip must not add lines to a definition
+        raise BadInput(f"--traces is {traces}, but must be a .jsonl file to add lines to")
     axes, found = _axes(axis), Run.of(files)
     if found.items and not validate_only:
         sources.use_nearest(Path.cwd())

@@ -12,7 +12,6 @@ from kernelsteps.definitions import (
     attention_forms,
     code,
     drawing,
-    faults,
     forms,
     product_forms,
     row_forms,
@@ -48,7 +47,7 @@ class Case:
         self.definition, self.line = definition, line
         self.inputs, self.outputs = (slots.of(definition, side) for side in ("inputs", "outputs"))
         self._conditions = rules.examine(definition.to_dict()).conditions
-        self._fixed = self._checked(axes)
+        self._fixed = slots.fixed(definition, axes)
         self.free = [name for name, axis in definition.axes.items() if axis.type == "var"]
         self.family = [form for form in FORMS if definition.op_type in form.op_types]
         self.sizes = self._solve(self._conditions, sizes.usual(self.free))
@@ -61,24 +60,6 @@ class Case:
         self._require_memory()
         self._values: dict[str, list[Any]] = {}
         self._expected: dict[str, Expected] = {}
-
-    def _checked(self, axes: Mapping[str, int]) -> dict[str, int]:
-        fixed, known, found = slots.constants(self.definition), self.definition.axes, []
-        for name, size in axes.items():
-            if name not in known:
-                found.append(Fault("axes", f"has no {name}: {faults.choices(name, known)}"))
-            elif fixed.get(name, size) != size:
-                message = f'is const at {fixed[name]}, so it cannot be {size}: make it "var"'
-                found.append(faults.at(("axes", name), message))
-        names = [slot.name for slot in self.inputs]
-        for name, spec in self.line.workload.inputs.items() if self.line else ():
-            if name not in names:
-                found.append(Fault("inputs", f"has no {name}: {faults.choices(name, names)}"))
-            elif spec.type == "scalar" and self.definition.inputs[name].shape is not None:
-                found.append(faults.at(("inputs", name), "is a tensor: give it no scalar"))
-        if found:
-            raise DefinitionError(found)
-        return {**fixed, **axes}
 
     def _solve(
         self, conditions: Sequence[sizes.Condition], wanted: Mapping[str, int]

@@ -84,6 +84,8 @@ def _attach(file: Path, items: list[Item]) -> None:
                 )
                 found.append(Fault(f"line {line.number}", message))
             for item in own:
-                item.lines.append(line)
+                found += (misfits := list(line.misfits(item.definition)))
+                if not misfits:
+                    item.lines.append(line)
     if found or not lines:
         raise DefinitionError(found or [Fault("", "has no workloads: write one on each line")])

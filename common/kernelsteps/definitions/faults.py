@@ -17,7 +17,7 @@ _CURES = {
     "string_type": "must be text, in quotes",
     "string_too_short": "may not be empty",
     "too_short": "may not be empty",
-    "int_type": "must be a whole number, without quotes",
+    "int_type": "must be a whole number, without quotes or a point",
 }
 
 

@@ -161,13 +161,12 @@ def files(case: Case) -> dict[Path, bytes]:
 
 
 def export(case: Case, folder: Path) -> Sequence[Path]:
-    """Write `files` there. Raises FileExistsError, before any is written, if one would be lost."""
+    """Write `files` there. Raises DefinitionError, before any is written, if one would be lost."""
     contents = {folder / path: content for path, content in files(case).items()}
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
-            raise FileExistsError(
-                f"{path} exists and differs: move it away, or choose another --out"
-            )
+            message = f"{path} exists and differs: move it away, or choose another --out"
+            raise DefinitionError([Fault("", message)])
     for path, content in contents.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
@@ -185,6 +184,8 @@ def trace(case: Case, outcome: Outcome, machine: Machine) -> dict[str, Any]:
     """For an outcome that passed or failed."""
     if case.line:
         workload = case.line.workload.model_dump(exclude_unset=True)
+        if (axes := {**workload["axes"], **outcome.axes}) != workload["axes"]:  # as by --axis
+            workload |= {"uuid": _uuid(workload["uuid"], axes), "axes": axes}
     else:
         axes, values = dict(outcome.axes), case.given(case.rules()[0]).values
         inputs = {

@@ -8,7 +8,7 @@ from kernelsteps.definitions import elements, expressions, faults
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.elements import Element
 from kernelsteps.definitions.expressions import Expression, Sizes
-from kernelsteps.definitions.faults import DefinitionError
+from kernelsteps.definitions.faults import DefinitionError, Fault
 from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS
 
 
@@ -41,9 +41,19 @@ class Slot:
         return self.element.name + ("" if self.entries is None else f"[{listed}]")
 
 
-def constants(definition: Definition) -> dict[str, int]:
-    """The sizes of its const axes."""
-    return {name: axis.value for name, axis in definition.axes.items() if axis.value is not None}
+def fixed(definition: Definition, given: Sizes) -> dict[str, int]:
+    """The sizes of its const axes, with those given. Raises DefinitionError if they disagree."""
+    axes, found = definition.axes, []
+    constants = {name: axis.value for name, axis in axes.items() if axis.value is not None}
+    for name, size in given.items():
+        if name not in axes:
+            found.append(Fault("axes", f"has no {name}: {faults.choices(name, axes)}"))
+        elif constants.get(name, size) != size:
+            message = f'is const at {constants[name]}, so it cannot be {size}: make it "var"'
+            found.append(faults.at(("axes", name), message))
+    if found:
+        raise DefinitionError(found)
+    return {**constants, **given}
 
 
 def of(definition: Definition, side: str) -> list[Slot]:
@@ -63,9 +73,9 @@ def _slot(definition: Definition, side: str, name: str) -> Slot:
         raise DefinitionError([faults.at((side, name, "shape"), message)]) from None
 
     # flashinfer-bench has no block types, so there a block is one more axis, of bytes.
-    fixed, quantized = constants(definition), re.search(r"quant|q\d_\d", definition.op_type)
+    known, quantized = fixed(definition, {}), re.search(r"quant|q\d_\d", definition.op_type)
     if quantized and element.name in ("int8", "uint8") and len(entries) > 1:
-        width = entries[-1](fixed) if entries[-1].names <= fixed.keys() else None
+        width = entries[-1](known) if entries[-1].names <= known.keys() else None
         for form in (form for form in FORMATS.values() if form.block_bytes == width):
             return Slot(name, elements.named(form.name), entries[:-1], element.name)
     return Slot(name, element, entries, ends_at=_last_offset(definition, name))

@@ -1,15 +1,18 @@
 """flashinfer-bench's workloads: sizes for a definition, and perhaps some of its inputs."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import Field, ValidationError, model_validator
 
-from kernelsteps.definitions import faults, jsonfile
+from kernelsteps.definitions import faults, jsonfile, rules, slots
+from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.faults import DefinitionError, Fault, shown
 from kernelsteps.definitions.schema import Name, Part, Size
+from kernelsteps.definitions.sizes import GaveUp, solve, usual
 from kernelsteps.definitions.slots import Slot
 
 if TYPE_CHECKING:
@@ -57,6 +60,25 @@ class Line(NamedTuple):
     def fault(self, path: faults.Path, message: str) -> Fault:
         """At this path within the workload."""
         return _on_line(self.number, faults.at(("workload", *path), message))
+
+    def misfits(self, definition: Definition) -> Iterator[Fault]:
+        """Where it disagrees with its definition. No tensor is read."""
+        conditions, unmet = rules.examine(definition.to_dict()).conditions, list[Fault]()
+        free = [name for name, axis in definition.axes.items() if axis.type == "var"]
+        try:
+            fixed = slots.fixed(definition, self.workload.axes)
+            with contextlib.suppress(GaveUp):
+                unmet += solve(conditions, fixed, usual(free))[1]
+        except DefinitionError as error:
+            unmet += error.faults
+        for fault in unmet:
+            yield self.fault(("axes",), f"do not suit the definition's {fault}")
+        for name, spec in self.workload.inputs.items():
+            if name not in definition.inputs:
+                cure = faults.choices(name, definition.inputs)
+                yield self.fault(("inputs", name), f"is no input of the definition: {cure}")
+            elif spec.type == "scalar" and definition.inputs[name].shape is not None:
+                yield self.fault(("inputs", name), "is a tensor: give it no scalar")
 
     def tensor(self, slot: Slot, sizes: Sizes) -> "Tensor":
         """An input from its safetensors file, on the host. Raises DefinitionError."""
@@ -106,5 +128,5 @@ def read(file: Path) -> Iterator[Line | Fault]:
         except ValidationError as error:
             found += faults.of_model(error)
         except DefinitionError as error:
-            found += error.faults
+            found += (Fault(at, f"{why}. A workload is one line") for at, why in error.faults)
         yield from (f if f.place.startswith("line ") else _on_line(number, f) for f in found)
