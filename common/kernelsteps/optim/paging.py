@@ -1,0 +1,43 @@
+"""State in managed memory, which the driver moves to the host when the GPU's own runs short."""
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelsteps.runtime import backends, dtypes, memory
+
+SMALLEST_PAGED = 100_000  # elements. Less would save too little to pay for a prefetch
+
+_managed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
+
+
+def is_pageable(shape: Sequence[int], device: torch.device) -> bool:
+    """Whether such a tensor goes into managed memory, if the optimizer is paged."""
+    large = math.prod(shape) >= SMALLEST_PAGED
+    return large and device.type == "cuda" and backends.backend() == "gpu"
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, paged: bool) -> Tensor:
+    """An uninitialized tensor. torch takes a managed one for any other on that GPU."""
+    if not (paged and is_pageable(shape, device)):
+        return torch.empty(shape, dtype=dtype, device=device)
+    with torch.cuda.device(device):
+        array = memory.managed_empty(tuple(shape), dtypes.of(dtype))
+        tensor = torch.as_tensor(array, device=device)
+    _managed[tensor.data_ptr()] = tensor
+    return tensor
+
+
+def is_managed(tensor: Tensor) -> bool:
+    """Whether `empty` has put it there."""
+    return tensor.data_ptr() in _managed
+
+
+def prefetch(tensors: Iterable[Tensor]) -> None:
+    """Queue the return of those that are managed. A kernel would fetch them page by page."""
+    for tensor in filter(is_managed, tensors):
+        stream = torch.cuda.current_stream(tensor.device)
+        memory.prefetch(tensor, tensor.device.index, stream=stream)

@@ -1,0 +1,105 @@
+"""The tensors that an optimizer keeps for one parameter: their names, shapes, types and start."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelsteps.ops.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
+from kernelsteps.ops.optimizer_launch import BLOCK_SIZE, HISTORY, Format
+from kernelsteps.ops.scalars import is_whole
+from kernelsteps.optim import paging
+from kernelsteps.optim.options import Options
+
+SMALLEST_8_BIT = 4096  # elements. Biases and norms have fewer, and there is little to save on them
+NORMS = "gradient_norms"
+
+State = dict[str, Any]  # the tensors, and the "step" that was last taken
+
+
+class Moment(NamedTuple):
+    """One of a rule's states: a number for each element of the parameter."""
+
+    name: str
+    squares: bool = False
+    start: float = 0
+
+
+class Form(NamedTuple):
+    """Of one tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: float
+
+
+class Layout(NamedTuple):
+    """Of one parameter's state."""
+
+    format: Format
+    forms: Mapping[str, Form]
+    moments: tuple[str, ...]  # names, in the kernel's order
+    scales: tuple[str, ...]
+
+
+def layout_of(parameter: Tensor, moments: tuple[Moment, ...], options: Options) -> Layout:
+    """What these options call for."""
+    form = Format.FLOATS
+    if moments and options["state_bits"] == 8 and parameter.numel() >= SMALLEST_8_BIT:
+        form = Format.BLOCK_WISE if options["block_wise"] else Format.STATIC
+    return _layout(parameter.shape, moments, form, options["percentile_clipping"] < HISTORY)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: torch.Size, moments: tuple[Moment, ...], form: Format, clips: bool) -> Layout:
+    forms, scales = {}, {}
+    blocks = -(-shape.numel() // BLOCK_SIZE) if form is Format.BLOCK_WISE else 1
+    for name, squares, start in moments:
+        if form is Format.FLOATS:
+            forms[name] = Form(tuple(shape), torch.float32, start)
+        else:  # the code for 0 or for 1, times the scale
+            values = (UNSIGNED_DYNAMIC8 if squares else DYNAMIC8).values.tolist()
+            forms[name] = Form(tuple(shape), torch.uint8, values.index(1 if start else 0))
+            scales[f"{name}_scales"] = Form((blocks,), torch.float32, start)
+    history = {NORMS: Form((HISTORY,), torch.float32, 0)} if clips else {}
+    return Layout(form, forms | scales | history, tuple(forms), tuple(scales))
+
+
+def fresh(layout: Layout, device: torch.device, paged: bool) -> State:
+    """Before the first step."""
+    return {"step": 0} | {
+        name: paging.empty(shape, dtype, device, paged).fill_(start)
+        for name, (shape, dtype, start) in layout.forms.items()
+    }
+
+
+def copied(state: State, device: torch.device, paged: bool) -> State:
+    """With contiguous tensors of its own, on this device."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return paging.empty(tensor.shape, tensor.dtype, device, paged).copy_(tensor.detach())
+
+    return {name: copy(one) if isinstance(one, Tensor) else one for name, one in state.items()}
+
+
+def fault(state: object, layout: Layout) -> str | None:
+    """Why this is no state of this layout, if it is not."""
+    if not isinstance(state, dict):
+        return f"is of type {type(state).__name__}, but must be a dict"
+    if state.keys() != (names := {"step", *layout.forms}):
+        found, wanted = (", ".join(sorted(map(str, keys))) for keys in (state, names))
+        return f"has {found}, but its options call for {wanted}"
+    if not (is_whole(step := state["step"]) and 0 <= step < 2**62):
+        return f"has a step of {step!r}, but that must be a whole number, and not negative"
+    for name, (shape, dtype, _) in layout.forms.items():
+        tensor = state[name]
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            return f"has no dense tensor as its {name}"
+        if tensor.shape != shape or tensor.dtype != dtype:
+            return (
+                f"has {name} as {tensor.dtype} of {tuple(tensor.shape)}, but its options call for "
+                f"{dtype} of {shape}"
+            )
+    return None
