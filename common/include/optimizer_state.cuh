@@ -25,6 +25,8 @@ struct Block {
     return (i / kWidth * kWarpSize + lane_index()) * kWidth + i % kWidth;
   }
 
+  __device__ bool has(int i) const { return count == kBlockSize || place(i) < count; }
+
   // Elements beyond the end are 0.
   template <typename T>
   __device__ Vector<T, kEach> load(const T* array) const {
@@ -36,7 +38,7 @@ struct Block {
         for (int j = 0; j < kWidth; ++j) mine[i + j] = vector[j];
       }
     } else {
-      for (int i = 0; i < kEach; ++i) mine[i] = place(i) < count ? first[place(i)] : T(0.0f);
+      for (int i = 0; i < kEach; ++i) mine[i] = has(i) ? first[place(i)] : T(0.0f);
     }
     return mine;
   }
@@ -56,7 +58,7 @@ struct Block {
       }
     } else {
       for (int i = 0; i < kEach; ++i) {
-        if (place(i) < count) first[place(i)] = mine[i];
+        if (has(i)) first[place(i)] = mine[i];
       }
     }
   }
@@ -90,7 +92,7 @@ struct StoredState {
       const float scale = old_scales[kFormat == Format::kBlockWise ? block.index : 0];
       const Vector<uint8_t, kEach> codes = block.load(data);
       Values values;
-      for (int i = 0; i < kEach; ++i) values[i] = book.values[codes[i]] * scale;
+      for (int i = 0; i < kEach; ++i) values[i] = block.has(i) ? book.values[codes[i]] * scale : 0;
       return values;
     }
   }

@@ -97,7 +97,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         self._step()
         return loss
 
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     @torch.no_grad()
     def _step(self) -> None:
         by_device: dict[torch.device, list[Job]] = {}

@@ -1,0 +1,130 @@
+"""A saved optimizer continues bit for bit, and a damaged one is refused."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+from kernelsteps import optim
+from tests.optim.training import (
+    BLOCK_WISE,
+    STATIC,
+    assert_same,
+    gradients,
+    parameter,
+    snapshot,
+    state_of,
+    step,
+)
+
+
+def through_a_file(optimizer):
+    """Into an optimizer with other options, by way of the CPU."""
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    other = type(optimizer)([p.detach().clone() for p in optimizer.param_groups[0]["params"]], 9)
+    other.load_state_dict(torch.load(file, weights_only=True, map_location="cpu"))
+    return other
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float16),
+        (BLOCK_WISE | {"paged": True}, torch.bfloat16),
+        (STATIC | {"percentile_clipping": 5, "max_unorm": 0.1}, torch.float32),
+    ],
+    ids=str,
+)
+def test_five_steps_and_five_more_are_ten(options, dtype):
+    optimizer, ten = optim.AdamW([parameter(dtype=dtype)], 0.1, **options), gradients(10)
+    step(optimizer, *ten[:5])
+    loaded, halfway = through_a_file(optimizer), snapshot(optimizer)
+    copies = copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))
+    for one in (optimizer, loaded):
+        step(one, ten[5])
+    for one in copies:
+        assert_same(snapshot(one), halfway)
+        step(one, ten[5])
+        assert_same(snapshot(one), snapshot(optimizer))
+    for one in (optimizer, loaded):
+        step(one, *ten[6:])
+    assert_same(snapshot(loaded), snapshot(optimizer))
+
+
+def test_the_stored_format():
+    """Format 1, written out. It must load for ever."""
+    group = {"lr": 0.5, "momentum": 0.5, "dampening": 0, "weight_decay": 0, "nesterov": False}
+    group |= {"state_bits": 8, "block_wise": True, "percentile_clipping": 100, "max_unorm": 0.0}
+    group |= {"skip_zeros": False, "maximize": False, "params": [0]}
+    codes = torch.tensor([255, 127], dtype=torch.uint8).repeat(2048)  # 1 and 0
+    state = {"step": 3, "momentum_buffer": codes, "momentum_buffer_scales": -torch.arange(16.0)}
+    optimizer = optim.SGD([torch.zeros_like(parameter(4096))])
+    optimizer.load_state_dict({"format": 1, "state": {0: state}, "param_groups": [group]})
+    assert optimizer.state_dict()["param_groups"] == [group]
+    assert step(optimizer, torch.zeros(4096))[766:770].tolist() == [0.5, 0, 0.75, 0]
+    assert state_of(optimizer).keys() == state.keys()
+    assert state["momentum_buffer_scales"][1] == -1  # it took a copy
+
+
+def test_one_that_has_not_stepped_loads_and_torchs_hooks_run():
+    optimizer, seen = optim.Lion([parameter(5)]), []
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["inner"])
+    optimizer.register_load_state_dict_post_hook(lambda one: seen.append(one.param_groups[0]["lr"]))
+    optimizer.load_state_dict({"inner": optim.Lion([parameter(5)], lr=3).state_dict()})
+    assert (seen, optimizer.state) == ([3], {})
+
+
+def last(saved):
+    return saved["state"][1]
+
+
+DAMAGE = {
+    "has format 2, and this version reads up to 1": lambda s: s.update(format=2),
+    "has no format number": lambda s: s.pop("format"),
+    "lacks its state": lambda s: s.pop("state"),
+    "their params": lambda s: s["param_groups"][0].pop("params"),
+    "groups have [1] parameters": lambda s: s["param_groups"][0].update(params=[0, 0]),
+    "lacks eps": lambda s: s["param_groups"][0].pop("eps"),
+    "lr is -1.0": lambda s: s["param_groups"][0].update(lr=-1),
+    "options call for exp_avg, exp_avg_sq, step": lambda s: s["param_groups"][0].update(
+        state_bits=32
+    ),
+    "parameter 1 of group 0 has exp_avg, exp_avg_sq,": lambda s: last(s).pop("exp_avg_scales"),
+    "has a step of -1": lambda s: last(s).update(step=-1),
+    "no dense tensor as its exp_avg": lambda s: last(s).update(exp_avg=None),
+    "exp_avg as torch.float32": lambda s: last(s).update(exp_avg=last(s)["exp_avg"].float()),
+    "torch.float32 of (3,)": lambda s: last(s).update(exp_avg_scales=torch.ones(3)),
+    "is of type list": lambda s: s["state"].update({1: []}),
+    "lists the saved states [7]": lambda s: s["state"].update({7: last(s)}),
+}
+
+
+@pytest.fixture(scope="module")
+def stepped():
+    optimizer = optim.Adam(both := [parameter(5), parameter()], **BLOCK_WISE)
+    for p in both:
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("text", DAMAGE)
+def test_a_damaged_state_dict_changes_nothing(stepped, text):
+    before, saved = snapshot(stepped), copy.deepcopy(stepped.state_dict())
+    saved["state"][0]["step"] = saved["param_groups"][0]["weight_decay"] = 9
+    DAMAGE[text](saved)
+    with pytest.raises(ValueError, match=r"^Adam: ") as caught:
+        stepped.load_state_dict(saved)
+    assert text in str(caught.value)
+    assert_same(snapshot(stepped), before)
+    assert stepped.param_groups[0]["weight_decay"] == 0
+
+
+def test_another_optimizers_state_and_a_newer_pickle_are_refused(stepped):
+    with pytest.raises(ValueError, match="options call for exp_avg, step"):
+        optim.Lion([parameter(5), parameter()]).load_state_dict(stepped.state_dict())
+    with pytest.raises(ValueError, match="upgrade kernelsteps"):
+        copy.copy(stepped).__setstate__(stepped.__getstate__() | {"format": 2})
