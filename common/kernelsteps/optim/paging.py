@@ -14,15 +14,14 @@ SMALLEST_PAGED = 100_000  # elements. Less would save too little to pay for a pr
 _managed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by address
 
 
-def is_pageable(shape: Sequence[int], device: torch.device) -> bool:
-    """Whether such a tensor goes into managed memory, if the optimizer is paged."""
+def _is_pageable(shape: Sequence[int], device: torch.device) -> bool:
     large = math.prod(shape) >= SMALLEST_PAGED
     return large and device.type == "cuda" and backends.backend() == "gpu"
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, paged: bool) -> Tensor:
     """An uninitialized tensor. torch takes a managed one for any other on that GPU."""
-    if not (paged and is_pageable(shape, device)):
+    if not (paged and _is_pageable(shape, device)):
         return torch.empty(shape, dtype=dtype, device=device)
     with torch.cuda.device(device):
         array = memory.managed_empty(tuple(shape), dtypes.of(dtype))
@@ -31,13 +30,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, paged:
     return tensor
 
 
-def is_managed(tensor: Tensor) -> bool:
-    """Whether `empty` has put it there."""
+def _is_managed(tensor: Tensor) -> bool:
     return tensor.data_ptr() in _managed
 
 
 def prefetch(tensors: Iterable[Tensor]) -> None:
     """Queue the return of those that are managed. A kernel would fetch them page by page."""
-    for tensor in filter(is_managed, tensors):
+    for tensor in filter(_is_managed, tensors) if _managed else ():
         stream = torch.cuda.current_stream(tensor.device)
         memory.prefetch(tensor, tensor.device.index, stream=stream)
