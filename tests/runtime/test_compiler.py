@@ -26,6 +26,19 @@ def compilations(monkeypatch):
     return calls
 
 
+def test_a_debug_build_does_not_change_later_ones():
+    compiler, flags = nvrtc.find((13,)), ["--gpu-architecture=sm_90a", "--std=c++17"]
+    code = """struct Given { int* out[4]; };
+              extern "C" __global__ void f(const __grid_constant__ Given given) {
+                *given.out[threadIdx.x] = 1;
+              }"""
+    before = compiler.compile(code, "f.cu", flags).ptx
+    for option in ("-G", "--Ofast-compile=max"):
+        assert compiler.compile(code, "f.cu", [*flags, option]).ptx not in ("", before)
+    assert "oops" in compiler.compile("oops", "f.cu", [*flags, "-G"]).log
+    assert compiler.compile(code, "f.cu", flags).ptx == before
+
+
 def test_the_second_time_comes_from_the_cache(compiler, compilations):
     assert (value(compiler), value(compiler), len(compilations)) == (1, 1, 1)
 

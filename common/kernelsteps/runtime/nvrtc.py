@@ -6,13 +6,16 @@ its own choosing. Here the card and the driver choose, and each compiler gets it
 
 import ctypes
 import functools
+import pickle
+import re
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelsteps.runtime.cards import install_line
-from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.errors import CompileError, SetupError
 
 # Where NVIDIA's wheels put the library, and a header that marks each folder of headers.
 _LIBRARY_DIRS = {13: "cu13/lib", 12: "cuda_nvrtc/lib"}
@@ -28,6 +31,16 @@ _HEADERS = {
         "cuda/std/cstdint": "cuda_cccl/include",
     },
 }
+
+# After one compilation with any of these, NVRTC 13.0 leaves an optimization off for the rest of the
+# process. Hopper's attention would then spill registers, and the cache would keep it that way.
+_LASTING = re.compile(r"\s*(-G|--device-debug|-Ofc|--Ofast-compile)\b")
+_APART = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+compiler, arguments = pickle.load(sys.stdin.buffer)
+pickle.dump(compiler._compile_here(*arguments), sys.stdout.buffer)
+"""
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,20 @@ class Nvrtc:
 
     def compile(self, code: str, filename: str, options: Sequence[str]) -> Output:
         """Compile to machine code. Other Python threads run meanwhile."""
+        if not any(map(_LASTING.match, options)):
+            return self._compile_here(code, filename, options)
+        job = Nvrtc(self.path, self.include_dirs), (code, filename, list(options))
+        given = pickle.dumps(sys.path) + pickle.dumps(job)
+        done = subprocess.run(
+            [sys.executable, "-I", "-c", _APART], input=given, capture_output=True
+        )
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise CompileError(f"{filename}: the compiler's own process failed: {reason}")
+        output: Output = pickle.loads(done.stdout)
+        return output
+
+    def _compile_here(self, code: str, filename: str, options: Sequence[str]) -> Output:
         library, program = self._library, ctypes.c_void_p()
         flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
         if tuple(map(int, self.version.split("."))) >= (12, 9):
