@@ -47,7 +47,7 @@ __device__ void multiply(Sums& sums, const Step& step, SwizzledTile<kTokens>& x_
         a[i / 4][i % 4] =
             bit_cast<uint32_t>(decode(step.weights[r].word(2 * block + i / 4), i % 4));
       }
-      const float2 d = __half22float2(step.weights[r].scale(block));
+      const float2 d = as_floats(step.weights[r].scale(block));
       for (int n = 0; n < kTokens / 8; ++n) {
         float unscaled[4] = {};
         mma<Element>(unscaled, a[0], b[n][0], b[n][1]);

@@ -79,8 +79,8 @@ __device__ void produce(Shared& shared, const Part& part, const TensorMap& x, co
 
 // Two codes times their scale. bfloat16 cannot hold the scale, so that goes in two parts.
 __device__ __half2 scaled(__half2 codes, __half d) { return codes * __half2(d, d); }
-__device__ __nv_bfloat162 scaled(__nv_bfloat162 codes, __half d) {
-  const __nv_bfloat16 most = float(d), rest = float(d) - float(most);
+__device__ __nv_bfloat162 scaled(__nv_bfloat162 codes, float d) {
+  const __nv_bfloat16 most = d, rest = d - float(most);
   return __hfma2(codes, {most, most}, codes * __nv_bfloat162(rest, rest));
 }
 
@@ -101,7 +101,7 @@ __device__ void consume(Shared& shared, int steps, int warp, float (&sums)[kToke
 #pragma unroll
     for (int block = 0; block < 2 * kDepth; ++block) {
       const int t = block / 2;
-      const __half2 d = weights[t].scale(block % 2);
+      const auto d = weights[t].scale(block % 2);
       uint32_t a[2][4];
       for (int i = 0; i < 8; ++i) {
         const Pair codes = decode(weights[t].word(block % 2 * 2 + i / 4), i % 4);

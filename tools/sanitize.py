@@ -1,7 +1,8 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm and small.
+The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm, small, bitsandbytes and
+optimizers.
 """
 
 import dataclasses
@@ -125,6 +126,49 @@ def scaled_products() -> None:
             raise SystemExit(f"quantized_gemm is wrong for {name} at {m, n, k}")
 
 
+def code_books_and_outliers() -> None:
+    """NF4, FP4, the 8-bit map and LLM.int8, on values that each format holds exactly."""
+
+    def require(name: str, result: np.ndarray, expected: np.ndarray) -> None:
+        if not np.allclose(result, expected, rtol=1e-3, atol=1e-3):
+            raise SystemExit(f"{name} is wrong at {result.shape}")
+
+    draw = np.random.default_rng(0).integers
+    for form, size, k in itertools.product(("nf4", "dynamic8"), (32, 64, 1024, 4096), (77, 320)):
+        w = draw(0, 2, (37, k)).astype(np.float16)
+        q = ks.quantize(w, form, block_size=size, nested=size == 64).prepare()
+        require(form, ks.dequantize(q, w.dtype), w)
+    x = draw(-1, 2, (19, 320)).astype(np.float16)
+    for rung in w4a16_ladder.LADDER:
+        if rung.packed and not rung.refuses(dtypes.FLOAT16, backends.card()):
+            require(rung.name, ks.linear(x, ks.quantize(w, "fp4"), kernel=rung.name), x @ w.T)
+    x[:, 33] = 50
+    for k, threshold in itertools.product((77, 320), (None, 6)):
+        y = ks.linear(x[:, :k], ks.quantize(w[:, :k], "int8"), outlier_threshold=threshold)
+        require("LLM.int8", y, x[:, :k] @ w[:, :k].T)
+    a, b = x.astype(np.int8), w.T.astype(np.int8)
+    require("int8_matmul", ks.int8_matmul(a, b, np.ones(19), dtype="int8"), (x @ w.T).clip(max=127))
+    tokens, channels = x.nonzero()
+    require("spmm_coo", ks.spmm_coo(tokens, channels, x[x != 0], x.shape, b), x @ w.T)
+    print("code books and LLM.int8", flush=True)
+
+
+def optimizers() -> None:
+    """Every rule in every format, with both measuring passes, on a short last block."""
+    place = "cuda" if ks.backend() == "gpu" else "cpu"
+    rules = [(name, dict[str, float]()) for name in ("Adam", "AdEMAMix", "Lion", "SGD", "RMSprop")]
+    rules += [(name, {"momentum": 0.9}) for name in ("SGD", "RMSprop")]
+    static = {"state_bits": 8, "block_wise": False, "percentile_clipping": 5, "max_unorm": 9.0}
+    types = itertools.cycle((torch.float32, torch.float16, torch.bfloat16, torch.float32))
+    for (name, own), form in itertools.product(rules, ({}, {"state_bits": 8}, static)):
+        p = torch.ones(4355, dtype=next(types), device=place)
+        p.grad = torch.ones_like(p)
+        getattr(ks.optim, name)([p], lr=0.125, **own, **form).step()
+        if not (p[0] < 1 and (p == p[0]).all()):
+            raise SystemExit(f"{name} is wrong with {own} and {form} for {p.dtype}")
+    print("optimizers", flush=True)
+
+
 def small_operators() -> None:
     """Softmax, RMSNorm, the activations and RoPE, on inputs whose results are known."""
 
@@ -240,6 +284,8 @@ if __name__ == "__main__":
         "w4a8": eight_bit_layers,
         "quantized_gemm": scaled_products,
         "small": small_operators,
+        "bitsandbytes": code_books_and_outliers,
+        "optimizers": optimizers,
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

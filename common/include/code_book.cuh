@@ -33,3 +33,12 @@ __device__ inline void share(Table& shared, const Table& argument) {
   }
   __syncthreads();
 }
+
+// The bit at which code i starts. Of two 4-bit codes in a byte, the first has the high half.
+template <int kBits>
+__device__ constexpr int code_position(int i) {
+  return kBits * (kBits == 4 ? i ^ 1 : i);
+}
+
+// Codes are stored for a multiple of 32 values, so that every vector of them is whole.
+__device__ inline size_t padded_count(size_t count) { return (count + 31) / 32 * 32; }

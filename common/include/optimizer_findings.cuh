@@ -1,4 +1,4 @@
-// What a rehearsal of an optimizer's step finds out about a whole tensor.
+// What a preview of an optimizer's step finds out about a whole tensor.
 //
 // Each block of threads writes down its own findings, and a later kernel combines them in a fixed
 // order. Atomic additions would give other bits on every run.
@@ -35,7 +35,7 @@ struct Findings {
   }
 };
 
-// For a kernel of one block: the findings of all of the rehearsal's blocks.
+// For a kernel of one block: the findings of all of the preview's blocks.
 template <int kThreads>
 __device__ inline Findings combined(const Findings* parts, int count) {
   Findings mine;

@@ -1,8 +1,9 @@
-// Q4_0 weights, repacked so that each lane loads exactly what the tensor cores want from it.
+// 4-bit weights, repacked so that each lane loads exactly what the tensor cores want from it.
 
 #pragma once
 
 #include <blocks.cuh>
+#include <look_up.cuh>
 #include <tensor_types.cuh>
 
 constexpr int kPackedRows = 16, kPackedK = 2 * kBlockSize;
@@ -48,6 +49,7 @@ struct PairOf<__nv_bfloat16> {
 };
 using Pair = PairOf<Element>::Type;
 
+#ifndef CODE_BOOK
 // Register i of a word's fragment: two codes less 8, as exact 16-bit floats.
 __device__ inline Pair decode(uint32_t word, int i) {
   constexpr uint32_t kMagic = PairOf<Element>::kMagic;
@@ -56,11 +58,28 @@ __device__ inline Pair decode(uint32_t word, int i) {
   return bit_cast<Pair>(both) - bit_cast<Pair>(kMagic | 0x00080008);
 }
 
+// The scales of rows g and g + 8, for one of the tile's two blocks.
+__device__ inline __half2 scales_of(const uint2& scales, int block) {
+  return bit_cast<__half2>((&scales.x)[block]);
+}
+#else
+// NF4 and FP4, which step 4's extras add, use the same tiles. Their codes are looked up, and each
+// row has one float32 scale for both blocks.
+__device__ inline Pair decode(uint32_t word, int i) {
+  return bit_cast<Pair>(RegisterBook{CODE_BOOK}.pair(word, i));
+}
+
+__device__ inline float2 scales_of(const uint2& scales, int) { return bit_cast<float2>(scales); }
+#endif
+
+__device__ inline float2 as_floats(__half2 pair) { return __half22float2(pair); }
+__device__ inline float2 as_floats(float2 pair) { return pair; }
+
 // One lane's share of a tile.
 struct LaneWeights {
   uint4 codes;
   uint2 scales;
 
   __device__ uint32_t word(int j) const { return (&codes.x)[j]; }
-  __device__ __half2 scale(int block) const { return bit_cast<__half2>((&scales.x)[block]); }
+  __device__ auto scale(int block) const { return scales_of(scales, block); }
 };

@@ -20,6 +20,7 @@ from kernelsteps.ops.gemm_variants import (
     splitk_gemm,
 )
 from kernelsteps.ops.grouped import grouped_gemm
+from kernelsteps.ops.int8_matmul import int8_matmul
 from kernelsteps.ops.ladders import rungs
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.prepared import PreparedWeights, prepare_weights
@@ -28,6 +29,7 @@ from kernelsteps.ops.quantized_gemm import quantized_gemm
 from kernelsteps.ops.rope import rope
 from kernelsteps.ops.rope_table import rope_table
 from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.ops.spmm import spmm_coo
 from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.devices import (
     device_synchronize,
@@ -42,7 +44,7 @@ from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.streams import Stream, get_default_stream
 
 if TYPE_CHECKING:
-    from kernelsteps import nn
+    from kernelsteps import nn, optim
     from kernelsteps.course.benchmarking import benchmark
     from kernelsteps.course.profiling import profile
     from kernelsteps.definitions.definition import Definition
@@ -89,11 +91,13 @@ __all__ = [
     "get_device_count",
     "get_device_memory_info",
     "grouped_gemm",
+    "int8_matmul",
     "linear",
     "managed_empty",
     "matmul",
     "mul",
     "nn",
+    "optim",
     "optimized_gemm",
     "prefetch",
     "prepare_weights",
@@ -108,6 +112,7 @@ __all__ = [
     "silu",
     "softmax",
     "splitk_gemm",
+    "spmm_coo",
     "to_layout",
     "use_backend",
     "verify",
@@ -126,8 +131,8 @@ _LAZY = {
 if not TYPE_CHECKING:  # or a checker would accept any name
 
     def __getattr__(name: str) -> Any:
-        if name == "nn":
-            return importlib.import_module("kernelsteps.nn")
+        if name in ("nn", "optim"):
+            return importlib.import_module(f"kernelsteps.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'kernelsteps' has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

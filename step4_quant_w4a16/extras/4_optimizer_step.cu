@@ -10,12 +10,12 @@
 #ifndef RULE
 #define RULE Adam
 #define FORMAT kBlockWise
-#define REHEARSAL 0
+#define PREVIEW 0
 #endif
 
 using Rule = RULE;
 constexpr Format kFormat = Format::FORMAT;
-constexpr bool kRehearsal = REHEARSAL;  // change nothing, and report what the step would do
+constexpr bool kPreview = PREVIEW;  // change nothing, and report what the step would do
 constexpr bool kCoded = kFormat != Format::kFloats;
 constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 
@@ -26,7 +26,7 @@ struct Arrays {
   StoredState<kFormat> states[kMostStates];
   const Maps* maps;
   const float *clip, *cap;  // factors for the gradient and for the direction, or null
-  Findings* findings;       // one for each block of a rehearsal
+  Findings* findings;       // one for each block of a preview
 };
 
 // A lane's share of a block, in registers.
@@ -58,7 +58,7 @@ __device__ inline void update(Share& share, int i, const Numbers& numbers, float
     share.states[k][i] = states[k];
   }
   share.parameters[i] = skipped ? p : numbers.shrink * p - numbers.rate * cap * direction;
-  if constexpr (kRehearsal) findings.add(skipped ? 0.0f : direction, p, states);
+  if constexpr (kPreview) findings.add(skipped ? 0.0f : direction, p, states);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kEach; ++i) update(mine, i, numbers, clip, cap, findings);
 
-    if constexpr (!kRehearsal) {
+    if constexpr (!kPreview) {
       block.store(arrays.parameters, mine.parameters);
 #pragma unroll
       for (int k = 0; k < Rule::kStates; ++k) {
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  if constexpr (kRehearsal) {
+  if constexpr (kPreview) {
     findings = findings.of_block<kThreads>();
     if (threadIdx.x == 0) arrays.findings[blockIdx.x] = findings;
   }

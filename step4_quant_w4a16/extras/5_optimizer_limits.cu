@@ -1,4 +1,4 @@
-// Between a step's rehearsal and the step: the static scales, and the cap on the update's norm.
+// Between a step's preview and the step: the static scales, and the cap on the update's norm.
 //
 // Both depend on a whole tensor, and a kernel's blocks cannot wait for each other. This kernel is
 // one block. Its answers stay on the device, so the host need not wait for them either.

@@ -7,7 +7,7 @@
 
 constexpr int kThreads = 128, kHistory = 100;
 
-// `parts` are from a rehearsal of plain descent, whose direction is the gradient.
+// `parts` are from a preview of plain descent, whose direction is the gradient.
 extern "C" __global__ void __launch_bounds__(kThreads)
     optimizer_clip(const Findings* parts, int count, float* history, int64_t step, int percentile,
                    float* clip) {

@@ -8,7 +8,7 @@ import torch
 import kernelsteps as ks
 from kernelsteps.course import lesson, stored, studies
 from kernelsteps.course.study_report import Findings
-from kernelsteps.measure import operators
+from kernelsteps.measure import bitsandbytes_family, operators
 from kernelsteps.measure.results import Entry
 from kernelsteps.measure.trials import seeded
 
@@ -28,6 +28,24 @@ def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make)
     name, run = list(contest.ours.items())[-1]
     for broken in (lambda index, c: [run(index, c), c.mul_(1.05)], lambda index, c: None):
         assert replace(contest, ours={name: broken}).entries()[0].status == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (bitsandbytes_family.conversion, ("nf4", torch.float16, (3, 128), False)),
+        (bitsandbytes_family.conversion, ("dynamic8", torch.bfloat16, (2, 4096), True)),
+        (bitsandbytes_family.nf4_layer, ((3, 32, 128),)),
+        (bitsandbytes_family.int8_layer, ((3, 32, 128),)),
+    ],
+)
+def test_a_contest_judges_what_ours_return_and_its_rivals_run(make, arguments):
+    contest = make(seeded(), *arguments)
+    assert {entry.status for entry in contest.entries()} == {"ok"}
+    off = replace(contest, returned=lambda own: contest.returned(own) * 1.02)
+    assert off.entries()[0].status == "wrong"
+    for rival in (contest.peer[1], *contest.others.values()):
+        assert rival(0, contest.result) is not None
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)

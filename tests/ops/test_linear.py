@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kernelsteps as ks
 from kernelsteps.measure import w4a16
-from kernelsteps.ops import formats, w4a16_ladder, w4a16_launch
+from kernelsteps.ops import encodings, formats, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.w4a16_ladder import LADDER, MMA, WARP, WGMMA
 from kernelsteps.runtime import dtypes, gpu, nvrtc
 from kernelsteps.runtime.kernel import from_course
@@ -81,8 +81,10 @@ def test_every_tiling(rung, tiling, monkeypatch):
 @every_tiling
 def test_no_tiling_spills_or_serializes(rung, tiling):
     forced = dataclasses.replace(rung, tiling=lambda shape, card: tiling)
-    for dtype in rung.types:
-        options = f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
+    # A code book's values are longer to decode, and more so in bfloat16.
+    for dtype, form in (*((one, "q4_0") for one in rung.types), (dtypes.BFLOAT16, "nf4")):
+        decoder = encodings.ENCODINGS[form].decoder(dtype)
+        options = decoder, f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
         kernel = from_course(
             rung.file, rung.name, nvrtc.find((13,)), "sm_90a", options, rung.constants
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelsteps.ops import activations, rope, rope_table, rows
+from kernelsteps.ops import activations, blockwise, llm_int8, rope, rope_table, row_int8, rows, spmm
 from kernelsteps.runtime import cards, nvrtc
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from kernelsteps.runtime.kernel import from_course
@@ -15,6 +15,16 @@ def variants(dtype, card):
     yield activations.SILU, (element,)
     yield rope_table.ROPE_TABLE, (element,)
     yield rows.ADD_RMSNORM, (element, *rows.team_for(4096, dtype, card).options)
+    if dtype == FLOAT32 or card is H100:
+        yield blockwise.QUANTIZE, (element, "-DBITS=8", "-DBLOCK_SIZE=4096")
+        yield blockwise.DEQUANTIZE, (element,)
+        for rung in (
+            row_int8.QUANTIZE_ROWS,
+            llm_int8.ADD_OUTLIERS,
+            spmm.SPMM_COO,
+            blockwise.REPACK,
+        ):
+            yield rung, (element,)
     for tanh in (0, 1):
         yield activations.GELU, (element, f"-DTANH={tanh}")
     for interleaved in (False, True):

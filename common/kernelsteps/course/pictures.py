@@ -95,6 +95,22 @@ def histograms(cases: Mapping[str, ArrayLike], xlabel: str) -> Picture:
     return Picture(figure)
 
 
+def code_books(values: ArrayLike, books: Mapping[str, ArrayLike]) -> Picture:
+    """How numbers from -1 to 1 are spread, and under that where each code book has its values."""
+    figure = Figure((9, 3.6), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    flat = np.ravel(values)
+    above.hist(flat, 101, (-1, 1), weights=np.full(flat.size, 100 / flat.size), color=INK)
+    above.set_ylabel("% of all")
+    for row, book in enumerate(books.values()):
+        below.plot(book, np.full(np.size(book), row), "|", markersize=14, markeredgewidth=2)
+    below.set_yticks(range(len(books)), list(books))
+    below.set(ylim=(len(books) - 0.5, -0.5), xlabel="weight / its block's largest magnitude")
+    for axes in (above, below):
+        axes.spines[["top", "right"]].set_visible(False)
+    return Picture(figure)
+
+
 def curves(x: Sequence[float], cases: Mapping[str, ArrayLike], xlabel: str, ylabel: str) -> Picture:
     """A curve for each case, on logarithmic axes. Curves that coincide can still be told apart."""
     figure = Figure((8, 3.6), layout="constrained")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from kernelsteps.course import stored
-from kernelsteps.course.run import MAIN_LAYERS
-from kernelsteps.measure import host, machine, operators
+from kernelsteps.course.run import MAIN_LAYERS, OTHER_LAYERS
+from kernelsteps.measure import bitsandbytes_family, host, machine, operators, optimizers
 from kernelsteps.measure.contest import Contest
 from kernelsteps.measure.results import Race, Results
 from kernelsteps.measure.trials import seeded
@@ -38,6 +38,7 @@ _RESNET = (
     *((64 << level, 56 >> level, 1) for level in range(4)),
     *((128 << level, 56 >> level, 2) for level in range(3)),
 )
+_PARAMETER_TYPES = torch.float32, torch.bfloat16
 
 STUDIES = {
     "fp8": Study("fp8 products", [_product(shape, torch.float8_e4m3fn) for shape in _SQUARES]),
@@ -90,6 +91,43 @@ STUDIES = {
             for shape in ((4096, 4096, 4096), (1024, 1024, 8192), (200, 3000, 5000))
         ],
     ),
+    "nf4": Study(
+        "NF4 weights",
+        [
+            _job(bitsandbytes_family.nf4_layer, (m, n, k))
+            for n, k in (*MAIN_LAYERS, *OTHER_LAYERS)
+            for m in (1, 8, 16)
+        ],
+    ),
+    "blockwise": Study(
+        "Blockwise conversions",
+        [
+            _job(bitsandbytes_family.conversion, *pair, MAIN_LAYERS[1], back)
+            for back in (False, True)
+            for pair in (
+                ("nf4", torch.float16),
+                ("nf4", torch.float32),
+                ("fp4", torch.bfloat16),
+                ("dynamic8", torch.float16),
+                ("dynamic8", torch.float32),
+            )
+        ],
+    ),
+    "llm_int8": Study(
+        "LLM.int8 with 8 columns of outliers",
+        [
+            _job(bitsandbytes_family.int8_layer, (m, n, k))
+            for n, k in MAIN_LAYERS[1:]
+            for m in (16, 256, 2048)
+        ],
+    ),
+    **{
+        f"adam{bits}": Study(
+            f"A step of Adam with {bits}-bit state",
+            [functools.partial(optimizers.race, bits=bits, dtype=t) for t in _PARAMETER_TYPES],
+        )
+        for bits in (8, 32)
+    },
     "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
 }
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class Contest:
     """One problem of a study. The first of `ours` is what the library does by itself."""
 
     label: str
-    shape: tuple[int, int, int]  # of the product that it amounts to
+    shape: tuple[int, ...]  # of the product that it amounts to, or else of its matrix
     dtype: str
     sets: int
     result: Tensor  # its shape, type and strides are those of the results
@@ -30,11 +31,13 @@ class Contest:
     ours: Mapping[str, Run]
     peer: tuple[str, Run]
     others: Mapping[str, Run] = field(default_factory=dict)  # further rivals that are not ours
+    # If ours leave `result` alone: the values to check, from what one has returned.
+    returned: Callable[[Any], Tensor] | None = None
 
     def _trial(self, name: str) -> Verdict:
         result = self.result.copy_(checker.poisoned((), self.result.dtype, self.result.device))
-        self.ours[name](0, result)
-        return judged(name, self.expect(name), result)
+        own = self.ours[name](0, result)
+        return judged(name, self.expect(name), self.returned(own) if self.returned else result)
 
     def entries(self) -> list[Entry]:
         """Ours, checked on either backend."""

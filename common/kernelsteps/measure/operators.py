@@ -26,11 +26,13 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _random(generator: Generator, *shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+def random(generator: Generator, *shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
+    """Normal values."""
     return torch.randn(shape, generator=generator, device=generator.device).to(dtype)
 
 
-def _sets(generator: Generator, bytes_read: int) -> int:
+def sets_for(generator: Generator, bytes_read: int) -> int:
+    """How many sets of inputs a contest needs."""
     simulated = generator.device.type == "cpu"
     return 1 if simulated else timer.buffer_sets(bytes_read, backends.card().l2_bytes)
 
@@ -40,9 +42,9 @@ def _pairs(
 ) -> list[tuple[Tensor, Tensor]]:
     """Sets of A and B. With the layout "NT", B is stored transposed."""
     m, n, k = shape
-    a, b = (_random(generator, *size, dtype=dtype) for size in ((m, k), (n, k)))
+    a, b = (random(generator, *size, dtype=dtype) for size in ((m, k), (n, k)))
     b = b.T if layout == "NT" else b.T.contiguous()
-    return [(a.clone(), b.clone()) for _ in range(_sets(generator, a.nbytes + b.nbytes))]
+    return [(a.clone(), b.clone()) for _ in range(sets_for(generator, a.nbytes + b.nbytes))]
 
 
 def product(
@@ -77,7 +79,7 @@ def epilogues(generator: Generator, shape: Shape) -> Contest:
     """Against our own plain product, and torch's product followed by a second kernel."""
     # Sums of about 1, where the activations bend.
     pairs = [(a, b * shape[2] ** -0.5) for a, b in _pairs(generator, shape, torch.float16)]
-    bias, c = _random(generator, shape[1]), _random(generator, *shape[:2])
+    bias, c = random(generator, shape[1]), random(generator, *shape[:2])
 
     def run(name: str, index: int, c: Tensor) -> object:
         if "bias" not in name:
@@ -103,9 +105,9 @@ def grouped(generator: Generator, count: int, rows: tuple[int, int], n: int, k: 
     """As the experts of one layer: each has its own weights, and between so many rows."""
     seeded = torch.Generator().manual_seed(0)
     heights = torch.randint(rows[0], rows[1] + 1, (count,), generator=seeded).tolist()
-    a, c = _random(generator, sum(heights), k), _random(generator, sum(heights), n)
-    weights = _random(generator, count, n, k).mT
-    sets = [list(weights.clone()) for _ in range(_sets(generator, weights.nbytes))]
+    a, c = random(generator, sum(heights), k), random(generator, sum(heights), n)
+    weights = random(generator, count, n, k).mT
+    sets = [list(weights.clone()) for _ in range(sets_for(generator, weights.nbytes))]
     shapes, a_list = [(m, n, k) for m in heights], a.split(heights)
     parts = [checker.expect(x, w, c.dtype) for x, w in zip(a_list, weights, strict=True)]
     expected = Expectation(torch.cat([p.exact for p in parts]), torch.cat([p.bound for p in parts]))
@@ -128,9 +130,9 @@ def convolution(
 ) -> Contest:
     """3 x 3 filters, as many as there are channels. `last` stores the channels last."""
     order = torch.channels_last if last else torch.contiguous_format
-    x = _random(generator, images, channels, side, side).contiguous(memory_format=order)
-    w = _random(generator, channels, channels, 3, 3).contiguous(memory_format=order)
-    sets = [(x.clone(), w.clone()) for _ in range(_sets(generator, x.nbytes + w.nbytes))]
+    x = random(generator, images, channels, side, side).contiguous(memory_format=order)
+    w = random(generator, channels, channels, 3, 3).contiguous(memory_format=order)
+    sets = [(x.clone(), w.clone()) for _ in range(sets_for(generator, x.nbytes + w.nbytes))]
     size = images, channels, *itertools.repeat(-(-side // stride), 2)
     y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=order)
     patches = functional.unfold(x.float(), 3, padding=1, stride=stride).half()

@@ -1,35 +1,64 @@
-"""How a quantized weight stands in a state_dict: ggml's bytes, and a header that describes them."""
+"""How quantized weights stand in a state_dict.
+
+ggml's formats are their bytes and a header of ours. bitsandbytes' are the entries that it saves.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelsteps.ops import formats
-from kernelsteps.ops.formats import BLOCK_SIZE, Format
+from kernelsteps.ops import encodings, exchange
+from kernelsteps.ops.encoding import Encoding
+from kernelsteps.ops.formats import Format
+from kernelsteps.ops.quantized import QuantizedTensor
 
 VERSION = 1
 GGML_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 8}  # the formats for weights, by ggml's numbers
+NAMES = (*GGML_TYPES, *exchange.FOUR_BITS, "int8")
 
 
-def weight_format(operator: str, name: object) -> Format:
-    """The format with this name."""
-    if not isinstance(name, str) or name.lower() not in GGML_TYPES:
-        raise ValueError(
-            f"{operator}: format is {name!r}, but must be one of {', '.join(GGML_TYPES)}"
+def weight_format(
+    operator: str, name: object, block_size: object = None, nested: object = False
+) -> Encoding:
+    """The format with this name and these options."""
+    if not isinstance(name, str) or name.lower() not in NAMES:
+        raise ValueError(f"{operator}: format is {name!r}, but must be one of {', '.join(NAMES)}")
+    return encodings.chosen(operator, name, block_size, nested)
+
+
+def keys(key: str, form: Encoding) -> list[str]:
+    """All that the weights under this key can have."""
+    return [key, f"{key}_format"] if isinstance(form, Format) else exchange.keys(key, form.name)
+
+
+def entries(key: str, weights: QuantizedTensor) -> dict[str, Tensor]:
+    """All are tensors, since safetensors stores nothing else."""
+    if weights.format not in GGML_TYPES:
+        return weights.to_bitsandbytes(key)
+    header = torch.tensor([VERSION, GGML_TYPES[weights.format]], dtype=torch.int32, device="cpu")
+    return {key: weights.data, f"{key}_format": header}
+
+
+def read(state_dict: dict[str, Any], key: str, like: QuantizedTensor) -> QuantizedTensor | str:
+    """The weights under this key, or why they are not of the format and the shape of `like`."""
+    data, form = state_dict[key], like._form
+    if isinstance(form, Format):
+        refusal = _refusal(key, data, state_dict.get(f"{key}_format"), form, *like.shape)
+        return refusal or QuantizedTensor(data, form, like.shape, packed=False)
+    try:
+        found = QuantizedTensor(*exchange.read("load_state_dict", state_dict, key), packed=False)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    if (found.format, found.shape) != (like.format, like.shape):
+        return (
+            f"{key} is {found.shape} in {found.format}, but the layer is {like.shape} in "
+            f"{like.format}: quantize the model to the format that was stored"
         )
-    return formats.named(operator, name)
+    return found
 
 
-def data_shape(form: Format, n: int, k: int) -> tuple[int, int]:
-    """Of the bytes of N x K weights."""
-    return n, k // BLOCK_SIZE * form.block_bytes
-
-
-def header(form: Format) -> Tensor:
-    """The version and the format. It is a tensor, since safetensors stores nothing else."""
-    return torch.tensor([VERSION, GGML_TYPES[form.name]], dtype=torch.int32, device="cpu")
-
-
-def refusal(key: str, data: object, described: object, form: Format, n: int, k: int) -> str | None:
+def _refusal(key: str, data: object, described: object, form: Format, n: int, k: int) -> str | None:
     """Why these bytes, with this header, are not N x K weights in this format, if they are not."""
     if not isinstance(data, Tensor) or data.dtype != torch.uint8:
         what = data.dtype if isinstance(data, Tensor) else f"of type {type(data).__name__}"
@@ -51,7 +80,7 @@ def refusal(key: str, data: object, described: object, form: Format, n: int, k: 
             f"{key} is in {next(names, 'an unknown format')}, but the layer is in {form.name}: "
             "quantize the model to the format that was stored"
         )
-    if data.shape != (needed := data_shape(form, n, k)):
+    if data.shape != (needed := form.storage_shape("", (n, k))):
         return (
             f"{key} has {tuple(data.shape)} bytes, but the layer's {(n, k)} weights in "
             f"{form.name} take {needed}"

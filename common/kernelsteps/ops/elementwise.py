@@ -35,6 +35,17 @@ def _launch(call: Call, rung: Rung, output: View, values: Sequence[object]) -> N
     call.launch(kernel, (-(-output.size // THREADS),), (THREADS,), (*values, output.size))
 
 
+def clear(call: Call, view: View) -> None:
+    """Fill contiguous device memory with zeros."""
+    _launch(call, FILL, view, (view, bytes(view.dtype.size)))
+
+
+def zeros(call: Call, shape: Sequence[int], dtype: DType) -> View:
+    """Scratch memory that is filled with them."""
+    clear(call, view := call.scratch(shape, dtype))
+    return view
+
+
 @traceable
 def fill(x: Any, value: float, *, stream: object = None) -> Any:
     """Set every element of `x` to `value`, in place, and return `x`.

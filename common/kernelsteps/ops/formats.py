@@ -1,40 +1,20 @@
-"""The block formats, and the kernels that turn arrays into them and back."""
+"""ggml's block formats, and the kernels that turn arrays into them and back."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from kernelsteps.ops import tiles
 from kernelsteps.ops.copy import contiguous
+from kernelsteps.ops.encoding import Encoding, Shape
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
-from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
 from kernelsteps.runtime.views import View
 
 BLOCK_SIZE = 32
-PACKED_ROWS, PACKED_K, PACKED_BYTES = 16, 64, 576  # a PackedTile: see packed.cuh
 VALUE_TYPES = dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16), OLDEST_SM)
-
-
-@dataclass(frozen=True)
-class Format:
-    """One of the structs in blocks.cuh."""
-
-    name: str
-    block_bytes: int
-    largest: str  # roughly, the largest value whose scale fits a float16
-    alignment: int = 2
-
-    @property
-    def option(self) -> str:
-        """The compiler option that sets a kernel's Block."""
-        return f"-DBLOCK={self.name.upper()}"
-
-
-Q4_0 = Format("q4_0", 18, "500,000")
-Q8_1 = Format("q8_1", 36, "8 million", alignment=4)
-FORMATS = {
-    one.name: one
-    for one in (Q4_0, Format("q4_1", 20, "65,500"), Format("q8_0", 34, "8 million"), Q8_1)
-}
 
 _STAGE = "step4_quant_w4a16"
 QUANTIZE = Rung(file=f"{_STAGE}/1_quantize.cu", idea="a thread makes a block", types=VALUE_TYPES)
@@ -47,58 +27,95 @@ REPACK = Rung(
 UNPACK_FILE = "common/kernels/unpack.cu"
 
 
-def named(operator: str, name: object) -> Format:
-    """The format with this name, in either case."""
-    if isinstance(name, str) and name.lower() in FORMATS:
-        return FORMATS[name.lower()]
-    raise ValueError(f"{operator}: format is {name!r}, but must be one of {', '.join(FORMATS)}")
+@dataclass(frozen=True)
+class Format(Encoding):
+    """One of the structs in blocks.cuh. The storage is ggml's bytes."""
+
+    name: str
+    block_bytes: int
+    largest: str  # roughly, the largest value whose scale fits a float16
+    alignment: int = 2
+
+    @property
+    def option(self) -> str:
+        """The compiler option that sets a kernel's Block."""
+        return f"-DBLOCK={self.name.upper()}"
+
+    def storage_shape(self, operator: str, shape: Shape) -> Shape:
+        """A row of bytes for each row of values."""
+        if not shape or shape[-1] % BLOCK_SIZE:
+            raise ValueError(
+                f"{operator}: the shape is {shape}, but {self.name} needs a last axis that is a "
+                f"multiple of {BLOCK_SIZE}: pad it with zeros"
+            )
+        return (*shape[:-1], shape[-1] // BLOCK_SIZE * self.block_bytes)
+
+    def values_in_block(self, shape: Shape) -> int:
+        """Always 32."""
+        return BLOCK_SIZE
+
+    def encode(
+        self,
+        call: Call,
+        values: View,
+        stored: View,
+        first_bad: View | None,
+        symmetric: bool = False,
+        sum_of_codes: bool = False,
+    ) -> None:
+        """By ggml's rules, unless told."""
+        rules = f"-DSYMMETRIC={int(symmetric)}", f"-DSUM_OF_CODES={int(sum_of_codes)}"
+        options = f"-DELEMENT={values.dtype.c_name}", self.option, *rules
+        kernel = call.kernel(QUANTIZE.file, QUANTIZE.name, options, ("kThreads",))
+        count, threads = values.size // BLOCK_SIZE, kernel.constants["kThreads"]
+        arguments = contiguous(call, values, 16), stored, count, first_bad
+        call.launch(kernel, (-(-count // threads),), (threads,), arguments)
+
+    def fault(self, block: int, shape: Shape) -> str:
+        """By the block's slice."""
+        *row, k = map(int, np.unravel_index(block * BLOCK_SIZE, shape))
+        place = ", ".join([*map(str, row), f"{k}:{k + BLOCK_SIZE}"])
+        return (
+            f"x[{place}] has a NaN, an infinity or a value that is too large for {self.name}'s "
+            f"float16 scale, which ends near {self.largest}"
+        )
+
+    def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
+        """Fill `values`."""
+        options = f"-DELEMENT={values.dtype.c_name}", self.option
+        kernel = call.kernel(DEQUANTIZE.file, DEQUANTIZE.name, options, ("kThreads", "kBlocks"))
+        count, (threads, blocks) = values.size // BLOCK_SIZE, kernel.constants.values()
+        arguments = stored.narrowed(0, first, shape[0]), values, count
+        call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
+
+    def refuses_tiles(self, shape: Shape) -> str | None:
+        """Only Q4_0 is repacked."""
+        return None if self == Q4_0 else super().refuses_tiles(shape)
+
+    def packed_shape(self, shape: Shape) -> Shape:
+        """Just the tiles."""
+        return tiles.packed_shape(*shape)
+
+    def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
+        """Fill `packed`."""
+        kernel = call.kernel(REPACK.file, REPACK.name, (), ("kThreads", "kTiles"))
+        tiles.repack(call, kernel, (stored,), packed, *shape)
+
+    def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
+        """The reverse."""
+        kernel = call.kernel(UNPACK_FILE, "unpack", (), ("kThreads",))
+        threads, (n, k) = kernel.constants["kThreads"], shape
+        grid = -(-(n * k // BLOCK_SIZE) // threads)
+        call.launch(kernel, (grid,), (threads,), (packed, stored, n, k))
+
+    def decoder(self, element: DType) -> str:
+        """The same for every type."""
+        return self.option
 
 
-def quantize(
-    call: Call,
-    form: Format,
-    values: View,
-    data: View,
-    first_bad: View | None = None,
-    *,
-    symmetric: bool = False,
-    sum_of_codes: bool = False,
-) -> None:
-    """Fill `data` with the blocks of `values`."""
-    rules = f"-DSYMMETRIC={int(symmetric)}", f"-DSUM_OF_CODES={int(sum_of_codes)}"
-    options = f"-DELEMENT={values.dtype.c_name}", form.option, *rules
-    kernel = call.kernel(QUANTIZE.file, QUANTIZE.name, options, ("kThreads",))
-    count, threads = values.size // BLOCK_SIZE, kernel.constants["kThreads"]
-    arguments = contiguous(call, values, 16), data, count, first_bad
-    call.launch(kernel, (-(-count // threads),), (threads,), arguments)
-
-
-def dequantize(call: Call, form: Format, data: View, values: View) -> None:
-    """The reverse."""
-    options = f"-DELEMENT={values.dtype.c_name}", form.option
-    kernel = call.kernel(DEQUANTIZE.file, DEQUANTIZE.name, options, ("kThreads", "kBlocks"))
-    count, (threads, blocks) = values.size // BLOCK_SIZE, kernel.constants.values()
-    arguments = contiguous(call, data, form.alignment), values, count
-    call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
-
-
-def packed_shape(n: int, k: int) -> tuple[int, int, int]:
-    """Of the bytes of a repacked N x K matrix."""
-    return -(-n // PACKED_ROWS), -(-k // PACKED_K), PACKED_BYTES
-
-
-def repack(call: Call, data: View, tiles: View, n: int, k: int) -> None:
-    """Fill `tiles` from Q4_0 blocks."""
-    kernel = call.kernel(REPACK.file, REPACK.name, (), ("kThreads", "kTiles"))
-    count, (threads, each) = tiles.size // PACKED_BYTES, kernel.constants.values()
-    call.launch(kernel, (-(-count // each),), (threads,), (contiguous(call, data, 2), tiles, n, k))
-    # A dependent launch reads tiles without waiting for the kernel before it. So let that be one
-    # with no rows, which as an ordinary launch starts only once the tiles are visible.
-    call.launch(kernel, (1,), (threads,), (None, None, 0, BLOCK_SIZE))
-
-
-def unpack(call: Call, tiles: View, data: View, n: int, k: int) -> None:
-    """The reverse."""
-    kernel = call.kernel(UNPACK_FILE, "unpack", (), ("kThreads",))
-    threads = kernel.constants["kThreads"]
-    call.launch(kernel, (-(-(n * k // BLOCK_SIZE) // threads),), (threads,), (tiles, data, n, k))
+Q4_0 = Format("q4_0", 18, "500,000")
+Q8_1 = Format("q8_1", 36, "8 million", alignment=4)
+FORMATS = {
+    one.name: one
+    for one in (Q4_0, Format("q4_1", 20, "65,500"), Format("q8_0", 34, "8 million"), Q8_1)
+}

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Format
+from kernelsteps.ops.encoding import Encoding
+from kernelsteps.ops.formats import BLOCK_SIZE, Format
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import MAX_GRID, Call
 from kernelsteps.runtime.cards import Card
@@ -68,7 +69,7 @@ def in_one_wave(tilings: Sequence[MmaTiling], shape: Shape, card: Card) -> MmaTi
 class LinearRung(Rung):
     """A rung of y = x * W^T + bias. Its file has kThreads, and the kRows and kTokens of a block."""
 
-    packed: bool = False  # whether it reads repacked Q4_0, and then it is launched as a dependent
+    packed: bool = False  # whether it reads repacked tiles, and then it is launched as a dependent
     tilings: Sequence[Tiling] = ()
     tiling: Callable[[Shape, Card], Tiling] | None = None  # picks one of those
     more_constants: tuple[str, ...] = ()
@@ -83,9 +84,13 @@ class LinearRung(Rung):
         macros = self.tiling(shape, card).macros if self.tiling else {}
         return tuple(f"-D{name}={value}" for name, value in macros.items())
 
-    def refuses_format(self, form: Format) -> str | None:
-        """Why it cannot take these weights, if it cannot."""
-        return f"{self.name} takes q4_0, not {form.name}" if self.packed and form != Q4_0 else None
+    def refuses_format(self, form: Encoding, shape: Shape) -> str | None:
+        """Why it cannot take N x K weights in this format, if it cannot."""
+        if self.packed:
+            needed = form.refuses_tiles(shape)
+        else:
+            needed = None if isinstance(form, Format) else f"ggml's formats, not {form.name}"
+        return needed and f"{self.name} takes {needed}"
 
 
 def tiles_map(call: Call, tiles: View, box: tuple[int, int]) -> bytes:

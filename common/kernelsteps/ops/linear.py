@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from kernelsteps.ops import w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
+from kernelsteps.ops import llm_int8, scalars, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES
 from kernelsteps.ops.gemm_call import require_simulable
@@ -11,6 +11,7 @@ from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.prepared import PreparedWeights
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.quantized import QuantizedTensor, require_matrix
+from kernelsteps.ops.row_int8 import ROW_INT8
 from kernelsteps.ops.rung import find
 from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
@@ -27,19 +28,25 @@ def linear(
     bias: Any = None,
     *,
     activations: str | None = None,
+    outlier_threshold: float | None = None,
     kernel: str | None = None,
     stream: object = None,
 ) -> Any:
     """x @ w.T + bias, for `x` of (..., K), `w` of (N, K) and `bias` of (N,).
 
     `x` is float16, bfloat16 or float32, and so are `bias` and the result, (..., N). `w` is an
-    array of that type, or a QuantizedTensor: for full speed, one in Q4_0 from `prepare()`. Sums
-    are float32. With many rows each weight is first rounded to the type of `x`, so it must fit
-    that. `kernel` forces one of `rungs("w4a16")`.
+    array of that type, or a QuantizedTensor: for full speed, one in Q4_0, NF4 or FP4 from
+    `prepare()`. Sums are float32. With many rows each weight is first rounded to the type of `x`,
+    so it must fit that. So are a code book's values, with any number of rows. `kernel` forces one
+    of `rungs("w4a16")`.
 
     With `activations="q8_1"`, `x` is quantized on the way, `w` must be in Q4_0, and `kernel` is
     one of `rungs("w4a8")`. Each pair of blocks gives d_w * (d_a * sumi - 8 * s_a). Or `x` is a
     QuantizedTensor in Q8_1 already, and then `bias` and the result are float32.
+
+    With an `outlier_threshold` the product is LLM.int8's, and `w` must be in "int8". Columns of `x`
+    that hold a magnitude of at least that are multiplied as floats, and the rest is rounded to
+    int8, row by row. The usual threshold is 6, and with 0 everything is rounded.
 
     >>> import numpy as np, kernelsteps as ks
     >>> w = ks.quantize(np.full((3, 64), 0.5, np.float16), "q4_0").prepare()
@@ -54,6 +61,7 @@ def linear(
     require_together("linear", inputs, weights, *offsets)
     eight_bits = _takes_eight_bits(x, quantized, activations)
     m, n, k = _sizes(tuple(x.shape), tuple(w.shape), offsets)
+    threshold = _threshold(outlier_threshold, quantized, kernel)
     dtype = _result_type(x, inputs, [*offsets, *([] if quantized else [weights])])
     forced = None if kernel is None else _forced(kernel, quantized, dtype, eight_bits)
     if backends.backend() == "sim":
@@ -73,6 +81,8 @@ def linear(
             w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
             w4a16_launch.dense(call, layer, call.view(weights))
+        elif m and n and threshold is not None:
+            llm_int8.run(call, layer, quantized._blocks(call, weights), threshold)
         elif m and n:
             (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, weights, forced)
     return result.owner
@@ -114,7 +124,10 @@ def _takes_eight_bits(x: Any, w: QuantizedTensor | None, activations: object) ->
     if activations is not None and not (
         isinstance(activations, str) and activations.lower() == Q8_1.name
     ):
-        raise ValueError(f"linear: activations is {activations!r}, but must be None or 'q8_1'")
+        raise ValueError(
+            f"linear: activations is {activations!r}, but must be None or 'q8_1'. For int8, give "
+            "an outlier_threshold"
+        )
     if isinstance(x, QuantizedTensor) and x._form != Q8_1:
         raise TypeError(
             f"linear: x is in {x.format}, but activations must be plain floats, or in q8_1"
@@ -128,6 +141,34 @@ def _takes_eight_bits(x: Any, w: QuantizedTensor | None, activations: object) ->
     if w and w._form == Q8_1:
         raise TypeError("linear: w is in q8_1, which is for activations: use q8_0 for weights")
     return eight_bits
+
+
+def _threshold(given: object, w: QuantizedTensor | None, kernel: str | None) -> float | None:
+    if (threshold := checked_threshold("linear", given, w.format if w else "dense")) is None:
+        return None
+    if kernel is not None:
+        raise TypeError(
+            "linear: LLM.int8's product has no rungs to choose from: leave `kernel` out"
+        )
+    if w and w.shape[1] > llm_int8.MOST_TERMS:
+        raise ValueError(
+            f"linear: K is {w.shape[1]}, but beyond {llm_int8.MOST_TERMS} an int32 sum can overflow"
+        )
+    return threshold
+
+
+def checked_threshold(operator: str, given: object, format: str) -> float | None:
+    """An `outlier_threshold`, for weights in this format."""
+    if given is None:
+        return None
+    if not (threshold := scalars.number(operator, "outlier_threshold", given, FLOAT32)) >= 0:
+        raise ValueError(f"{operator}: outlier_threshold is {given}, but must be 0 or more")
+    if format != ROW_INT8.name:
+        raise TypeError(
+            f"{operator}: the weights are {format}, but an outlier_threshold needs them in int8: "
+            "quantize them to that"
+        )
+    return threshold
 
 
 def _sizes(x: tuple[int, ...], w: tuple[int, ...], bias: list[Array]) -> tuple[int, int, int]:
@@ -166,6 +207,6 @@ def _forced(kernel: str, w: QuantizedTensor | None, dtype: DType, eight_bits: bo
         raise TypeError(f"linear: {kernel} takes q8_1 activations: pass activations='q8_1'")
     if rung in w4a16_ladder.LADDER and eight_bits:
         raise TypeError(f"linear: {kernel} takes no q8_1 activations: choose from rungs('w4a8')")
-    if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form):
+    if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form, w.shape):
         raise TypeError(f"linear: {reason}. Leave `kernel` out")
     return rung

@@ -92,10 +92,10 @@ class Arrays(NamedTuple):
     history: int = 0  # of the gradient's squared norm
 
 
-def options(rule: str, form: Format, dtype: DType, rehearsal: bool) -> tuple[str, ...]:
+def options(rule: str, form: Format, dtype: DType, preview: bool) -> tuple[str, ...]:
     """For the compiler."""
     chosen = f"-DRULE={rule}", f"-DFORMAT={form.value}", f"-DELEMENT={dtype.c_name}"
-    return *chosen, f"-DREHEARSAL={int(rehearsal)}"
+    return *chosen, f"-DPREVIEW={int(preview)}"
 
 
 def _three(addresses: Sequence[int]) -> tuple[int, ...]:
@@ -115,7 +115,7 @@ class Stepper:
         cap, old_scales = 0, arrays.scales
         if step.max_unorm or step.format is Format.STATIC:
             cap, old_scales = self._limits(step, arrays, clip)
-        self._pass(step, arrays, old_scales, clip, cap, rehearsal=False)
+        self._pass(step, arrays, old_scales, clip, cap, preview=False)
 
     def _kernel(self, rung: Rung, *choices: str) -> Kernel:
         if (key := (rung, choices)) not in self._kernels:
@@ -129,13 +129,13 @@ class Stepper:
         old_scales: Sequence[int],
         clip: int,
         cap: int,
-        rehearsal: bool,
+        preview: bool,
     ) -> tuple[int, int]:
-        """Over the whole parameter. Gives the address and the count of a rehearsal's findings."""
-        kernel = self._kernel(STEP, *options(step.rule, step.format, step.dtype, rehearsal))
+        """Over the whole parameter. Gives the address and the count of a preview's findings."""
+        kernel = self._kernel(STEP, *options(step.rule, step.format, step.dtype, preview))
         threads, each, findings_bytes = kernel.constants.values()
         blocks, findings = min(-(-arrays.size // each), MOST_BLOCKS), 0
-        if rehearsal:
+        if preview:
             findings = self._call.scratch((blocks, findings_bytes), UINT8, "the findings").pointer
         states = zip(_three(arrays.states), _three(old_scales), _three(arrays.scales), strict=True)
         words = *arrays[:3], *sum(states, ()), arrays.maps, clip, cap, findings
@@ -155,14 +155,14 @@ class Stepper:
         """The address of the gradient's factor."""
         descent = Step("Descent", Format.FLOATS, step.dtype, Numbers(rate=0).packed())
         alone = Arrays(arrays.gradients, arrays.gradients, arrays.size)
-        findings = self._pass(descent, alone, (), 0, 0, rehearsal=True)
+        findings = self._pass(descent, alone, (), 0, 0, preview=True)
         clip = self._floats(1, "the gradient's factor")
         self._one_block(CLIP, *findings, arrays.history, step.number, step.percentile, clip)
         return clip.pointer
 
     def _limits(self, step: Step, arrays: Arrays, clip: int) -> tuple[int, Sequence[int]]:
         """The addresses of the direction's factor, and of the scales with which to decode."""
-        findings = self._pass(step, arrays, arrays.scales, clip, 0, rehearsal=True)
+        findings = self._pass(step, arrays, arrays.scales, clip, 0, preview=True)
         cap, old = self._floats(1, "the cap"), self._floats(MOST_STATES, "the old scales")
         static = arrays.scales if step.format is Format.STATIC else ()
         scales = struct.pack("<3Q", *_three(static))

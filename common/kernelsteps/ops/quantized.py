@@ -1,16 +1,16 @@
 """ks.QuantizedTensor, ks.quantize and ks.dequantize."""
 
 import math
-import operator as operators
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from kernelsteps.ops import formats
+from kernelsteps.ops import encodings, exchange, from_parts, tiles
+from kernelsteps.ops.blockwise import Blockwise
 from kernelsteps.ops.copy import contiguous
+from kernelsteps.ops.encoding import Encoding
 from kernelsteps.ops.first_bad import FirstBad
-from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1, VALUE_TYPES, Format
+from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES, Format
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import dtypes
@@ -23,58 +23,51 @@ RULES = ("ggml", "symmetric")
 BLOCK_SUMS = ("original", "quantized")
 
 
-def _data_shape(operator: str, form: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not shape or shape[-1] % BLOCK_SIZE:
-        raise ValueError(
-            f"{operator}: the shape is {shape}, but {form.name} needs a last axis that is a "
-            f"multiple of {BLOCK_SIZE}: pad it with zeros"
-        )
-    return (*shape[:-1], shape[-1] // BLOCK_SIZE * form.block_bytes)
-
-
 class QuantizedTensor:
-    """An array in a block format. `quantize` makes one, and so does `from_bytes`."""
+    """An array in a quantized format. `quantize`, `from_bytes` and `from_bitsandbytes` make one."""
 
-    def __init__(self, storage: Any, form: Format, shape: tuple[int, ...], packed: bool) -> None:
+    def __init__(self, storage: Any, form: Encoding, shape: tuple[int, ...], packed: bool) -> None:
         self._storage, self._form, self._shape, self._packed = storage, form, shape, packed
 
     @classmethod
-    def from_bytes(cls, data: Any, format: str, shape: Sequence[int]) -> "QuantizedTensor":
-        """Take blocks as ggml stores them: bytes, or an array of uint8, which is not copied.
+    def from_bytes(
+        cls,
+        data: Any,
+        format: str,
+        shape: Sequence[int],
+        *,
+        scales: Any = None,
+        block_size: int | None = None,
+        code: Any = None,
+    ) -> "QuantizedTensor":
+        """The tensor that has this `data`: bytes, or an array of uint8, or of int8 for "int8".
 
-        `shape` is that of the values, in NumPy's order.
+        `shape` is that of the values, in NumPy's order. An array of ggml's blocks is not copied.
+        The other formats need their `scales` too, and are copied. A code book's codes without
+        scales stand for its values as they are. `block_size` and `code` are those of `quantize`.
 
         >>> import kernelsteps as ks
         >>> block = bytes.fromhex("003c" + "9a" * 16)  # d = 1, and the codes 10 and 9
         >>> ks.dequantize(ks.QuantizedTensor.from_bytes(block, "q4_0", (32,)))[[0, 16]].tolist()
         [2.0, 1.0]
         """
-        form = formats.named("from_bytes", format)
-        try:
-            sizes = tuple(map(operators.index, shape))
-        except TypeError:
-            raise TypeError(
-                f"from_bytes: shape is {shape!r}, but must be a tuple of integers"
-            ) from None
-        if min(sizes, default=0) < 0:
-            raise ValueError(f"from_bytes: shape is {sizes}, but no size may be negative")
-        needed = _data_shape("from_bytes", form, sizes)
-        if isinstance(data, bytes | bytearray | memoryview):
-            data = np.frombuffer(data if isinstance(data, bytes) else bytes(data), np.uint8)
-        view = describe("from_bytes", "data", data).view
-        if view.dtype != UINT8:
-            raise TypeError(f"from_bytes: data is {view.dtype}, but must be uint8: view it as that")
-        if view.size != math.prod(needed):
-            raise ValueError(
-                f"from_bytes: data has {view.size} bytes, but {sizes} in {form.name} takes "
-                f"{math.prod(needed)}, at {form.block_bytes} for each {BLOCK_SIZE} values"
-            )
-        if len(view.shape) == len(needed) and view.shape != needed:
-            raise ValueError(
-                f"from_bytes: data is {view.shape}, but {sizes} in {form.name} is {needed}. A GGUF "
-                "file lists a tensor's sizes in reverse: if these are from one, turn them round"
-            )
-        return cls(data.reshape(needed), form, sizes, packed=False)
+        return cls(*from_parts.checked(data, format, shape, scales, block_size, code), packed=False)
+
+    @classmethod
+    def from_bitsandbytes(
+        cls, state_dict: Mapping[str, Any], prefix: str = "weight"
+    ) -> "QuantizedTensor":
+        """A copy of the weights that a Linear4bit or a Linear8bitLt has saved under this key."""
+        return cls(*exchange.read("from_bitsandbytes", state_dict, prefix), packed=False)
+
+    def to_bitsandbytes(self, prefix: str = "weight") -> dict[str, Any]:
+        """Those entries of a state_dict, for "nf4", "fp4" or "int8", as new torch tensors.
+
+        >>> import torch, kernelsteps as ks
+        >>> list(ks.quantize(torch.ones(2, 64), "nf4").to_bitsandbytes())
+        ['weight', 'weight.absmax', 'weight.quant_map', 'weight.quant_state.bitsandbytes__nf4']
+        """
+        return exchange.write(self._portable(), self._form, self._shape, prefix)
 
     @property
     def format(self) -> str:
@@ -92,60 +85,79 @@ class QuantizedTensor:
         return math.prod(self._storage.shape)
 
     @property
+    def block_size(self) -> int | None:
+        """How many values share a scale. None if there are no scales."""
+        return self._form.values_in_block(self._shape)
+
+    @property
     def data(self) -> Any:
-        """The blocks as ggml stores them, in uint8. A prepared tensor has to rebuild them."""
-        if not self._packed:
-            return self._storage
-        with calling("data", [stored := self._array("data")]) as call:
-            result = call.new(_data_shape("data", self._form, self._shape), UINT8)
-            formats.unpack(call, call.view(stored), call.view(result), *self._shape)
-        return result.owner
+        """ggml's blocks, or the codes as bitsandbytes has them. A prepared tensor rebuilds them."""
+        return self._form.data(self._portable(), self._shape)
+
+    @property
+    def scales(self) -> Any:
+        """Each block's largest magnitude, in float32. None for ggml's formats: see `data`."""
+        return self._form.scales(self._portable(), self._shape)
+
+    @property
+    def code(self) -> Any:
+        """The values that a code book's codes stand for, as a NumPy array. Else None."""
+        return self._form.book.values if isinstance(self._form, Blockwise) else None
 
     @traceable
     def prepare(self, *, stream: object = None) -> "QuantizedTensor":
-        """The same matrix, repacked for `linear`'s fastest rungs. Only Q4_0 is changed."""
+        """The same matrix, repacked for `linear`'s fastest rungs if they can take it."""
         require_matrix("prepare", self._shape)
-        if self._packed or self._form is not Q4_0:
+        if self._packed or self._form.refuses_tiles(self._shape):
             return QuantizedTensor(self._storage, self._form, self._shape, self._packed)
         with calling("prepare", [stored := self._array("prepare")], stream=stream) as call:
-            result = call.new(formats.packed_shape(*self._shape), UINT8)
-            formats.repack(call, call.view(stored), call.view(result), *self._shape)
+            result = call.new(self._form.packed_shape(self._shape), UINT8)
+            self._form.pack(call, self._blocks(call, stored), self._shape, call.view(result))
         return QuantizedTensor(result.owner, self._form, self._shape, packed=True)
 
     def _array(self, operator: str, name: str = "the weights") -> Array:
         return describe(operator, name, self._storage)
 
+    def _portable(self) -> Any:
+        """The storage as it is before `prepare`."""
+        if not self._packed:
+            return self._storage
+        with calling("data", [stored := self._array("data")]) as call:
+            result = call.new(self._form.storage_shape("data", self._shape), UINT8)
+            self._form.unpack(call, call.view(stored), self._shape, call.view(result))
+        return result.owner
+
     def _blocks(self, call: Call, stored: Array) -> View:
-        """Where kernels find it as ggml's blocks."""
+        """Where kernels find that."""
         if not self._packed:
             return contiguous(call, call.view(stored), self._form.alignment)
-        data = call.scratch(_data_shape("", self._form, self._shape), UINT8)
-        formats.unpack(call, call.view(stored), data, *self._shape)
+        data = call.scratch(self._form.storage_shape("", self._shape), UINT8)
+        self._form.unpack(call, call.view(stored), self._shape, data)
         return data
 
     def _tiles(self, call: Call, stored: Array) -> View:
-        """And as repacked tiles."""
-        if self._packed:
-            return call.view(stored)
-        tiles = call.scratch(formats.packed_shape(*self._shape), UINT8, "the weights' tiles")
-        formats.repack(call, call.view(stored), tiles, *self._shape)
-        return tiles
+        """And the repacked tiles."""
+        packed = call.view(stored)
+        if not self._packed:
+            packed = call.scratch(self._form.packed_shape(self._shape), UINT8, "the weights' tiles")
+            self._form.pack(call, self._blocks(call, stored), self._shape, packed)
+        return tiles.tiles_in(packed, self._shape)
 
     def __copy__(self) -> "QuantizedTensor":
         return QuantizedTensor(self._storage, self._form, self._shape, self._packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds ggml's bytes, which will outlive our repacked layout."""
-        return _restore, (self.data, self.format, self._shape, self._packed)
+        """A pickle holds the plain storage, which will outlive our repacked layout."""
+        return _restore, (self._portable(), self._form.key, self._shape, self._packed)
 
     def __repr__(self) -> str:
         state = ", prepared" if self._packed else ""
         return f"<QuantizedTensor: {self._shape} in {self.format}, {self.nbytes:,} bytes{state}>"
 
 
-def _restore(data: Any, format: str, shape: tuple[int, ...], prepared: bool) -> QuantizedTensor:
+def _restore(storage: Any, key: str, shape: tuple[int, ...], prepared: bool) -> QuantizedTensor:
     """Pickles name this function, so it keeps its place and its arguments."""
-    tensor = QuantizedTensor.from_bytes(data, format, shape)
+    tensor = QuantizedTensor(storage, encodings.from_key(key), shape, packed=False)
     return tensor.prepare() if prepared else tensor
 
 
@@ -166,54 +178,65 @@ def quantize(
     block_size: int | None = None,
     rule: str = "ggml",
     block_sum: str = "original",
+    nested: bool = False,
+    code: Any = None,
+    scaled: bool = True,
     check: bool = True,
     stream: object = None,
 ) -> QuantizedTensor:
-    """Cut the last axis of `x` into blocks of 32, stored as "q4_0", "q4_1", "q8_0" or "q8_1".
+    """`x`, which is float32, float16 or bfloat16, in one of ggml's or bitsandbytes' formats.
 
-    `x` is float32, float16 or bfloat16. The bytes are those that ggml's quantizer gives. For Q4_0,
-    `rule="symmetric"` takes d = max|x| / 7 and q = round(x / d) + 8 instead.
+    "q4_0", "q4_1", "q8_0" and "q8_1" cut the last axis into blocks of 32. The bytes are those that
+    ggml's quantizer gives. For Q4_0, `rule="symmetric"` takes d = max|x| / 7 and
+    q = round(x / d) + 8 instead.
 
     Q8_1 is for activations, and keeps the sum s of each block: that of the original values, as
     llama.cpp's CUDA code does, or with `block_sum="quantized"` that of the quantized ones, as its
     CPU code does. A sum beyond float16 is stored as infinite, and `linear` then works it out anew.
 
+    "nf4", "fp4" and "dynamic8" take `x` as one long row, divide each block by its largest
+    magnitude, and store the nearest value of a code book. `block_size` is a power of two from 32 to
+    4096: unless told, 64 for four bits and 4096 for eight. `nested` quantizes the scales too.
+    `code` is a code book of your own, of 16 or 256 values. With `scaled=False` nothing is divided.
+    "int8" divides each row by its largest magnitude, and stores 127ths.
+
     A NaN, an infinity or a value whose scale overflows float16 raises ValueError. That check waits
     for the GPU. With `check=False`, and while a graph is captured, it is left out, and all of such
-    a block dequantizes to NaNs or infinities.
+    a block dequantizes to NaNs or infinities, if it has a scale.
 
     >>> import numpy as np, kernelsteps as ks
     >>> ks.quantize(np.arange(-16, 16, dtype=np.float32), "q4_0").data.tobytes().hex()
     '0040809191a2a2b3b3c4c4d5d5e6e6f7f7f8'
     """
-    form, array = formats.named("quantize", format), describe("quantize", "x", x)
+    form = encodings.chosen("quantize", format, block_size, nested, code, scaled)
+    array = describe("quantize", "x", x)
     shape, dtype = array.view.shape, array.view.dtype
     if dtype not in VALUE_TYPES:
         raise TypeError(f"quantize: x is {dtype}, but must be {dtypes.listed(list(VALUE_TYPES))}")
-    if block_size not in (None, BLOCK_SIZE):
-        raise ValueError(
-            f"quantize: block_size is {block_size!r}, but {form.name}'s is {BLOCK_SIZE}"
-        )
-    if rule not in (allowed := RULES if form is Q4_0 else RULES[:1]):
-        raise ValueError(f"quantize: rule is {rule!r}, but {form.name} has {' and '.join(allowed)}")
+    rules = _rules(form, rule, block_sum)
+    if isinstance(form, Blockwise):
+        form = replace(form, source=dtype.name)
+    storage_shape = form.storage_shape("quantize", shape)
+
+    with calling("quantize", [array], stream=stream) as call:
+        result, first_bad = call.new(storage_shape, UINT8), FirstBad(call, check)
+        form.encode(call, call.view(array), call.view(result), first_bad.view, **rules)
+        block = first_bad.index()
+    if block is not None:
+        raise ValueError(f"quantize: {form.fault(block, shape)}")
+    return QuantizedTensor(result.owner, form, shape, packed=False)
+
+
+def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
+    """The further arguments of a ggml format's `encode`."""
+    if rule not in (RULES if form is Q4_0 else RULES[:1]):
+        cure = f"must be {' or '.join(RULES)}" if form is Q4_0 else f"{form.name} has no other rule"
+        raise ValueError(f"quantize: rule is {rule!r}, but {cure}")
     if block_sum not in (BLOCK_SUMS if form is Q8_1 else BLOCK_SUMS[:1]):
         cure = f"must be {' or '.join(BLOCK_SUMS)}" if form is Q8_1 else f"{form.name} has no sums"
         raise ValueError(f"quantize: block_sum is {block_sum!r}, but {cure}")
-    data_shape = _data_shape("quantize", form, shape)
-
-    with calling("quantize", [array], stream=stream) as call:
-        result, first_bad = call.new(data_shape, UINT8), FirstBad(call, check)
-        rules = {"symmetric": rule == "symmetric", "sum_of_codes": block_sum == "quantized"}
-        formats.quantize(call, form, call.view(array), call.view(result), first_bad.view, **rules)
-        block = first_bad.index()
-    if block is not None:
-        *row, k = map(int, np.unravel_index(block * BLOCK_SIZE, shape))
-        place = ", ".join([*map(str, row), f"{k}:{k + BLOCK_SIZE}"])
-        raise ValueError(
-            f"quantize: x[{place}] has a NaN, an infinity or a value that is too large for "
-            f"{form.name}'s float16 scale, which ends near {form.largest}"
-        )
-    return QuantizedTensor(result.owner, form, shape, packed=False)
+    rules = {"symmetric": rule == "symmetric", "sum_of_codes": block_sum == "quantized"}
+    return rules if isinstance(form, Format) else {}
 
 
 @traceable
@@ -235,5 +258,5 @@ def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = Non
         raise TypeError(f"dequantize: dtype is {result_type}, but must be {possible}")
     with calling("dequantize", [stored := q._array("dequantize")], stream=stream) as call:
         result = call.new(q.shape, result_type)
-        formats.dequantize(call, q._form, q._blocks(call, stored), call.view(result))
+        q._form.decode(call, q._blocks(call, stored), q.shape, call.view(result))
     return result.owner

@@ -5,8 +5,8 @@ from typing import Any
 
 from kernelsteps.ops import blocked, gemm_request, narrow, scaled_ladder, scaled_launch
 from kernelsteps.ops.blocked import Operand
-from kernelsteps.ops.copy import contiguous, copy
 from kernelsteps.ops.enums import Layout
+from kernelsteps.ops.floats import as_float32, describe_scales
 from kernelsteps.ops.formats import VALUE_TYPES
 from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.gemm_ladder import GemmRung
@@ -21,7 +21,7 @@ from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8, UINT8, DType
+from kernelsteps.runtime.dtypes import FLOAT16, INT8, UINT8, DType
 from kernelsteps.runtime.views import View
 
 _NAME = "quantized_gemm"
@@ -68,8 +68,8 @@ def quantized_gemm(
     m, n, k = _sizes(a, b.shape, kind)
     layouts = gemm_request.checked_layouts(_NAME, (layout_a, layout_b, layout_c))
     scales = (
-        _scales("scales_a", scales_a, (m, 1), "row of A"),
-        _scales("scales_b", scales_b, (1, n), "column of B"),
+        describe_scales(_NAME, "scales_a", scales_a, (m, 1), "row of A"),
+        describe_scales(_NAME, "scales_b", scales_b, (1, n), "column of B"),
     )
     inputs = [a.array, b.array, *filter(None, scales)]
     c = None if C is None else blocked.operand(_NAME, "C", C)
@@ -98,7 +98,7 @@ def quantized_gemm(
             narrow.require_four_bits(_NAME, call, replace(b.array, view=weights), kind)
         result = blocked.Result(call, (m, n), result_type, layouts[2], c)
         if m and n:
-            as_floats = Scales(*(_as_float32(call, call.view(s)) if s else None for s in scales))
+            as_floats = Scales(*(as_float32(call, call.view(s)) if s else None for s in scales))
             with result.target.writing(call, result.view) as plain:
                 _run(call, rung, Scaled(x, plain, as_floats), kind, weights, prepared)
     return result.value if C is None else C
@@ -114,14 +114,6 @@ def _run(call: Call, rung: Rung, product: Scaled, kind: QuantType, b: View, prep
         scaled_launch.from_stored(call, rung, product, kind.weight_bits, b)
     elif isinstance(rung, GemmRung):
         scaled_launch.from_plain(call, rung, product, b.transposed())
-
-
-def _as_float32(call: Call, scales: View) -> View:
-    if scales.dtype == FLOAT32:
-        floats = contiguous(call, scales)
-    else:
-        copy(call, scales, floats := call.scratch(scales.shape, FLOAT32))
-    return View.contiguous(floats.pointer, (floats.size,), FLOAT32)
 
 
 def _weights(B: Any, kind: QuantType) -> Operand:
@@ -156,20 +148,6 @@ def _sizes(a: Operand, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, i
             f"{_NAME}: K is {b[0]}, but beyond {most} the int32 sums of {kind} can overflow"
         )
     return a.shape[0], b[1], b[0]
-
-
-def _scales(name: str, given: Any, shape: tuple[int, int], owner: str) -> Array | None:
-    """A vector, or the same in the shape in which it would broadcast."""
-    if given is None:
-        return None
-    array, length = describe(_NAME, name, given), shape[0] * shape[1]
-    if array.view.dtype not in dtypes.FLOATS:
-        raise TypeError(f"{_NAME}: {name} is {array.view.dtype}, but must be floats")
-    if array.view.shape not in ((length,), shape):
-        raise ValueError(
-            f"{_NAME}: {name} is {array.view.shape}, but must be {(length,)}: one for each {owner}"
-        )
-    return array
 
 
 def _result_type(dtype: object, given: list[Array]) -> DType:

@@ -1,7 +1,8 @@
 """The W4A16 ladder: every rung, declared once, and the choice among them."""
 
 from kernelsteps.ops import w4a16_tilings
-from kernelsteps.ops.formats import VALUE_TYPES, Format
+from kernelsteps.ops.encoding import Encoding
+from kernelsteps.ops.formats import VALUE_TYPES
 from kernelsteps.ops.layer import LinearRung, Shape
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
@@ -38,12 +39,15 @@ LADDER = NAIVE, WARP, MMA, WGMMA = (
 )
 
 
-def choose(shape: Shape, dtype: DType, form: Format, packed: bool, card: Card) -> LinearRung | None:
+def choose(
+    shape: Shape, dtype: DType, form: Encoding, packed: bool, card: Card
+) -> LinearRung | None:
     """The fastest rung. With None, it is faster to expand the weights for a GEMM rung."""
-    tokens, n, _ = shape
-    if MMA.refuses(dtype, card) or MMA.refuses_format(form):
-        return WARP if tokens <= 4 else None
-    if not packed and tokens <= 2:  # repacking would take longer than the product
+    tokens, n, k = shape
+    by_warps = not WARP.refuses_format(form, (n, k))
+    if MMA.refuses(dtype, card) or MMA.refuses_format(form, (n, k)):
+        return WARP if by_warps and tokens <= 4 else None
+    if by_warps and not packed and tokens <= 2:  # repacking would take longer than the product
         return WARP
     if WGMMA.refuses(dtype, card):
         return MMA if tokens <= 64 else None

@@ -1,9 +1,11 @@
 """Run one W4A16 rung, or expand the weights for a GEMM rung."""
 
-from kernelsteps.ops import formats, gemm_dispatch
-from kernelsteps.ops.formats import PACKED_ROWS, Format
+from kernelsteps.ops import gemm_dispatch
+from kernelsteps.ops.encoding import Encoding
+from kernelsteps.ops.formats import Format
 from kernelsteps.ops.layer import Layer, LinearRung, tiles_map, word_option
 from kernelsteps.ops.product import Product
+from kernelsteps.ops.tiles import PACKED_ROWS
 from kernelsteps.ops.w4a16_ladder import WARP
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import DType
@@ -12,11 +14,12 @@ from kernelsteps.runtime.views import View
 EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
 
 
-def run(call: Call, rung: LinearRung, layer: Layer, form: Format, weights: View) -> None:
+def run(call: Call, rung: LinearRung, layer: Layer, form: Encoding, weights: View) -> None:
     """`weights` are tiles for a packed rung, and blocks for any other."""
     (m, n), k = layer.y.shape, layer.x.shape[1]
-    options = form.option, f"-DELEMENT={layer.x.dtype.c_name}", *rung.options((m, n, k), call.card)
-    if rung is WARP:
+    options: tuple[str, ...] = form.decoder(layer.x.dtype), f"-DELEMENT={layer.x.dtype.c_name}"
+    options += rung.options((m, n, k), call.card)
+    if rung is WARP and isinstance(form, Format):
         options += (word_option(weights, form, k),)
     kernel = call.kernel(rung.file, rung.name, options, rung.constants)
     threads, rows, tokens, shared_bytes, depth, split = (*kernel.constants.values(), 0, 1, 1)[:6]
@@ -47,12 +50,12 @@ def slab_rows(n: int, k: int, dtype: DType) -> int:
     return min(n, max(EXPANDED_BYTES // max(k * dtype.size, 1) // 256, 1) * 256)
 
 
-def expanded(call: Call, layer: Layer, form: Format, blocks: View) -> None:
+def expanded(call: Call, layer: Layer, form: Encoding, blocks: View) -> None:
     """Dequantize the weights, a slab of rows at a time, and multiply each as a dense matrix."""
-    n, k = blocks.shape[0], layer.x.shape[1]
+    n, k = layer.y.shape[1], layer.x.shape[1]
     rows = slab_rows(n, k, layer.x.dtype)
     slab = call.scratch((rows, k), layer.x.dtype)
     for first in range(0, n, rows):
         part = slab.narrowed(0, 0, n - first)
-        formats.dequantize(call, form, blocks.narrowed(0, first, rows), part)
+        form.decode(call, blocks, (n, k), part, first)
         dense(call, layer, part, first)

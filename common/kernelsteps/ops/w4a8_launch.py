@@ -1,8 +1,8 @@
 """Run one W4A8 rung, after putting the activations into the form that it reads."""
 
-from kernelsteps.ops import formats
-from kernelsteps.ops.formats import BLOCK_SIZE, PACKED_K, PACKED_ROWS, Q4_0, Q8_1
+from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1
 from kernelsteps.ops.layer import Layer, LinearRung, tiles_map, word_option
+from kernelsteps.ops.tiles import PACKED_K, PACKED_ROWS
 from kernelsteps.ops.w4a8_ladder import DP4A, PACK_TOKENS
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import UINT8
@@ -13,7 +13,7 @@ def _blocks(call: Call, x: View, k: int) -> View:
     if x.dtype == UINT8:
         return x
     blocks = call.scratch((x.shape[0], k // BLOCK_SIZE * Q8_1.block_bytes), UINT8)
-    formats.quantize(call, Q8_1, x, blocks)
+    Q8_1.encode(call, x, blocks, None)
     return blocks
 
 

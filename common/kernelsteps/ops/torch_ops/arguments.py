@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernelsteps.ops import encodings
 from kernelsteps.ops.enums import Layout
-from kernelsteps.ops.formats import FORMATS
 from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.ops.prepared import PreparedWeights
 from kernelsteps.ops.quantized import QuantizedTensor
@@ -61,6 +61,10 @@ def _pair(value: Any) -> Fields | None:
     sizes = value if isinstance(value, (tuple, list)) else (value, value)
     is_pair = len(sizes) == 2 and all(_integer(size) for size in sizes)
     return ([int(size) for size in sizes],) if is_pair else None
+
+
+def _sizes(value: Any) -> Fields | None:
+    return (list(value),) if isinstance(value, (tuple, list)) and _pair(value) else None
 
 
 def _real(value: Any) -> Fields | None:
@@ -112,7 +116,7 @@ def _dtype(value: Any) -> Fields | None:
 
 def _stored(value: Any) -> Fields | None:
     if isinstance(value, QuantizedTensor):
-        name = value.format + _PREPARED if value._packed else value.format
+        name = value._form.key + _PREPARED if value._packed else value._form.key
     elif isinstance(value, PreparedWeights):
         name = next(name for name, kind in QUANT_TYPES.items() if kind == value._quant_type)
     else:
@@ -125,7 +129,7 @@ def _from_stored(storage: Any, name: str | None, shape: list[int]) -> Any:
         return storage
     if name in QUANT_TYPES:
         return PreparedWeights(storage, QUANT_TYPES[name], tuple(shape))
-    form = FORMATS[name.removesuffix(_PREPARED)]
+    form = encodings.from_key(name.removesuffix(_PREPARED))
     return QuantizedTensor(storage, form, tuple(shape), name.endswith(_PREPARED))
 
 
@@ -160,6 +164,7 @@ OPTIONS = {
     **dict.fromkeys(("device_id", "head_dim", "stages"), _or_none(_INTEGER)),
     **dict.fromkeys(("dilation", "padding", "stride"), _PAIR),
     **dict.fromkeys(("alpha", "beta", "eps", "theta"), _REAL),
+    **dict.fromkeys(("outlier_threshold", "softmax_scale"), _or_none(_REAL)),
     **dict.fromkeys(("activation", "approximate", "quant_type", "style"), _TEXT),
     **dict.fromkeys(("activations", "kernel"), _or_none(_TEXT)),
     **dict.fromkeys(("layout_a", "layout_b", "layout_c"), _or_none(_LAYOUT)),
@@ -168,5 +173,5 @@ OPTIONS = {
     "check": Kind(("bool {}",), "True or False", _truth),
     "dtype": _or_none(Kind(("ScalarType {}",), "a NumPy or torch dtype, or its name", _dtype)),
     "layout": _LAYOUT,
-    "softmax_scale": _or_none(_REAL),
+    "shape": Kind(("SymInt[] {}",), "two sizes", _sizes, tuple),
 }

@@ -104,7 +104,7 @@ def _of_gemv(
 def _of_linear(
     gradients: Sequence[Tensor], wanted: Sequence[str], x: Any, w: Any, bias: Any, **_: Any
 ) -> dict[str, Tensor]:
-    """Rounding x to Q8_1 counts as changing nothing, since its true derivative is 0."""
+    """Rounding x to eight bits counts as changing nothing, since its true derivative is 0."""
     (d_y,), found = gradients, {}
     (n, k), m = w.shape, math.prod(x.shape[:-1])
     rows = d_y.reshape(m, n)

@@ -17,8 +17,10 @@ from kernelsteps.ops.gemm_variants import (
     optimized_gemm,
     splitk_gemm,
 )
+from kernelsteps.ops.int8_matmul import int8_matmul
 from kernelsteps.ops.linear import linear
 from kernelsteps.ops.quantized_gemm import quantized_gemm
+from kernelsteps.ops.spmm import spmm_coo
 from kernelsteps.ops.torch_ops import gradients
 from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
 
@@ -80,6 +82,13 @@ def _quantized_gemm(A: Tensor, B: Any, **given: Any) -> Tensor:
     return _matrices(A, shape, given["dtype"] or torch.float16, given["layout_c"])
 
 
+def _spmm_coo(values: Tensor, shape: Sequence[int], B: Tensor, **given: Any) -> Tensor:
+    require(B.ndim == 2)
+    k, n = (B.mT if given["trans_b"] else B).shape
+    require(shape[0] >= 0 and shape[1] == k)
+    return values.new_empty((shape[0], n), dtype=given["dtype"])
+
+
 OPERATORS = (
     Operator(matmul, _gemm, gradients.GEMM),
     *(
@@ -91,4 +100,6 @@ OPERATORS = (
     Operator(to_layout, _to_layout),
     Operator(linear, _linear, gradients.LINEAR, stored=("x", "w")),
     Operator(quantized_gemm, _quantized_gemm, output="C", stored=("B",)),
+    Operator(int8_matmul, lambda **given: _gemm(**given, layout_c=None)),
+    Operator(spmm_coo, _spmm_coo),
 )

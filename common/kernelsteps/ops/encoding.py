@@ -1,0 +1,92 @@
+"""What every quantized format provides, whichever family it is of."""
+
+import abc
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsteps.runtime.arrays import kind_of
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.views import View
+
+Shape = tuple[int, ...]
+
+
+class Encoding(abc.ABC):
+    """A format with its options. All of a tensor lies in one array of bytes, its storage.
+
+    `shape` is always that of the values. `stored` is the storage on the device, without gaps and
+    starting on a multiple of `alignment`.
+    """
+
+    name: str
+    alignment: int = 16
+
+    @property
+    def key(self) -> str:
+        """Text from which `encodings.from_key` makes it again."""
+        return self.name
+
+    @abc.abstractmethod
+    def storage_shape(self, operator: str, shape: Shape) -> Shape:
+        """Raises ValueError if the format cannot hold such an array."""
+
+    @abc.abstractmethod
+    def values_in_block(self, shape: Shape) -> int | None:
+        """How many share a scale."""
+
+    @abc.abstractmethod
+    def encode(self, call: Call, values: View, stored: View, first_bad: View | None) -> None:
+        """Fill `stored`, and lower `first_bad` to the first block that cannot be held."""
+
+    @abc.abstractmethod
+    def fault(self, block: int, shape: Shape) -> str:
+        """Where such a block lies in x, and what is wrong with it."""
+
+    @abc.abstractmethod
+    def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
+        """Fill `values` with a matrix's rows from `first` on, a multiple of 32, or with all."""
+
+    def data(self, storage: Any, shape: Shape) -> Any:
+        """The part of the storage that `QuantizedTensor.data` gives."""
+        return storage
+
+    def scales(self, storage: Any, shape: Shape) -> Any:
+        """In float32, if the format keeps them apart from the codes."""
+        return None
+
+    # A matrix in some formats can be repacked into the tiles of packed.cuh.
+
+    def refuses_tiles(self, shape: Shape) -> str | None:
+        """What tiles need that this matrix lacks, if anything."""
+        return f"q4_0, nf4 or fp4, not {self.name}"
+
+    def packed_shape(self, shape: Shape) -> Shape:
+        """Of the storage once it is repacked. It starts with the tiles."""
+        raise NotImplementedError
+
+    def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
+        """Fill `packed`."""
+        raise NotImplementedError
+
+    def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
+        """The reverse."""
+        raise NotImplementedError
+
+    def decoder(self, element: DType) -> str:
+        """The compiler option with which a W4A16 rung reads it."""
+        raise NotImplementedError
+
+
+def part(stored: View, start: int, shape: Sequence[int], dtype: DType) -> View:
+    """The array that begins so many bytes into a storage on the device."""
+    return View.contiguous(stored.pointer + start, shape, dtype)
+
+
+def owned_part(storage: Any, start: int, shape: Sequence[int], dtype: DType) -> Any:
+    """The same of the caller's array, which has one axis. It shares that array's memory."""
+    is_torch = kind_of(storage) == "torch"
+    element = getattr(sys.modules["torch"], dtype.library_name) if is_torch else dtype.numpy
+    return storage[start : start + math.prod(shape) * dtype.size].view(element).reshape(shape)

@@ -1,0 +1,112 @@
+"""Make a quantized tensor's storage from bytes and scales that come from elsewhere."""
+
+import math
+import operator as operators
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelsteps.ops import encodings
+from kernelsteps.ops.blockwise import BOOKS, Blockwise
+from kernelsteps.ops.copy import contiguous, copy_matrices
+from kernelsteps.ops.encoding import Encoding, Shape, part
+from kernelsteps.ops.formats import BLOCK_SIZE, Format
+from kernelsteps.runtime.arrays import Array, describe, require_together
+from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.dtypes import FLOAT32, INT8, UINT8, DType
+
+Stored = tuple[Any, Encoding, Shape]  # a storage, its format, and the shape of the values
+_NAME = "from_bytes"
+
+
+def checked(
+    data: Any, format: str, shape: Sequence[int], scales: Any, block_size: int | None, code: Any
+) -> Stored:
+    """For the arguments of `QuantizedTensor.from_bytes`."""
+    unscaled = scales is None and block_size is None and str(format).lower() in BOOKS
+    form = encodings.chosen(_NAME, format, block_size, code=code, scaled=not unscaled)
+    sizes = checked_shape(_NAME, "shape", shape)
+    if isinstance(data, bytes | bytearray | memoryview):
+        element = code_type(form).numpy
+        data = np.frombuffer(data if isinstance(data, bytes) else bytes(data), element)
+    if isinstance(form, Format):
+        if scales is not None:
+            raise ValueError(f"{_NAME}: {form.name}'s blocks hold their scales: leave scales out")
+        return _ggml_blocks(data, form, sizes), form, sizes
+    if scales is None and not unscaled:
+        raise ValueError(f"{_NAME}: {form.name} keeps its scales apart from its codes: pass scales")
+    named = [("data", data)] if unscaled else [("data", data), ("scales", scales)]
+    return joined(_NAME, form, sizes, named), form, sizes
+
+
+def checked_shape(operator: str, name: str, shape: Any) -> Shape:
+    """As a tuple of sizes."""
+    try:
+        sizes = tuple(map(operators.index, shape))
+    except TypeError:
+        raise TypeError(
+            f"{operator}: {name} is {shape!r}, but must be a tuple of integers"
+        ) from None
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{operator}: {name} is {sizes}, but no size may be negative")
+    return sizes
+
+
+def code_type(form: Encoding) -> DType:
+    """Of a tensor's `data`."""
+    return UINT8 if isinstance(form, Format | Blockwise) else INT8
+
+
+def _ggml_blocks(data: Any, form: Format, sizes: Shape) -> Any:
+    needed = form.storage_shape(_NAME, sizes)
+    view = describe("from_bytes", "data", data).view
+    if view.dtype != UINT8:
+        raise TypeError(f"from_bytes: data is {view.dtype}, but must be uint8: view it as that")
+    if view.size != math.prod(needed):
+        raise ValueError(
+            f"from_bytes: data has {view.size} bytes, but {sizes} in {form.name} takes "
+            f"{math.prod(needed)}, at {form.block_bytes} for each {BLOCK_SIZE} values"
+        )
+    if len(view.shape) == len(needed) and view.shape != needed:
+        raise ValueError(
+            f"from_bytes: data is {view.shape}, but {sizes} in {form.name} is {needed}. A GGUF "
+            "file lists a tensor's sizes in reverse: if these are from one, turn them round"
+        )
+    return data.reshape(needed)
+
+
+def _layout(form: Encoding, shape: Shape) -> list[tuple[int, int, DType]]:
+    """Each part of the storage: its first byte, its elements and their type."""
+    count, end = math.prod(shape), form.storage_shape(_NAME, shape)[0]
+    if not isinstance(form, Blockwise):
+        rows = math.prod(shape[:-1])
+        return [(0, count, INT8), (end - 4 * rows, rows, FLOAT32)]
+    codes = 0, math.prod(form.data_shape(shape)), UINT8
+    start, blocks = form.code_bytes(count), form.blocks(count)
+    if not form.inner:
+        return [codes, (start, blocks, FLOAT32)] if form.block_size else [codes]
+    inner = ((start + first, n, dtype) for first, n, dtype in _layout(form.inner, (blocks,)))
+    return [codes, *inner, (end - 4, 1, FLOAT32)]
+
+
+def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, Any]]) -> Any:
+    """One new storage from its parts, each with its name: the codes, and what the scales need."""
+    arrays: list[Array] = [describe(operator, *one) for one in named]
+    require_together(operator, *arrays)
+    layout, (size,) = _layout(form, shape), form.storage_shape(operator, shape)
+    for array, (_, count, dtype) in zip(arrays, layout, strict=True):
+        if array.view.dtype != dtype:
+            raise TypeError(f"{operator}: {array.name} is {array.view.dtype}, but must be {dtype}")
+        if array.view.size != count:
+            raise ValueError(
+                f"{operator}: {array.name} has {array.view.size} elements, but {shape} in "
+                f"{form.name}, in blocks of {form.values_in_block(shape)}, takes {count}"
+            )
+    with calling(operator, arrays) as call:
+        result, ends = call.new((size,), UINT8), [*(start for start, *_ in layout[1:]), size]
+        for array, (start, count, dtype), end in zip(arrays, layout, ends, strict=True):
+            source = part(contiguous(call, call.view(array)), 0, (1, count), dtype)
+            room = part(call.view(result), start, (1, (end - start) // dtype.size), dtype)
+            copy_matrices(call, source, room)  # which fills the padding with zeros
+    return result.owner
