@@ -158,9 +158,10 @@ def optimizers() -> None:
     place = "cuda" if ks.backend() == "gpu" else "cpu"
     rules = [(name, dict[str, float]()) for name in ("Adam", "AdEMAMix", "Lion", "SGD", "RMSprop")]
     rules += [(name, {"momentum": 0.9}) for name in ("SGD", "RMSprop")]
-    static = {"state_bits": 8, "block_wise": False, "percentile_clipping": 5, "max_unorm": 9.0}
+    static = {"state_bits": 8, "block_wise": False, "percentile_clipping": 5, "max_unorm": 9}
+    forms: list[dict[str, int]] = [{}, {"state_bits": 8}, static]
     types = itertools.cycle((torch.float32, torch.float16, torch.bfloat16, torch.float32))
-    for (name, own), form in itertools.product(rules, ({}, {"state_bits": 8}, static)):
+    for (name, own), form in itertools.product(rules, forms):
         p = torch.ones(4355, dtype=next(types), device=place)
         p.grad = torch.ones_like(p)
         getattr(ks.optim, name)([p], lr=0.125, **own, **form).step()

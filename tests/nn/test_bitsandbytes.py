@@ -67,6 +67,17 @@ def test_codes_that_are_declared_as_floats():
     q = ks.QuantizedTensor.from_bitsandbytes(sharded.state_dict())
     assert torch.equal(q.data, plain.weight.data)
 
+    odd = ks.quantize(torch.ones(3, 10), "nf4").to_bitsandbytes()
+    padded = torch.cat([odd["weight"].ravel(), torch.zeros(1, dtype=torch.uint8)])
+    q = ks.QuantizedTensor.from_bitsandbytes(odd | {"weight": padded.view(torch.bfloat16)})
+    assert torch.equal(q.data, odd["weight"])
+
+
+def test_two_int8_matrices_of_one_module_keep_their_own_scales():
+    first, second = (ks.quantize(torch.full((2, 4), value), "int8") for value in (1.0, 2.0))
+    entries = first.to_bitsandbytes("a.q_weight") | second.to_bitsandbytes("a.k_weight")
+    assert ks.QuantizedTensor.from_bitsandbytes(entries, "a.q_weight").scales.tolist() == [1, 1]
+
 
 def test_int8_rows_are_theirs():
     theirs = their_layer("int8").state_dict()
@@ -147,6 +158,8 @@ def with_entry(key, function):
         (with_entry("weight.quant_map", lambda data: -data), "not the code book of nf4"),
         (with_entry("weight.nested_quant_map", lambda data: data[:16]), "need 256 values"),
         (with_entry("weight.quant_map", lambda data: data.tolist()), "must be a tensor"),
+        (with_entry("weight", lambda data: data.view(160, 70)), "but .70, 320. in nf4 is"),
+        (with_entry("weight.quant_map", lambda data: data.to("meta")), "a meta or a sparse"),
         (with_state(blocksize=48), "power of two"),
         (with_state(blocksize=128), "absmax has 350 elements"),
         (with_state(shape=[70, "320"]), "tuple of integers"),

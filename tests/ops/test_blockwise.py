@@ -91,9 +91,9 @@ def test_the_bytes_are_those_of_bitsandbytes(upstream, form, dtype, count):
     if form == "nf4":
         assert torch.equal(q.data, data)
     theirs = ks.QuantizedTensor.from_bytes(data, form, x.shape, scales=state.absmax)
-    # FP4 has two zeros, and on a CPU bitsandbytes sends its negative ties away from zero.
+    # FP4 has two zeros, and bitsandbytes' back ends disagree on its ties.
     ours, other = ks.dequantize(q), ks.dequantize(theirs)
-    is_tie = torch.isclose((ours + other) / 2, x.float(), rtol=1e-6, atol=0) & (x < 0)
+    is_tie = torch.isclose((ours + other) / 2, x.float(), rtol=1e-5, atol=0)
     assert ((ours == other) | (is_tie & (form == "fp4"))).all()
 
 
@@ -152,7 +152,9 @@ def test_a_code_of_ones_own_in_any_order(form, size):
     assert (raw.scales, raw.block_size) == (None, None)
     nearest = raw.code[abs(x[:, None] - raw.code).argmin(1)]
     np.testing.assert_array_equal(ks.dequantize(raw), nearest)
-    again = ks.QuantizedTensor.from_bytes(raw.data.tobytes(), form, x.shape, code=raw.code)
+    again = ks.QuantizedTensor.from_bytes(
+        raw.data.tobytes(), form, x.shape, code=raw.code, scaled=False
+    )
     np.testing.assert_array_equal(ks.dequantize(again), nearest)
 
 
@@ -225,5 +227,9 @@ def test_bad_parts():
         make(data, "nf4", (128,), scales=np.ones(2))
     with pytest.raises(ValueError, match="pass scales"):
         make(bytes(64), "int8", (2, 32))
+    with pytest.raises(ValueError, match="pass scales"):
+        make(data, "nf4", (128,))
+    with pytest.raises(ValueError, match=r"data is \(32, 2\), but \(2, 32\) in int8"):
+        make(np.zeros((32, 2), np.int8), "int8", (2, 32), scales=scales)
     with pytest.raises(ValueError, match="leave scales out"):
         make(bytes(18), "q4_0", (32,), scales=scales)

@@ -197,3 +197,12 @@ def test_a_start_of_zeros_does_not_stop_learning():
     p = torch.zeros(5, device=torch_device(), requires_grad=True)
     optimizer = optim.SGD([p], lr=1, max_unorm=0.1, percentile_clipping=5)
     assert step(optimizer, torch.zeros(5), torch.ones(5)).tolist() == [-1] * 5
+
+
+def test_two_parameters_in_one_memory_both_take_their_step():
+    memory = torch.ones(4)
+    both = [torch.nn.Parameter(memory) for _ in range(2)]
+    for one in both:
+        one.grad = torch.ones(4)
+    optim.SGD(both, lr=0.25).step()
+    assert memory.tolist() == [0.5] * 4

@@ -58,11 +58,11 @@ def test_the_stored_format():
     """Format 1, written out. It must load for ever."""
     group = {"lr": 0.5, "momentum": 0.5, "dampening": 0, "weight_decay": 0, "nesterov": False}
     group |= {"state_bits": 8, "block_wise": True, "percentile_clipping": 100, "max_unorm": 0.0}
-    group |= {"skip_zeros": False, "maximize": False, "params": [0]}
+    group |= {"skip_zeros": False, "maximize": False, "format": 1, "params": [0]}
     codes = torch.tensor([255, 127], dtype=torch.uint8).repeat(2048)  # 1 and 0
     state = {"step": 3, "momentum_buffer": codes, "momentum_buffer_scales": -torch.arange(16.0)}
     optimizer = optim.SGD([torch.zeros_like(parameter(4096))])
-    optimizer.load_state_dict({"format": 1, "state": {0: state}, "param_groups": [group]})
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
     assert optimizer.state_dict()["param_groups"] == [group]
     assert step(optimizer, torch.zeros(4096))[766:770].tolist() == [0.5, 0, 0.75, 0]
     assert state_of(optimizer).keys() == state.keys()
@@ -82,8 +82,11 @@ def last(saved):
 
 
 DAMAGE = {
-    "has format 2, and this version reads up to 1": lambda s: s.update(format=2),
-    "has no format number": lambda s: s.pop("format"),
+    "has format 2, and this version reads up to 1": lambda s: s["param_groups"][0].update(format=2),
+    "has no format number": lambda s: s["param_groups"][0].pop("format"),
+    "scale of exp_avg that is not finite": lambda s: last(s)["exp_avg_scales"].fill_(torch.nan),
+    "1 of group 0 has a negative exp_avg_sq": lambda s: last(s)["exp_avg_sq_scales"].neg_(),
+    "0 of group 0 has a negative exp_avg_sq": lambda s: s["state"][0]["exp_avg_sq"].neg_(),
     "lacks its state": lambda s: s.pop("state"),
     "their params": lambda s: s["param_groups"][0].pop("params"),
     "groups have [1] parameters": lambda s: s["param_groups"][0].update(params=[0, 0]),
@@ -127,4 +130,24 @@ def test_another_optimizers_state_and_a_newer_pickle_are_refused(stepped):
     with pytest.raises(ValueError, match="options call for exp_avg, step"):
         optim.Lion([parameter(5), parameter()]).load_state_dict(stepped.state_dict())
     with pytest.raises(ValueError, match="upgrade kernelsteps"):
-        copy.copy(stepped).__setstate__(stepped.__getstate__() | {"format": 2})
+        copy.copy(stepped).__setstate__(stepped.__getstate__() | {"defaults": {"format": 2}})
+
+
+def test_a_history_of_norms_with_a_nan_is_refused():
+    optimizer = optim.SGD([parameter(5)], percentile_clipping=5)
+    step(optimizer, torch.ones(5))
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["gradient_norms"][3] = torch.nan
+    with pytest.raises(ValueError, match="gradient_norms that are negative or NaN"):
+        optimizer.load_state_dict(saved)
+
+
+def test_torchs_distributed_checkpoints_keep_the_format():
+    from torch.distributed.checkpoint import state_dict as checkpoints
+
+    layer = torch.nn.Linear(3, 1, bias=False)
+    first, second = (optim.Adam(layer.parameters(), lr=rate) for rate in (0.5, 0.1))
+    step(first, torch.ones(1, 3))
+    saved = checkpoints.get_optimizer_state_dict(layer, first)
+    checkpoints.set_optimizer_state_dict(layer, second, saved)
+    assert (second.param_groups[0]["lr"], state_of(second)["step"]) == (0.5, 1)

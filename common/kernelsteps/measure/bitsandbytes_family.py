@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,8 +24,9 @@ BITSANDBYTES = "bitsandbytes"
 THRESHOLD, OUTLIERS = 6.0, 8  # and so many columns have some
 
 
-def _upstream() -> Any:
-    """A contest reports a rival that raises RuntimeError as unavailable."""
+def upstream() -> Any:
+    """bitsandbytes. A contest reports a rival that raises RuntimeError as unavailable."""
+    logging.getLogger(f"{BITSANDBYTES}.backends.cpu").setLevel(logging.ERROR)  # which we never race
     try:
         return importlib.import_module(BITSANDBYTES)
     except ImportError:
@@ -33,8 +35,8 @@ def _upstream() -> Any:
 
 def _their_quantize(x: Tensor, format: str) -> Any:
     if format == "dynamic8":
-        return _upstream().functional.quantize_blockwise(x)
-    return _upstream().functional.quantize_4bit(x, blocksize=64, quant_type=format)
+        return upstream().functional.quantize_blockwise(x)
+    return upstream().functional.quantize_4bit(x, blocksize=64, quant_type=format)
 
 
 def _their_sets(x: Tensor, format: str, count: int) -> Callable[[], list[Any]]:
@@ -55,26 +57,26 @@ def _nearest(x: Tensor, q: QuantizedTensor, dtype: torch.dtype) -> Expectation:
 def conversion(
     generator: Generator, format: str, dtype: torch.dtype, shape: tuple[int, int], back: bool
 ) -> Contest:
-    """Quantize a matrix of whole blocks or, going `back`, dequantize it."""
+    """Quantize a matrix of whole blocks or, going `back`, dequantize it.
+
+    bitsandbytes' quantizers take no stream, so no graph can hold them. Its function for four bits
+    also waits for the GPU, to upload the code book: the peer is the operator that it then calls.
+    """
     x, name = random(generator, *shape, dtype=dtype), dtypes.of(dtype).name
-    q = quantize(x, format)
-    count = sets_for(generator, q.nbytes if back else x.nbytes)
-    sets, theirs = (
-        [copy.deepcopy(q if back else x) for _ in range(count)],
-        _their_sets(x, format, count),
-    )
+    q, count = quantize(x, format), sets_for(generator, x.numel() // 2) if back else 1
+    sets, theirs = [copy.deepcopy(q) for _ in range(count)], _their_sets(x, format, count)
 
     def ours(index: int, _: Tensor) -> Any:
-        source = sets[index]
-        if isinstance(source, QuantizedTensor):
-            return dequantize(source, dtype)
-        return quantize(source, format, check=False)
+        return dequantize(sets[index], dtype) if back else quantize(x, format, check=False)
 
     def peer(index: int, _: Tensor) -> Any:
-        if isinstance(source := sets[index], Tensor):
-            return _their_quantize(source, format)
-        function = "dequantize_blockwise" if format == "dynamic8" else "dequantize_4bit"
-        return getattr(_upstream().functional, function)(*theirs()[index])
+        (codes, state), operators = theirs()[index], torch.ops.bitsandbytes
+        if back:
+            function = "dequantize_blockwise" if format == "dynamic8" else "dequantize_4bit"
+            return getattr(upstream().functional, function)(codes, state)
+        if format == "dynamic8":
+            return operators.quantize_blockwise(x, state.code, state.blocksize)
+        return operators.quantize_4bit(x, state.blocksize, format, torch.uint8)
 
     return Contest(
         f"{format} to {name}" if back else f"{name} to {format}",
@@ -86,6 +88,7 @@ def conversion(
         {LIBRARY: ours},
         (BITSANDBYTES, peer),
         returned=torch.clone if back else dequantize,
+        in_graphs=back,
     )
 
 
@@ -108,12 +111,12 @@ def nf4_layer(generator: Generator, shape: Shape) -> Contest:
     x, w, count = random(generator, m, k), random(generator, n, k), sets_for(generator, n * k // 2)
     theirs = _their_sets(w, "nf4", count)
 
-    def upstream(index: int, _: Tensor) -> Any:
+    def rival(index: int, _: Tensor) -> Any:
         codes, state = theirs()[index]
-        return _upstream().matmul_4bit(x, codes.T, state)
+        return upstream().matmul_4bit(x, codes.T, state)
 
     contest = _layer(x, w, "nf4", count, w4a16.expect(x, dequantize(quantize(w, "nf4"))))
-    return replace(contest, others={BITSANDBYTES: upstream})
+    return replace(contest, others={BITSANDBYTES: rival})
 
 
 def int8_layer(generator: Generator, shape: Shape) -> Contest:

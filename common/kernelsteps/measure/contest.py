@@ -33,6 +33,7 @@ class Contest:
     others: Mapping[str, Run] = field(default_factory=dict)  # further rivals that are not ours
     # If ours leave `result` alone: the values to check, from what one has returned.
     returned: Callable[[Any], Tensor] | None = None
+    in_graphs: bool = True  # or else they are timed as they are, on their first set
 
     def _trial(self, name: str) -> Verdict:
         result = self.result.copy_(checker.poisoned((), self.result.dtype, self.result.device))
@@ -61,9 +62,14 @@ class Contest:
                     note = str(error).splitlines()[0]
                     entries.append(Entry(kernel=name, status="unavailable", note=note))
             names = [entry.kernel for entry in entries if entry.status == "ok"]
-            timings = timer.race(
-                {name: functools.partial(rival, name) for name in names}, self.sets
-            )
+            if self.in_graphs:
+                timings = timer.race(
+                    {one: functools.partial(rival, one) for one in names}, self.sets
+                )
+            else:
+                timings = timer.race_directly(
+                    {one: functools.partial(rival, one, 0) for one in names}
+                )
         *timed, peer = (e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries)
         return Race(
             ladder=study,

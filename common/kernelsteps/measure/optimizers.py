@@ -1,21 +1,22 @@
 """Race a step of Adam against bitsandbytes' and torch's."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kernelsteps import optim
+from kernelsteps.measure import timer
+from kernelsteps.measure.bitsandbytes_family import BITSANDBYTES, upstream
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.results import Entry, Race, Timing
+from kernelsteps.measure.operators import LIBRARY
+from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, seeded
 from kernelsteps.runtime import dtypes
 
-LIBRARY, BITSANDBYTES, FUSED = "kernelsteps", "bitsandbytes", "torch's fused Adam"
+FUSED = "torch's fused Adam"
 RATE, CHECKED_STEPS = 0.125, 3
-CALLS, ROUNDS = 4, 12
 
 Step = Callable[[], object]
 
@@ -30,9 +31,7 @@ def _fused(parameter: Tensor, bits: int) -> Step:
 
 def _bitsandbytes(parameter: Tensor, bits: int) -> Step:
     """Its `step` waits for the GPU after each parameter. This is the same work without the wait."""
-    import bitsandbytes
-
-    optimizer = bitsandbytes.optim.Adam([parameter], RATE, optim_bits=bits)
+    optimizer = upstream().optim.Adam([parameter], RATE, optim_bits=bits)
     optimizer.step()
     return functools.partial(optimizer.update_step, optimizer.param_groups[0], parameter, 0, 0)
 
@@ -56,30 +55,6 @@ def _trial(parameter: Tensor, step: Step, bits: int) -> Verdict:
     return max(verdicts, key=lambda verdict: verdict.worst)
 
 
-def seconds(steps: Mapping[str, Step]) -> dict[str, Timing]:
-    """Between events, since these steps cannot go into a graph. The rivals take turns.
-
-    The first call of a turn is not timed: while it runs, the host gets ahead of the GPU.
-    """
-    events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in steps}
-    for turn in range(ROUNDS):
-        for name in reversed(events) if turn % 2 else events:
-            events[name].append(pair := [torch.cuda.Event(enable_timing=True) for _ in range(2)])
-            steps[name]()
-            pair[0].record()
-            for _ in range(CALLS):
-                steps[name]()
-            pair[1].record()
-    torch.cuda.synchronize()
-
-    def timing(pairs: list[list[torch.cuda.Event]]) -> Timing:
-        samples = [start.elapsed_time(end) / 1e3 / CALLS for start, end in pairs]
-        low, median, high = np.percentile(samples, (25, 50, 75))
-        return Timing(median=median, low=low, high=high)
-
-    return {name: timing(pairs) for name, pairs in events.items()}
-
-
 def entrants(
     bits: int, dtype: torch.dtype, shape: tuple[int, ...]
 ) -> tuple[list[Entry], dict[str, Step]]:
@@ -96,7 +71,7 @@ def entrants(
         try:
             steps[name] = make(parameter, bits)
             steps[name]()
-        except (ImportError, RuntimeError) as error:
+        except RuntimeError as error:
             note = str(error).strip().partition("\n")[0]
             entries.append(Entry(kernel=name, status="unavailable", note=note))
         else:
@@ -111,7 +86,7 @@ def race(
 ) -> Race:
     """On a GPU. The peer is bitsandbytes for 8-bit state, and torch's fused Adam for 32-bit."""
     entries, steps = entrants(bits, dtype, shape)
-    timings, name = seconds(steps), dtypes.of(dtype).name
+    timings, name = timer.race_directly(steps), dtypes.of(dtype).name
     *timed, peer = (e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries)
     return Race(
         ladder=study,

@@ -16,6 +16,7 @@ REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it doe
 MOST_LAUNCHES = 1024
 WARM_ROUNDS, ROUNDS = 4, 16
 SLOW_SECONDS, SLOW_ROUNDS = 0.1, 4  # a longer graph runs in fewer of the rounds
+DIRECT_CALLS, HEAD_START_CYCLES = 4, 8_000_000  # of a turn without a graph; some 4 ms
 
 Rival = Callable[[int], object]
 
@@ -80,13 +81,27 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
                         samples[name].append(sample)
     torch.cuda.synchronize()
 
-    timings = {}
-    for name, pending in samples.items():
-        low, median, high = np.percentile(
-            [sample() / calls[name] for sample in pending], (25, 50, 75)
-        )
-        timings[name] = Timing(median=median, low=low, high=high)
-    return timings
+    return {name: _timing(pending, calls[name]) for name, pending in samples.items()}
+
+
+def _timing(samples: list[Callable[[], float]], calls: int) -> Timing:
+    low, median, high = np.percentile([sample() / calls for sample in samples], (25, 50, 75))
+    return Timing(median=median, low=low, high=high)
+
+
+def race_directly(rivals: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
+    """The same for rivals that no graph can hold. Their data must be larger than the L2 cache.
+
+    A turn starts with a kernel that only waits, so the calls are all queued before the first runs.
+    """
+    samples: dict[str, list[Callable[[], float]]] = {name: [] for name in rivals}
+    for turn in range(-WARM_ROUNDS, ROUNDS):
+        for name in reversed(samples) if turn % 2 else samples:
+            torch.cuda._sleep(HEAD_START_CYCLES)
+            sample = _timed(lambda: [rivals[name]() for _ in range(DIRECT_CALLS)])  # noqa: B023
+            if turn >= 0:
+                samples[name].append(sample)
+    return {name: _timing(pending, DIRECT_CALLS) for name, pending in samples.items()}
 
 
 def read(data: torch.Tensor, times: int = 1) -> None:

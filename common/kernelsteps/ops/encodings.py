@@ -49,7 +49,7 @@ def chosen(
             option = "nested" if nested else "code" if scaled else "scaled"
             raise ValueError(f"{operator}: {option} is for {', '.join(BOOKS)}, not for {form.name}")
         own = BLOCK_SIZE if isinstance(form, Format) else None
-        if block_size not in (None, own):
+        if block_size is not None and not (scalars.is_whole(block_size) and block_size == own):
             raise ValueError(
                 f"{operator}: block_size is {block_size!r}, but {form.name}'s is {own or 'a row'}"
             )

@@ -28,8 +28,7 @@ _SUFFIXES = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 def keys(prefix: str, name: str) -> list[str]:
     """All that weights in the format with this name can have."""
     if name == ROW_INT8.name:  # its scales stand beside the weights, not under them
-        layer, dot, _ = prefix.rpartition(".")
-        return [prefix, f"{layer}{dot}SCB", f"{prefix}_format"]
+        return [prefix, f"{prefix.removesuffix('weight')}SCB", f"{prefix}_format"]
     return [*(prefix + suffix for suffix in _SUFFIXES), prefix + _STATE + name]
 
 
@@ -49,6 +48,10 @@ def write(storage: Any, form: Encoding, shape: Shape, prefix: str) -> dict[str, 
         raise ValueError(
             f"to_bitsandbytes: the tensor is in {form.name}, but bitsandbytes' layers hold nf4, "
             "fp4 or int8: dequantize it, and quantize it to one of those"
+        )
+    if not isinstance(prefix, str):
+        raise TypeError(
+            f"to_bitsandbytes: prefix is {prefix!r}, but must be the key of the weights"
         )
     stored, names = _tensor(storage), keys(prefix, form.name)
     data = form.data(stored, shape).clone()
@@ -93,7 +96,12 @@ class _Entries:
             raise TypeError(
                 f"{self.operator}: {key} is of type {type(value).__name__}, but must be a tensor"
             )
-        return _tensor(value)
+        tensor = _tensor(value)
+        if tensor.is_meta or str(tensor.layout) != "torch.strided":
+            raise self.fault(
+                f"{key} is a meta or a sparse tensor, but must hold its values plainly"
+            )
+        return tensor
 
     def scales(self, key: str, beside: "Tensor") -> tuple[str, "Tensor"]:
         scales = self[key].to(beside.device)
@@ -140,7 +148,10 @@ def _four_bits(entries: _Entries, prefix: str, name: str) -> Stored:
         raise entries.fault(f"{quant_map} is not the code book of {name}")
 
     # For sharding, bitsandbytes may declare the same bytes to be floats.
-    data = entries[prefix].contiguous().view(-1).view(torch.uint8)
+    data = entries[prefix]
+    if (width := data.itemsize) > 1:
+        data, needed = data.contiguous().view(-1).view(torch.uint8), form.data_shape(shape)[0]
+        data = data[:needed] if len(data) < needed + width else data  # the last float is padded
     named = [(prefix, data), entries.scales(absmax, data)]
     if "nested_offset" in state:
         where = f"nested_blocksize in {state_key}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.ops import encodings
-from kernelsteps.ops.blockwise import BOOKS, Blockwise
+from kernelsteps.ops.blockwise import Blockwise
 from kernelsteps.ops.copy import contiguous, copy_matrices
 from kernelsteps.ops.encoding import Encoding, Shape, part
 from kernelsteps.ops.formats import BLOCK_SIZE, Format
@@ -21,11 +21,16 @@ _NAME = "from_bytes"
 
 
 def checked(
-    data: Any, format: str, shape: Sequence[int], scales: Any, block_size: int | None, code: Any
+    data: Any,
+    format: str,
+    shape: Sequence[int],
+    scales: Any,
+    block_size: int | None,
+    code: Any,
+    scaled: bool,
 ) -> Stored:
     """For the arguments of `QuantizedTensor.from_bytes`."""
-    unscaled = scales is None and block_size is None and str(format).lower() in BOOKS
-    form = encodings.chosen(_NAME, format, block_size, code=code, scaled=not unscaled)
+    form = encodings.chosen(_NAME, format, block_size, code=code, scaled=scaled)
     sizes = checked_shape(_NAME, "shape", shape)
     if isinstance(data, bytes | bytearray | memoryview):
         element = code_type(form).numpy
@@ -34,9 +39,11 @@ def checked(
         if scales is not None:
             raise ValueError(f"{_NAME}: {form.name}'s blocks hold their scales: leave scales out")
         return _ggml_blocks(data, form, sizes), form, sizes
-    if scales is None and not unscaled:
+    if scales is None and scaled:
         raise ValueError(f"{_NAME}: {form.name} keeps its scales apart from its codes: pass scales")
-    named = [("data", data)] if unscaled else [("data", data), ("scales", scales)]
+    if scales is not None and not scaled:
+        raise ValueError(f"{_NAME}: scaled is False, so leave scales out")
+    named = [("data", data), ("scales", scales)] if scaled else [("data", data)]
     return joined(_NAME, form, sizes, named), form, sizes
 
 
@@ -94,7 +101,7 @@ def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, A
     """One new storage from its parts, each with its name: the codes, and what the scales need."""
     arrays: list[Array] = [describe(operator, *one) for one in named]
     require_together(operator, *arrays)
-    layout, (size,) = _layout(form, shape), form.storage_shape(operator, shape)
+    (size,), layout = form.storage_shape(operator, shape), _layout(form, shape)
     for array, (_, count, dtype) in zip(arrays, layout, strict=True):
         if array.view.dtype != dtype:
             raise TypeError(f"{operator}: {array.name} is {array.view.dtype}, but must be {dtype}")
@@ -103,6 +110,16 @@ def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, A
                 f"{operator}: {array.name} has {array.view.size} elements, but {shape} in "
                 f"{form.name}, in blocks of {form.values_in_block(shape)}, takes {count}"
             )
+    # The right number of codes in another shape has most likely been transposed.
+    given, usual = (
+        arrays[0].view.shape,
+        form.data_shape(shape) if isinstance(form, Blockwise) else shape,
+    )
+    in_rows = (*shape[:-1], shape[-1] // 2) if shape else ()
+    if sum(extent > 1 for extent in given) > 1 and given not in (usual, in_rows):
+        raise ValueError(
+            f"{operator}: {arrays[0].name} is {given}, but {shape} in {form.name} is {usual}"
+        )
     with calling(operator, arrays) as call:
         result, ends = call.new((size,), UINT8), [*(start for start, *_ in layout[1:]), size]
         for array, (start, count, dtype), end in zip(arrays, layout, ends, strict=True):

@@ -39,19 +39,22 @@ class QuantizedTensor:
         scales: Any = None,
         block_size: int | None = None,
         code: Any = None,
+        scaled: bool = True,
     ) -> "QuantizedTensor":
         """The tensor that has this `data`: bytes, or an array of uint8, or of int8 for "int8".
 
         `shape` is that of the values, in NumPy's order. An array of ggml's blocks is not copied.
-        The other formats need their `scales` too, and are copied. A code book's codes without
-        scales stand for its values as they are. `block_size` and `code` are those of `quantize`.
+        The other formats need their `scales` too, and are copied. The last three options are those
+        of `quantize`.
 
         >>> import kernelsteps as ks
         >>> block = bytes.fromhex("003c" + "9a" * 16)  # d = 1, and the codes 10 and 9
         >>> ks.dequantize(ks.QuantizedTensor.from_bytes(block, "q4_0", (32,)))[[0, 16]].tolist()
         [2.0, 1.0]
         """
-        return cls(*from_parts.checked(data, format, shape, scales, block_size, code), packed=False)
+        return cls(
+            *from_parts.checked(data, format, shape, scales, block_size, code, scaled), packed=False
+        )
 
     @classmethod
     def from_bitsandbytes(
@@ -202,7 +205,7 @@ def quantize(
 
     A NaN, an infinity or a value whose scale overflows float16 raises ValueError. That check waits
     for the GPU. With `check=False`, and while a graph is captured, it is left out, and all of such
-    a block dequantizes to NaNs or infinities, if it has a scale.
+    a block dequantizes to NaNs or infinities, if it has a scale. With `nested`, all blocks do.
 
     >>> import numpy as np, kernelsteps as ks
     >>> ks.quantize(np.arange(-16, 16, dtype=np.float32), "q4_0").data.tobytes().hex()

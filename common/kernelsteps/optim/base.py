@@ -17,7 +17,7 @@ from kernelsteps.optim.state import Moment, State
 from kernelsteps.optim.stepping import Job
 from kernelsteps.runtime import dtypes
 
-FORMAT = 1  # of a state_dict and of a pickle
+FORMAT = 1  # of what is saved. It is in each group, since some of torch's savers keep nothing else
 
 
 class Rule(NamedTuple):
@@ -47,7 +47,7 @@ def _require_format(me: str, saved: Mapping[str, Any]) -> None:
 
 
 def _name(group_index: int, group: Options, index: int) -> str:
-    if "param_names" in group:
+    if index < len(group.get("param_names", ())):
         return f"parameter {group['param_names'][index]}"
     return f"parameter {index} of group {group_index}"
 
@@ -62,7 +62,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         self._paged = flag(self._me, "paged", defaults.pop("paged", False))
         self._names = (*own, *SHARED_DEFAULTS)
         self._checked(defaults)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"format": FORMAT})
 
     @abc.abstractmethod
     def _rule(self, options: Options) -> Rule:
@@ -160,10 +160,6 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
             return own
         return state.copied(own, device, self._paged)  # the model has moved
 
-    def state_dict(self) -> dict[str, Any]:
-        """As torch's, with the number of the stored format."""
-        return super().state_dict() | {"format": FORMAT}
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the options and a copy of the state, in the types in which they were saved."""
         if not isinstance(state_dict, dict):
@@ -174,14 +170,17 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
     def _sealed(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Check all of a state_dict, and copy its states to their parameters' devices."""
-        _require_format(self._me, saved)
         try:
             states, groups = dict(saved["state"]), saved["param_groups"]
-            keys = [[key for key in group["params"] if is_whole(key)] for group in groups]
+            keys = [
+                [key for key in group["params"] if isinstance(key, int | str)] for group in groups
+            ]
         except (KeyError, TypeError, ValueError):
             raise ValueError(
                 f"{self._me}: the saved state lacks its state, its param_groups or their params"
             ) from None
+        for group in groups:
+            _require_format(self._me, group)
         sizes = [len(set(own)) for own in keys], [len(one["params"]) for one in self.param_groups]
         if sizes[0] != sizes[1]:
             raise ValueError(
@@ -196,7 +195,8 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
             ):
                 if (found := states.pop(key, {})) == {}:  # it has not had a gradient yet
                     continue
-                if reason := state.fault(found, state.layout_of(parameter, rule.moments, plain)):
+                layout = state.layout_of(parameter, rule.moments, plain)
+                if reason := state.fault(found, layout) or state.impossible(found, rule.moments):
                     name = _name(group_index, own, index)
                     raise ValueError(f"{self._me}: the saved state of {name} {reason}")
                 sealed[key] = _Sealed(state.copied(found, parameter.device, self._paged))
@@ -206,15 +206,14 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
-            "format": FORMAT,
             "_paged": self._paged,
             "_names": self._names,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "defaults" in state:  # from a pickle, and not from load_state_dict
-            _require_format(self._me, state)
-        super().__setstate__({key: value for key, value in state.items() if key != "format"})
+            _require_format(self._me, state["defaults"])
+        super().__setstate__(state)
         for parameter, own in self.state.items():
             self.state[parameter] = self._settled(parameter, own)
 

@@ -103,3 +103,16 @@ def fault(state: object, layout: Layout) -> str | None:
                 f"{dtype} of {shape}"
             )
     return None
+
+
+def impossible(state: State, moments: tuple[Moment, ...]) -> str | None:
+    """Which of a sound layout's values no step can have left, if any. This waits for the GPU."""
+    for name, squares, _ in moments:
+        scales = state.get(f"{name}_scales")
+        if scales is not None and not scales.isfinite().all():
+            return f"has a scale of {name} that is not finite"
+        if squares and ((state[name] if scales is None else scales) < 0).any():
+            return f"has a negative {name}, which is made of squares"
+    if NORMS in state and not (state[NORMS] >= 0).all():
+        return f"has {NORMS} that are negative or NaN"
+    return None

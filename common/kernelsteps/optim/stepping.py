@@ -73,21 +73,23 @@ def run(me: str, jobs: Sequence[Job]) -> None:
             _launch(call, direct, maps, Tensor.data_ptr)
         torch.autograd.graph.increment_version([job.parameter for job in direct])
     else:
-        _launch_on_copies(me, direct, maps)
+        for job in direct:  # in turn, since two parameters may share memory
+            _launch_on_copies(me, job, maps)
     for job, stepped in zip(jobs, direct, strict=True):
         if stepped.parameter is not job.parameter:
             job.parameter.copy_(stepped.parameter)
 
 
-def _launch_on_copies(me: str, jobs: Sequence[Job], maps: Tensor) -> None:
-    read, written = {maps: describe(me, "the maps", maps)}, {}
-    for parameter, gradient, state, layout, _ in jobs:
-        read[gradient] = describe(me, "the gradient", gradient)
-        written[parameter] = describe(me, "the parameter", parameter)
-        written |= {state[name]: describe(me, name, state[name]) for name in layout.forms}
+def _launch_on_copies(me: str, job: Job, maps: Tensor) -> None:
+    read = {
+        maps: describe(me, "the maps", maps),
+        job.gradient: describe(me, "the gradient", job.gradient),
+    }
+    written = {job.state[name]: describe(me, name, job.state[name]) for name in job.layout.forms}
+    written[job.parameter] = describe(me, "the parameter", job.parameter)
     arrays = read | written
     with calling(me, list(arrays.values()), list(written.values())) as call:
-        _launch(call, jobs, maps, lambda tensor: call.view(arrays[tensor]).pointer)
+        _launch(call, [job], maps, lambda tensor: call.view(arrays[tensor]).pointer)
 
 
 def _launch(
