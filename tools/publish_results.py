@@ -13,7 +13,7 @@ from kernelsteps.measure.results import Results, load
 
 ROOT = Path(__file__).resolve().parents[1]
 START, END = "<!-- Drawn by tools/publish_results.py. -->", "<!-- End of drawn text. -->"
-HEADLINE_STUDIES = "fp8", "gemv", "few_rows", "grouped", "conv2d"
+HEADLINE_STUDIES = "fp8", "gemv", "few_rows", "grouped", "conv2d", "nf4", "adam8"
 
 
 def _file_name(results: Results) -> str:

@@ -58,8 +58,12 @@ def unit(race: Race) -> str:
 
 
 def entry_notes(entries: Iterable[Entry]) -> list[str]:
-    """Why each of those that have no time has none."""
-    return [f"{entry.kernel} is {entry.status}: {entry.note}" for entry in entries if entry.note]
+    """Why each of those that have no time has none, or what to know about its time."""
+    return [
+        f"{entry.kernel}{'' if entry.status == 'ok' else f' is {entry.status}'}: {entry.note}"
+        for entry in entries
+        if entry.note
+    ]
 
 
 def rungs(race: Race, card: str) -> Table:
