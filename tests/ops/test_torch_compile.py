@@ -88,6 +88,8 @@ CASES = {
         (whole(3, 4), whole(4, 5).char(), None, whole(5), whole(3, 5)),
         {},
     ),
+    "int8_matmul": lambda: ((*(x.char() for x in operands()), whole(3)), {"dtype": "int8"}),
+    "spmm_coo": lambda: ((integers(0, 3), integers(2, 1), whole(2), (4, 3), whole(3, 8)), {}),
     "flash_attention O": lambda: (
         [whole(3, 2, 8, seed=seed) for seed in range(4)],
         {"return_lse": True, "causal": "top_left", **packed()},
