@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.ops.copy import contiguous, copy
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.heads import MASKS, MAX_HEAD_DIM, Attention, Sequences
 from kernelsteps.ops.scalars import number
 from kernelsteps.runtime import dtypes
@@ -119,9 +119,9 @@ def _require_types(q: Array, k: Array, v: Array) -> None:
                 f"{NAME}: Q is {q.view.dtype} and {other.name} is {other.view.dtype}, but they "
                 "must have one type: convert one of them"
             )
-    if q.view.dtype not in VALUE_TYPES:
+    if q.view.dtype not in FLOAT_TYPES:
         raise TypeError(
-            f"{NAME}: Q, K and V are {q.view.dtype}, but must be {dtypes.listed(list(VALUE_TYPES))}"
+            f"{NAME}: Q, K and V are {q.view.dtype}, but must be {dtypes.listed(list(FLOAT_TYPES))}"
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kernelsteps.ops.attention_ladder import HOPPER_TYPES, MMA_TYPES, STAGE, AttentionRung
 from kernelsteps.ops.copy import copy_matrices
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.heads import Attention, Staging, heads_argument, heads_map
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import Call
@@ -14,12 +14,12 @@ from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.views import View
 
 _EXTRAS = f"{STAGE}/extras"
-TERMS = Rung(file=f"{_EXTRAS}/1_backward_terms.cu", idea="two numbers a query", types=VALUE_TYPES)
+TERMS = Rung(file=f"{_EXTRAS}/1_backward_terms.cu", idea="two numbers a query", types=FLOAT_TYPES)
 LADDER = FLASH, MMA, WGMMA = (
     AttentionRung(
         file=f"{_EXTRAS}/2_backward_flash.cu",
         idea="the weights are made again, and not stored",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     AttentionRung(
         file=f"{_EXTRAS}/3_backward_mma.cu",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.heads import Attention
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.cards import Card
@@ -28,20 +28,20 @@ LADDER = NAIVE, TILED, FLASH, MMA, DECODE, CP_ASYNC, WGMMA, OVERLAP = (
     AttentionRung(
         file="step1_fp32_gemm/7_attention_naive.cu",
         idea="a warp per query, and every score in memory",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
         stores_scores=True,
         shared_bytes="0",
     ),
     AttentionRung(
         file="step2_tiled/6_attention_tiled.cu",
         idea="a block's queries share tiles of keys and values",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
         stores_scores=True,
     ),
     AttentionRung(
         file=f"{STAGE}/1_attention_flash.cu",
         idea="online softmax, so that no score is stored",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     AttentionRung(
         file=f"{STAGE}/2_attention_mma.cu",

@@ -7,6 +7,7 @@ from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
+from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.views import View
 
 FLOAT_TYPES = dict.fromkeys((dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16), OLDEST_SM)
@@ -24,6 +25,15 @@ def describe_floats(operator: str, name: str, value: Any, axes: tuple[str, ...] 
     if len(shape) < len(axes):
         raise ValueError(f"{operator}: {name} is {shape}, but must be (..., {', '.join(axes)})")
     return array
+
+
+def result_type(operator: str, dtype: object, usual: DType) -> DType:
+    """The one of these types that a `dtype=` argument names, or with None the usual one."""
+    asked = usual if dtype is None else dtypes.parse(operator, dtype)
+    if asked not in FLOAT_TYPES:
+        possible = dtypes.listed(list(FLOAT_TYPES))
+        raise TypeError(f"{operator}: dtype is {asked}, but must be {possible}")
+    return asked
 
 
 def describe_scales(

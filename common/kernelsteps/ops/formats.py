@@ -7,19 +7,19 @@ import numpy as np
 from kernelsteps.ops import tiles
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.encoding import Encoding, Shape
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
-from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, DType
+from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.views import View
 
 BLOCK_SIZE = 32
-VALUE_TYPES = dict.fromkeys((FLOAT32, FLOAT16, BFLOAT16), OLDEST_SM)
 
 _STAGE = "step4_quant_w4a16"
-QUANTIZE = Rung(file=f"{_STAGE}/1_quantize.cu", idea="a thread makes a block", types=VALUE_TYPES)
+QUANTIZE = Rung(file=f"{_STAGE}/1_quantize.cu", idea="a thread makes a block", types=FLOAT_TYPES)
 DEQUANTIZE = Rung(
-    file=f"{_STAGE}/2_dequantize.cu", idea="a thread makes a vector", types=VALUE_TYPES
+    file=f"{_STAGE}/2_dequantize.cu", idea="a thread makes a vector", types=FLOAT_TYPES
 )
 REPACK = Rung(
     file=f"{_STAGE}/5_repack.cu", idea="the tensor cores' order", types={UINT8: OLDEST_SM}

@@ -5,7 +5,8 @@ from typing import Any
 
 from kernelsteps.ops import llm_int8, scalars, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
 from kernelsteps.ops.copy import contiguous
-from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
+from kernelsteps.ops.formats import Q4_0, Q8_1
 from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.layer import Layer, LinearRung
 from kernelsteps.ops.prepared import PreparedWeights
@@ -187,8 +188,8 @@ def _sizes(x: tuple[int, ...], w: tuple[int, ...], bias: list[Array]) -> tuple[i
 def _result_type(x: Any, stored: Array, others: list[Array]) -> DType:
     in_blocks = isinstance(x, QuantizedTensor)
     dtype = FLOAT32 if in_blocks else stored.view.dtype
-    if dtype not in VALUE_TYPES:
-        raise TypeError(f"linear: x is {dtype}, but must be {dtypes.listed(list(VALUE_TYPES))}")
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"linear: x is {dtype}, but must be {dtypes.listed(list(FLOAT_TYPES))}")
     for other in others:
         if other.view.dtype != dtype:
             subject = "the result of q8_1 activations" if in_blocks else "x"

@@ -10,10 +10,10 @@ from kernelsteps.ops.blockwise import Blockwise
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.encoding import Encoding
 from kernelsteps.ops.first_bad import FirstBad
-from kernelsteps.ops.formats import Q4_0, Q8_1, VALUE_TYPES, Format
+from kernelsteps.ops.floats import describe_floats, result_type
+from kernelsteps.ops.formats import Q4_0, Q8_1, Format
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
-from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8
@@ -212,10 +212,8 @@ def quantize(
     '0040809191a2a2b3b3c4c4d5d5e6e6f7f7f8'
     """
     form = encodings.chosen("quantize", format, block_size, nested, code, scaled)
-    array = describe("quantize", "x", x)
+    array = describe_floats("quantize", "x", x)
     shape, dtype = array.view.shape, array.view.dtype
-    if dtype not in VALUE_TYPES:
-        raise TypeError(f"quantize: x is {dtype}, but must be {dtypes.listed(list(VALUE_TYPES))}")
     rules = _rules(form, rule, block_sum)
     if isinstance(form, Blockwise):
         form = replace(form, source=dtype.name)
@@ -255,11 +253,8 @@ def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = Non
             f"dequantize: q is of type {type(q).__name__}, but must be a QuantizedTensor: see "
             "QuantizedTensor.from_bytes"
         )
-    result_type = FLOAT32 if dtype is None else dtypes.parse("dequantize", dtype)
-    if result_type not in VALUE_TYPES:
-        possible = dtypes.listed(list(VALUE_TYPES))
-        raise TypeError(f"dequantize: dtype is {result_type}, but must be {possible}")
+    output = result_type("dequantize", dtype, FLOAT32)
     with calling("dequantize", [stored := q._array("dequantize")], stream=stream) as call:
-        result = call.new(q.shape, result_type)
+        result = call.new(q.shape, output)
         q._form.decode(call, q._blocks(call, stored), q.shape, call.view(result))
     return result.owner

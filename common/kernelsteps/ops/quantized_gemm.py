@@ -6,8 +6,7 @@ from typing import Any
 from kernelsteps.ops import blocked, gemm_request, narrow, scaled_ladder, scaled_launch
 from kernelsteps.ops.blocked import Operand
 from kernelsteps.ops.enums import Layout
-from kernelsteps.ops.floats import as_float32, describe_scales
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES, as_float32, describe_scales
 from kernelsteps.ops.gemm_call import require_simulable
 from kernelsteps.ops.gemm_ladder import GemmRung
 from kernelsteps.ops.layer import LinearRung
@@ -155,9 +154,9 @@ def _result_type(dtype: object, given: list[Array]) -> DType:
     of_c = given[0].view.dtype if given else None
     if asked and of_c and asked != of_c:
         raise TypeError(f"{_NAME}: dtype is {asked} and C is {of_c}, but they must agree")
-    if (result := asked or of_c or FLOAT16) not in VALUE_TYPES:
+    if (result := asked or of_c or FLOAT16) not in FLOAT_TYPES:
         raise TypeError(
             f"{_NAME}: {'dtype' if asked else 'C'} is {result}, but must be "
-            f"{dtypes.listed(list(VALUE_TYPES))}"
+            f"{dtypes.listed(list(FLOAT_TYPES))}"
         )
     return result

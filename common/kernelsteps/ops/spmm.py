@@ -6,12 +6,17 @@ from typing import Any
 from kernelsteps.ops import elementwise, scalars
 from kernelsteps.ops.copy import contiguous, copy
 from kernelsteps.ops.first_bad import FirstBad
-from kernelsteps.ops.floats import FLOAT_TYPES, as_float32, describe_floats, describe_scales
+from kernelsteps.ops.floats import (
+    FLOAT_TYPES,
+    as_float32,
+    describe_floats,
+    describe_scales,
+    result_type,
+)
 from kernelsteps.ops.from_parts import checked_shape
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.rung import Rung, find
 from kernelsteps.ops.tracing import traceable
-from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, INT32, INT64
@@ -66,10 +71,7 @@ def spmm_coo(
     factors = describe_scales(_NAME, "scales", scales, (1, n), "column of the result")
     read = [*entries, dense, *filter(None, [factors])]
     require_together(_NAME, *read)
-    result_type = element if dtype is None else dtypes.parse(_NAME, dtype)
-    if result_type not in FLOAT_TYPES:
-        possible = dtypes.listed(list(FLOAT_TYPES))
-        raise TypeError(f"{_NAME}: dtype is {result_type}, but must be {possible}")
+    output = result_type(_NAME, dtype, element)
     rung = SPMM_COO if kernel is None else find(_NAME, kernel, [SPMM_COO])
 
     with calling(_NAME, read, stream=stream, device_id=device_id) as call:
@@ -86,7 +88,7 @@ def spmm_coo(
         )
         grid = -(-count // run) * max(-(-n // threads), 1)  # with no columns, it still checks
         call.launch(compiled, (grid,), (threads,), arguments)
-        copy(call, sums, call.view(result := call.new((m, n), result_type)))
+        copy(call, sums, call.view(result := call.new((m, n), output)))
         entry = first_bad.index()
     if entry is not None:
         place = int(rows[entry]), int(cols[entry])

@@ -2,7 +2,7 @@
 
 from kernelsteps.ops import w4a16_tilings
 from kernelsteps.ops.encoding import Encoding
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.layer import LinearRung, Shape
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
@@ -11,12 +11,12 @@ LADDER = NAIVE, WARP, MMA, WGMMA = (
     LinearRung(
         file="step4_quant_w4a16/3_w4a16_naive.cu",
         idea="one thread per output decodes the weights as it goes",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     LinearRung(
         file="step4_quant_w4a16/4_w4a16_warp.cu",
         idea="a warp per row, with wide loads",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     LinearRung(
         file="step4_quant_w4a16/6_w4a16_mma.cu",

@@ -3,14 +3,14 @@
 import functools
 import math
 
-from kernelsteps.ops.formats import VALUE_TYPES
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.layer import LinearRung, MmaTiling, Shape, Tiling, in_one_wave
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT32
 
 _STAGE = "step5_w4a8_compensation"
-_INT8_MMA = dict.fromkeys(VALUE_TYPES, 75)  # a rung's types are those of its result
+_INT8_MMA = dict.fromkeys(FLOAT_TYPES, 75)  # a rung's types are those of its result
 
 # From the most blocks to the fewest.
 _MMA_TILINGS = (
@@ -36,18 +36,18 @@ def _for_wgmma(shape: Shape, card: Card) -> Tiling:
 PACK_TOKENS = Rung(
     file=f"{_STAGE}/3_pack_tokens.cu",
     idea="activations in the tensor cores' order",
-    types=VALUE_TYPES,
+    types=FLOAT_TYPES,
 )
 LADDER = NAIVE, DP4A, MMA, WGMMA = (
     LinearRung(
         file=f"{_STAGE}/1_w4a8_naive.cu",
         idea="integer sums, and the compensation term",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     LinearRung(
         file=f"{_STAGE}/2_w4a8_dp4a.cu",
         idea="four products in one instruction",
-        types=VALUE_TYPES,
+        types=FLOAT_TYPES,
     ),
     LinearRung(
         file=f"{_STAGE}/4_w4a8_mma.cu",
@@ -60,7 +60,7 @@ LADDER = NAIVE, DP4A, MMA, WGMMA = (
     LinearRung(
         file="step7_pipeline/8_w4a8_wgmma.cu",
         idea="wgmma leaves the warps free to apply the scales, for many tokens",
-        types=dict.fromkeys(VALUE_TYPES, 90),
+        types=dict.fromkeys(FLOAT_TYPES, 90),
         hopper_only=True,
         more_constants=("sizeof(Shared)", "kDepth"),
         tilings=tuple(_WGMMA_CYCLES),
