@@ -21,3 +21,7 @@ class TooSlowError(ValueError):
 
 class CardLimitError(ValueError):
     """The request is sound, but this card lacks the instructions or the shared memory for it."""
+
+
+class ModelError(ValueError):
+    """A language model cannot be found, read or run. The message names the file or the cause."""

@@ -1,0 +1,53 @@
+"""A Llama's sizes, and the shapes of the weights that follow from them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All that tells one Llama from another, but for its weights."""
+
+    layers: int
+    hidden: int  # the length of a token's vector
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int  # the width of the feed-forward part
+    vocab: int
+    context: int  # the most tokens that it was made for
+    eps: float = 1e-5
+    theta: float = 10000.0
+    stretch: tuple[float, ...] = ()  # for long contexts: how much slower each pair turns
+    tied: bool = False  # whether the embedding is also the head
+
+    @property
+    def frequencies(self) -> list[float]:
+        """The radians by which RoPE turns each pair of a head, from one position to the next."""
+        pairs = self.head_dim // 2
+        stretch = self.stretch or (1.0,) * pairs
+        return [self.theta ** (-pair / pairs) / stretch[pair] for pair in range(pairs)]
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one layer's tensors. A matrix has a row for each output."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "attention_norm": (self.hidden,),
+            "q": (queries, self.hidden),
+            "k": (keys, self.hidden),
+            "v": (keys, self.hidden),
+            "o": (self.hidden, queries),
+            "mlp_norm": (self.hidden,),
+            "gate": (self.intermediate, self.hidden),
+            "up": (self.intermediate, self.hidden),
+            "down": (self.hidden, self.intermediate),
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all the tensors, by our names for them. Those of layer 3 start with "3."."""
+        table, own = (self.vocab, self.hidden), self.layer_shapes()
+        return {
+            "embedding": table,
+            **{f"{layer}.{name}": own[name] for layer in range(self.layers) for name in own},
+            "norm": (self.hidden,),
+            **({} if self.tied else {"head": table}),
+        }
