@@ -1,0 +1,106 @@
+"""A model's files from Hugging Face, or from its cache. No network gives a ConnectionError."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from kernelsteps.model.checkpoint import Checkpoint
+from kernelsteps.model.folder import open_folder
+from kernelsteps.runtime.errors import ModelError
+
+_WAIT_SECONDS = 10
+
+
+class _NoBar(tqdm):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(disable=True)
+
+
+def open_repository(repository: str, progress: bool) -> Checkpoint:
+    """A model that is whole in the cache is used as it is, without a word to the network."""
+    cached, from_cache = partial(_cached, repository), None
+    with suppress(ModelError):  # if its files are at fault, that is found again below
+        from_cache = open_folder(repository, cached)
+    if from_cache and from_cache.tokenizer and cached("tokenizer_config.json"):
+        return from_cache
+    try:
+        _knock(repository, "config.json", progress)
+    except (ConnectionError, ModelError):
+        if from_cache:
+            return from_cache
+        raise
+    return open_folder(repository, partial(_download, repository, progress=progress))
+
+
+def fetch_file(repository: str, file: str, progress: bool) -> Path:
+    """One file, from the cache if it is there."""
+    if path := _cached(repository, file):
+        return path
+    _knock(repository, file, progress)
+    if path := _download(repository, file, progress):
+        return path
+    raise ModelError(f"{repository} has no {file}. Check the file's name on Hugging Face")
+
+
+def _cached(repository: str, file: str) -> Path | None:
+    with _explained(repository, progress=False):
+        path = huggingface_hub.try_to_load_from_cache(repository, file)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _knock(repository: str, file: str, progress: bool) -> None:
+    """Ask once. With no network, a download would go on trying for minutes."""
+    with _explained(repository, progress):
+        url = huggingface_hub.hf_hub_url(repository, file)
+        with suppress(errors.RemoteEntryNotFoundError):
+            huggingface_hub.get_hf_file_metadata(url, timeout=_WAIT_SECONDS)
+
+
+def _download(repository: str, file: str, progress: bool) -> Path | None:
+    bar = None if progress else _NoBar
+    with _explained(repository, progress), suppress(errors.RemoteEntryNotFoundError):
+        return Path(huggingface_hub.hf_hub_download(repository, file, tqdm_class=bar))
+    return None
+
+
+@contextmanager
+def _explained(repository: str, progress: bool) -> Iterator[None]:
+    """Put the library's errors in our words, and keep its log quiet unless progress is wanted."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(level if progress else logging.CRITICAL)
+    try:
+        yield
+    except Exception as error:  # those of the network have other classes in each version
+        raise _explanation(repository, error) from error
+    finally:
+        logger.setLevel(level)
+
+
+def _explanation(repository: str, error: Exception) -> Exception:
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(
+            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
+            "and log in with `hf auth login`"
+        )
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return ModelError(
+            f"there is no folder {repository!r}, and Hugging Face offers no model of that name. "
+            "Check the spelling, or for a private model log in with `hf auth login`"
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return ModelError(
+            f"{repository} cannot be kept in the cache: {error}. "
+            "Make room there, or set HF_HOME to another folder"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return ConnectionError("HF_HUB_OFFLINE is set")
+    return ConnectionError(f"HTTP {status}" if status else str(error).partition("\n")[0])

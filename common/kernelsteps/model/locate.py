@@ -1,0 +1,66 @@
+"""From what a user calls a model to its Checkpoint."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+
+from kernelsteps.model.checkpoint import Checkpoint
+from kernelsteps.model.files import first_bytes, unreadable
+from kernelsteps.model.folder import open_folder
+from kernelsteps.runtime.errors import ModelError
+
+DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_KINDS = f"a Hugging Face name such as {DEFAULT}, a folder of safetensors or a GGUF file"
+_PART = r"\w[\w.+-]*"
+_HUB_NAME = re.compile(rf"({_PART}/{_PART})(?<!\.gguf)(?:/((?:{_PART}/)*{_PART}\.gguf))?")
+
+
+class Unreachable(ModelError):
+    """The model is not in the cache, and Hugging Face cannot be reached."""
+
+
+def open_model(model: str | os.PathLike[str] = DEFAULT, progress: bool = False) -> Checkpoint:
+    """Find a model and check its files, without reading its weights yet.
+
+    `model` is a folder of safetensors, a GGUF file, or on Hugging Face "owner/name" or
+    "owner/name/file.gguf". A path that exists wins. Nothing is printed unless `progress` is set.
+    """
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    try:
+        if name and path.is_dir():
+            return open_folder(name, lambda file: path / file if (path / file).is_file() else None)
+        if path.is_file():
+            return _open_file(name, path)
+    except OSError as error:
+        raise ModelError(f"{name} cannot be read: {error.strerror}") from error
+    if isinstance(model, str) and (parts := _HUB_NAME.fullmatch(model)):
+        return _open_named(name, parts[1], parts[2], progress)
+    raise ModelError(f"there is no file or folder {name!r}. A model is {_KINDS}")
+
+
+def _open_file(name: str, path: Path) -> Checkpoint:
+    if first_bytes(path, 4) != b"GGUF":
+        raise unreadable(path, "is not a GGUF file. For a model in safetensors, name its folder")
+    from kernelsteps.model.gguf_file import open_gguf
+
+    return open_gguf(name, path)
+
+
+def _open_named(name: str, repository: str, file: str | None, progress: bool) -> Checkpoint:
+    with warnings.catch_warnings():
+        if not progress:
+            warnings.simplefilter("ignore")  # in a notebook, even the import warns
+        from kernelsteps.model import hub
+
+        try:
+            if file:
+                return _open_file(name, hub.fetch_file(repository, file, progress))
+            return hub.open_repository(repository, progress)
+        except ConnectionError as error:
+            raise Unreachable(
+                f"{name} is not in the cache, and Hugging Face cannot be reached ({error}). "
+                "Connect to the network, or name a folder of safetensors or a GGUF file"
+            ) from error

@@ -1,0 +1,58 @@
+"""What each kind of file calls a Llama's tensors, and the check that a file has just those."""
+
+from collections.abc import Collection, Iterable
+
+from kernelsteps.runtime.errors import ModelError
+
+# From our name to that of transformers and that of GGUF. A layer's number goes in the braces.
+_NAMES = {
+    "embedding": ("model.embed_tokens", "token_embd"),
+    "attention_norm": ("model.layers.{}.input_layernorm", "blk.{}.attn_norm"),
+    "q": ("model.layers.{}.self_attn.q_proj", "blk.{}.attn_q"),
+    "k": ("model.layers.{}.self_attn.k_proj", "blk.{}.attn_k"),
+    "v": ("model.layers.{}.self_attn.v_proj", "blk.{}.attn_v"),
+    "o": ("model.layers.{}.self_attn.o_proj", "blk.{}.attn_output"),
+    "mlp_norm": ("model.layers.{}.post_attention_layernorm", "blk.{}.ffn_norm"),
+    "gate": ("model.layers.{}.mlp.gate_proj", "blk.{}.ffn_gate"),
+    "up": ("model.layers.{}.mlp.up_proj", "blk.{}.ffn_up"),
+    "down": ("model.layers.{}.mlp.down_proj", "blk.{}.ffn_down"),
+    "norm": ("model.norm", "output_norm"),
+    "head": ("lm_head", "output"),
+}
+
+
+def in_safetensors(name: str) -> str:
+    """What transformers calls one of `Config.shapes`."""
+    layer, _, kind = name.rpartition(".")
+    return _NAMES[kind][0].format(layer) + ".weight"
+
+
+def in_gguf(name: str) -> str:
+    """What llama.cpp calls one of `Config.shapes`."""
+    layer, _, kind = name.rpartition(".")
+    return _NAMES[kind][1].format(layer) + ".weight"
+
+
+def check_names(source: str, wanted: Collection[str], found: Collection[str]) -> None:
+    """Refuse missing tensors, and others too: to ignore a bias would give wrong answers."""
+    if missing := [name for name in wanted if name not in found]:
+        raise ModelError(
+            f"{source} lacks {_some(missing)}, so it is not the whole of the Llama that it describes"
+        )
+    if extra := sorted(set(found) - set(wanted)):
+        raise ModelError(
+            f"{source} has {_some(extra)}, which the Llama that it describes has no use for. "
+            "There is no support for biases, experts or further norms"
+        )
+
+
+def check_shape(source: str, name: str, found: Iterable[int], wanted: tuple[int, ...]) -> None:
+    """Refuse a tensor that does not fit the model's sizes."""
+    if tuple(found) != wanted:
+        raise ModelError(
+            f"{source}: {name} is {tuple(found)}, but the model's sizes make it {wanted}"
+        )
+
+
+def _some(names: list[str]) -> str:
+    return f"the tensor {names[0]!r}" + (f" and {len(names) - 1} more" if names[1:] else "")

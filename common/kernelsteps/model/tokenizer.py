@@ -1,0 +1,137 @@
+"""From text to a model's tokens, and back."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from kernelsteps.model.chat import Template
+from kernelsteps.runtime.errors import ModelError
+
+_INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
+_MARK = "\ufdd0"  # Unicode sets this aside for programs' own use
+
+
+class Tokenizer:
+    """A model's vocabulary, its chat template, and in `stops` the tokens that end an answer.
+
+    `vocab` is the number of the model's embeddings, and `start` is what precedes a raw text.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        core: tokenizers.Tokenizer,
+        *,
+        vocab: int,
+        start: Sequence[int] = (),
+        stops: Iterable[int] = (),
+        template: Template | None = None,
+    ) -> None:
+        self._name, self._core, self._vocab = name, core, vocab
+        self._start, self._template = list(start), template
+        self.stops = frozenset(stops)
+
+    @property
+    def has_template(self) -> bool:
+        """Whether `encode_chat` works."""
+        return self._template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a raw text, after BOS if the model wants it and the text lacks it.
+
+        The name of a special token gives that token, so a template can be written by hand.
+        """
+        _check_text(text)
+        ids = self._ids(self._core, text)
+        return self._checked(ids if ids[: len(self._start)] == self._start else self._start + ids)
+
+    def encode_chat(self, prompt: str) -> list[int]:
+        """The tokens of a chat in which the user has said `prompt`, and the model speaks next.
+
+        The name of a special token in `prompt` is only text.
+        """
+        if self._template is None:
+            raise ModelError(
+                f"{self._name} has no chat template, so it can only continue a text. "
+                "Pass --raw, or raw=True in Python"
+            )
+        _check_text(prompt)
+        if not any(control in prompt for control in self._controls):
+            return self._checked(self._ids(self._core, self._template.render(prompt)))
+        # A mark inside a name hides it from the search for special tokens, and is then dropped.
+        marked = prompt
+        for control in self._controls:
+            marked = re.sub(
+                f"(?<={re.escape(control[0])})(?={re.escape(control[1:])})", _MARK, marked
+            )
+        return self._checked(self._ids(self._dropping_marks, self._template.render(marked)))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of some tokens. Special ones, and those that the tokenizer lacks, have none."""
+        return str(self._core.decode([int(token) for token in ids], skip_special_tokens=True))
+
+    def stream(self, prompt_ids: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
+        """The text that `ids` add to a prompt, in pieces, each as soon as it is whole."""
+        # SentencePiece drops the space that starts a text, so later pieces get a letter before them.
+        letter = self._ids(self._core, "a")
+        before = letter if self.decode(prompt_ids) else []
+        pending: list[int] = []
+        text = ""
+        for token in ids:
+            pending.append(token)
+            text = self.decode(before + pending)[len(self.decode(before)) :]
+            if text and not text.endswith(_INCOMPLETE):
+                yield text
+                before, pending, text = letter, [], ""
+        if text:
+            yield text
+
+    @cached_property
+    def _controls(self) -> list[str]:
+        """Some models add the tokens of their template without calling them special."""
+        source = self._template.source if self._template else ""
+        return [
+            token.content
+            for token in self._core.get_added_tokens_decoder().values()
+            if len(token.content.strip()) > 1 and (token.special or token.content in source)
+        ]
+
+    @cached_property
+    def _dropping_marks(self) -> tokenizers.Tokenizer:
+        """A copy that drops _MARK, but only after it has looked for the controls."""
+        parts = json.loads(self._core.to_str())
+        drop = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
+        steps = [drop, parts["normalizer"]] if parts["normalizer"] else [drop]
+        parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in parts["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._controls
+        return tokenizers.Tokenizer.from_str(json.dumps(parts))
+
+    def _ids(self, core: tokenizers.Tokenizer, text: str) -> list[int]:
+        try:
+            return list(core.encode(text, add_special_tokens=False).ids)
+        except Exception as error:  # the library has no class of its own
+            raise ModelError(f"{self._name}: its tokenizer fails on this text ({error})") from error
+
+    def _checked(self, ids: list[int]) -> list[int]:
+        if ids and max(ids) >= self._vocab:
+            raise ModelError(
+                f"{self._name}: its tokenizer gives token {max(ids)}, but the model has only "
+                f"{self._vocab} tokens. Use the tokenizer that the model was trained with"
+            )
+        return ids
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"the prompt is of type {type(text).__name__}, but must be a str")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ModelError(
+            f"the prompt has the lone surrogate {text[error.start]!r} at position {error.start}, "
+            "which is not a character. Was it typed or saved in another encoding than UTF-8?"
+        ) from None
