@@ -66,7 +66,7 @@ def _stretch(rope: Settings, config: Config) -> tuple[float, ...]:
 
 
 def _llama3_stretch(rope: Settings, config: Config) -> tuple[float, ...]:
-    """Pairs that turned often in the original context keep their speed, and the slow ones lose it."""
+    """Pairs that turned often in the original context keep their speed. Slow ones lose it."""
     factor = rope.number("factor")
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if many < few:

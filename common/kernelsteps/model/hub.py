@@ -2,51 +2,57 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from kernelsteps.model.checkpoint import Checkpoint
-from kernelsteps.model.folder import open_folder
+from kernelsteps.model.folder import SINGLE, open_folder
 from kernelsteps.runtime.errors import ModelError
 
 _WAIT_SECONDS = 10
 
 
-class _NoBar(tqdm):  # type: ignore[misc]
+class _NoBar(tqdm):
+    """The library's switch for its bars is global, and forgets the user's settings."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(disable=True)
+        super().__init__(disable=True)  # type: ignore[no-untyped-call]
 
 
 def open_repository(repository: str, progress: bool) -> Checkpoint:
     """A model that is whole in the cache is used as it is, without a word to the network."""
     cached, from_cache = partial(_cached, repository), None
-    with suppress(ModelError):  # if its files are at fault, that is found again below
+    try:
         from_cache = open_folder(repository, cached)
+    except ModelError:
+        if cached("config.json") and cached(SINGLE):  # so no download would mend it
+            raise
     if from_cache and from_cache.tokenizer and cached("tokenizer_config.json"):
         return from_cache
     try:
-        _knock(repository, "config.json", progress)
+        listed = _listing(repository, progress)
     except (ConnectionError, ModelError):
         if from_cache:
             return from_cache
         raise
-    return open_folder(repository, partial(_download, repository, progress=progress))
+    return open_folder(
+        repository, lambda file: _download(repository, file, progress) if file in listed else None
+    )
 
 
 def fetch_file(repository: str, file: str, progress: bool) -> Path:
     """One file, from the cache if it is there."""
     if path := _cached(repository, file):
         return path
-    _knock(repository, file, progress)
-    if path := _download(repository, file, progress):
-        return path
-    raise ModelError(f"{repository} has no {file}. Check the file's name on Hugging Face")
+    if file not in _listing(repository, progress):
+        raise ModelError(f"{repository} has no {file}. Check the file's name on Hugging Face")
+    return _download(repository, file, progress)
 
 
 def _cached(repository: str, file: str) -> Path | None:
@@ -55,19 +61,17 @@ def _cached(repository: str, file: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def _knock(repository: str, file: str, progress: bool) -> None:
-    """Ask once. With no network, a download would go on trying for minutes."""
+def _listing(repository: str, progress: bool) -> set[str]:
+    """This asks only once, whereas with no network a download would go on trying."""
     with _explained(repository, progress):
-        url = huggingface_hub.hf_hub_url(repository, file)
-        with suppress(errors.RemoteEntryNotFoundError):
-            huggingface_hub.get_hf_file_metadata(url, timeout=_WAIT_SECONDS)
+        info = huggingface_hub.model_info(repository, timeout=_WAIT_SECONDS)
+    return {file.rfilename for file in info.siblings or ()}
 
 
-def _download(repository: str, file: str, progress: bool) -> Path | None:
+def _download(repository: str, file: str, progress: bool) -> Path:
     bar = None if progress else _NoBar
-    with _explained(repository, progress), suppress(errors.RemoteEntryNotFoundError):
+    with _explained(repository, progress):
         return Path(huggingface_hub.hf_hub_download(repository, file, tqdm_class=bar))
-    return None
 
 
 @contextmanager
@@ -103,4 +107,5 @@ def _explanation(repository: str, error: Exception) -> Exception:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return ConnectionError("HF_HUB_OFFLINE is set")
-    return ConnectionError(f"HTTP {status}" if status else str(error).partition("\n")[0])
+    reason = str(error.__cause__ or error).partition("\n")[0]
+    return ConnectionError(f"HTTP {status}" if status else reason)

@@ -36,9 +36,7 @@ def in_gguf(name: str) -> str:
 def check_names(source: str, wanted: Collection[str], found: Collection[str]) -> None:
     """Refuse missing tensors, and others too: to ignore a bias would give wrong answers."""
     if missing := [name for name in wanted if name not in found]:
-        raise ModelError(
-            f"{source} lacks {_some(missing)}, so it is not the whole of the Llama that it describes"
-        )
+        raise ModelError(f"{source} lacks {_some(missing)}. Download the whole model again")
     if extra := sorted(set(found) - set(wanted)):
         raise ModelError(
             f"{source} has {_some(extra)}, which the Llama that it describes has no use for. "

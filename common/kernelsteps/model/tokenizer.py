@@ -75,7 +75,7 @@ class Tokenizer:
 
     def stream(self, prompt_ids: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that `ids` add to a prompt, in pieces, each as soon as it is whole."""
-        # SentencePiece drops the space that starts a text, so later pieces get a letter before them.
+        # SentencePiece drops the space that starts a text, so later pieces follow a letter.
         letter = self._ids(self._core, "a")
         before = letter if self.decode(prompt_ids) else []
         pending: list[int] = []
