@@ -1,8 +1,8 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm, small, bitsandbytes and
-optimizers.
+The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm, small, bitsandbytes,
+optimizers and model.
 """
 
 import dataclasses
@@ -17,8 +17,12 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.measure.attention_reference import reference
+from kernelsteps.model import shapes, toy, weights
+from kernelsteps.model.decoder import Cache, Decoder
+from kernelsteps.model.reference import Reference
 from kernelsteps.ops import (
     attention_ladder,
+    decoder_steps,
     gemm_launch,
     grouped_launch,
     rows,
@@ -272,6 +276,19 @@ def operators() -> None:
     print("epilogues, GEMV, split-K, blocks, grouped products, conv2d", flush=True)
 
 
+def model() -> None:
+    """A toy Llama's prefill and decoding. Without a graph, which needs torch's pool."""
+    for format in ("float16", "q4_0"):
+        loaded = weights.load(shapes.random("toy", toy.TINY), format)
+        tokens = torch.arange(20, dtype=torch.int32, device=loaded.norm.device)
+        decoder, cache = Decoder(loaded), Cache(loaded, 20)
+        logits = torch.cat([decoder(part, cache) for part in tokens.split(19)])
+        decoder_steps.sample(logits[-1:], tokens[:1].clone(), cache.length, 1.0, 0)
+        if not (logits - Reference(loaded, torch.float64, 20)(tokens)).abs().max() < 0.1:
+            sys.exit(f"the model in {format} is wrong")
+    print("embed, residual_norm, rope_cache, swiglu, sample", flush=True)
+
+
 if __name__ == "__main__":
     # With the libraries' pools off, each array is an allocation of its own, so an overrun is seen.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -287,6 +304,7 @@ if __name__ == "__main__":
         "small": small_operators,
         "bitsandbytes": code_books_and_outliers,
         "optimizers": optimizers,
+        "model": model,
     }
     for name in sys.argv[1:] or parts:
         parts[name]()

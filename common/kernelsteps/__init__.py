@@ -38,7 +38,7 @@ from kernelsteps.runtime.devices import (
     get_device_memory_info,
     set_device,
 )
-from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
+from kernelsteps.runtime.errors import CompileError, KernelError, ModelError, SetupError
 from kernelsteps.runtime.memory import MemoryPool, managed_empty, prefetch
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.streams import Stream, get_default_stream
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from kernelsteps.definitions.definition import Definition
     from kernelsteps.definitions.faults import DefinitionError
     from kernelsteps.definitions.verifying import verify
+    from kernelsteps.model.llama import Llama
     from kernelsteps.tune.gemm import auto_tune_gemm
 
 __version__ = "0.1.0"
@@ -65,7 +66,9 @@ __all__ = [
     "GemmOperation",
     "KernelError",
     "Layout",
+    "Llama",
     "MemoryPool",
+    "ModelError",
     "PreparedWeights",
     "QuantizedTensor",
     "RawKernel",
@@ -122,6 +125,7 @@ __all__ = [
 _LAZY = {
     "Definition": "kernelsteps.definitions.definition",
     "DefinitionError": "kernelsteps.definitions.faults",
+    "Llama": "kernelsteps.model.llama",
     "verify": "kernelsteps.definitions.verifying",
     "auto_tune_gemm": "kernelsteps.tune.gemm",
     "benchmark": "kernelsteps.course.benchmarking",

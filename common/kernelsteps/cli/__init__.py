@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from kernelsteps.cli import contracts, learning, measuring
+from kernelsteps.cli import contracts, generating, learning, measuring
 from kernelsteps.cli.terminal import BadInput
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     measuring.run,
     measuring.study,
+    generating.generate,
     learning.check,
     measuring.profile,
     contracts.verify,

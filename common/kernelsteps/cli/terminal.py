@@ -32,6 +32,11 @@ def say(text: str) -> None:
     console.print(text, soft_wrap=True)
 
 
+def shown(text: str) -> str:
+    """Text from a model or its files, without the characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
 def print_table(table: "Table", wrap: bool = False) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(table.header):

@@ -19,7 +19,7 @@ from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.ladders import LADDERS, RACED
 
 YOURS = " (yours)"  # ends the name of a reader's own kernel
-_HUES = {
+HUES = {
     "step1_fp32_gemm": "Oranges",
     "step2_tiled": "Greens",
     "step3_tensor_core": "Blues",
@@ -51,7 +51,7 @@ def colour(kernel: str) -> tuple[float, float, float, float]:
         return 0.86, 0.08, 0.24, 1.0
     name = kernel.partition(",")[0]
     for rungs, (stage, hue) in itertools.product(
-        (LADDERS[name] for name in ("gemm", "w4a16", "w4a8", "attention")), _HUES.items()
+        (LADDERS[name] for name in ("gemm", "w4a16", "w4a8", "attention")), HUES.items()
     ):
         names = [rung.name for rung in rungs if rung.stage == stage]
         if name in names:
@@ -102,7 +102,7 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     figure.suptitle(f"{what} on {card}, and their share of the peer's speed")
     shown = {entry.kernel.partition(",")[0] for race in races for entry in race.entries}
     stages = dict.fromkeys(rung.stage for rung in RACED if rung.name in shown)
-    keys = [Patch(color=matplotlib.colormaps[_HUES[stage]](0.65), label=stage) for stage in stages]
+    keys = [Patch(color=matplotlib.colormaps[HUES[stage]](0.65), label=stage) for stage in stages]
     if len(keys) > 1:
         figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     return Picture(figure)

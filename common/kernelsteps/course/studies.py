@@ -1,4 +1,4 @@
-"""Studies: the races of the operator interface, which lie beside the ladders."""
+"""Studies: the races of the other operators and of a whole model, which lie beside the ladders."""
 
 import datetime
 import functools
@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelsteps.course import stored
+from kernelsteps.course import model_report, stored
+from kernelsteps.course.drawing import Picture
 from kernelsteps.course.run import MAIN_LAYERS, OTHER_LAYERS
+from kernelsteps.course.tables import Table
 from kernelsteps.measure import bitsandbytes_family, host, machine, operators, optimizers
 from kernelsteps.measure.contest import Contest
 from kernelsteps.measure.results import Race, Results
 from kernelsteps.measure.trials import seeded
+from kernelsteps.model import parts, races
 from kernelsteps.runtime import backends
 from kernelsteps.tune import gemm as tuning
 
@@ -25,6 +28,9 @@ class Study:
 
     title: str
     jobs: Sequence[Job]
+    # How it is shown, unless that is as multiples of the peer's speed.
+    table: Callable[[Results], Table] | None = None
+    plot: Callable[[Results], Picture] | None = None
 
 
 def _job(make: Callable[..., Contest], *args: object, **options: object) -> Job:
@@ -129,6 +135,21 @@ STUDIES = {
         for bits in (8, 32)
     },
     "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
+    "llama": Study(
+        "A whole model",
+        [functools.partial(races.race_formats, new=new) for new in (1, 2048)],
+        model_report.speeds,
+        model_report.speeds_plot,
+    ),
+    "llama_parts": Study(
+        "A token's time", [parts.race], model_report.parts, model_report.parts_plot
+    ),
+    "llama_stages": Study(
+        "A whole model on each stage's kernels",
+        [functools.partial(races.race_stages, new=new) for new in (1, 512)],
+        model_report.speeds,
+        model_report.speeds_plot,
+    ),
 }
 
 

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from kernelsteps.course.drawing import Picture
-from kernelsteps.course.studies import STUDIES
+from kernelsteps.course.studies import STUDIES, Study
 from kernelsteps.course.tables import Table, entry_notes, shape_name
 from kernelsteps.measure.results import Race, Results
 
@@ -20,8 +20,8 @@ class Findings:
     results: Results
 
     @property
-    def _title(self) -> str:
-        return STUDIES[self.results.races[0].ladder].title
+    def _study(self) -> Study:
+        return STUDIES[self.results.races[0].ladder]
 
     def _ratios(self) -> dict[str, list[float | None]]:
         """For each rival, its speed against the peer's in each race."""
@@ -31,6 +31,8 @@ class Findings:
 
     def table(self) -> Table:
         """The problems down, and the rivals across."""
+        if self._study.table:
+            return self._study.table(self.results)
         races, ratios, rows = self.results.races, self._ratios(), []
         for index, race in enumerate(races):
             time = race.peer.seconds
@@ -41,7 +43,7 @@ class Findings:
         if len(races) > 2:
             rows.append(["Geometric mean", "", *map(_mean, ratios.values())])
         title = (
-            f"{self._title}, on {self.results.machine.card}: speed as a multiple of that of "
+            f"{self._study.title}, on {self.results.machine.card}: speed as a multiple of that of "
             f"{races[0].peer.kernel}"
         )
         notes = entry_notes(entry for race in races for entry in (*race.entries, race.peer))
@@ -49,6 +51,8 @@ class Findings:
 
     def plot(self) -> Picture:
         """As bars, with the peer as a line."""
+        if self._study.plot:
+            return self._study.plot(self.results)
         races, ratios = self.results.races, self._ratios()
         height, colours = 0.8 / len(ratios), matplotlib.colormaps["tab10"]
         figure = Figure((9, 1.4 + len(races) * (0.1 + 0.17 * len(ratios))), layout="constrained")
@@ -73,7 +77,7 @@ class Findings:
         axes.spines[["top", "right"]].set_visible(False)
         if len(ratios) > 1:
             figure.legend(loc="outside right center", frameon=False, fontsize=9)
-        figure.suptitle(f"{self._title}, on {self.results.machine.card}", fontsize=11)
+        figure.suptitle(f"{self._study.title}, on {self.results.machine.card}", fontsize=11)
         return Picture(figure)
 
     def _repr_markdown_(self) -> str:

@@ -9,6 +9,7 @@ from kernelsteps.ops import (
     blocked,
     blockwise,
     conv,
+    decoder_steps,
     elementwise,
     formats,
     gemm_extras,
@@ -65,6 +66,7 @@ LADDERS: Mapping[str, Sequence[Rung]] = {
     "gelu": [activations.GELU],
     "rope": [rope.ROPE],
     "rope_table": [rope_table.ROPE_TABLE],
+    "decoder": decoder_steps.LADDER,
 }
 # Those that have a peer.
 RACED: Sequence[Rung] = (

@@ -1,0 +1,81 @@
+"""The model itself: tokens in and logits out, through nothing but the course's kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelsteps.model.weights import Layer, Matrix, Weights, format_of
+from kernelsteps.ops.attention import flash_attention
+from kernelsteps.ops.decoder_steps import embed, residual_norm, rope_cache, swiglu
+from kernelsteps.ops.linear import linear
+from kernelsteps.runtime import dtypes
+
+
+class Kernels(NamedTuple):
+    """The two that have ladders. Any rung, or a kernel of your own, can stand in for either."""
+
+    linear: Callable[[Tensor, Matrix], Tensor] = linear
+    attention: Callable[..., object] = flash_attention
+
+
+def _with_eight_bits(x: Tensor, w: Matrix) -> Tensor:
+    y: Tensor = linear(x, w, activations="q8_1" if format_of(w) == "q4_0" else None)
+    return y
+
+
+W4A8 = Kernels(linear=_with_eight_bits)  # for the matrices in Q4_0, which alone have such kernels
+
+
+class Cache:
+    """The keys and values of one sequence, with room for so many tokens."""
+
+    def __init__(self, weights: Weights, capacity: int) -> None:
+        config, device = weights.config, weights.norm.device
+        shape = config.layers, 2, config.kv_heads, capacity, config.head_dim
+        self.layers = torch.zeros(shape, dtype=weights.dtype, device=device)
+        self.length = torch.zeros(1, dtype=torch.int32, device=device)  # `embed` counts
+
+    @staticmethod
+    def bytes_for(weights: Weights, capacity: int) -> int:
+        """What one would take."""
+        config = weights.config
+        each = config.layers * 2 * config.kv_heads * config.head_dim * weights.dtype.itemsize
+        return capacity * each
+
+
+class Decoder:
+    """Every array has a row for each new token: many in prefill, and one in decoding."""
+
+    def __init__(self, weights: Weights, kernels: Kernels | None = None) -> None:
+        self.weights, self.config = weights, weights.config
+        self.linear, self.attention = kernels or Kernels()
+
+    def __call__(self, tokens: Tensor, cache: Cache, rows: slice = slice(None)) -> Tensor:
+        """Add these tokens to the cache, and give the logits that follow those in `rows`."""
+        x, branch = embed(self.weights.embedding, tokens, cache.length), None
+        for layer, (K, V) in zip(self.weights.layers, cache.layers, strict=True):
+            branch = self.attend(layer, self.norm(x, branch, layer.attention_norm), K, V, cache)
+            branch = self.feed_forward(layer, self.norm(x, branch, layer.mlp_norm))
+        assert branch is not None
+        return self.linear(self.norm(x[rows], branch[rows], self.weights.norm), self.weights.head)
+
+    def norm(self, x: Tensor, branch: Tensor | None, weight: Tensor) -> Tensor:
+        """Add the last branch's result to x, and give the next branch's input."""
+        y: Tensor = residual_norm(x, branch, weight, self.config.eps, dtypes.of(self.weights.dtype))
+        return y
+
+    def attend(self, layer: Layer, y: Tensor, K: Tensor, V: Tensor, cache: Cache) -> Tensor:
+        """The branch in which tokens look at each other."""
+        qkv = self.linear(y, layer.qkv)
+        rope_cache(qkv, K, V, cache.length, self.weights.frequencies)
+        Q = qkv.view(len(y), -1, self.config.head_dim)[:, : self.config.heads]
+        out = Q.new_empty(Q.shape)  # a token's heads side by side, as the next product wants them
+        heads_first = Q.transpose(0, 1), K, V, out.transpose(0, 1)
+        self.attention(*heads_first, causal=True, kv_lengths=cache.length)
+        return self.linear(out.flatten(1), layer.o)
+
+    def feed_forward(self, layer: Layer, y: Tensor) -> Tensor:
+        """The branch in which each token is on its own."""
+        return self.linear(swiglu(self.linear(y, layer.gate_up)), layer.down)

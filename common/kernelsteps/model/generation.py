@@ -1,0 +1,77 @@
+"""Run the decoder over a sequence: the prompt in large pieces, and then a token at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelsteps.model import memory
+from kernelsteps.model.decoder import Cache, Decoder
+from kernelsteps.ops.decoder_steps import sample
+from kernelsteps.runtime import devices, gpu
+from kernelsteps.runtime.errors import ModelError
+
+# The most tokens in one pass. It bounds the memory for the branches, and a simulated launch's time.
+PIECE, SIMULATED_PIECE = 2048, 128
+LAST, NONE = slice(-1, None), slice(0)
+
+
+def _pieces(decoder: Decoder, tokens: Sequence[int]) -> tuple[Tensor, ...]:
+    ids = torch.tensor(tokens, dtype=torch.int32, device=decoder.weights.norm.device)
+    return tuple(ids.split(SIMULATED_PIECE if devices.is_simulated() else PIECE))
+
+
+def _room(decoder: Decoder, tokens: int, more: int = 0) -> contextlib.AbstractContextManager[None]:
+    size = Cache.bytes_for(decoder.weights, tokens) + more
+    return memory.room_for(f"{tokens:,} tokens", size, "Give it fewer, or ask for fewer")
+
+
+def logits(decoder: Decoder, tokens: Sequence[int]) -> Tensor:
+    """A row for each token, which scores the candidates for the next."""
+    with _room(decoder, len(tokens), 4 * len(tokens) * decoder.config.vocab):
+        cache = Cache(decoder.weights, len(tokens))
+        return torch.cat([decoder(piece, cache) for piece in _pieces(decoder, tokens)])
+
+
+def as_graph(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Record the step's launches without running them. Each replay is one call to the driver."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    # "relaxed" allows a kernel to be loaded in the middle of it.
+    with torch.cuda.device(device), torch.cuda.graph(graph, None, stream, "relaxed"):
+        step()
+    return graph.replay
+
+
+def continuation(
+    decoder: Decoder, prompt: Sequence[int], count: int, temperature: float, seed: int
+) -> Iterator[int]:
+    """So many tokens, each computed when it is asked for."""
+    with _room(decoder, len(prompt) + count - 1):
+        cache = Cache(decoder.weights, len(prompt) + count - 1)
+        token = torch.zeros_like(cache.length)
+
+        def advance(tokens: Tensor) -> None:
+            sample(decoder(tokens, cache, LAST), token, cache.length, temperature, seed)
+
+        def step() -> None:  # it reads the token that it wrote last time
+            advance(token)
+
+        *earlier, last = _pieces(decoder, prompt)
+        for piece in earlier:
+            decoder(piece, cache, NONE)
+        advance(last)
+        on_gpu = token.is_cuda and not devices.is_simulated()
+        next_step = as_graph(step, token.device) if on_gpu and count > 1 else step
+
+    for made in range(count):
+        if made:
+            next_step()
+        with gpu.failing_clearly():
+            chosen = int(token)
+        if chosen < 0:
+            raise ModelError(
+                f"after {len(prompt) + made} tokens the logits are not finite: a weight is "
+                "damaged, or this model's values are too large for float16"
+            )
+        yield chosen

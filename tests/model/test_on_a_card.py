@@ -1,0 +1,74 @@
+"""What only a GPU shows: the graph, whose kernels run, and the memory."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import kernelsteps as ks
+from kernelsteps.model import generation, races, shapes
+from kernelsteps.model import weights as loading
+from kernelsteps.model.decoder import Decoder
+from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.runtime.call import watching
+
+pytestmark = pytest.mark.gpu
+PROMPT = list(range(100, 400))
+
+
+@pytest.fixture(scope="module", params=["float16", "q4_0"])
+def decoder(request):
+    config = dataclasses.replace(shapes.CONFIGS[shapes.SMALL], layers=3, vocab=4000)
+    return Decoder(loading.load(shapes.random("three layers", config), request.param))
+
+
+def answer(decoder, count=60):
+    return generation.continuation(decoder, PROMPT, count, 1.0, 7)
+
+
+def test_a_graph_gives_what_single_launches_give(decoder, monkeypatch):
+    replayed = list(answer(decoder))
+    with ks.Stream():
+        assert list(answer(decoder)) == replayed
+    monkeypatch.setattr(generation, "as_graph", lambda step, device: step)
+    assert list(answer(decoder)) == replayed
+
+
+def test_later_tokens_launch_and_allocate_nothing(decoder):
+    next(tokens := answer(decoder, 500))
+    before = torch.cuda.memory_stats()["allocation.all.allocated"], torch.cuda.memory_reserved()
+    with watching() as launches:
+        assert len(list(tokens)) == 499
+    assert not launches
+    after = torch.cuda.memory_stats()["allocation.all.allocated"], torch.cuda.memory_reserved()
+    assert after == before
+
+
+def test_only_the_courses_kernels_compute(decoder):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        list(answer(decoder, 3))
+    ran = {e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA}
+    ours = {rung.name for ladder in LADDERS.values() for rung in ladder}
+    assert {"rope_cache", "sample"} <= ran
+    # The cache starts as torch's zeros, and tokens are copied in and out.
+    assert [
+        n for n in ran - ours if not any(w in n for w in ("FillFunctor", "Memcpy", "Memset"))
+    ] == []
+
+
+def test_memory_stays_near_that_of_the_weights_and_the_cache():
+    used = races.footprint(shapes.random(shapes.LARGE, shapes.CONFIGS[shapes.LARGE]), 2048)
+    assert used["needed"] <= used["held"] <= 1.15 * used["needed"]
+
+
+def test_a_full_card_gives_one_message(decoder):
+    torch.cuda.empty_cache()
+    total = ks.get_device_memory_info().total
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 50e6) / total)
+    try:
+        with pytest.raises(ks.ModelError, match="too little memory for the weights"):
+            loading.load(shapes.random(shapes.SMALL, shapes.CONFIGS[shapes.SMALL]))
+        with pytest.raises(ks.ModelError, match="too little memory for 1,000,299 tokens"):
+            next(answer(decoder, 1_000_000))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
