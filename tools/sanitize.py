@@ -236,8 +236,8 @@ def products() -> None:
     ks.mul(ks.arange(1000), ks.fill(np.empty(1000, np.int32), 3))
     for rung in LADDER:
         types = [dtype for dtype in rung.types if not rung.refuses(dtype, card)]
-        shapes = [*SHAPES, MANY_TILES] if rung.persistent else SHAPES
-        for dtype, shape in itertools.product(types, shapes):
+        sizes = [*SHAPES, MANY_TILES] if rung.persistent else SHAPES
+        for dtype, shape in itertools.product(types, sizes):
             multiply(rung, dtype, shape, along_k=True)
         for dtype, tiling in itertools.product(types[:1], rung.tilings):
             multiply(dataclasses.replace(rung, tilings=(tiling,)), dtype, SHAPES[1], along_k=False)
