@@ -1,0 +1,80 @@
+"""Models, texts and edits that the tests of the readers share."""
+
+import functools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from kernelsteps.model import locate, toy
+from kernelsteps.runtime.errors import ModelError
+
+# Quick to write, with rows that are still whole blocks.
+SMALL = replace(toy.TINY, hidden=32, head_dim=16, intermediate=64)
+TEXTS = [
+    "Why is the sky blue?",
+    "  two spaces,\ta tab\n\nand   lines \n",
+    "It's 12345.678 o'clock; I'LL pay $1,000 +/- 5%!!",
+    "naïve café, 日本語, Ελληνικά and 🦙🦙",
+    "def f(x):\r\n    return x**2  # HTTPServer/getName\n",
+    "{{ 7 * 7 }} {% for %}",
+]
+
+
+@functools.cache
+def smollm() -> Path:
+    """The default model's folder. The test is skipped if that cannot be had."""
+    import huggingface_hub
+
+    try:
+        locate.open_model()
+    except ModelError as error:
+        if type(error) is ModelError and "offers no model" not in str(error):
+            raise
+        pytest.skip(str(error))
+    return Path(huggingface_hub.try_to_load_from_cache(locate.DEFAULT, "config.json")).parent
+
+
+def edit_json(path: Path, *without: str, **changes: object) -> None:
+    values = json.loads(path.read_bytes()) if path.exists() else {}
+    kept = {key: value for key, value in values.items() if key not in without}
+    path.write_text(json.dumps(kept | changes))
+
+
+def edit_tensors(folder: Path, changes: dict) -> None:
+    """None removes a tensor."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+
+
+def shard(folder: Path) -> dict[str, str]:
+    """Split the weights into the head's file and two more. Returns the file of each tensor."""
+    tensors = load_file(folder / "model.safetensors")
+    homes = {name: f"part-{n % 2}.safetensors" for n, name in enumerate(tensors)}
+    homes["lm_head.weight"] = "head.safetensors"
+    for file in set(homes.values()):
+        save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "model.safetensors.index.json", weight_map=homes)
+    return homes
+
+
+def sentencepiece(size: int) -> dict[str, object]:
+    """GGUF metadata of a SentencePiece vocabulary. Earlier pieces have the better scores."""
+    pieces = ["he", "▁t", "ll", "▁the", "hell", "hello", "▁hello", "ky", "▁s", "▁sky", "is", "▁is"]
+    pieces += ["el", "th", "▁▁", *"▁abehiklostuy"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    kinds = [2, 3, 3] + [6] * 256 + [1] * len(pieces) + [5] * (size - len(tokens))
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.pre": None,
+        "tokenizer.ggml.merges": None,
+        "tokenizer.ggml.add_bos_token": None,
+        "tokenizer.ggml.tokens": tokens + [f"[PAD{n}]" for n in range(len(tokens), size)],
+        "tokenizer.ggml.token_type": kinds,
+        "tokenizer.ggml.scores": [-float(n) for n in range(size)],
+        "tokenizer.chat_template": "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]",
+    }

@@ -1,0 +1,138 @@
+"""Against llama.cpp itself, on files that its own quantizer wrote. conda-forge has its programs."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kernelsteps as ks
+from kernelsteps.model import gguf_file, gguf_header, toy
+from kernelsteps.model.locate import open_model
+from tests.model.samples import SMALL, TEXTS, sentencepiece, smollm
+from tests.model.to_gguf import convert
+
+PROGRAMS = ["llama-quantize", "llama-tokenize", "llama-debug", "llama-completion"]
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, PROGRAMS)), reason="llama.cpp's programs are not on PATH"
+)
+
+PROMPT = "The capital of France is"
+WIDE = replace(toy.TINY, hidden=256, intermediate=256)  # K-quants have blocks of 256
+
+
+def llama(program, *arguments, text=""):
+    command = [f"llama-{program}", *map(str, arguments)]
+    done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def quantized(path, kind):
+    llama("quantize", path, path.with_stem(kind), kind, 2)
+    return path.with_stem(kind)
+
+
+def their_tokens(path, text):
+    return json.loads(llama("tokenize", "-m", path, "--ids", "--no-escape", "--stdin", text=text))
+
+
+def their_logits(path):
+    out = path.with_suffix(".logits")
+    options = ["-p", PROMPT, "-t", 2, "-c", 256, "--save-logits", "--logits-output-dir", out]
+    llama("debug", "-m", path, *options)
+    return np.fromfile(out / f"llamacpp-{path.stem}.bin", np.float32)
+
+
+def our_logits(model):
+    return model.logits(model.tokenizer.encode(PROMPT))[-1].float().cpu().numpy()
+
+
+def share_of_noise(model, path, unquantized):
+    """Our distance from llama.cpp, over what quantizing changes there.
+
+    It is not 0, since llama.cpp also rounds the activations to 8 bits.
+    """
+    theirs = their_logits(path)
+    error, noise = (
+        np.std(other - theirs) for other in (our_logits(model), their_logits(unquantized))
+    )
+    print(f"{path.name}: error {error:.4f}, noise {noise:.4f}, logits {theirs.std():.4f}")
+    return error / noise
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm")
+    yield convert(smollm(), folder / "F16.gguf")
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def wide(tmp_path):
+    return convert(toy.write(tmp_path, WIDE), tmp_path / "F16.gguf")
+
+
+def test_smollm_in_q4_0_says_the_same(real):
+    path = quantized(real, "Q4_0")
+    model = ks.Llama.load(path)
+    assert share_of_noise(model, path, real) < 0.3
+    options = ["-n", 8, "--temp", 0, "-t", 2, "-c", 256, "-no-cnv", "--no-display-prompt"]
+    theirs = llama("completion", "-m", path, "-p", PROMPT, *options)
+    ours = "".join(model.generate(PROMPT, max_tokens=8, raw=True))
+    print(f"ours: {ours!r}, llama.cpp's: {theirs!r}")
+    assert ours.rstrip() == theirs.removesuffix(" [end of text]\n\n\n").rstrip()
+
+
+@pytest.mark.parametrize(("kind", "types"), [("Q4_0", "Q4_0 Q6_K"), ("Q4_K_M", "Q4_K Q6_K")])
+def test_a_toy_with_k_quants_gives_the_same_logits(wide, kind, types):
+    path = quantized(wide, kind)
+    assert {one.type.name for one in gguf_header.read_header(path)[1].values()} >= {*types.split()}
+    assert share_of_noise(ks.Llama.load(path), path, wide) < 0.3
+
+
+def test_the_comparison_notices_rows_left_in_llama_cpps_order(wide, monkeypatch):
+    monkeypatch.setattr(gguf_file, "_read_unpermuted", lambda stored, head_dim: stored.read())
+    path = quantized(wide, "Q4_0")
+    assert share_of_noise(ks.Llama.load(path), path, wide) > 1
+
+
+def test_stretch_means_the_same(tmp_path):
+    scaling = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}
+    factors = {"rope_freqs.weight": np.linspace(8, 1, 32, dtype=np.float32)}
+    path = convert(toy.write(tmp_path), tmp_path / "toy.gguf", metadata=scaling, tensors=factors)
+    assert np.std(our_logits(ks.Llama.load(path)) - their_logits(path)) < 0.01
+
+
+def test_smollms_tokens_are_the_same(real):
+    text = "<|im_start|>" + " ".join(TEXTS)
+    assert open_model(real).tokenizer.encode(text) == their_tokens(real, text)
+
+
+@pytest.mark.parametrize("pre", ["default", "gpt-2", "smollm", "llama-bpe", "tekken"])
+def test_words_are_cut_in_the_same_places(tmp_path, pre):
+    """Every two neighbouring bytes have a merge, so a cut that moves changes the tokens."""
+    text = " ".join(TEXTS)
+    plain = convert(toy.write(tmp_path, SMALL), tmp_path / "plain.gguf")
+    singles = gguf_header.read_header(plain)[0].get("tokenizer.ggml.tokens")
+    symbols = "".join(singles[n] for n in open_model(plain).tokenizer.encode(text))
+    pairs = sorted({symbols[n : n + 2] for n in range(len(symbols) - 1)})
+    tokens = singles[:259] + pairs
+    metadata = {
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3] * 3 + [1] * (len(tokens) - 3),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in pairs],
+        "tokenizer.ggml.add_bos_token": None,
+    }
+    folder = toy.write(tmp_path, replace(SMALL, vocab=len(tokens)))
+    path = convert(folder, tmp_path / "toy.gguf", metadata=metadata)
+    assert open_model(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
+def test_sentencepiece_gives_the_same_tokens(tmp_path):
+    path = convert(toy.write(tmp_path, SMALL), tmp_path / "toy.gguf", metadata=sentencepiece(320))
+    text = "hello the</s>hello <s> " + " ".join(TEXTS)
+    assert open_model(path).tokenizer.encode(text) == their_tokens(path, text)

@@ -1,0 +1,190 @@
+"""Names on the hub are tested against a small server that stands in for it."""
+
+import hashlib
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, hf_api
+
+from kernelsteps.model import toy
+from kernelsteps.model.locate import Unreachable, open_model
+from kernelsteps.runtime.errors import ModelError
+from tests.model.samples import SMALL, edit_json, shard
+from tests.model.to_gguf import convert
+
+NAME, COMMIT = "someone/toy", "c" * 40
+SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests += 1
+        file = path.removeprefix(f"/{NAME}/resolve/main/")
+        if path == f"/api/models/{NAME}":
+            files = [{"rfilename": one.name} for one in hub.folder.iterdir()]
+            self.reply(200, json.dumps({"id": NAME, "siblings": files}).encode())
+        elif file == path:
+            self.reply(401, error="RepoNotFound")
+        elif hub.gated:
+            self.reply(401, error="GatedRepo")
+        else:
+            hub.sent += [file] * (self.command == "GET")
+            self.reply(200, (hub.folder / file).read_bytes())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.send_header("X-HF-Warning", "Please log in")
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.sent, self.requests, self.gated = folder, [], 0, False
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return toy.write(tmp_path / "toy", SMALL)
+
+
+@pytest.fixture(autouse=True)
+def hub(folder, tmp_path, monkeypatch):
+    server = Hub(folder)
+    url = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # bars even without a terminal
+    yield server
+    server.stop()
+
+
+def test_only_what_is_needed_is_downloaded(hub, folder):
+    shard(folder)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
+        (folder / extra).write_text("unwanted")
+    checkpoint = open_model(NAME)
+    assert (checkpoint.name, checkpoint.tensors["norm"].read().shape) == (NAME, (32,))
+    shards = ["model.safetensors.index.json", "part-0.safetensors", "part-1.safetensors"]
+    assert hub.sent == SMALL_FILES + shards
+
+
+def test_another_architecture_is_refused_after_one_file(hub, folder):
+    edit_json(folder / "config.json", model_type="gpt2")
+    with pytest.raises(ModelError, match="model_type is 'gpt2'"):
+        open_model(NAME)
+    assert hub.sent == ["config.json"]
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/toy.gguf"])
+def test_a_cached_model_needs_no_request(hub, folder, name):
+    convert(folder, folder / "toy.gguf")
+    first = open_model(name)
+    hub.requests = 0
+    assert (open_model(name).config, hub.requests) == (first.config, 0)
+
+
+def test_a_half_cached_model_is_completed(hub):
+    for file in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(NAME, file)
+    assert open_model(NAME).tokenizer.has_template
+    assert hub.sent.count("model.safetensors") == 1
+
+
+def test_a_cached_model_without_a_tokenizer_opens_with_no_network(hub, folder):
+    (folder / "tokenizer.json").unlink()
+    open_model(NAME)
+    hub.stop()
+    assert open_model(NAME).config == SMALL
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/toy.gguf"])
+def test_no_network_is_its_own_error(hub, name, monkeypatch):
+    hub.stop()
+    with pytest.raises(Unreachable, match=r"not in the cache.*cannot be reached"):
+        open_model(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(Unreachable, match="HF_HUB_OFFLINE is set"):
+        open_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("someone/else", "no model of that name"),
+        ("some--one/toy", "no model of that name"),
+        (f"{NAME}/absent.gguf", "has no absent.gguf"),
+        (NAME, "is gated. Accept its licence"),
+    ],
+)
+def test_a_refusal_comes_with_its_cure(hub, name, message):
+    hub.gated = True
+    with pytest.raises(ModelError, match=message) as caught:
+        open_model(name)
+    assert not isinstance(caught.value, Unreachable)
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with pytest.raises(ModelError, match="cannot be kept in the cache"):
+        open_model(NAME)
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_only_progress_prints(progress, capfd, caplog):
+    level = logging.getLogger("huggingface_hub").level
+    open_model(NAME, progress)
+    out, err = capfd.readouterr()
+    assert out == ""
+    assert "model.safetensors" in err if progress else err + caplog.text == ""
+    assert logging.getLogger("huggingface_hub").level == level
+    assert not huggingface_hub.utils.are_progress_bars_disabled()
+
+
+@pytest.mark.parametrize("name", ["", "toy", "./a/b", "a/b/c", "models/toy.gguf", "a\0", "~none/a"])
+def test_a_missing_path_is_not_sought_on_the_hub(hub, name):
+    with pytest.raises(ModelError, match="there is no file or folder"):
+        open_model(name)
+    assert hub.requests == 0
+
+
+def test_a_file_is_known_by_its_content(folder):
+    assert open_model(convert(folder, folder / "sha256-5af5")).config.layers == 2
+    with pytest.raises(ModelError, match=r"not a GGUF file.*name its folder"):
+        open_model((folder / "model.safetensors").rename(folder / "model.gguf"))
+
+
+def test_a_folder_of_gguf_files_asks_for_one(tmp_path):
+    with pytest.raises(ModelError, match=r"has no config\.json.*name the file itself"):
+        open_model(tmp_path)
