@@ -83,7 +83,7 @@ def test_smollm_in_q4_0_says_the_same(real):
     theirs = llama("completion", "-m", path, "-p", PROMPT, *options)
     ours = "".join(model.generate(PROMPT, max_tokens=8, raw=True))
     print(f"ours: {ours!r}, llama.cpp's: {theirs!r}")
-    assert ours.rstrip() == theirs.removesuffix(" [end of text]\n\n\n").rstrip()
+    assert ours.rstrip() == theirs.rstrip()
 
 
 @pytest.mark.parametrize(("kind", "types"), [("Q4_0", "Q4_0 Q6_K"), ("Q4_K_M", "Q4_K Q6_K")])

@@ -122,3 +122,10 @@ def test_a_token_beyond_the_model_is_refused(folder):
     assert tokenizer.encode("fine")
     with pytest.raises(ModelError, match="gives token 320, but the model has only 320"):
         tokenizer.encode("<pad>")
+
+
+def test_a_tokenizer_on_which_the_library_panics_is_refused(folder):
+    broken = {"type": "Precompiled", "precompiled_charsmap": "AA=="}
+    edit_json(folder / "tokenizer.json", normalizer=broken)
+    with pytest.raises(ModelError, match="is not a tokenizer"):
+        open_model(folder)

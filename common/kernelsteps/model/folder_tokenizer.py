@@ -21,7 +21,9 @@ def read_tokenizer(name: str, find: Find, config: Settings, vocab: int) -> Token
         core.no_padding()
         core.no_truncation()
         start = _start(core)
-    except Exception as error:  # the library has no class of its own
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic of the library's Rust is not an Exception
         raise unreadable(path, f"is not a tokenizer ({error}). Download it again") from error
     settings = _optional(find, "tokenizer_config.json")
     roles = _roles(_optional(find, "special_tokens_map.json")) | _roles(settings)

@@ -113,7 +113,9 @@ class Tokenizer:
     def _ids(self, core: tokenizers.Tokenizer, text: str) -> list[int]:
         try:
             return list(core.encode(text, add_special_tokens=False).ids)
-        except Exception as error:  # the library has no class of its own
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic of the library's Rust is not an Exception
             raise ModelError(f"{self._name}: its tokenizer fails on this text ({error})") from error
 
     def _checked(self, ids: list[int]) -> list[int]:
