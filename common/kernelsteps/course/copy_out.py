@@ -12,6 +12,7 @@ _PATTERNS = (
     "step*/**/*.ipynb",
     "step*/**/*.cu",
     "step*/*.npy",
+    "step*/*.txt",
     "step*/definitions/*.json",
     "step*/NOTICE",
     "docs/*.md",

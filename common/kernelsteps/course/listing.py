@@ -5,12 +5,15 @@ import html
 import re
 from pathlib import Path
 
+from kernelsteps import model
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.runtime import sources
 
 
 def path_of(name: str) -> Path:
-    """The file of a rung, such as "gemm_naive", or of a header, such as "mma.cuh"."""
+    """The file of a rung, such as "gemm_naive", of a header, or of a part of the model."""
+    if name.endswith(".py"):
+        return Path(model.__file__).with_name(name)
     if name.endswith(".cuh"):
         return sources.locate(f"{sources.INCLUDE_DIR}/{name}")
     files = {rung.name: rung.file for ladder in LADDERS.values() for rung in ladder}
@@ -42,7 +45,9 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     first = next((i for i, line in enumerate(lines) if start and start in line), 0)
     end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
     part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
-    return fenced(f"`{path.name}`{part}", "c++", lines[first:end])
+    return fenced(
+        f"`{path.name}`{part}", "python" if path.suffix == ".py" else "c++", lines[first:end]
+    )
 
 
 def _changes(before: str, after: str) -> tuple[str, list[str]]:

@@ -10,7 +10,7 @@ from kernelsteps.model.weights import Layer, Matrix, Weights, format_of
 from kernelsteps.ops.attention import flash_attention
 from kernelsteps.ops.decoder_steps import embed, residual_norm, rope_cache, swiglu
 from kernelsteps.ops.linear import linear
-from kernelsteps.runtime import dtypes
+from kernelsteps.runtime import dtypes, simulator
 
 
 class Kernels(NamedTuple):
@@ -52,6 +52,7 @@ class Decoder:
         self.weights, self.config = weights, weights.config
         self.linear, self.attention = kernels or Kernels()
 
+    @simulator.quietly()
     def __call__(self, tokens: Tensor, cache: Cache, rows: slice = slice(None)) -> Tensor:
         """Add these tokens to the cache, and give the logits that follow those in `rows`."""
         x, branch = embed(self.weights.embedding, tokens, cache.length), None

@@ -13,6 +13,7 @@ from kernelsteps.model.checkpoint import FLOATS, Checkpoint
 from kernelsteps.model.config import Config
 from kernelsteps.ops.decoder_steps import WIDTH
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.errors import ModelError
 
 Matrix = Tensor | QuantizedTensor
@@ -114,6 +115,7 @@ class _Loader:
         return QuantizedTensor.from_bytes(torch.cat(list(map(self._read, names))), format, shape)
 
     def stacked(self, *names: str) -> Matrix:
+        _drop_temporaries()
         format = self.format(*names)
         if all(self.checkpoint.tensors[name].format == format for name in names):
             return self._blocks(names, format)
@@ -146,9 +148,16 @@ class _Loader:
         )
 
 
+def _drop_temporaries() -> None:
+    """Or torch would put what lasts into a corner of their memory, and then hold all of it."""
+    torch.cuda.empty_cache()
+
+
 def _prepared(matrix: Matrix) -> Matrix:
-    fast = isinstance(matrix, QuantizedTensor) and matrix.format in ("q4_0", "nf4")
-    return matrix.prepare() if fast else matrix  # type: ignore[union-attr]
+    if isinstance(matrix, Tensor) or matrix.format not in ("q4_0", "nf4"):
+        return matrix
+    _drop_temporaries()
+    return matrix.prepare()
 
 
 def load(checkpoint: Checkpoint, format: str | None = None, track: Track = iter) -> Weights:
@@ -160,11 +169,13 @@ def load(checkpoint: Checkpoint, format: str | None = None, track: Track = iter)
             f"kernels need multiples of {WIDTH}"
         )
     cure = "Choose a smaller model" + ", or weights in q4_0" * (format not in ("q4_0", "nf4"))
-    with memory.room_for(f"the weights of {checkpoint.name}", loader.nbytes(), cure):
+    room = memory.room_for(f"the weights of {checkpoint.name}", loader.nbytes(), cure)
+    # In the simulator, looking for races would make quantizing up to five times as slow.
+    with room, backends.use_backend(backends.backend(), check=False), simulator.quietly():
         embedding = loader.stacked("embedding")
         head = _prepared(embedding) if config.tied else loader.matrix("head")
         layers = tuple(map(loader.layer, track(range(config.layers))))
         frequencies = torch.tensor(config.frequencies, dtype=torch.float64, device=loader.place)
         weights = Weights(config, embedding, layers, loader.vector("norm"), head, frequencies)
-    torch.cuda.empty_cache()  # of the floats that were quantized
+    _drop_temporaries()
     return weights

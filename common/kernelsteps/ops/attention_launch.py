@@ -11,7 +11,7 @@ from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.views import View
 
-_LEAST_KEYS = 128  # for one block of attention_decode
+_LEAST_KEYS = 64  # for one block of attention_decode: a step for each of its warps
 
 
 def run(call: Call, rung: AttentionRung, problem: Attention, stages: int | None = None) -> None:

@@ -1,6 +1,8 @@
 """ks.linear: its arguments, and the way to the kernel that suits them."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops import llm_int8, scalars, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
@@ -15,7 +17,7 @@ from kernelsteps.ops.quantized import QuantizedTensor, require_matrix
 from kernelsteps.ops.row_int8 import ROW_INT8
 from kernelsteps.ops.rung import find
 from kernelsteps.ops.tracing import traceable
-from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime import backends, dtypes, warm
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, DType
@@ -57,6 +59,12 @@ def linear(
     [[32.0, 32.0, 32.0]]
     """
     quantized = w if isinstance(w, QuantizedTensor) else None
+    form = (quantized._form, quantized.shape, quantized._packed) if quantized else ()
+    key = "linear", activations, outlier_threshold, kernel, *form
+    arrays = x, quantized._storage if quantized else w, *([] if bias is None else [bias])
+    if (repeated := warm.replay(key, arrays, None, stream)) is not None:
+        return repeated
+
     inputs, weights = _stored("x", x), _stored("w", w)
     offsets = [] if bias is None else [describe("linear", "bias", bias)]
     require_together("linear", inputs, weights, *offsets)
@@ -68,24 +76,30 @@ def linear(
     if backends.backend() == "sim":
         require_simulable("linear", dtype, (m, n), k)
 
-    with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
-        if forced:
-            forced.require("linear", dtype, call.card)
-        result, rows = call.new((*x.shape[:-1], n), dtype), contiguous(call, call.view(inputs), 16)
+    def work(call: Call, views: Sequence[View]) -> None:
+        rows, stored = contiguous(call, views[0], 16), replace(weights, view=views[1])
         layer = Layer(
             View.contiguous(rows.pointer, (m, rows.shape[-1]), rows.dtype),
-            contiguous(call, call.view(offsets[0]), dtype.size) if offsets else None,
-            View.contiguous(call.view(result).pointer, (m, n), dtype),
+            contiguous(call, views[2], dtype.size) if offsets else None,
+            View.contiguous(views[-1].pointer, (m, n), dtype),
         )
         if k == 0:
             empty = Layer(call.scratch((m, 0), dtype), layer.bias, layer.y)
             w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
-            w4a16_launch.dense(call, layer, call.view(weights))
+            w4a16_launch.dense(call, layer, stored.view)
         elif m and n and threshold is not None:
-            llm_int8.run(call, layer, quantized._blocks(call, weights), threshold)
+            llm_int8.run(call, layer, quantized._blocks(call, stored), threshold)
         elif m and n:
-            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, weights, forced)
+            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, stored, forced)
+
+    with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
+        if forced:
+            forced.require("linear", dtype, call.card)
+        result = call.new((*x.shape[:-1], n), dtype)
+        work(call, views := [*map(call.view, (inputs, weights, *offsets, result))])
+        if m and n and (not quantized or quantized._packed):
+            warm.offer(key, arrays, None, result.owner, call, views, work)
     return result.owner
 
 

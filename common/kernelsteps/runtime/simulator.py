@@ -31,6 +31,7 @@ LOCAL_BYTES = 512 << 10  # of one thread
 QUIET_SECONDS = 3.0  # a launch shows its progress after this long
 
 _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
+_quiet_seconds: ContextVar[float] = ContextVar("kernelsteps_quiet")
 _card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
 # Rehearsals have their own.
@@ -68,6 +69,16 @@ def shrunk(multiprocessors: int) -> Iterator[None]:
         _card.reset(token)
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Show no launch's progress, which would overwrite a line of the caller's."""
+    token = _quiet_seconds.set(math.inf)
+    try:
+        yield
+    finally:
+        _quiet_seconds.reset(token)
+
+
 @functools.lru_cache(maxsize=32)
 def _program(kernel: Kernel, rehearsal: bool) -> "Program":
     from kernelsteps.sim.program import Program  # only now: a GPU's user never needs it
@@ -92,7 +103,7 @@ class _Progress:
     """One line, rewritten once a second, and wiped at the end."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._due, self._width = name, QUIET_SECONDS, 0
+        self._name, self._due, self._width = name, _quiet_seconds.get(QUIET_SECONDS), 0
 
     def show(self, seconds: float, share: float, steps: int) -> None:
         if seconds >= self._due:

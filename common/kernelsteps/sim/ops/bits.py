@@ -84,12 +84,15 @@ def _permute(decoder: Decoder) -> Action:
     """Each nibble picks one of eight bytes. Its top bit asks for that byte's sign instead."""
 
     def permute(low: Array, high: Array, selector: Array) -> Array:
-        both, picked = join([low, high], UNSIGNED[8]), []
+        signs, picked = (selector & 0x8888).any(), []
         for place in range(4):
             nibble = selector >> 4 * place
-            byte = (both >> 8 * (nibble & 7)).astype(np.int8)
-            picked.append(byte >> (7 * (nibble >> 3 & 1)).astype(np.int8))
-        return join(picked, UNSIGNED[4])
+            shift = (nibble & 7) << 3  # NumPy gives 0 for a shift of 32 or more, which drops a word
+            byte = (low >> shift | high >> (shift ^ 32)) & 255
+            if signs:
+                byte = np.where(nibble & 8, (byte >> 7) * 255, byte)
+            picked.append(byte << 8 * place)
+        return picked[0] | picked[1] | picked[2] | picked[3]
 
     return decoder.compute(permute, decoder.type(["b32"]), B32, B32, B32)
 
