@@ -5,35 +5,74 @@ Each is the results.json of `kernelsteps run`, or a file of `kernelsteps study`.
 """
 
 import re
+import statistics
 import sys
 from pathlib import Path
 
 from kernelsteps.course import attention_tables, report, stored, studies, study_report
-from kernelsteps.measure.results import Results, load
+from kernelsteps.course.run import MAIN_LAYERS, MAIN_SHAPES
+from kernelsteps.course.tables import Table
+from kernelsteps.measure.results import Race, Results, load
 
 ROOT = Path(__file__).resolve().parents[1]
 START, END = "<!-- Drawn by tools/publish_results.py. -->", "<!-- End of drawn text. -->"
-HEADLINE_STUDIES = "fp8", "gemv", "few_rows", "grouped", "conv2d", "nf4", "adam8"
 
 
 def _file_name(results: Results) -> str:
     return re.sub("[^a-z0-9]+", "-", results.machine.card.lower()).strip("-") + ".json"
 
 
-def _study_text(runs: dict[str, Results]) -> list[str]:
-    sections, said = ["## The operators"] * bool(runs), ""
-    for run in runs.values():
-        if (origin := report.provenance(run)) != said:
-            sections.append(said := origin)
-        sections.append(study_report.Findings(run).table().markdown())
+def _study_text(runs: dict[str, Results], said: str) -> list[str]:
+    """`said` is the origin that the page has given so far."""
+    sections = []
+    for title, of_model in (("## The operators", False), ("## A whole model", True)):
+        own = [run for name, run in runs.items() if name.startswith("llama") == of_model]
+        sections += [title] * bool(own)
+        for run in own:
+            if (origin := report.provenance(run)) != said:
+                sections.append(said := origin)
+            sections.append(study_report.Findings(run).table().markdown())
     return sections
+
+
+def _headlines(results: Results, runs: dict[str, Results]) -> Table:
+    """The library's own choices, each over all of its main shapes."""
+
+    def chosen(ladder: str, *dtypes: str) -> list[Race]:
+        races = (race for race in results.races if (race.kind, race.ladder) == ("dispatch", ladder))
+        return [race for race in races if race.dtype in dtypes]
+
+    def studied(name: str) -> list[Race]:
+        return list(runs[name].races) if name in runs else []
+
+    halves = "float16", "bfloat16"
+    layers = [race for race in chosen("w4a16", "float16") if race.shape[1:] in MAIN_LAYERS]
+    groups = {
+        "float32 products": [r for r in chosen("gemm", "float32") if r.shape in MAIN_SHAPES],
+        "16-bit products": [r for r in chosen("gemm", *halves) if r.shape in MAIN_SHAPES],
+        "fp8 products": studied("fp8"),
+        "Q4_0 weights, one token": [race for race in layers if race.shape[0] == 1],
+        "Q4_0 weights, 2048 tokens": [race for race in layers if race.shape[0] == 2048],
+        "NF4 weights, up to 16 tokens": studied("nf4"),
+        "Attention, lengths from 1024": [r for r in chosen("attention", *halves) if r.shape[3] > 1],
+        "Adam with 8-bit state": studied("adam8"),
+    }
+    for race in studied("llama"):
+        task = "decoding" if race.shape[0] == 1 else f"prefill of {race.shape[0]} tokens"
+        groups[f"{race.layout}'s shapes in Q4_0, {task}"] = [race]
+    rows = []
+    for work, races in groups.items():
+        if ratios := [ratio for race in races if (ratio := race.ratio(race.entries[0]))]:
+            figures = (f"{sum_up(ratios):.2f}" for sum_up in (statistics.geometric_mean, min))
+            rows.append([work, races[0].peer.kernel, *figures])
+    title = f"Speed as a multiple of the peer's, on {results.machine.card}"
+    return Table(title, ["Work", "Peer", "Geometric mean", "Lowest"], rows)
 
 
 def drawn_text(results: Results) -> dict[Path, str]:
     """What stands between the markers of each page, with the same card's studies."""
     files = {name: stored.STUDIES / name / _file_name(results) for name in studies.STUDIES}
     runs = {name: load(file) for name, file in files.items() if file.exists()}
-    headed = [runs[name] for name in HEADLINE_STUDIES if name in runs]
     main, *others = (table.markdown() for table in report.dispatch_tables(results))
     layers = [table.markdown() for table in report.layer_tables(results)]
     attention = attention_tables.library(results)
@@ -56,16 +95,10 @@ def drawn_text(results: Results) -> dict[Path, str]:
         "## Attention",
         "![The speed of each attention rung](attention.png)",
         *(table.markdown() for table in attention + report.attention_rung_tables(results)),
-        *_study_text(runs),
+        *_study_text(runs, report.provenance(results)),
     ]
-    headlines = (
-        report.stage_table(results).markdown(),
-        *layers[:1],
-        *(t.markdown() for t in attention[:1]),
-        *([study_report.summary(headed).markdown()] if headed else []),
-    )
     return {
-        ROOT / "README.md": "\n\n".join(headlines),
+        ROOT / "README.md": _headlines(results, runs).markdown(),
         ROOT / "docs/results.md": "\n\n".join(sections),
     }
 

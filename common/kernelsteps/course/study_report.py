@@ -104,15 +104,3 @@ def _cell(race: Race, name: str, ratio: float | None) -> str:
 def _mean(ratios: Sequence[float | None]) -> str:
     timed = [ratio for ratio in ratios if ratio]
     return f"{statistics.geometric_mean(timed):.2f}" if len(timed) == len(ratios) else ""
-
-
-def summary(runs: Sequence[Results]) -> Table:
-    """A row for each study: the library's own choice against the peer."""
-    rows = []
-    for results in runs:
-        first = results.races[0]
-        ratios = [ratio for race in results.races if (ratio := race.ratio(race.entries[0]))]
-        figures = (f"{sum_up(ratios):.2f}" for sum_up in (min, statistics.geometric_mean))
-        rows.append([f"{STUDIES[first.ladder].title}, against {first.peer.kernel}", *figures])
-    title = f"Speed as a multiple of the peer's, on {runs[0].machine.card}"
-    return Table(title, ["Work", "Lowest", "Geometric mean"], rows)
