@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kernelsteps.runtime.dtypes import DType
+from kernelsteps.sim.comments import without_comments
 
 # For a pointer to each of these: the type that it needs, and those that are surely a slip. Bytes,
 # and halves in pairs as words, are passed on purpose.
@@ -39,7 +40,7 @@ class Declared:
 
 def declared(code: str, kernel: str) -> list[Declared]:
     """Each parameter, or none at all if macros or templates hide them."""
-    bare = re.sub(r"//.*|/\*[\s\S]*?\*/|\b(const|volatile|__restrict__)\b", " ", code)
+    bare = re.sub(r"\b(const|volatile|__restrict__)\b", " ", without_comments(code))
     lists = re.findall(rf"\b{re.escape(kernel)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
     if len(lists) != 1:
         return []

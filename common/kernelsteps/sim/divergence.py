@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.comments import without_comments
 from kernelsteps.sim.faults import Fault, SourceLine, quoted
 from kernelsteps.sim.lanes import Lanes
 from kernelsteps.sim.step import Code, Step
@@ -76,7 +77,7 @@ class Divergence:
         everything = "\n".join(line for text in self._texts.values() for line in text)
         macros = re.findall(r"#\s*define(?:.*\\\r?\n)*.*", everything)
         code = "\n".join([*map(self._function_around, set(lines)), *macros])
-        return bool(re.search(r"\breturn\b", re.sub(r"//.*|/\*[\s\S]*?\*/", "", code)))
+        return bool(re.search(r"\breturn\b", without_comments(code)))
 
     def check_arrival(self, batch: "Batch") -> None:
         """The active threads have come to a __syncthreads()."""

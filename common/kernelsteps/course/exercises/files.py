@@ -1,6 +1,5 @@
 """An exercise's file: as it comes, and as the reader has it."""
 
-import re
 import textwrap
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.files import write_atomically
+from kernelsteps.sim.comments import without_comments
 
 
 def solution(exercise: Exercise) -> str:
@@ -51,7 +51,7 @@ def current(exercise: Exercise) -> str:
 
 
 def _bare(code: str) -> str:
-    return re.sub(r"//.*|/\*[\s\S]*?\*/|\s", "", code.removeprefix("\ufeff"))
+    return "".join(without_comments(code.removeprefix("\ufeff")).split())
 
 
 def is_started(exercise: Exercise, code: str) -> bool:

@@ -20,6 +20,7 @@ from kernelsteps.course.exercises.model import (
     whole,
 )
 from kernelsteps.course.schedule import Schedule
+from kernelsteps.sim.comments import without_comments
 from kernelsteps.sim.report import Report
 
 STAGE = "step7_pipeline"
@@ -40,9 +41,7 @@ def _copies(report: Report) -> int:
 
 def _lines(report: Report, pattern: str) -> list[int]:
     """The numbers of the lines whose code matches, for mistakes that the simulator cannot see."""
-    code = re.sub(
-        r"//.*|/\*[\s\S]*?\*/", lambda comment: "\n" * comment[0].count("\n"), report.text
-    )
+    code = without_comments(report.text)
     return [number for number, line in enumerate(code.split("\n"), 1) if re.search(pattern, line)]
 
 
