@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelsteps.runtime import gpu, sources
-from kernelsteps.runtime.arrays import Array, describe, kind_of
+from kernelsteps.runtime.arrays import Array, describe, kind_of, overlaps
 from kernelsteps.runtime.call import ALIGNMENT, Launch, calling
 from kernelsteps.runtime.dtypes import UINT8
 from kernelsteps.runtime.views import View
@@ -29,33 +29,21 @@ class _Pointer(NamedTuple):
     offset: int
 
 
-def _groups(launch: Launch, args: Sequence[Any]) -> list[dict[int, Array]]:
-    """The arrays by their place among the arguments. Those that share memory are in one group."""
-    arrays = {
-        index: describe("profile", "", value.detach() if kind_of(value) == "torch" else value)
+def _arrays(launch: Launch, args: Sequence[Any]) -> dict[Array, int]:
+    """Each with its place among the arguments."""
+    return {
+        describe("profile", "", value.detach() if kind_of(value) == "torch" else value): index
         for index, value in enumerate(args)
         if kind_of(value) and launch.kernel.parameters[index].takes_pointer
     }
-    groups: list[dict[int, Array]] = []
-    for index, array in sorted(arrays.items(), key=lambda item: item[1].view.span):
-        if not groups or array.view.span[0] >= _span(groups[-1])[1]:
-            groups.append({})
-        groups[-1][index] = array
-    return groups
-
-
-def _span(group: dict[int, Array]) -> tuple[int, int]:
-    starts, ends = zip(*(array.view.span for array in group.values()), strict=True)
-    return min(starts), max(ends)
 
 
 def array_bytes(launch: Launch, args: Sequence[Any]) -> int:
     """What the arrays among these arguments hold, without gaps and without counting any twice."""
-    total = 0
-    for group in _groups(launch, args):
-        start, end = _span(group)
-        total += min(end - start, sum(a.view.size * a.view.dtype.size for a in group.values()))
-    return total
+    return sum(
+        min(end - start, sum(array.view.size * array.view.dtype.size for array in group))
+        for group, start, end in overlaps(_arrays(launch, args))
+    )
 
 
 @dataclass(frozen=True)
@@ -71,9 +59,9 @@ class Snapshot:
     def of(cls, launch: Launch, args: Sequence[Any]) -> "Snapshot":
         """Work that writes arrays on a GPU must have ended."""
         values, buffers, integers = list(args), [], []
-        for number, group in enumerate(_groups(launch, args)):
-            start, end = _span(group)
-            on_device = any(array.device is not None for array in group.values())
+        places = _arrays(launch, args)
+        for number, (group, start, end) in enumerate(overlaps(places)):
+            on_device = any(array.device is not None for array in group)
             lead = start % ALIGNMENT if on_device or len(group) > 1 else 0
             buffer = np.zeros(lead + end - start + 1, np.uint8)  # never empty
             if on_device and end > start:
@@ -81,9 +69,9 @@ class Snapshot:
             elif end > start:
                 ctypes.memmove(buffer.ctypes.data + lead, start, end - start)
             buffers.append(buffer)
-            for index, array in group.items():
-                values[index] = _Pointer(number, lead + array.view.pointer - start)
-            if any("int" in array.view.dtype.name for array in group.values()):
+            for array in group:
+                values[places[array]] = _Pointer(number, lead + array.view.pointer - start)
+            if any("int" in array.view.dtype.name for array in group):
                 integers.append(number)
         # Arrays also decide the stream, so a kernel that takes none gets a spare one.
         spare = [] if buffers else [np.zeros(1, np.uint8)]

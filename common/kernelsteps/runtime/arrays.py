@@ -1,8 +1,9 @@
 """Read NumPy, torch and CuPy arrays in one way, and refuse those that no kernel may be given."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,26 @@ class Array:
     def emptied(self) -> "Array":
         """Of the same kind and in the same place, with no elements."""
         return replace(self, view=View(0, (0,), (1,), self.view.dtype))
+
+
+class Overlap(NamedTuple):
+    """Arrays that share memory, and the addresses between which they all lie."""
+
+    arrays: list[Array]
+    start: int
+    end: int
+
+
+def overlaps(arrays: Iterable[Array]) -> list[Overlap]:
+    """In the order of their addresses. An array that shares no memory is alone in one."""
+    found: list[Overlap] = []
+    for array in sorted(arrays, key=lambda array: array.view.span):
+        start, end = array.view.span
+        if found and start < (last := found[-1]).end:
+            found[-1] = Overlap([*last.arrays, array], last.start, max(last.end, end))
+        else:
+            found.append(Overlap([array], start, end))
+    return found
 
 
 def kind_of(value: object) -> Kind | None:

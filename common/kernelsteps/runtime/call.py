@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelsteps.runtime import arguments, backends, devices, gpu
-from kernelsteps.runtime.arrays import Array, Kind, describe
+from kernelsteps.runtime.arrays import Array, Kind, describe, overlaps
 from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.gpu import Gpu
@@ -198,15 +198,7 @@ class Call:
 
     def upload_as_they_lie(self, arrays: Sequence[Array]) -> None:
         """Copy arrays, gaps and all. Those that share memory here share it there."""
-        groups: list[list[Array]] = []
-        end = 0
-        for array in sorted(arrays, key=lambda array: array.view.span):
-            if not groups or array.view.span[0] >= end:
-                groups.append([])
-            groups[-1].append(array)
-            end = max(end, array.view.span[1])
-        for group in groups:
-            start, end = group[0].view.span[0], max(array.view.span[1] for array in group)
+        for group, start, end in overlaps(arrays):
             # Not all of a group can be aligned afresh, so each keeps the alignment that it has.
             base = self._sent(group, start, end, start % ALIGNMENT if len(group) > 1 else 0)
             for array in group:
