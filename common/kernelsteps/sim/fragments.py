@@ -4,6 +4,7 @@ A matrix is cut into pieces of 8 rows by 4 units, counted downwards and then acr
 unit l % 4 of row l / 4 of each piece. A unit is one register of an input, or two sums side by side.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,26 +14,33 @@ from kernelsteps.sim.lanes import WARP
 from kernelsteps.sim.types import Type
 
 
+@functools.lru_cache(maxsize=64)
+def _orders(count: int, width: int, rows: int, unit: int) -> tuple[Array, Array]:
+    """Where each word of the matrices lies in `count` registers, and the reverse.
+
+    Taking by these is twice as fast as transposing, whose innermost axes would be very short.
+    """
+    pieces = np.arange(count * width).reshape(-1, rows // 8, unit, width // WARP, 8, 4)
+    order = pieces.transpose(3, 1, 4, 0, 5, 2).reshape(-1)
+    return order, order.argsort()
+
+
 def to_matrices(registers: Sequence[Array], width: int, kind: Type, rows: int, unit: int) -> Array:
     """Each warp's matrix, as (batch rows, warps, rows, columns). A unit has `unit` registers."""
     count, height = len(registers), max(map(len, registers))
-    stacked = np.empty((height, width, count), registers[0].dtype)
+    stacked = np.empty((height, count, width), registers[0].dtype)
     for index, register in enumerate(registers):
-        stacked[:, :, index] = register
-    down = rows // 8
-    pieces = stacked.reshape(height, width // WARP, 8, 4, count // unit // down, down, unit)
-    ordered = np.ascontiguousarray(pieces.transpose(0, 1, 5, 2, 4, 3, 6))
+        stacked[:, index] = register
+    ordered = stacked.reshape(height, -1).take(_orders(count, width, rows, unit)[0], axis=1)
     return ordered.reshape(height, width // WARP, rows, -1).view(kind.element)
 
 
 def to_registers(matrices: Array, size: int, unit: int) -> Array:
     """The reverse, as (registers, batch rows, threads), for registers of `size` bytes."""
     height, warps, rows, _ = matrices.shape
-    words = np.ascontiguousarray(matrices).view(f"u{size}")
-    pieces = words.reshape(height, warps, rows // 8, 8, -1, 4, unit)
-    return np.ascontiguousarray(pieces.transpose(4, 2, 6, 0, 1, 3, 5)).reshape(
-        -1, height, warps * WARP
-    )
+    words, width = np.ascontiguousarray(matrices).view(f"u{size}").reshape(height, -1), warps * WARP
+    stacked = words.take(_orders(words.shape[1] // width, width, rows, unit)[1], axis=1)
+    return stacked.reshape(height, -1, width).swapaxes(0, 1)
 
 
 def holders(shape: Sequence[int], kind: Type, sums: bool) -> Array:

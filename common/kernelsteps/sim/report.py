@@ -1,6 +1,6 @@
 """What a launch did, in total and line by line."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
@@ -100,10 +100,10 @@ class Tally:
     """The counts of a launch that is running."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[Step, str]] = Counter()
+        self.counts: dict[tuple[Step, str], int] = defaultdict(int)
         self.trace = Trace()
-        self._warps: Counter[Block] = Counter()
-        self._threads: Counter[Block] = Counter()
+        self._warps: dict[Block, int] = defaultdict(int)
+        self._threads: dict[Block, int] = defaultdict(int)
 
     def visit(self, block: Block, lanes: Lanes) -> None:
         """These threads have run the block."""
@@ -112,10 +112,10 @@ class Tally:
 
     def report(self, kernel: str, file: str, text: str, scale: float) -> Report:
         """With all counts times `scale`. Line 0 stands for code of no line of `file`."""
-        lines: dict[int, Counter[str]] = defaultdict(Counter)
+        lines: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
         source = {0: "(code that the compiler added)"}
 
-        def counts_of(step: Step) -> Counter[str]:
+        def counts_of(step: Step) -> dict[str, int]:
             for line in step.where:
                 if line.file == file:
                     source[line.number] = line.text
@@ -125,14 +125,15 @@ class Tally:
         for (step, name), amount in self.counts.items():
             counts_of(step)[name] += amount
         for block, warps in self._warps.items():
+            threads = self._threads[block]
             for step in block.steps:
                 if step.kind:
                     counts = counts_of(step)
                     counts["instructions"] += warps
                     counts[f"{step.kind}_instructions"] += warps
-                    counts["active_lanes"] += self._threads[block]
+                    counts["active_lanes"] += threads
                     flops = "tensor_flops" if step.kind == "tensor" else "flops"
-                    counts[flops] += step.flops * self._threads[block]
+                    counts[flops] += step.flops * threads
         by_line = {
             number: Counters([{name: round(n * scale) for name, n in lines[number].items()}])
             for number in sorted(lines)

@@ -62,6 +62,8 @@ def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
 def _odd_sum(a: Array, b: Array) -> Array:
     """An inexact sum gets an odd last bit, so that a second rounding cannot take it for a tie."""
     total, error = _two_sum(a, b)
+    if not error.any():
+        return total
     nudge = (np.abs(error) > 0) & (total.view(np.uint64) & np.uint64(1) == 0)
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)
 
