@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -79,12 +80,26 @@ def quietly() -> Iterator[None]:
         _quiet_seconds.reset(token)
 
 
-@functools.lru_cache(maxsize=32)
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Decoding makes many objects, and keeps them. Searching them for garbage doubles its time."""
+    enabled = gc.isenabled()
+    if enabled:  # or else another thread may be about to enable it
+        gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@functools.lru_cache(maxsize=128)
 def _program(kernel: Kernel, rehearsal: bool) -> "Program":
     from kernelsteps.sim.program import Program  # only now: a GPU's user never needs it
 
     variables = _variables.get((kernel.ptx, rehearsal), {})
-    program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
+    with _without_collector():
+        program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
     if any(region.writable for region in variables.values()):
         _variables[kernel.ptx, rehearsal] = variables
     return program

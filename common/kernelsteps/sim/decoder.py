@@ -1,5 +1,6 @@
 """Take one instruction apart. A modifier that its decoding leaves over is refused by name."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ Decoding = Callable[["Decoder"], Action | None]
 
 # By mnemonic, and whether this is its form for floats.
 INSTRUCTIONS: dict[tuple[str, bool], tuple[Kind, Decoding]] = {}
+_DISCARDED = Name("_")
 
 
 def instruction(kind: Kind, mnemonics: str) -> Callable[[Decoding], Decoding]:
@@ -134,7 +136,9 @@ class Decoder:
         return whole if kind.count == 1 else lambda batch: split(whole(batch), kind.element)
 
     def _read(self, operand: Operand, dtype: np.dtype[Any]) -> Reader:
-        if isinstance(operand, int | np.floating):
+        if isinstance(operand, int):
+            return _integer(operand, dtype)
+        if isinstance(operand, np.floating):
             return constant(_immediate(operand, dtype))
         if not isinstance(operand, Name):
             raise self.refusal("this form of operand in")
@@ -142,14 +146,16 @@ class Decoder:
             plain = registers.reader(self.source(variable), variable.size, dtype)
             if operand.negated:
                 return lambda batch: ~plain(batch)
-            offset = _immediate(operand.offset, dtype) if operand.offset else None
-            return plain if offset is None else lambda batch: plain(batch) + offset
+            if not operand.offset:
+                return plain
+            offset = _integer(operand.offset, dtype)
+            return lambda batch: plain(batch) + offset(batch)
         value = special.reader(operand.text) or self.symbols.address(operand, self.find(operand))
         return lambda batch: value(batch).astype(dtype)
 
     def write(self, operand: Operand, kind: Type) -> Writer:
         """Takes values of this type. A wider register gets them extended."""
-        if operand == Name("_"):
+        if operand == _DISCARDED:
             return lambda batch, values: None
         if not (variable := self.register(operand)):
             raise self.refusal("this form of destination in")
@@ -201,6 +207,11 @@ class Decoder:
             case [a, b, c]:
                 return lambda batch: write(batch, function(a(batch), b(batch), c(batch)))
         return lambda batch: write(batch, function(*(read(batch) for read in readers)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer(value: int, dtype: np.dtype[Any]) -> Reader:
+    return constant(_immediate(value, dtype))
 
 
 def _immediate(value: "int | np.floating[Any]", dtype: np.dtype[Any]) -> Array:

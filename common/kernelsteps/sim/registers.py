@@ -1,5 +1,6 @@
 """Read and write registers. A register's array is never changed, only replaced."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,8 @@ class _Blank:
 BLANK = _Blank()
 
 
+# Steps share their readers and writers: making each its own would double the work of decoding.
+@functools.cache
 def reader(number: int, size: int, dtype: np.dtype[Any]) -> Reader:
     """The bits of a register of `size` bytes, or its lowest ones, as this type."""
     if size > dtype.itemsize:
@@ -37,6 +40,7 @@ def reader(number: int, size: int, dtype: np.dtype[Any]) -> Reader:
     return read
 
 
+@functools.cache
 def writer(number: int) -> Writer:
     """Idle threads get arbitrary values, unless they may still need what they had."""
 
