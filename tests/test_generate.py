@@ -4,8 +4,8 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps.cli import main
-from kernelsteps.cli.terminal import shown
 from kernelsteps.model import toy
+from kernelsteps.model.tokenizer import Tokenizer
 from tests.support import simulated
 
 
@@ -55,6 +55,7 @@ def test_the_answer_alone_is_on_the_standard_output(generate, folder, flags, loa
         (["a", "--activations", "q3"], "--activations is 'q3'"),
         (["a", "--activations", "q8_1"], "need weights in q4_0"),
         (["a", "--model", "./nowhere.gguf"], "nowhere.gguf"),
+        ([""], "the prompt is empty"),
         (["", "--raw"], "no tokens"),
         (["~" * 3000], "context holds 2,048"),
     ],
@@ -66,5 +67,20 @@ def test_a_mistake_gets_one_message_and_nothing_is_loaded(generate, arguments, t
     assert "Loading" not in err
 
 
-def test_a_models_text_cannot_steer_the_terminal():
-    assert shown("a\x1b[2J\r\x9b\tb\n") == "a\ufffd[2J\ufffd\ufffd\tb\n"
+@pytest.mark.parametrize(
+    ("terminal", "expected"),
+    [(True, "a\ufffd[2J\ufffd\ufffd\tb\n"), (False, "a\x1b[2J\r\x9b\tb\n")],
+)
+def test_a_models_text_cannot_steer_the_terminal(generate, monkeypatch, terminal, expected):
+    monkeypatch.setattr(Tokenizer, "stream", lambda *_: iter(["a\x1b[2J", "\r\x9b\tb"]))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    assert generate("a")[:2] == (0, expected)
+
+
+@pytest.mark.parametrize("closed", ["stdout", "stderr"])
+def test_a_closed_stream_is_no_error(generate, monkeypatch, closed):
+    with monkeypatch.context() as patch:
+        patch.setattr(f"sys.{closed}", None)
+        status, out, _ = generate("a", "--raw", "--max-tokens", "1")
+    assert status == 0
+    assert "Running" not in out

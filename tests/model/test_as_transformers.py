@@ -5,7 +5,8 @@ import torch
 
 from kernelsteps.model import toy
 from kernelsteps.model.locate import open_model
-from tests.model.samples import SMALL, TEXTS, edit_json, smollm
+from tests.model.samples import SMALL, TEXTS, edit_json, sentencepiece, smollm
+from tests.model.to_gguf import convert
 
 transformers = pytest.importorskip("transformers")
 
@@ -46,9 +47,27 @@ def test_rope_turns_as_fast(tmp_path, rope):
     assert open_model(tmp_path).config.frequencies == pytest.approx(theirs.tolist(), rel=1e-5)
 
 
-@pytest.mark.parametrize("real", [False, True])
-def test_the_tokens_are_the_same(tmp_path, real):
-    folder = smollm() if real else toy.write(tmp_path, SMALL)
+def old_sentencepiece(folder):
+    """As TinyLlama's and Mistral's: tokenizer.json is older than the setting `legacy`."""
+    metadata = sentencepiece(320)
+    core = open_model(convert(folder, folder / "toy.gguf", metadata=metadata)).tokenizer._core
+    core.save(str(folder / "tokenizer.json"))
+    edit_json(
+        folder / "tokenizer_config.json",
+        tokenizer_class="LlamaTokenizer",
+        legacy=False,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template="the</s>hello {{ messages[0].content }}</s>the",
+    )
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["toy", "SentencePiece", "real"])
+def test_the_tokens_are_the_same(tmp_path, kind):
+    folder = smollm() if kind == "real" else toy.write(tmp_path, SMALL)
+    if kind == "SentencePiece":
+        old_sentencepiece(folder)
     ours, theirs = open_model(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
     for text in (TEXTS[0], " ".join(TEXTS)):

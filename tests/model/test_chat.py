@@ -65,7 +65,7 @@ def test_a_template_may_be_in_a_list_or_in_its_own_file(folder):
     listed = open_model(folder).tokenizer
     (folder / "chat_template.jinja").write_text("filed\n", "utf-8-sig")
     filed = open_model(folder).tokenizer
-    assert [one.decode(one.encode_chat("")) for one in (listed, filed)] == ["listed", "filed"]
+    assert [one.decode(one.encode_chat("a")) for one in (listed, filed)] == ["listed", "filed"]
 
 
 def test_without_a_template_the_error_says_raw(folder):

@@ -14,8 +14,9 @@ from kernelsteps.model.checkpoint import Stored
 from kernelsteps.model.decoder import Cache, Decoder, Kernels
 from kernelsteps.model.parts import parts
 from kernelsteps.model.reference import Reference
+from kernelsteps.runtime import devices
 from kernelsteps.runtime.call import watching
-from tests.support import kernel_names
+from tests.support import T4, kernel_names
 
 TOKENS = [(37 * index + 11) % 256 for index in range(21)]
 
@@ -192,6 +193,20 @@ def test_too_little_memory(model, monkeypatch):
     monkeypatch.setattr(Cache, "__init__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ks.ModelError, match="too little memory for 2 tokens"):
         model.logits([1, 2])
+
+
+def test_a_container_is_not_filled_beyond_its_limit(folder, tmp_path, monkeypatch):
+    (limit := tmp_path / "memory.max").write_text("1000\n")
+    monkeypatch.setattr(devices, "_CONTAINER_LIMIT", limit)
+    with ks.use_backend("sim"), pytest.raises(ks.ModelError, match="too little memory"):
+        ks.Llama.load(folder)
+
+
+def test_weights_are_not_repacked_for_a_card_that_would_have_to_undo_it(folder, monkeypatch):
+    volta = dataclasses.replace(T4, sm=70)
+    monkeypatch.setattr(loading.backends, "card", lambda: volta)
+    monkeypatch.setattr(ks.QuantizedTensor, "prepare", lambda _: pytest.fail("it was repacked"))
+    assert "q4_0" in str(ks.Llama.load(folder, weights="q4_0"))
 
 
 def test_the_parts_are_a_whole_steps_launches(model):

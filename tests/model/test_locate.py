@@ -5,6 +5,7 @@ import json
 import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -110,6 +111,7 @@ def test_another_architecture_is_refused_after_one_file(hub, folder):
 @pytest.mark.parametrize("name", [NAME, f"{NAME}/toy.gguf"])
 def test_a_cached_model_needs_no_request(hub, folder, name):
     convert(folder, folder / "toy.gguf")
+    edit_json(folder / "generation_config.json")
     first = open_model(name)
     hub.requests = 0
     assert (open_model(name).config, hub.requests) == (first.config, 0)
@@ -120,6 +122,37 @@ def test_a_half_cached_model_is_completed(hub):
         huggingface_hub.hf_hub_download(NAME, file)
     assert open_model(NAME).tokenizer.has_template
     assert hub.sent.count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize("absent", ["chat_template.jinja", "generation_config.json"])
+def test_so_is_one_that_lacks_only_its_template_or_its_stops(hub, folder, absent):
+    edit_json(folder / "tokenizer_config.json", "chat_template")
+    edit_json(folder / "generation_config.json", eos_token_id=9)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    for file in {path.name for path in folder.iterdir()} - {absent}:
+        huggingface_hub.hf_hub_download(NAME, file)
+    tokenizer = open_model(NAME).tokenizer
+    assert tokenizer.encode_chat("a") == tokenizer.encode("a")
+    assert 9 in tokenizer.stops
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "toy.gguf"])
+def test_a_damaged_file_in_the_cache_comes_with_its_cure(folder, file):
+    convert(folder, folder / "toy.gguf")
+    name = f"{NAME}/{file}" if file.endswith(".gguf") else NAME
+    open_model(name)
+    cached = Path(huggingface_hub.try_to_load_from_cache(NAME, file))
+    cached.write_bytes(cached.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=f"`hf cache rm model/{NAME}`"):
+        open_model(name)
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/absent.gguf"])
+def test_a_repository_of_gguf_files_offers_them(folder, name):
+    convert(folder, folder / "toy.gguf")
+    (folder / "config.json").unlink()
+    with pytest.raises(ModelError, match=r"It has toy\.gguf"):
+        open_model(name)
 
 
 def test_a_cached_model_without_a_tokenizer_opens_with_no_network(hub, folder):

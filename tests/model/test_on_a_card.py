@@ -58,7 +58,8 @@ def test_only_the_courses_kernels_compute(decoder):
 
 def test_memory_stays_near_that_of_the_weights_and_the_cache():
     used = races.footprint(shapes.random(shapes.LARGE, shapes.CONFIGS[shapes.LARGE]), 2048)
-    assert used["needed"] <= used["held"] <= 1.15 * used["needed"]
+    # A prompt's activations alone are 4%, so less would mean that some memory was missed.
+    assert 1.04 * used["needed"] <= used["held"] <= 1.15 * used["needed"]
 
 
 def test_a_full_card_gives_one_message(decoder):

@@ -50,7 +50,7 @@ def test_half_a_character_is_flushed_at_the_end(tokenizer):
 
 
 def test_special_and_unknown_tokens_have_no_text(tokenizer):
-    assert tokenizer.decode([START, END, 5000]) == ""
+    assert tokenizer.decode([START, END, 5000, -1, 2**40]) == ""
     assert list(tokenizer.stream([], [START, END, 5000])) == []
 
 
@@ -103,6 +103,13 @@ def test_bos_comes_once_and_nothing_is_appended_or_cut(folder):
     tokenizer = open_model(folder).tokenizer
     assert tokenizer.encode("the sky") == tokenizer.encode("<|im_start|>the sky") == [START, *plain]
     assert tokenizer.encode_chat("hi")[:2] != [START, START]
+
+
+@pytest.mark.parametrize("template", ["", "{{ bos_token }}"])
+def test_a_gguf_chat_starts_with_one_bos_as_in_llama_cpp(folder, template):
+    source = {"tokenizer.chat_template": template + "{{ messages[0].content }}"}
+    tokenizer = from_gguf(folder, sentencepiece(320) | source)
+    assert tokenizer.encode_chat("hello") == tokenizer.encode("hello")
 
 
 def test_stops_come_from_every_file(folder):

@@ -31,6 +31,7 @@ for command in (
 
 def main() -> None:
     """Run the command. A user's mistake gets one message, and no traceback."""
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()  # if closed
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack some of our characters
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -59,7 +59,7 @@ def generate(
         llama.checked_tokens("generate", tokens, checkpoint.config, spare=1)  # before the wait
         _remark(_where())
         loaded = llama.Llama._of(checkpoint, format, activations, progress=True)
-        _remark(f"{repr(loaded).removeprefix('<Llama: ').removesuffix('>')}\n")
+        _remark(f"{loaded}\n")
         made = loaded.stream(tokens, max_tokens=max_tokens, temperature=temperature, seed=seed)
         times = [time.perf_counter()]
         _print(tokenizer.stream(tokens, _clocked(made, times)))

@@ -23,7 +23,7 @@ _DTYPES = ("F16", "BF16", "F32", "F64")
 
 
 def open_folder(name: str, find: Find) -> Checkpoint:
-    """Files are asked for only once they are needed, so a refusal comes before a long download."""
+    """Files are asked for only once they are needed, so a foreign model costs no long download."""
     path = find("config.json")
     if path is None:
         raise ModelError(

@@ -1,6 +1,7 @@
 """From the tokenizer files of transformers to a Tokenizer."""
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from kernelsteps.model.chat import Template
 from kernelsteps.model.files import Find, read_settings, read_text, unreadable
@@ -26,6 +27,8 @@ def read_tokenizer(name: str, find: Find, config: Settings, vocab: int) -> Token
     except BaseException as error:  # a panic of the library's Rust is not an Exception
         raise unreadable(path, f"is not a tokenizer ({error}). Download it again") from error
     settings = _optional(find, "tokenizer_config.json")
+    if settings.get("legacy") is False:
+        _space_only_at_the_start(core)
     roles = _roles(_optional(find, "special_tokens_map.json")) | _roles(settings)
     ids = {role: found for role in roles if (found := core.token_to_id(roles[role])) is not None}
     if settings.flag("add_bos_token") and "bos_token" in ids:
@@ -41,6 +44,14 @@ def read_tokenizer(name: str, find: Find, config: Settings, vocab: int) -> Token
 def _optional(find: Find, file: str) -> Settings:
     path = find(file)
     return read_settings(path) if path else Settings(file, {})
+
+
+def _space_only_at_the_start(core: tokenizers.Tokenizer) -> None:
+    """An old SentencePiece file also puts one after each special token, unlike transformers."""
+    old = core.normalizer and core.normalizer.normalize_str("a b") == "▁a▁b"
+    if old and core.pre_tokenizer is None:
+        core.normalizer = None
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
 
 
 def _start(core: tokenizers.Tokenizer) -> list[int]:

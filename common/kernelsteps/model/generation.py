@@ -24,7 +24,7 @@ def _pieces(decoder: Decoder, tokens: Sequence[int]) -> tuple[Tensor, ...]:
 
 def _room(decoder: Decoder, tokens: int, more: int = 0) -> contextlib.AbstractContextManager[None]:
     size = Cache.bytes_for(decoder.weights, tokens) + more
-    return memory.room_for(f"{tokens:,} tokens", size, "Give it fewer, or ask for fewer")
+    return memory.room_for(f"{tokens:,} tokens", size, "Shorten the prompt or the answer")
 
 
 def logits(decoder: Decoder, tokens: Sequence[int]) -> Tensor:

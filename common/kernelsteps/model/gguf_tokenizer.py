@@ -72,6 +72,7 @@ def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | Non
         start=[roles["bos"]] if bos and "bos" in roles else [],
         stops=stops,
         template=_template(name, settings, {role: tokens[n] for role, n in roles.items()}),
+        start_chats=True,  # as llama.cpp does. transformers leaves it to the template
     )
 
 

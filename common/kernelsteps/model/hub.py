@@ -16,6 +16,7 @@ from kernelsteps.model.folder import SINGLE, open_folder
 from kernelsteps.runtime.errors import ModelError
 
 _WAIT_SECONDS = 10
+_SETTINGS = "tokenizer_config.json", "generation_config.json"  # a model opens without them
 
 
 class _NoBar(tqdm):
@@ -26,14 +27,15 @@ class _NoBar(tqdm):
 
 
 def open_repository(repository: str, progress: bool) -> Checkpoint:
-    """A model that is whole in the cache is used as it is, without a word to the network."""
+    """A chat model that is whole in the cache is used as it is, without a word to the network."""
     cached, from_cache = partial(_cached, repository), None
     try:
         from_cache = open_folder(repository, cached)
     except ModelError:
         if cached("config.json") and cached(SINGLE):  # so no download would mend it
             raise
-    if from_cache and from_cache.tokenizer and cached("tokenizer_config.json"):
+    chats = from_cache and from_cache.tokenizer and from_cache.tokenizer.has_template
+    if from_cache and chats and all(map(cached, _SETTINGS)):
         return from_cache
     try:
         listed = _listing(repository, progress)
@@ -41,6 +43,10 @@ def open_repository(repository: str, progress: bool) -> Checkpoint:
         if from_cache:
             return from_cache
         raise
+    if "config.json" not in listed and _choices(listed):
+        raise ModelError(
+            f"{repository} holds GGUF files, so name one, as {repository}/<file>.{_choices(listed)}"
+        )
     return open_folder(
         repository, lambda file: _download(repository, file, progress) if file in listed else None
     )
@@ -50,9 +56,14 @@ def fetch_file(repository: str, file: str, progress: bool) -> Path:
     """One file, from the cache if it is there."""
     if path := _cached(repository, file):
         return path
-    if file not in _listing(repository, progress):
-        raise ModelError(f"{repository} has no {file}. Check the file's name on Hugging Face")
+    if file not in (listed := _listing(repository, progress)):
+        raise ModelError(f"{repository} has no {file}.{_choices(listed)}")
     return _download(repository, file, progress)
+
+
+def _choices(listed: set[str]) -> str:
+    files = sorted(file for file in listed if file.endswith(".gguf"))
+    return f" It has {', '.join(files)}" if files else ""
 
 
 def _cached(repository: str, file: str) -> Path | None:

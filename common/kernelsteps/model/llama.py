@@ -135,9 +135,12 @@ class Llama:
         return generation.logits(self._decoder, checked_tokens("logits", tokens, self.config))
 
     def __repr__(self) -> str:
+        return f"<Llama: {self}>"
+
+    def __str__(self) -> str:
         formats = collections.Counter(map(format_of, self._decoder.weights.matrices()))
         kinds = " and ".join(format for format, _ in formats.most_common())
-        return f"<Llama: {self._name}, {self.nbytes / 1e6:,.0f} MB in {kinds}>"
+        return f"{self._name}, {self.nbytes / 1e6:,.0f} MB in {kinds}"
 
 
 def tokenizer_of(name: str, tokenizer: "Tokenizer | None") -> "Tokenizer":

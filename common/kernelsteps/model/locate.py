@@ -61,6 +61,11 @@ def _open_named(name: str, repository: str, file: str | None, progress: bool) ->
             return hub.open_repository(repository, progress)
         except ConnectionError as error:
             raise Unreachable(
-                f"{name} is not in the cache, and Hugging Face cannot be reached ({error}). "
-                "Connect to the network, or name a folder of safetensors or a GGUF file"
+                f"{name} is no file or folder here, it is not in the cache, and Hugging Face "
+                f"cannot be reached ({error}). Check the path, or connect to the network"
             ) from error
+        except ModelError as error:
+            if not str(error).lower().endswith("download it again"):
+                raise
+            cure = f"Remove the cached copy first, with `hf cache rm model/{repository}`"
+            raise ModelError(f"{error}. {cure}") from error

@@ -22,14 +22,13 @@ def place() -> torch.device:
 def room_for(what: str, size: int, cure: str) -> Iterator[None]:
     """Around work that allocates about so many bytes. Raises ModelError if there are too few."""
     memory = devices.get_device_memory_info()
-    # The host counts its file cache as used, and gives it up when asked.
-    has = "this machine has" if devices.is_simulated() else "the GPU has free"
-    room = memory.total if devices.is_simulated() else memory.free
+    has = "this machine has free" if devices.is_simulated() else "the GPU has free"
     error = ModelError(
         f"there is too little memory for {what}: that takes {_in_words(size)} or more, and {has} "
-        f"{_in_words(room)}. {cure}"
+        f"{_in_words(memory.free)}. {cure}"
     )
-    if size > memory.total:
+    # A GPU says when it is full, and torch may hold spare memory there. Linux ends the process.
+    if size > (memory.free if devices.is_simulated() else memory.total):
         raise error
     try:
         yield

@@ -18,6 +18,7 @@ class Tokenizer:
     """A model's vocabulary, its chat template, and in `stops` the tokens that end an answer.
 
     `vocab` is the number of the model's embeddings, and `start` is what precedes a raw text.
+    With `start_chats`, it also precedes a chat whose template leaves it out.
     """
 
     def __init__(
@@ -29,9 +30,11 @@ class Tokenizer:
         start: Sequence[int] = (),
         stops: Iterable[int] = (),
         template: Template | None = None,
+        start_chats: bool = False,
     ) -> None:
         self._name, self._core, self._vocab = name, core, vocab
         self._start, self._template = list(start), template
+        self._chat_start = self._start if start_chats else []
         self.stops = frozenset(stops)
 
     @property
@@ -45,8 +48,7 @@ class Tokenizer:
         The name of a special token gives that token, so a template can be written by hand.
         """
         _check_text(text)
-        ids = self._ids(self._core, text)
-        return self._checked(ids if ids[: len(self._start)] == self._start else self._start + ids)
+        return self._after(self._start, self._ids(self._core, text))
 
     def encode_chat(self, prompt: str) -> list[int]:
         """The tokens of a chat in which the user has said `prompt`, and the model speaks next.
@@ -59,19 +61,21 @@ class Tokenizer:
                 "Pass --raw, or raw=True in Python"
             )
         _check_text(prompt)
-        if not any(control in prompt for control in self._controls):
-            return self._checked(self._ids(self._core, self._template.render(prompt)))
+        if not prompt:
+            raise ModelError("the prompt is empty, so the model has nothing to answer")
         # A mark inside a name hides it from the search for special tokens, and is then dropped.
         marked = prompt
         for control in self._controls:
             marked = re.sub(
                 f"(?<={re.escape(control[0])})(?={re.escape(control[1:])})", _MARK, marked
             )
-        return self._checked(self._ids(self._dropping_marks, self._template.render(marked)))
+        core = self._core if marked == prompt else self._dropping_marks
+        return self._after(self._chat_start, self._ids(core, self._template.render(marked)))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some tokens. Special ones, and those that the tokenizer lacks, have none."""
-        return str(self._core.decode([int(token) for token in ids], skip_special_tokens=True))
+        known = [token for token in map(int, ids) if 0 <= token < 2**32]
+        return str(self._core.decode(known, skip_special_tokens=True))
 
     def stream(self, prompt_ids: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
         """The text that `ids` add to a prompt, in pieces, each as soon as it is whole."""
@@ -118,7 +122,9 @@ class Tokenizer:
         except BaseException as error:  # a panic of the library's Rust is not an Exception
             raise ModelError(f"{self._name}: its tokenizer fails on this text ({error})") from error
 
-    def _checked(self, ids: list[int]) -> list[int]:
+    def _after(self, start: list[int], ids: list[int]) -> list[int]:
+        """`ids` after `start`, unless they begin with it. The model must have them all."""
+        ids = ids if ids[: len(start)] == start else start + ids
         if ids and max(ids) >= self._vocab:
             raise ModelError(
                 f"{self._name}: its tokenizer gives token {max(ids)}, but the model has only "

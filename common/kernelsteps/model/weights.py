@@ -11,9 +11,11 @@ from torch import Tensor
 from kernelsteps.model import memory
 from kernelsteps.model.checkpoint import FLOATS, Checkpoint
 from kernelsteps.model.config import Config
+from kernelsteps.ops import w4a16_ladder
 from kernelsteps.ops.decoder_steps import WIDTH
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime import backends, simulator
+from kernelsteps.runtime.dtypes import FLOAT16
 from kernelsteps.runtime.errors import ModelError
 
 Matrix = Tensor | QuantizedTensor
@@ -155,6 +157,8 @@ def _drop_temporaries() -> None:
 
 def _prepared(matrix: Matrix) -> Matrix:
     if isinstance(matrix, Tensor) or matrix.format not in ("q4_0", "nf4"):
+        return matrix
+    if w4a16_ladder.MMA.refuses(FLOAT16, backends.card()):  # every call would unpack it again
         return matrix
     _drop_temporaries()
     return matrix.prepare()

@@ -1,9 +1,11 @@
 """Devices: thin over CuPy. The simulator is one device, which is always done."""
 
 import numbers
-import os
+from pathlib import Path
 
 from kernelsteps.runtime import backends, gpu
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class MemoryInfo(dict[str, int]):
@@ -74,8 +76,18 @@ def get_device_memory_info(device_id: int | None = None) -> MemoryInfo:
     """A device's `total` and `free` bytes. The simulator's are those of the host."""
     device = chosen("get_device_memory_info", device_id)
     if is_simulated():
-        page = os.sysconf("SC_PAGE_SIZE")
-        free, total = (page * os.sysconf(name) for name in ("SC_AVPHYS_PAGES", "SC_PHYS_PAGES"))
-    else:
-        free, total = gpu.cupy().cuda.Device(device).mem_info
+        return _host_memory()
+    free, total = gpu.cupy().cuda.Device(device).mem_info
     return MemoryInfo(total=total, free=free)
+
+
+def _host_memory() -> MemoryInfo:
+    """The file cache counts as free. A container may be allowed less than the machine has."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    try:
+        total = min(memory.total, int(_CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):  # no such file, or "max"
+        total = memory.total
+    return MemoryInfo(total=total, free=min(memory.available, total))
