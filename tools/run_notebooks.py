@@ -12,6 +12,11 @@ from nbclient import NotebookClient
 from kernelsteps.runtime.files import write_atomically
 
 
+def _erased(output: nbformat.NotebookNode) -> bool:
+    """The simulator writes blanks over its line of progress."""
+    return output.get("name") == "stderr" and not output.text.strip()
+
+
 def run(path: Path) -> None:
     """The cells' running times are left out, since they would change every cell in a diff."""
     notebook = nbformat.read(path, as_version=4)
@@ -19,6 +24,9 @@ def run(path: Path) -> None:
     NotebookClient(
         notebook, timeout=600, record_timing=False, coalesce_streams=True, resources=place
     ).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if not _erased(output)]
     write_atomically(path, (nbformat.writes(notebook) + "\n").encode())
 
 

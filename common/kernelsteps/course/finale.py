@@ -116,10 +116,10 @@ def layer_picture() -> Picture:
         circle = {"boxstyle": "circle", "facecolor": "white", "edgecolor": INK}
         axes.text(left - 0.75, 1.5, "+", ha="center", va="center", bbox=circle, zorder=5)
     arrow((0, 1.5), (left + 0.1, 1.5), color=INK, linewidth=2.5)
-    axes.text(0, 1.65, "x, a vector for each token", color=INK, fontsize=9)
-    axes.text(left + 0.1, 1.65, "to the next layer", color=INK, fontsize=9, ha="right")
+    axes.text(0, 1.75, "x, a vector for each token", color=INK, fontsize=9)
+    axes.text(left + 0.1, 1.75, "to the next layer", color=INK, fontsize=9, ha="right")
     box(axes, 4.05, -0.85, 1, 0.5, "#dddddd", "KV cache", fontsize=9)
     arrow((4.55, -0.35), (4.55, 0), arrowstyle="<|-|>")
-    axes.set(xlim=(0, left + 0.1), ylim=(-0.9, 1.95), xticks=[], yticks=[])
+    axes.set(xlim=(0, left + 0.1), ylim=(-0.9, 2.05), xticks=[], yticks=[])
     bare(axes, "One layer. The blue boxes are products with weights")
     return Picture(figure)
