@@ -17,18 +17,21 @@ ORACLES = flashinfer-bench==0.1.2
 INSTALLED = $(VENV)/installed$(CUDA)
 
 # A notebook's cells must stay together.
-PARALLEL = -n auto --maxprocesses 4 --dist loadfile
+PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval -n auto --maxprocesses 4 --dist loadfile
 
 CUDA_FILES = $(wildcard step*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*.cuh common/include/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb step*/extras/*.ipynb)
 
-.PHONY: run test lab lint format notebooks sanitize
+.PHONY: run test thorough lab lint format notebooks sanitize
 
 run: $(INSTALLED)
 	$(BIN)/kernelsteps run $(ARGS)
 
 test: $(INSTALLED)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval $(PARALLEL) $(ARGS)
+	$(PYTEST) -m "not thorough" $(ARGS)
+
+thorough: $(INSTALLED)
+	$(PYTEST) -m thorough $(ARGS)
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab $(ARGS) --LabApp.default_url=/lab/tree/step1_fp32_gemm/fp32_gemm.ipynb

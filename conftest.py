@@ -1,4 +1,4 @@
-"""Skip the tests that need a real GPU where kernels run in the simulator."""
+"""What changes for the tests where kernels run in the simulator."""
 
 import pytest
 
@@ -11,7 +11,11 @@ def pytest_report_header() -> str:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Every other test runs on either backend."""
+    """A few tests need a GPU, and the last lesson's real model takes minutes without one."""
+    if ks.backend() != "sim":
+        return
     for item in items:
-        if item.get_closest_marker("gpu") and ks.backend() == "sim":
+        if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="this is about a real GPU"))
+        if item.path.name == "6_a_whole_model.ipynb":
+            item.add_marker(pytest.mark.thorough)

@@ -9,6 +9,7 @@ import sys
 import nbformat
 import numpy as np
 import pytest
+from nbclient import NotebookClient
 
 import kernelsteps as ks
 from kernelsteps.course import lesson, listing, pictures
@@ -74,6 +75,18 @@ def test_a_broken_kernel_fails_its_notebook(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "gemm_coalesced is wrong" in done.stdout
+
+
+def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    path = sources.BUNDLED / "step7_pipeline/6_a_whole_model.ipynb"
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "this is a tiny model with random weights" in printed
+    assert "The decoder agrees too" in printed
 
 
 def test_an_excerpt_and_a_diff():

@@ -43,6 +43,7 @@ def assert_right(o, lse, q, k, v, causal):
     torch.testing.assert_close(lse.double(), reference(q, k, v, causal)[1], atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @every_rung
 @few
 @given(st.integers(1, 2), st.integers(1, 3), st.integers(1, 70), st.integers(1, 200), st.data())
@@ -55,6 +56,7 @@ def test_any_shape(rung, batch, group, queries, keys, data):
     assert_right(o, lse, q, k, v, causal)
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize(("dim", "causal"), [(128, False), (96, True), (256, True)])
 def test_large_heads_and_several_tiles(rung, dim, causal):

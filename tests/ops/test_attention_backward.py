@@ -49,6 +49,7 @@ def assert_right(arrays, causal, with_lse=False):
     )
 
 
+@pytest.mark.thorough
 @settings(max_examples=8)
 @given(st.integers(1, 3), st.integers(1, 150), st.integers(1, 150), st.integers(1, 64), st.data())
 def test_any_shape(rung, group, queries, keys, dim, data):
@@ -56,6 +57,7 @@ def test_any_shape(rung, group, queries, keys, dim, data):
     assert_right(inputs(2, group, 1, queries, keys, dim), causal, with_lse)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("causal", MASKS)
 def test_large_heads_and_several_tiles(rung, causal):
     sizes = (270, 410) if rung.tensor_cores else (40, 70)

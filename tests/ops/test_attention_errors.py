@@ -96,6 +96,7 @@ def build(rung, card, dim, *options, compiler=None):
     return kernel
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
 def test_every_kernel_fits_every_card_that_it_claims(card):
     for rung in (*attention_ladder.LADDER, *attention_backward.LADDER):
@@ -107,6 +108,7 @@ def test_every_kernel_fits_every_card_that_it_claims(card):
                     build(rung, card, 256)
 
 
+@pytest.mark.thorough
 def test_every_tile_on_hopper_with_either_compiler():
     for (dim, tiles), major in itertools.product(OVERLAP_TILES.items(), (12, 13)):
         for queries, keys in tiles:

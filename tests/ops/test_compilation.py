@@ -38,6 +38,7 @@ def assert_in_registers(kernel):
     assert (kernel.resources.spilled_bytes, kernel.resources.local_bytes) == (0, 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype", "card"),
     [
@@ -54,6 +55,7 @@ def test_gemm_rungs(rung, dtype, card):
         assert_in_registers(build(rung, dtype, card, output=SUM_TYPES[dtype]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype", "tiling"),
     [
@@ -70,6 +72,7 @@ def test_every_tiling_in_every_layout(rung, dtype, tiling):
         assert [kernel.constants[size] for size in rung.geometry.tile] == [tiling.m, tiling.n]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
 def test_each_depth_takes_more_shared_memory(rung):
     kernels = [build(rung, next(iter(rung.types)), H100, stages=stages) for stages in DEPTHS]
@@ -77,6 +80,7 @@ def test_each_depth_takes_more_shared_memory(rung):
     assert two < three < four
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", [T4, A100, H100], ids=lambda card: card.architecture)
 def test_with_a_cuda_12_driver(card):
     for rung in LADDER:
@@ -86,6 +90,7 @@ def test_with_a_cuda_12_driver(card):
                 assert_in_registers(kernel)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
 def test_the_small_kernels(card):
     kernels = [(r.file, r.name) for name in ("fill", "arange", "mul") for r in LADDERS[name]]
@@ -94,6 +99,7 @@ def test_the_small_kernels(card):
         assert_in_registers(from_course(file, name, compiler_for(card), card.architecture, options))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
 def test_the_kernels_beside_the_ladder(card):
     half, fused = dtypes.FLOAT16, ("-DEPILOGUE=Fused", "-DACTIVATION=gelu", "-DBIAS=float")

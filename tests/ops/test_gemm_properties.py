@@ -81,6 +81,7 @@ def test_misaligned_arrays_match_fresh_copies(data, shape, offset):
     assert torch.equal(result, fresh)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
 @given(st.tuples(sizes, sizes, st.integers(1, 700)), seeds)
 def test_the_depth_never_changes_the_result(rung, shape, seed):

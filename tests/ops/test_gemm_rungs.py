@@ -153,6 +153,7 @@ TILINGS = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("kernel", "dtype", "tiling"), TILINGS)
 def test_every_tiling(kernel, dtype, tiling, monkeypatch):
     rung = dataclasses.replace(gemm_ladder.named("test", kernel), tilings=(tiling,))

@@ -68,6 +68,7 @@ def test_any_shape(rung, m, n, blocks, prepare):
     assert_equal(result, exact(x, weights.T) + bias)
 
 
+@pytest.mark.thorough
 @every_tiling
 def test_every_tiling(rung, tiling, monkeypatch):
     require(rung)
@@ -78,6 +79,7 @@ def test_every_tiling(rung, tiling, monkeypatch):
     assert_equal(ks.linear(x, q.prepare(), kernel=rung.name), exact(x, weights.T))
 
 
+@pytest.mark.thorough
 @every_tiling
 def test_no_tiling_spills_or_serializes(rung, tiling):
     forced = dataclasses.replace(rung, tiling=lambda shape, card: tiling)
@@ -96,6 +98,7 @@ def test_no_tiling_spills_or_serializes(rung, tiling):
             assert kernel.resources.registers == 65536 // kernel.constants["kThreads"] // 8 * 8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("other", CARDS, ids=lambda other: other.architecture)
 def test_the_kernels_compile_for_every_card(other):
     for compiler in {compiler_for(other), nvrtc.find((12,))}:

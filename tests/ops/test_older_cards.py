@@ -34,6 +34,7 @@ def older(request, monkeypatch):
     return older
 
 
+@pytest.mark.thorough
 def test_every_rung_that_it_has(older):
     for rung in LADDER:
         for dtype in (dtype.name for dtype in rung.types if not rung.refuses(dtype, older)):
@@ -41,6 +42,7 @@ def test_every_rung_that_it_has(older):
             assert_equal(ks.matmul(a, b, kernel=rung.name), exact(a, b))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ladder", "kernel", "dtype"),
     [
@@ -61,6 +63,7 @@ def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
     assert scaled.Problem((150, 141, 100), dtype, quant_type).attempt(None).passed
 
 
+@pytest.mark.thorough
 def test_the_operator_interface(older):
     a, b = small_integers((19, 24), "float16"), small_integers((24, 24), "float16", 1)
     with call.watching() as launches:
@@ -82,6 +85,7 @@ def test_a_config_that_needs_a_newer_card_is_refused(older):
         assert older.name in ks.GemmOperation(64, 64, 64, config=config).refusal
 
 
+@pytest.mark.thorough
 def test_the_backward_pass_of_the_largest_head(older):
     assert_gradients_are_right(inputs(1, 1, 1, 9, 20, 256), causal=True)
 

@@ -64,6 +64,7 @@ def test_any_shape(quant_type, m, n, k, prepare):
     assert_equal(c, product(a, b, *scales))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("tiling", FEW_ROWS.tilings, ids=str)
 def test_every_tiling(tiling, monkeypatch):
     forced = dataclasses.replace(FEW_ROWS, tiling=lambda shape, card: tiling)

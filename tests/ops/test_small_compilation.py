@@ -41,6 +41,7 @@ def variants(dtype, card):
             yield rows.SOFTMAX_CLUSTER, (element, *team.options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
 def test_no_spills(card, dtype):
