@@ -2,7 +2,7 @@
 //
 // With one token this is one block, and its time is all waiting. So the sum and the norm share a
 // launch, and the weights are fetched while the kernel before is still at work. The running vector
-// stays in float32: it is added to twice in every layer, and grows far larger than any one branch.
+// stays in float32: once it is large, float16 would round the branches' small additions away.
 
 #include "dependent.cuh"
 #include "element.cuh"

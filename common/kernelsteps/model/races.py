@@ -141,7 +141,7 @@ def formats(checkpoint: Checkpoint) -> dict[str, Decoder]:
 
 
 def stages(checkpoint: Checkpoint, decoding: bool) -> dict[str, Decoder]:
-    """The best that a reader has after each stage. The small kernels are always step 7's."""
+    """Each stage's own products and attention. The small kernels are always step 7's."""
     halves, q4_0 = loading.load(checkpoint, "float16"), loading.load(checkpoint, "q4_0")
     floats = _for_the_first_rungs(halves)
 
