@@ -1,9 +1,11 @@
+import gc
 import shutil
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
-from kernelsteps.runtime import nvrtc, sources
+from kernelsteps.runtime import gpu, nvrtc, sources
 
 settings.register_profile(
     "seeded",
@@ -14,6 +16,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _memory_given_back():
+    """The workers share a card, and torch and CuPy keep whatever they have once used."""
+    yield
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+        gpu.cupy().get_default_memory_pool().free_all_blocks()
 
 
 @pytest.fixture(autouse=True)

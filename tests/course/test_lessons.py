@@ -82,6 +82,10 @@ def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     path = sources.BUNDLED / "step7_pipeline/6_a_whole_model.ipynb"
     notebook = nbformat.read(path, as_version=4)
+    # The studies are not of this model. Beside nbval's run of them, they would fill a card.
+    timing = next(i for i, cell in enumerate(notebook.cells) if "lesson.study" in cell.source)
+    if ks.backend() != "sim":
+        del notebook.cells[timing:]
     NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)

@@ -48,7 +48,7 @@ def test_errors_and_diagnoses_name_the_cells_lines(shell, capsys):
 
 def test_a_cell_may_begin_with_a_byte_order_mark(shell):
     shell.run_cell_magic("cuda", "-DBY=1 --unguarded", f"\ufeff{TWO}")
-    with pytest.raises(ks.KernelError, match="cell:6:"):
+    with ks.use_backend("sim"), pytest.raises(ks.KernelError, match="cell:6:"):
         shell.user_ns["clear"]((1,), (2,), (np.ones(1, np.float32),))
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 def test_occupancy_is_the_drivers(threads, shared):
     kernel, device = compiled(ks.RawKernel(kernels.TRANSPOSE, "transpose")), gpu.current_device()
     torch.zeros(1, device="cuda")  # which makes a context
-    function = cards.driver().CUfunction(gpu._function(kernel, device).ptr)
+    function = cards.driver().CUfunction(gpu.loaded(kernel, device).ptr)
     reply = cards.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared)
     launch = Launch(kernel, (1, 1, 1), (threads, 1, 1), shared)
     ours = occupancy.of(launch, cards.multiprocessor(device), 1)

@@ -1,6 +1,7 @@
 """What only a GPU shows: the graph, whose kernels run, and the memory."""
 
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -63,13 +64,16 @@ def test_memory_stays_near_that_of_the_weights_and_the_cache():
 
 
 def test_a_full_card_gives_one_message(decoder):
+    gc.collect()
     torch.cuda.empty_cache()
     total = ks.get_device_memory_info().total
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 50e6) / total)
     try:
-        with pytest.raises(ks.ModelError, match="too little memory for the weights"):
-            loading.load(shapes.random(shapes.SMALL, shapes.CONFIGS[shapes.SMALL]))
-        with pytest.raises(ks.ModelError, match="too little memory for 1,000,299 tokens"):
-            next(answer(decoder, 1_000_000))
+        # Another stream cannot borrow the gaps in what earlier tests still hold.
+        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
+            with pytest.raises(ks.ModelError, match="too little memory for the weights"):
+                loading.load(shapes.random(shapes.SMALL, shapes.CONFIGS[shapes.SMALL]))
+            with pytest.raises(ks.ModelError, match="too little memory for 1,000,299 tokens"):
+                next(answer(decoder, 1_000_000))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -184,8 +184,8 @@ def test_only_what_the_gradients_read_is_saved():
 
 @pytest.mark.parametrize("function", [ks.matmul, lambda a, b: ks.flash_attention(a, b, b)])
 def test_the_backward_pass_stays_on_the_backend_of_the_forward_pass(function, monkeypatch):
-    a = whole(8, 8).requires_grad_()
     with ks.use_backend("sim"):
+        a = whole(8, 8).requires_grad_()
         loss = function(a, whole(8, 8)).sum()
     monkeypatch.setenv("KERNELSTEPS_BACKEND", "neither")
     with ThreadPoolExecutor(1) as pool:
