@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
+from kernelsteps import cli
 from kernelsteps.course import lesson, stored, studies
 from kernelsteps.course.study_report import Findings
 from kernelsteps.measure import bitsandbytes_family, operators
@@ -65,6 +66,22 @@ def test_a_table_says_what_a_card_lacks():
     assert table.rows[0][1] == "unavailable"
     assert table.rows[0][2].endswith(" µs")
     assert table.notes == ["torch._scaled_mm is unavailable: needs SM89"]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError, ks.ModelError])
+def test_a_full_card_stops_the_command_and_not_the_lesson(error, monkeypatch, capsys, tmp_path):
+    def job(name):
+        raise error("full")
+
+    monkeypatch.setattr(studies.backends, "backend", lambda: "gpu")
+    monkeypatch.setitem(studies.STUDIES, "llama", replace(studies.STUDIES["llama"], jobs=[job]))
+    assert "(stored run)" in repr(lesson.study("llama"))
+    assert "stored run, since the card has too little free memory" in capsys.readouterr().out
+    monkeypatch.setattr("sys.argv", ["kernelsteps", "study", "llama", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    assert "too little free memory for the study llama" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_unknown_study():

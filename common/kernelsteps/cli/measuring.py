@@ -148,8 +148,6 @@ def study(
     """
     sources.use_nearest(Path.cwd())
 
-    import torch
-
     from kernelsteps.course import studies
     from kernelsteps.course.study_report import Findings
 
@@ -165,10 +163,7 @@ def study(
         bar = functools.partial(
             rich.progress.track, description=one.title, console=console, transient=True
         )
-        try:
-            results = studies.measure(name, bar)
-        except torch.OutOfMemoryError:
-            raise BadInput(f"the card has too little free memory for the study {name}") from None
+        results = studies.measure(name, bar)
         print_table(Findings(results).table())
         right &= not results.failures
         if not simulated:

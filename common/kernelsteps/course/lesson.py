@@ -313,9 +313,13 @@ def attention_results(which: str) -> Table:
 
 
 def study(name: str) -> Findings:
-    """Check and time one of `kernelsteps study`'s studies. Without a GPU, show the stored one."""
+    """Check and time one of the studies. Without a GPU that has room, show the stored one."""
     studies.named("study", name)
-    results = studies.measure(name)
+    try:
+        results = studies.measure(name)
+    except studies.NoRoomError as error:
+        print(f"This is the stored run, since {error}.")
+        results = stored.study(name)
     for outcome in results.races:
         _require_right(outcome)
     return Findings(results)

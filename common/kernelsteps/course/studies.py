@@ -17,9 +17,14 @@ from kernelsteps.measure.results import Race, Results
 from kernelsteps.measure.trials import seeded
 from kernelsteps.model import parts, races
 from kernelsteps.runtime import backends
+from kernelsteps.runtime.errors import ModelError, SetupError
 from kernelsteps.tune import gemm as tuning
 
 Job = Callable[[str], Race]  # it takes the study's name
+
+
+class NoRoomError(SetupError):
+    """A study does not fit in what is free of the card's memory."""
 
 
 @dataclass(frozen=True)
@@ -164,9 +169,16 @@ def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -
     """Run a study on the GPU. The simulator has no times, so there this is the stored one."""
     if backends.backend() == "sim":
         return stored.study(name)
+    try:
+        outcomes = tuple(job(name) for job in track(STUDIES[name].jobs))
+    except (MemoryError, torch.OutOfMemoryError, ModelError):  # only its size can fail our model
+        raise NoRoomError(
+            f"the card has too little free memory for the study {name}. If other notebooks or "
+            "programs are using it, close them"
+        ) from None
     return Results(
         date=datetime.date.today().isoformat(),
         commit=machine.commit(),
         machine=machine.describe(),
-        races=tuple(job(name) for job in track(STUDIES[name].jobs)),
+        races=outcomes,
     )
