@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kernelsteps.runtime import dtypes
+from kernelsteps.runtime import dtypes, tensors
 from kernelsteps.runtime.views import View
 
 Kind = Literal["NumPy", "torch", "CuPy"]
@@ -95,19 +95,8 @@ def describe(operator: str, name: str, value: Any) -> Array:
 
 
 def _describe_tensor(operator: str, name: str, tensor: Any, dtype: dtypes.DType) -> Array:
-    if str(tensor.layout) != "torch.strided" or tensor.device.type not in ("cpu", "cuda"):
-        raise TypeError(
-            f"{operator}: {name} is a {tensor.layout} tensor on {tensor.device}, but must be a "
-            "dense one on the CPU or a CUDA device"
-        )
-    plain = tensor.resolve_neg()  # a tensor may carry a sign that is not in its memory
-    try:
-        view = View(plain.data_ptr(), tuple(plain.shape), tuple(plain.stride()), dtype)
-    except RuntimeError:
-        raise TypeError(
-            f"{operator}: {name} has no plain memory of its own, as a nested tensor or one under "
-            "vmap has not: pass an ordinary tensor"
-        ) from None
+    plain = tensors.with_storage(operator, name, tensor)
+    view = View(plain.data_ptr(), tuple(plain.shape), tuple(plain.stride()), dtype)
     writable = plain is tensor and not (
         tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
     )

@@ -19,6 +19,9 @@ class Card:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
+    # Whether managed pages move on demand. If not, as under WSL, they cannot be prefetched, and the
+    # host may touch none of them while any kernel runs.
+    concurrent_managed_access: bool = True
 
     @property
     def architecture(self) -> str:
@@ -104,6 +107,7 @@ def card(index: int) -> Card:
         multiprocessors=ask("MULTIPROCESSOR_COUNT"),
         shared_bytes=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=ask("L2_CACHE_SIZE"),
+        concurrent_managed_access=bool(ask("CONCURRENT_MANAGED_ACCESS")),
     )
 
 
