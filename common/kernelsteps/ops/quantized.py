@@ -28,6 +28,12 @@ class QuantizedTensor:
 
     def __init__(self, storage: Any, form: Encoding, shape: tuple[int, ...], packed: bool) -> None:
         self._storage, self._form, self._shape, self._packed = storage, form, shape, packed
+        self._origin: Any = None  # a tensor through which autograd finds what was quantized
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether `quantize` made it from a tensor that autograd tracks."""
+        return self._origin is not None
 
     @classmethod
     def from_bytes(
