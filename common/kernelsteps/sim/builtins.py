@@ -1,18 +1,16 @@
 """The functions that the driver supplies: printf, assert, malloc and free."""
 
-import re
-import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from kernelsteps.sim import printf
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.batch import Batch
 from kernelsteps.sim.memory import FIRST_ALLOCATION, LOCAL, REGION_BITS, SHARED
 from kernelsteps.sim.step import Slot
 
 _HEAP_BYTES = 8 << 20  # all that a GPU has for malloc, by default
-_CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh?|ll?|z|)([%a-zA-Z])")
 
 
 class _Thread:
@@ -38,39 +36,10 @@ class _Thread:
 
 
 def _printf(thread: _Thread, template: int, values: int) -> int:
-    packed, position, count = thread.memory(values).tobytes(), 0, 0
-
-    def take(code: str) -> int | float:
-        nonlocal position, count
-        size = struct.calcsize(code)
-        position, count = -(-position // size) * size + size, count + 1
-        return struct.unpack(code, packed[position - size : position].ljust(size, b"\0"))[0]
-
-    def convert(match: re.Match[str]) -> str:
-        flags, width, precision, length, letter = match.groups()
-        if letter not in "diuoxXcspfFeEgGaA":
-            return "%" if letter == "%" else match[0]
-        width, precision = (str(take("i")) if x == "*" else x for x in (width, precision))
-        tail = width + ("" if precision is None or "-" in precision else f".{precision}")
-        form = f"%{flags}{tail}"
-        if letter in "aA":
-            text = re.sub(r"\.?0*p", "p", float(take("d")).hex())
-            return f"%{flags}{width}s" % (text if letter == "a" else text.upper())
-        if letter in "fFeEgG":
-            return (form + letter) % take("d")
-        if letter in "sp":
-            pointer = int(take("Q"))
-            text = thread.string(pointer) if letter == "s" else hex(pointer) if pointer else "(nil)"
-            return (form + "s") % text
-        bits = {"": 32, "h": 16, "hh": 8}.get(length, 64)
-        value = int(take("Q" if bits == 64 else "I")) % (256 if letter == "c" else 1 << bits)
-        if letter in "di":
-            return (form + letter) % (value - (value >> bits - 1 << bits))
-        unused = "[+ ]" if value else "[+ #]"  # Python would heed these, and C does not
-        return (f"%{re.sub(unused, '', flags)}{tail}{letter}" % value).replace("0o", "0")
-
-    thread.batch.launch.printout.write(_CONVERSION.sub(convert, thread.string(template)))
-    return count
+    printout = thread.batch.launch.printout
+    arguments = printf.Arguments(thread.memory(values).tobytes(), thread.string)
+    printout.write(printf.formatted(thread.string(template), arguments, printout.room))
+    return arguments.count
 
 
 def _assert(thread: _Thread, condition: int, *place: int) -> int:

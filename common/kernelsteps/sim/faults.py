@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kernelsteps.sim.printable import printable
+
 Diagnosis = Literal[
     "access out of bounds",
     "misaligned access",
@@ -28,7 +30,7 @@ class SourceLine:
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
+        return f"{printable(self.file)}:{self.number}"
 
 
 # A line, and after it the lines of the calls through which it was inlined.

@@ -1,7 +1,8 @@
 """Decode a kernel, and every function that it can call."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -28,6 +29,13 @@ def _laid_out(variables: Sequence[Variable]) -> tuple[dict[Variable, int], int]:
         offsets[variable] = -(-end // variable.alignment) * variable.alignment
         end = offsets[variable] + variable.size
     return offsets, end
+
+
+def _lines_by_name(sources: Mapping[str, str], compiled: Iterable[str]) -> dict[str, list[str]]:
+    """Each file's lines. Of a header and the reader's copy of it, the one that was compiled."""
+    used = set(map(os.path.realpath, compiled))
+    paths = sorted(sources, key=lambda path: os.path.realpath(path) in used)
+    return {PurePath(path).name: sources[path].split("\n") for path in paths}
 
 
 class Symbols:
@@ -83,7 +91,7 @@ class Program:
         self.parameters, self.parameter_bytes = _laid_out(kernel.parameters)
         self.maps_addresses = "mapa" in text  # to those of other blocks in the cluster
         self.variables = Variables(self.module, regions)
-        self._texts = {PurePath(path).name: text.split("\n") for path, text in sources.items()}
+        self._texts = _lines_by_name(sources, self.module.files.values())
         self.text = next(iter(sources.values()))
         self.where = functools.cache(self._where)
 

@@ -1,6 +1,7 @@
 """Parse a PTX module into functions, variables and instructions, each with its source line."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 
@@ -133,6 +134,11 @@ def _header(match: re.Match[str]) -> Function:
     return Function(match["name"], match["kind"] == "entry", results, parameters, attributes)
 
 
+def _unescaped(path: str) -> str:
+    """PTX has a path's bytes as C would, with octal escapes."""
+    return os.fsdecode(path.encode().decode("unicode_escape").encode("latin-1"))
+
+
 class _Parser:
     def __init__(self) -> None:
         self.module = Module()
@@ -165,7 +171,7 @@ class _Parser:
             targets = match["list"].removeprefix(".branchtargets")
             self.scope.names[name] = Variable(name, "labels", "", 0, 1, targets)
         elif match["file"]:
-            self.module.files[int(match["file"])] = match["path"]
+            self.module.files[int(match["file"])] = _unescaped(match["path"])
         elif match["kind"] and not function:
             self._begin(_header(match), match["body"] == "{")
         elif match["declaration"]:
