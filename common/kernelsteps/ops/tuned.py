@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import json
 import os
@@ -11,28 +10,35 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_data_path
-
 from kernelsteps.ops.gemm_config import GemmConfig
 from kernelsteps.ops.product import Product
-from kernelsteps.runtime import warm
+from kernelsteps.runtime import user_folders, warm
 from kernelsteps.runtime.cards import Card
-from kernelsteps.runtime.files import write_atomically
+from kernelsteps.runtime.files import lock, write_atomically
+from kernelsteps.sim.printable import printable
 
 KIND, FORMAT = "kernelsteps tuning choices", 1
 
 Choices = Mapping[str, Mapping[str, GemmConfig]]  # by card, and then by problem
 
 
-def path() -> Path:
-    """KERNELSTEPS_TUNING_FILE overrides the platform's usual place."""
+def path() -> Path | None:
+    """KERNELSTEPS_TUNING_FILE, or the platform's usual place. None if that needs a missing home."""
     given = os.environ.get("KERNELSTEPS_TUNING_FILE")
-    return Path(given).expanduser() if given else _usual_path()
+    try:
+        return Path(given).expanduser() if given else _usual_path()
+    except RuntimeError:
+        return None
 
 
 @functools.cache
-def _usual_path() -> Path:
-    return user_data_path("kernelsteps") / "tuning.json"
+def _usual_path() -> Path | None:
+    folder = user_folders.data()
+    return folder / "tuning.json" if folder else None
+
+
+def _warn(text: str) -> None:
+    warnings.warn(printable(text), stacklevel=1)
 
 
 def _card_key(card: Card) -> str:
@@ -68,7 +74,7 @@ def _read(file: Path, stamp: tuple[int, ...]) -> Choices | None:
     try:
         return _parse(json.loads(file.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
-        warnings.warn(f"{file} is ignored, and the library chooses: {error}", stacklevel=1)
+        _warn(f"{file} is ignored, and the library chooses: {error}")
         return None
 
 
@@ -85,7 +91,8 @@ def _choices(file: Path) -> Choices | None:
 
 def recall(card: Card, product: Product) -> GemmConfig | None:
     """What was chosen for this very problem on this card."""
-    own = (_choices(path()) or {}).get(_card_key(card))
+    choices = _choices(file) if (file := path()) else None
+    own = (choices or {}).get(_card_key(card))
     return own.get(_problem_key(product)) if own else None
 
 
@@ -94,8 +101,7 @@ def _alone(folder: Path) -> Iterator[None]:
     """So that two processes that tune at once both keep their choices."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(handle, fcntl.LOCK_EX)
+        lock(handle)
         yield
     finally:
         os.close(handle)
@@ -103,7 +109,11 @@ def _alone(folder: Path) -> Iterator[None]:
 
 def remember(card: Card, product: Product, config: GemmConfig) -> None:
     """Add a choice. A file that is not ours to read is left as it is, with a note."""
-    file = Path(os.path.realpath(path()))  # so that a link stays a link
+    if not (given := path()):
+        cure = "set KERNELSTEPS_TUNING_FILE to the full path of a file for it"
+        _warn(f"the choice is not remembered, because {user_folders.NO_HOME}: {cure}")
+        return
+    file = Path(os.path.realpath(given))  # so that a link stays a link
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with _alone(file.parent):
@@ -114,5 +124,5 @@ def remember(card: Card, product: Product, config: GemmConfig) -> None:
             text = json.dumps(content, indent=1, default=dataclasses.asdict)
             write_atomically(file, f"{text}\n".encode())
     except OSError as error:
-        warnings.warn(f"the choice is not remembered in {file}: {error}", stacklevel=1)
+        _warn(f"the choice is not remembered in {file}: {error}")
     warm.forget()

@@ -7,27 +7,29 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
+from kernelsteps.runtime import user_folders
 from kernelsteps.runtime.files import write_atomically
 from kernelsteps.runtime.nvrtc import Output
 
 FORMAT = 1
 
 
-def folder() -> Path:
-    """Where entries go. KERNELSTEPS_CACHE_DIR overrides the platform's usual place."""
-    return Path(os.environ.get("KERNELSTEPS_CACHE_DIR") or user_cache_path("kernelsteps"))
+def folder() -> Path | None:
+    """Where entries go: KERNELSTEPS_CACHE_DIR, or the usual place. Without a home, nowhere."""
+    given = os.environ.get("KERNELSTEPS_CACHE_DIR")
+    return Path(given) if given else user_folders.cache()
 
 
-def _path(key: str) -> Path:
-    return folder() / f"v{FORMAT}-{key}.zip"
+def _name(key: str) -> str:
+    return f"v{FORMAT}-{key}.zip"
 
 
 def read(key: str) -> Output | None:
     """The entry, if it is there and whole. A zip file has a checksum for each of its parts."""
+    if not (place := folder()):
+        return None
     try:
-        with zipfile.ZipFile(_path(key)) as entry:
+        with zipfile.ZipFile(place / _name(key)) as entry:
             return Output(
                 entry.read("log").decode(), entry.read("ptx").decode(), entry.read("cubin")
             )
@@ -37,11 +39,13 @@ def read(key: str) -> Output | None:
 
 def write(key: str, output: Output) -> None:
     """Store an entry. Several processes may do so at once."""
+    if not (place := folder()):
+        return
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as entry:
         entry.writestr("log", output.log)
         entry.writestr("ptx", output.ptx)
         entry.writestr("cubin", output.cubin)
     with contextlib.suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(_path(key), content.getvalue())
+        place.mkdir(parents=True, exist_ok=True)
+        write_atomically(place / _name(key), content.getvalue())

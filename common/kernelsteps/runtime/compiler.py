@@ -1,8 +1,9 @@
 """Compile CUDA source, through a cache keyed on all that can change the result."""
 
 import hashlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelsteps.runtime import cache, sources
@@ -26,9 +27,14 @@ def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
     """The values of an option, however it is spelled: -Ix, -I x, --long=x, or in two items."""
     values = []
     for option, following in zip(options, [*options[1:], ""], strict=False):
-        if match := re.fullmatch(rf"\s*(?:{long}|{short})[= ]*(.*)", option):
+        if match := re.fullmatch(rf"\s*(?:{long}|{short})[= ]*(.*)", option, re.DOTALL):
             values.append(match[1] or following)
     return values
+
+
+def _included_names(code: str) -> list[str]:
+    """The compiler looks for a name's UTF-8 bytes, whatever the locale."""
+    return [os.fsdecode(name.encode()) for name in _INCLUDE.findall(code)]
 
 
 def full_options(architecture: str, options: Sequence[str]) -> list[str]:
@@ -48,7 +54,7 @@ def full_options(architecture: str, options: Sequence[str]) -> list[str]:
 def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]:
     """Every header that the code may reach, with its text, apart from the compiler's own."""
     folders = [*map(Path, _option_values(options, "-I", "--include-path"))]
-    names = [*_option_values(options, "-include", "--pre-include"), *_INCLUDE.findall(code)]
+    names = [*_option_values(options, "-include", "--pre-include"), *_included_names(code)]
     wanted = [(name, [Path(filename).parent, Path(), *folders]) for name in names]
     found: dict[Path, str] = {}
     while wanted:
@@ -57,9 +63,23 @@ def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]
             if path not in found:
                 found[path] = sources.read_text(path)
                 wanted += [
-                    (inner, [path.parent, *folders]) for inner in _INCLUDE.findall(found[path])
+                    (inner, [path.parent, *folders]) for inner in _included_names(found[path])
                 ]
     return found
+
+
+def _with_byte_order_marks(included: Mapping[Path, str]) -> dict[Path, str]:
+    """The course's headers that an editor has saved with one, which NVRTC cannot read.
+
+    A header that shares its name with one from elsewhere is left out, since it would hide that.
+    """
+    marked = {}
+    for path in filter(sources.has_byte_order_mark, included):
+        copies = [(root / sources.INCLUDE_DIR / path.name).resolve() for root in sources.roots()]
+        namesakes = {other for other in included if other.name == path.name}
+        if namesakes.issubset(copies) and path == min(namesakes, key=copies.index):
+            marked[path] = included[path]
+    return marked
 
 
 def compile_source(
@@ -74,15 +94,15 @@ def compile_source(
     flags = full_options(architecture, options)
     included = headers(code, filename, flags)
     ingredients = (code, filename, flags, sorted(included.items()), compiler.identity)
-    key = hashlib.sha256(repr(ingredients).encode()).hexdigest()
+    key = hashlib.sha256(ascii(ingredients).encode()).hexdigest()
     # `#include MACRO` hides a header from the key.
     cacheable = not any(map(_COMPUTED_INCLUDE.search, (code, *included.values())))
     if cacheable and (stored := cache.read(key)):
         return stored
 
-    output = compiler.compile(code, filename, flags)
+    output = compiler.compile(code, filename, flags, _with_byte_order_marks(included))
     if not output.cubin:
-        log = re.sub(r"^(\S[^\n(]*)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
+        log = re.sub(r"^(\S.*?)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
         hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) else ""
         raise CompileError(
             f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"

@@ -9,6 +9,7 @@ from kernelsteps.runtime import sources
 from kernelsteps.runtime.compiler import compile_source, full_options, headers
 from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.nvrtc import Nvrtc
+from kernelsteps.sim.printable import printable
 
 _PARAMETER = re.compile(r"\.param\s[^,]*?\.([busf])(\d+)\s[^,\[]*(?:\[(\d+)\])?")
 
@@ -47,7 +48,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     resources: Resources
     constants: Mapping[str, int]
-    sources: Mapping[str, str]  # the text of its file, and then of its headers, by path
+    sources: Mapping[str, str]  # the printable text of its file, and then of its headers, by path
 
 
 def build(
@@ -80,7 +81,7 @@ def build(
         _parameters(output.ptx, filename, name),
         _resources(output.log, name),
         {expression: int(values.get(str(index), 0)) for index, expression in enumerate(constants)},
-        texts,
+        {path: printable(text) for path, text in texts.items()},
     )
 
 
@@ -151,9 +152,9 @@ def from_course(
     stamps = {root / file: _stamp(root / file) for root in sources.roots()}
     path = sources.locate(file)
     code = sources.read_text(path)
-    stamps |= {
-        path: _stamp(path) for path in headers(code, str(path), full_options(architecture, options))
-    }
+    for header in headers(code, str(path), full_options(architecture, options)):
+        copies = (root / sources.INCLUDE_DIR / header.name for root in sources.roots())
+        stamps |= {one: _stamp(one) for one in (header, *copies)}  # a copy may come later
     kernel = build(code, str(path), name, compiler, architecture, options, constants)
     _built[key] = kernel, stamps
     return kernel

@@ -4,18 +4,21 @@ The library is loaded through ctypes because cuda-bindings loads one NVRTC for t
 its own choosing. Here the card and the driver choose, and each compiler gets its own headers.
 """
 
+import contextlib
 import ctypes
 import functools
+import os
 import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelsteps.runtime.cards import install_line
 from kernelsteps.runtime.errors import CompileError, SetupError
+from kernelsteps.runtime.nvrtc_paths import Paths, in_quotes
 
 # Where NVIDIA's wheels put the library, and a header that marks each folder of headers.
 _LIBRARY_DIRS = {13: "cu13/lib", 12: "cuda_nvrtc/lib"}
@@ -85,11 +88,21 @@ class Nvrtc:
         }
         return " ".join([self.version, str(self.path.stat().st_size), *sorted(wheels)])
 
-    def compile(self, code: str, filename: str, options: Sequence[str]) -> Output:
-        """Compile to machine code. Other Python threads run meanwhile."""
+    def compile(
+        self,
+        code: str,
+        filename: str,
+        options: Sequence[str],
+        headers: Mapping[Path, str] | None = None,
+    ) -> Output:
+        """Compile to machine code. Other Python threads run meanwhile.
+
+        `headers` has the text of files that NVRTC is not to read itself. Each is included by name.
+        """
+        arguments = code, filename, list(options), dict(headers or {})
         if not any(map(_LASTING.match, options)):
-            return self._compile_here(code, filename, options)
-        job = Nvrtc(self.path, self.include_dirs), (code, filename, list(options))
+            return self._compile_here(*arguments)
+        job = Nvrtc(self.path, self.include_dirs), arguments
         given = pickle.dumps(sys.path) + pickle.dumps(job)
         done = subprocess.run(
             [sys.executable, "-I", "-c", _APART], input=given, capture_output=True
@@ -100,12 +113,13 @@ class Nvrtc:
         output: Output = pickle.loads(done.stdout)
         return output
 
-    def _compile_here(self, code: str, filename: str, options: Sequence[str]) -> Output:
+    def _compile_here(
+        self, code: str, filename: str, options: Sequence[str], headers: Mapping[Path, str]
+    ) -> Output:
         library, program = self._library, ctypes.c_void_p()
         flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
         if tuple(map(int, self.version.split("."))) >= (12, 9):
             flags.append("--no-cache")  # a hit in NVRTC's own cache leaves out the resource report
-        encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
 
         def fetch(what: str) -> bytes:
             size = ctypes.c_size_t()
@@ -114,17 +128,33 @@ class Nvrtc:
             getattr(library, f"nvrtcGet{what}")(program, buffer)
             return buffer.raw
 
-        library.nvrtcCreateProgram(
-            ctypes.byref(program), code.encode(), filename.encode(), 0, None, None
-        )
-        try:
-            status = library.nvrtcCompileProgram(program, len(flags), encoded)
-            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            if status != 0:
-                return Output(log)
-            return Output(log, fetch("PTX").rstrip(b"\0").decode(errors="replace"), fetch("CUBIN"))
-        finally:
-            library.nvrtcDestroyProgram(ctypes.byref(program))
+        with contextlib.closing(Paths()) as paths:
+            own, names = paths.encoded(filename), [os.fsencode(path.name) for path in headers]
+            texts = [
+                b'#line 1 "%s"\n%s' % (in_quotes(paths.encoded(str(path))), text.encode())
+                for path, text in headers.items()
+            ]
+            library.nvrtcCreateProgram(
+                ctypes.byref(program), code.encode(), own, len(names), _array(texts), _array(names)
+            )
+            try:
+                encoded = _array(list(paths.options(flags)))
+                status = library.nvrtcCompileProgram(program, len(flags), encoded)
+                log = paths.restored(fetch("ProgramLog").replace(own, os.fsencode(filename)))
+                if status != 0:
+                    return Output(_text(log))
+                ptx = paths.restored(fetch("PTX"), quoted=True)
+                return Output(_text(log), _text(ptx), fetch("CUBIN"))
+            finally:
+                library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _array(strings: Sequence[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(strings))(*strings)
+
+
+def _text(output: bytes) -> str:
+    return output.replace(b"\0", b"").decode(errors="backslashreplace")
 
 
 def _locate(major: int) -> Nvrtc:
