@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from kernelsteps.measure import counts, gemm
+from kernelsteps.measure import attention_reference, checker, counts, gemm, scaled, w4a8, w4a16
 from kernelsteps.measure.checker import expect, poisoned
-from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
+from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8
 from tests.support import simulated
 
 
@@ -88,3 +88,51 @@ def test_a_broken_kernel_fails(edit, kernel, dtype, file, old, new):
     measure = counts.survey if simulated() else gemm.race
     (entry,) = measure(gemm.Problem((64, 64, 64), dtype, "NN"), [kernel]).entries
     assert (entry.status, entry.seconds, entry.counts) == ("wrong", None, None)
+
+
+def expectations():
+    """One of each kind, on ragged shapes."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = operands(torch.float16, 50)
+    x, w = w4a16.Problem((21, 37, 96), FLOAT16).stand_ins(generator)
+    blocks, _ = w4a8.Problem((21, 37, 96), FLOAT16).stand_ins(generator)
+    bias = torch.randn(40, generator=generator)
+    q, k, v = (
+        torch.randn(2, *size, 8, generator=generator) for size in ((4, 35), (2, 29), (2, 29))
+    )
+    return [
+        expect(a, torch.stack([b, -b]), a.dtype, bias, 2, -3),
+        w4a16.expect(x, w4a16.reference_weights(w.data), bias[:37]),
+        w4a8.expect(blocks.data, w.data, torch.float32, bias[:37]),
+        scaled.Problem((21, 37, 96), INT8).inputs(generator).expect(torch.float16),
+        *(attention_reference.expect(q, k, v, causal) for causal in (False, True, "top_left")),
+    ]
+
+
+@pytest.mark.parametrize("at_once", [500, 3500])
+def test_references_in_pieces_are_those_made_at_once(monkeypatch, at_once):
+    whole = expectations()
+    monkeypatch.setattr(checker, "ELEMENTS_AT_ONCE", at_once)
+    for pieces, right in zip(expectations(), whole, strict=True):
+        torch.testing.assert_close(pieces.exact, right.exact, rtol=0, atol=1e-11)
+        torch.testing.assert_close(pieces.bound, right.bound, rtol=1e-11, atol=0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradients_in_pieces_are_autograds(monkeypatch, causal):
+    monkeypatch.setattr(checker, "ELEMENTS_AT_ONCE", 100)
+    q, k, v, d_o = torch.randn(4, 1, 23, 8, dtype=torch.float64)
+    tracked = [x.requires_grad_() for x in (q, k, v)]
+    o = torch.nn.functional.scaled_dot_product_attention(*tracked, is_causal=causal)
+    found = attention_reference.gradients(q[0], k[0], v[0], d_o[0], causal)
+    torch.testing.assert_close(found, [x[0] for x in torch.autograd.grad(o, tracked, d_o)])
+
+
+@pytest.mark.parametrize("at_once", [4, 20, 80, 1000])
+def test_a_result_judged_in_pieces_has_its_worst_element_named(monkeypatch, at_once):
+    monkeypatch.setattr(checker, "ELEMENTS_AT_ONCE", at_once)
+    result = torch.zeros(7, 5, 3).permute(2, 1, 0)
+    result[0, 0, 1], result[2, 3, 5], result[2, 4, 6] = 2, 9, 3
+    verdict = checker.Expectation(torch.zeros(3, 5, 7), torch.tensor(1.0)).judge(result)
+    assert (verdict.wrong, verdict.worst) == (3, 9)
+    assert "at (2, 3, 5) it gave 9" in verdict.detail

@@ -40,7 +40,9 @@ def _table(
 
     names = dict.fromkeys(map(row_of, races))
     rows = [row(name, [race for race in races if row_of(race) == name], None) for name in names]
-    rows += [row("Geometric mean", races, None), *(row(f"… against {r}", races, r) for r in rivals)]
+    raced = {entry.kernel for race in races for entry in (race.peer, *race.entries)}
+    rows.append(row("Geometric mean", races, None))
+    rows += [row(f"… against {rival}", races, rival) for rival in rivals if rival in raced]
     notes = (
         f"{e.kernel} is {e.status}: {e.note}" for r in races for e in (r.peer, *r.entries) if e.note
     )
@@ -73,7 +75,9 @@ def library(results: Results) -> list[Table]:
         ),
     ):
         if races:
-            peer = "the faster peer" if row_of is by_batch else races[0].peer.kernel
+            several_peers = len(races[0].entries) > 1
+            faster = row_of is by_batch and several_peers
+            peer = "the faster peer" if faster else races[0].peer.kernel
             title = f"{what} as a multiple of {peer}'s speed, on {results.machine.card}"
             found.append(_table(title, corner, races, row_of, rivals))
     return found

@@ -13,6 +13,7 @@ from kernelsteps.measure.contender import ARGUMENTS, Contender
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.room import needs_room
 from kernelsteps.ops import attention_ladder
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.ops.rung import find
@@ -130,7 +131,7 @@ def benchmark(
         notes[0] += ". Timing needs a GPU. A large grid's counts are scaled up from two blocks."
     else:
         card = measuring_card().name
-        _require_right(mine, own.shape)
+        needs_room(_require_right)(mine, own.shape)
         race = problem.race(names, {name: mine.rival})
         notes[0] += ", and at this size on the GPU."
     if own.layout != problem.layout:

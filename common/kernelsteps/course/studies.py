@@ -14,17 +14,15 @@ from kernelsteps.course.tables import Table
 from kernelsteps.measure import bitsandbytes_family, host, machine, operators, optimizers
 from kernelsteps.measure.contest import Contest
 from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.room import NoRoomError as NoRoomError
+from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import seeded
 from kernelsteps.model import parts, races
 from kernelsteps.runtime import backends
-from kernelsteps.runtime.errors import ModelError, SetupError
+from kernelsteps.runtime.errors import ModelError
 from kernelsteps.tune import gemm as tuning
 
 Job = Callable[[str], Race]  # it takes the study's name
-
-
-class NoRoomError(SetupError):
-    """A study does not fit in what is free of the card's memory."""
 
 
 @dataclass(frozen=True)
@@ -170,8 +168,8 @@ def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -
     if backends.backend() == "sim":
         return stored.study(name)
     try:
-        outcomes = tuple(job(name) for job in track(STUDIES[name].jobs))
-    except (MemoryError, torch.OutOfMemoryError, ModelError):  # only its size can fail our model
+        outcomes = tuple(needs_room(job)(name) for job in track(STUDIES[name].jobs))
+    except (NoRoomError, ModelError):  # only its size can fail our model
         raise NoRoomError(
             f"the card has too little free memory for the study {name}. If other notebooks or "
             "programs are using it, close them"

@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from kernelsteps.measure import checker, problem, timer
-from kernelsteps.measure.attention_reference import expect, reference
+from kernelsteps.measure.attention_reference import expect, gradients
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded, worst
+from kernelsteps.measure.room import empty_pools, needs_room
+from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
 from kernelsteps.ops.attention import flash_attention
 from kernelsteps.runtime.dtypes import FLOAT32
 
@@ -34,10 +36,29 @@ _Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 def _torchs(name: str, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(_BACKENDS[name]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it lists why every other backend was not used
-        grouped = q.shape[1] != k.shape[1]
-        return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, enable_gqa=grouped
-        )
+        return peer_attention(q, k, v, causal, takes_gqa=name != EFFICIENT)
+
+
+def peer_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, takes_gqa: bool) -> Tensor:
+    """What `flash_attention` computes, by torch's `scaled_dot_product_attention`.
+
+    torch's efficient backend, its only fused one before SM80, takes no grouped-query attention
+    (GQA). For that, the arrays are viewed so that Q and K have as many heads, with no copy of K.
+    """
+    shape, queries, keys = q.shape, q.shape[2], k.shape[2]
+    causal &= queries > 1  # a single query is the last, and sees every key
+    if q.shape[1] != k.shape[1] and not takes_gqa:
+        if causal:  # each head of K becomes a sequence, whose heads all lie at one address
+            q = q.view(len(k) * k.shape[1], -1, *shape[2:])
+            k, v = (x.flatten(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        else:  # the heads that share a key become its queries, so that it is read once
+            q = q.view(*k.shape[:2], -1, shape[3])
+    attend = functools.partial(scaled_dot_product_attention, enable_gqa=q.shape[1] != k.shape[1])
+    if causal and queries != keys:  # `is_causal` would align the mask top-left
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        return attend(q, k, v, causal_lower_right(queries, keys)).reshape(shape)
+    return attend(q, k, v, is_causal=causal).reshape(shape)
 
 
 def ever_larger(k: Tensor) -> Tensor:
@@ -113,6 +134,7 @@ class Problem(problem.Problem):
         """Into an O of NaNs."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
+    @needs_room
     def check(self, kernel: str) -> Verdict:
         """With a mask and without, and with scores that keep rising, which need rescaling."""
 
@@ -131,6 +153,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
+    @needs_room
     def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """A named rung must pass the awkward shapes too."""
         card, generator = measuring_card(), torch.Generator("cuda").manual_seed(0)
@@ -151,6 +174,7 @@ class Problem(problem.Problem):
             if entries[-1].status == "ok":
                 attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
                 rivals[kernel or OURS] = self._work(attend, sets)
+        empty_pools()  # cuDNN loads its kernels into memory that torch does not hold
         peers = []
         for name in self.peers:
             rival = self._work(functools.partial(_torchs, name, self.causal), sets)
@@ -159,9 +183,7 @@ class Problem(problem.Problem):
                 rivals[name] = rival
                 peers.append(Entry(kernel=name, status="ok"))
             except RuntimeError as error:
-                peers.append(
-                    Entry(kernel=name, status="unavailable", note=str(error).splitlines()[0])
-                )
+                peers.append(unavailable(name, error))
         timings = timer.race(rivals | seated(guests, count), count)
 
         peer = peers[0]
@@ -196,13 +218,13 @@ class Training(Problem):
         """The gradients of the last head, each within a few roundings of the largest."""
         attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
         ours = _gradients(attend, arrays)
-        last = [x[-1:, -1:].double() for x in arrays]
-        exact = _gradients(lambda q, k, v: reference(q, k, v, self.causal)[0], last)
+        q, k, v = (x[-1, -1] for x in arrays)
+        exact = gradients(q, k, v, q, self.causal)
         share = 2 * torch.finfo(arrays[0].dtype).eps + 2e-5
         return worst(
             (
                 f"in d{name}",
-                judged(kernel, Expectation(right, share * right.abs().max()), x[-1:, -1:]),
+                judged(kernel, Expectation(right, share * right.abs().max()), x[-1, -1]),
             )
             for name, x, right in zip("QKV", ours, exact, strict=True)
         )

@@ -1,7 +1,8 @@
 """Judge a product against float64, element by element, with a bound that follows from the types."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from kernelsteps.ops.gemm import reference
 
 _FP32_ROUNDING = 2.0**-24
 _FP8_ROUNDINGS = 2.0**15  # within 128 terms the tensor cores keep 14 bits, of each term
+# Of one float64 array that a check makes on its way: 64 MiB, so that a small card has room.
+ELEMENTS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
@@ -47,18 +50,57 @@ class Expectation:
             return Verdict(max(1, self.exact.numel()), math.inf, shapes)
         if not result.numel():
             return Verdict(0, 0.0)
-        error = (result.to(self.exact) - self.exact).abs_()
-        share = torch.where(error == 0, 0.0, error / self.bound).nan_to_num_(math.inf, math.inf)
-        wrong, worst = int((share > 1).sum()), float(share.max())
+        wrong, worst = 0, 0.0
+        bound = self.bound.to(self.exact.device).expand(result.shape)
+        for start, (given, exact, allowed) in _pieces(result, self.exact, bound):
+            error = (given.to(exact) - exact).abs_()
+            share = torch.where(error == 0, 0.0, error / allowed).nan_to_num_(math.inf, math.inf)
+            wrong += int((share > 1).sum())
+            if (largest := float(share.max())) > worst:
+                worst, place = largest, start + share.argmax()
         if not wrong:
             return Verdict(0, worst)
-        where = tuple(map(int, torch.unravel_index(share.argmax(), share.shape)))
+        where = tuple(map(int, torch.unravel_index(place, result.shape)))
         return Verdict(
             wrong,
             worst,
             f"{wrong} of {result.numel()} elements are wrong; at {where} it gave "
             f"{result[where].item():.7g} instead of {self.exact[where].item():.7g}",
         )
+
+
+def _pieces(*arrays: Tensor, start: int = 0) -> Iterator[tuple[int, tuple[Tensor, ...]]]:
+    """Matching views of arrays of one shape, each with the flat index at which it starts."""
+    size = arrays[0].numel()
+    if size <= ELEMENTS_AT_ONCE:
+        yield start, arrays
+    elif len(arrays[0]) == 1:
+        yield from _pieces(*(x[0] for x in arrays), start=start)
+    else:
+        row_size = size // len(arrays[0])
+        for rows in slices(len(arrays[0]), row_size):
+            yield from _pieces(*(x[rows] for x in arrays), start=start + rows.start * row_size)
+
+
+def slices(count: int, elements_each: int) -> list[slice]:
+    """Divide rows into runs of at most ELEMENTS_AT_ONCE elements, or else of a single row."""
+    step = max(ELEMENTS_AT_ONCE // max(elements_each, 1), 1)
+    return [slice(first, first + step) for first in range(0, count, step)]
+
+
+def in_tiles(
+    shape: tuple[int, ...],
+    k: int,
+    tile: Callable[[slice, slice], Expectation],
+    device: torch.device,
+) -> Expectation:
+    """A product's expectation, from `tile(rows, columns)`, so that no operand is widened whole."""
+    exact, bound = (torch.empty(shape, dtype=torch.float64, device=device) for _ in range(2))
+    longest = max(k, math.isqrt(ELEMENTS_AT_ONCE))
+    for rows, cols in itertools.product(*(slices(size, longest) for size in shape[-2:])):
+        part = tile(rows, cols)
+        exact[..., rows, cols], bound[..., rows, cols] = part.exact, part.bound
+    return Expectation(exact, bound)
 
 
 def expect(
@@ -76,6 +118,24 @@ def expect(
     tight enough to tell float32 from TF32. Tensor cores truncate instead, once for 16 terms, so
     their errors can all point one way. Last, the result is rounded to its own type.
     """
+    shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+
+    def tile(rows: slice, cols: slice) -> Expectation:
+        addend = None if c is None else c.expand(shape)[..., rows, cols]
+        return expect_tile(a[..., rows, :], b[..., cols], result_type, addend, alpha, beta)
+
+    return in_tiles(shape, a.shape[-1], tile, a.device)
+
+
+def expect_tile(
+    a: Tensor,
+    b: Tensor,
+    result_type: torch.dtype,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+) -> Expectation:
+    """What `expect` gives, computed at once: for operands that are small enough to be widened."""
     exact = reference(a, b, c, alpha, beta)
     if not result_type.is_floating_point:
         return Expectation(exact, exact.new_zeros(()))

@@ -13,7 +13,7 @@ from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.gemm import without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged
+from kernelsteps.measure.trials import entered, judged, unavailable
 
 Run = Callable[[int, Tensor], object]  # on this set of inputs, into this result
 
@@ -59,8 +59,7 @@ class Contest:
                     rival(name, 0)
                     entries.append(Entry(kernel=name, status="ok"))
                 except RuntimeError as error:  # fp8, for one, needs a recent card
-                    note = str(error).splitlines()[0]
-                    entries.append(Entry(kernel=name, status="unavailable", note=note))
+                    entries.append(unavailable(name, error))
             names = [entry.kernel for entry in entries if entry.status == "ok"]
             if self.in_graphs:
                 timings = timer.race(

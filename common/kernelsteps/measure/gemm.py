@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from kernelsteps.measure import checker, timer
-from kernelsteps.measure.checker import Verdict
+from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.problem import Problem as AnyProblem
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded, worst
+from kernelsteps.measure.room import empty_pools, needs_room
+from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
 from kernelsteps.ops import gemm_ladder, gemm_launch
 from kernelsteps.ops.gemm import gemm
 from kernelsteps.ops.product import Product
@@ -109,6 +110,7 @@ def label(kernel: str, stages: int | None) -> str:
     return f"{kernel}, {stages} stages" if stages else kernel
 
 
+@needs_room
 def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdict:
     """Run a rung on each of CHECK_SHAPES, plain and with alpha and beta: the worst verdict."""
     return worst(_cases(kernel, dtype, stages))
@@ -142,6 +144,7 @@ def without_tf32() -> Iterator[None]:
         setattr(settings, name, before)
 
 
+@needs_room
 def race(
     problem: Problem,
     kernels: Sequence[str] | None = None,
@@ -165,7 +168,7 @@ def race(
         multiply = torch._int_mm if problem.dtype == INT8 else torch.mm
         return multiply(*inputs[index], out=outputs[index % len(outputs)])
 
-    def trial(kernel: str | None, stages: int | None) -> Verdict:
+    def trial(expected: Expectation, kernel: str | None, stages: int | None) -> Verdict:
         verdict = judged(kernel, expected, ours(kernel, stages, 0))
         if not (verdict.passed and kernel):
             return verdict
@@ -176,19 +179,23 @@ def race(
     rivals: dict[str, timer.Rival] = {}
     for kernel in [None] if kernels is None else kernels:
         for stages in depths:
-            outputs[0].copy_(problem.output())
+            outputs[0].copy_(checker.poisoned((), problem.result_type, outputs[0].device))
             name = label(kernel or gemm_ladder.choose("gemm", problem.dtype, card).name, stages)
-            entries.append(entered("gemm", name, functools.partial(trial, kernel, stages)))
+            entries.append(
+                entered("gemm", name, functools.partial(trial, expected, kernel, stages))
+            )
             if entries[-1].status == "ok":
                 rivals[name] = functools.partial(ours, kernel, stages)
 
+    del expected  # two float64 arrays, whose room the peer and the graphs may need
+    empty_pools()
     with without_tf32():
         peer = Entry(kernel=problem.peer, status="ok")
         try:
             theirs(0)
             rivals[peer.kernel] = theirs
         except RuntimeError as error:  # _int_mm, for one, takes only some shapes
-            peer = Entry(kernel=peer.kernel, status="unavailable", note=str(error).splitlines()[0])
+            peer = unavailable(peer.kernel, error)
         timings = timer.race(rivals | seated(guests, count), count)
     return problem.outcome(
         "dispatch" if kernels is None else "rungs", entries, timings, peer, guests

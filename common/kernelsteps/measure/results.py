@@ -64,6 +64,14 @@ class Race(_Record):
         return None
 
 
+class Skipped(_Record):
+    """A job that was planned, and has no measurement."""
+
+    job: str  # in words
+    reason: Literal["did not fit", "failed", "not reached"]
+    note: str = ""
+
+
 class Machine(_Record):
     """Where and with what the measurements were made."""
 
@@ -83,6 +91,7 @@ class Results(_Record):
     races: tuple[Race, ...]
     bandwidths: dict[str, float] = {}  # in bytes a second
     operators: dict[str, float] = {}  # likewise, of softmax and the other small ones
+    skipped: tuple[Skipped, ...] = ()
 
     @property
     def failures(self) -> list[tuple[Race, Entry]]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Race
+from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import scaled_ladder
 from kernelsteps.ops.narrow import QUANT_TYPES
@@ -31,13 +32,16 @@ class Operands(NamedTuple):
     scales_a: Tensor
     scales_b: Tensor
 
-    def dequantized(self) -> tuple[Tensor, Tensor]:
-        """A and B times their scales, in float64."""
-        return self.a.double() * self.scales_a[:, None], self.b.double() * self.scales_b
-
     def expect(self, result_type: torch.dtype) -> Expectation:
-        """As for any product on tensor cores."""
-        return checker.expect(*self.dequantized(), result_type)
+        """As for any product on tensor cores, of A and B times their scales."""
+
+        def tile(rows: slice, cols: slice) -> Expectation:
+            a = self.a[rows].double() * self.scales_a[rows, None]
+            b = self.b[:, cols].double() * self.scales_b[cols]
+            return checker.expect_tile(a, b, result_type)
+
+        k, n = self.b.shape
+        return checker.in_tiles((len(self.a), n), k, tile, self.a.device)
 
 
 @dataclass(frozen=True)
@@ -87,12 +91,19 @@ class Problem(problem.Problem):
         """On prepared weights."""
         a, b, *scales = self.inputs(generator)
         given = a, prepare_weights(b, self.layout, check=False), *scales
-        return lambda: quantized_gemm(*given, quant_type=self.layout, kernel=kernel, check=False)
+        return functools.partial(self._multiply, kernel, *given)
+
+    def _multiply(self, kernel: str | None, *operands: Any) -> object:
+        """Into float16, as the peer does."""
+        return quantized_gemm(
+            *operands, quant_type=self.layout, dtype="float16", kernel=kernel, check=False
+        )
 
     def attempt(self, kernel: str) -> Verdict:
         """On prepared weights."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
+    @needs_room
     def check(self, kernel: str) -> Verdict:
         """With every quant_type that has this type, and once with the rung for many rows."""
 
@@ -109,18 +120,20 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
+    @needs_room
     def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """On prepared weights. The peer multiplies the same values, in float16."""
         card, kind = measuring_card(), QUANT_TYPES[self.layout]
         operands = self.inputs(torch.Generator("cuda").manual_seed(0))
         sets = timer.buffer_sets(operands.b.numel() * kind.weight_bits // 8, card.l2_bytes)
         prepared = [prepare_weights(operands.b, self.layout) for _ in range(sets)]
-        a, b = (exact.half() for exact in operands.dequantized())
+        a = (operands.a * operands.scales_a[:, None]).half()
+        b = (operands.b * operands.scales_b).half()
         dense = [b.clone() for _ in range(sets)]
 
         def ours(kernel: str | None, index: int) -> object:
             given = operands.a, prepared[index], operands.scales_a, operands.scales_b
-            return quantized_gemm(*given, quant_type=self.layout, kernel=kernel, check=False)
+            return self._multiply(kernel, *given)
 
         entries = []
         rivals: dict[str, timer.Rival] = {self.peer: lambda index: a @ dense[index]}

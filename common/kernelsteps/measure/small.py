@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelsteps.measure import timer
 from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import judged
 from kernelsteps.ops.activations import gelu, silu
 from kernelsteps.ops.rope import STYLES, rope
@@ -140,6 +141,7 @@ def _rival(operator: Callable[[Tensor], Tensor], x: Tensor) -> timer.Rival:
     return lambda index: operator(x)
 
 
+@needs_room
 def _rates(name: str, cases: Callable[[Tensor], Iterable[_Case]]) -> dict[str, float]:
     """Check the cases for one type, and race them beside a copy."""
     dtype = getattr(torch, name)

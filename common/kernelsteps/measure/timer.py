@@ -1,13 +1,16 @@
 """Time rivals in the same run, in the same way."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Timing
+from kernelsteps.measure.room import needs_room
 from kernelsteps.ops.elementwise import mul
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
@@ -40,9 +43,16 @@ def _timed(work: Callable[[], object]) -> Callable[[], float]:
     return seconds
 
 
-def _capture(rival: Rival, sets: int, passes: int) -> torch.cuda.CUDAGraph:
+@functools.cache
+def _stream(device: int) -> torch.cuda.Stream:
+    """One for all races, because cuBLAS keeps a workspace of up to 32 MiB for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _capture(rival: Rival, sets: int, passes: int, pool: Any) -> torch.cuda.CUDAGraph:
+    torch.cuda.empty_cache()  # a capture cannot reclaim the memory that torch keeps for reuse
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(pool=pool)
     try:
         for index in range(sets * passes):
             rival(index % sets)
@@ -51,6 +61,7 @@ def _capture(rival: Rival, sets: int, passes: int) -> torch.cuda.CUDAGraph:
     return graph
 
 
+@needs_room
 def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     """Seconds for one call of each rival. `rival(i)` queues its work on buffer set i.
 
@@ -59,15 +70,15 @@ def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
     """
     graphs, calls, slow = {}, {}, set()
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()  # the memory of earlier races' graphs, which a capture cannot reclaim
-    with torch.cuda.stream(torch.cuda.Stream()):
+    pool = torch.cuda.graph_pool_handle()  # the graphs run one at a time, so they can share memory
+    with torch.cuda.stream(_stream(torch.cuda.current_device())):
         for name, rival in rivals.items():
             rival(0)  # compile, load and allocate before anything is captured
-            graph = _capture(rival, sets, 1)
+            graph = _capture(rival, sets, 1, pool)
             graph.replay()
             seconds = _timed(graph.replay)()
             passes = max(1, min(math.ceil(REPLAY_SECONDS / seconds), MOST_LAUNCHES // sets))
-            graphs[name] = graph if passes == 1 else _capture(rival, sets, passes)
+            graphs[name] = graph if passes == 1 else _capture(rival, sets, passes, pool)
             calls[name] = sets * passes
             if seconds > SLOW_SECONDS:
                 slow.add(name)
@@ -115,6 +126,7 @@ def read(data: torch.Tensor, times: int = 1) -> None:
         call.launch(kernel, grid, (threads,), arguments, 0, call.card.sm >= 90)
 
 
+@needs_room
 def bandwidths() -> dict[str, float]:
     """Bytes read and written a second by "multiply" and by a "copy", far beyond the L2 cache.
 

@@ -9,6 +9,7 @@ from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry
+from kernelsteps.measure.room import is_full
 from kernelsteps.runtime import backends, gpu
 from kernelsteps.runtime.errors import CardLimitError, CompileError
 
@@ -64,7 +65,16 @@ def entered(operator: str, name: str, trial: Callable[[], Verdict]) -> Entry:
         note = str(error).removeprefix(f"{operator}: ").partition(". Leave")[0]
         return Entry(kernel=name, status="unavailable", note=note)
     except (CompileError, ValueError, TypeError) as error:  # a reader's edit broke it
+        if is_full(error):  # as attention's rungs report that their scores do not fit
+            raise
         return Entry(kernel=name, status="wrong", note=str(error))
     if verdict.passed:
         return Entry(kernel=name, status="ok", error=verdict.worst)
     return Entry(kernel=name, status="wrong", note=verdict.detail)
+
+
+def unavailable(name: str, error: RuntimeError) -> Entry:
+    """The entry of a peer that refuses the problem. If the card is full, this raises instead."""
+    if is_full(error):
+        raise error
+    return Entry(kernel=name, status="unavailable", note=str(error).partition("\n")[0])

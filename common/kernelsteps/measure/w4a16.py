@@ -13,7 +13,8 @@ from kernelsteps.measure.gemm import without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
+from kernelsteps.measure.room import needs_room
+from kernelsteps.measure.trials import entered, judged, seeded, unavailable, with_edges, worst
 from kernelsteps.ops import w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS, Q4_0
 from kernelsteps.ops.linear import linear
@@ -35,7 +36,7 @@ def codes_and_scales(data: Tensor) -> tuple[Tensor, Tensor]:
 def reference_weights(data: Tensor) -> Tensor:
     """The N x K values that these Q4_0 bytes stand for. float32 holds them exactly."""
     codes, scales = codes_and_scales(data)
-    return ((codes.float() - 8) * scales).flatten(1)
+    return codes.float().sub_(8).mul_(scales).flatten(1)
 
 
 def random_weights(n: int, k: int, generator: torch.Generator) -> QuantizedTensor:
@@ -50,12 +51,15 @@ def random_weights(n: int, k: int, generator: torch.Generator) -> QuantizedTenso
 
 def expect(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Expectation:
     """As for a product, and each weight may have been rounded to x's type, in either direction."""
-    offsets = None if bias is None else bias.expand(len(x), -1)
-    product = checker.expect(x, weights.T, x.dtype, offsets, 1, 1)
-    spread = (x.double().square() @ weights.double().square().T).sqrt_()
-    return Expectation(
-        product.exact, product.bound.add_(spread, alpha=2 * torch.finfo(x.dtype).eps)
-    )
+
+    def tile(rows: slice, cols: slice) -> Expectation:
+        a, b = x[rows], weights[cols].T
+        product = checker.expect_tile(a, b, x.dtype, None if bias is None else bias[cols], 1, 1)
+        spread = (a.double().square() @ b.double().square()).sqrt_()
+        product.bound.add_(spread, alpha=2 * torch.finfo(x.dtype).eps)
+        return product
+
+    return checker.in_tiles((len(x), len(weights)), x.shape[1], tile, x.device)
 
 
 def _judge(
@@ -122,7 +126,7 @@ class Problem(problem.Problem):
         """Random x and weights."""
         (m, n, k), device = self.shape, generator.device
         x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-        return x.to(getattr(torch, self.dtype.name)), quantize(w / 16, Q4_0.name)
+        return x.to(getattr(torch, self.dtype.name)), quantize(w.div_(16), Q4_0.name)
 
     def stand_ins(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
         """The same, made without a kernel."""
@@ -147,6 +151,7 @@ class Problem(problem.Problem):
         x, w = self.inputs(torch.Generator().manual_seed(0))
         return _judge(kernel, expect(x, reference_weights(w.data)), x, w, None)
 
+    @needs_room
     def check(self, kernel: str) -> Verdict:
         """With and without a bias."""
 
@@ -163,6 +168,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
+    @needs_room
     def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """Beside torch's int4 kernel, and one that only reads."""
         card = measuring_card()
@@ -188,8 +194,7 @@ class Problem(problem.Problem):
             rivals[TORCH_INT4] = _torch_int4(x, w.data, expected.exact, sets)
             entries.append(Entry(kernel=TORCH_INT4, status="ok"))
         except RuntimeError as error:
-            note = str(error).splitlines()[0]
-            entries.append(Entry(kernel=TORCH_INT4, status="unavailable", note=note))
+            entries.append(unavailable(TORCH_INT4, error))
         entries.append(Entry(kernel=READING, status="ok"))
         rivals[READING] = lambda index: timer.read(copies.plain[index].data)
         rivals[self.peer] = copies.dense_rival(x)
@@ -203,6 +208,7 @@ def _always(work: Callable[[], object]) -> timer.Rival:
     return lambda index: work()
 
 
+@needs_room
 def bandwidths() -> dict[str, float]:
     """Bytes read and written a second: for each type by a copy, and by each conversion."""
     found: dict[str, float] = {}

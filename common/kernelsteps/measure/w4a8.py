@@ -12,6 +12,7 @@ from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Guests, seated
 from kernelsteps.measure.results import Race
+from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
 from kernelsteps.ops import w4a8_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE, Q4_0, Q8_1
@@ -40,9 +41,14 @@ def expect(
     x: Tensor, w: Tensor, result_type: torch.dtype, bias: Tensor | None = None
 ) -> Expectation:
     """For these bytes. A rung answers for the formula, and not for the formats' own errors."""
-    left, right = formula_operands(x, w)
-    offsets = None if bias is None else bias.expand(len(x), -1)
-    return checker.expect(left, right.T, result_type, offsets, 1, 1)
+
+    def tile(rows: slice, cols: slice) -> Expectation:
+        left, right = formula_operands(x[rows], w[cols])
+        offsets = None if bias is None else bias[cols]
+        return checker.expect_tile(left, right.T, result_type, offsets, 1, 1)
+
+    k = x[0].numel() // Q8_1.block_bytes * (BLOCK_SIZE + 1)
+    return checker.in_tiles((len(x), len(w)), k, tile, x.device)
 
 
 def _judge(
@@ -96,6 +102,7 @@ class Problem(problem.Problem):
         """On blocks."""
         return _judge(kernel, *self.inputs(torch.Generator().manual_seed(0)), on_the_way=False)
 
+    @needs_room
     def check(self, kernel: str) -> Verdict:
         """On blocks, and on floats with a bias. One block of x has a sum beyond float16."""
 
@@ -110,6 +117,7 @@ class Problem(problem.Problem):
 
         return worst(cases())
 
+    @needs_room
     def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
         """On blocks. The library's own choice also runs with the quantizing included."""
         card = measuring_card()
