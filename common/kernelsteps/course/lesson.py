@@ -10,6 +10,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
 from kernelsteps.course import (
+    assembly,
     attention_tables,
     climb,
     listing,
@@ -21,8 +22,6 @@ from kernelsteps.course import (
     tables,
     verify_report,
 )
-from kernelsteps.course.assembly import ptx as ptx
-from kernelsteps.course.assembly import sass as sass
 from kernelsteps.course.drawing import Picture
 from kernelsteps.course.run import (
     LAYER_TOKENS,
@@ -49,6 +48,11 @@ from kernelsteps.runtime import backends, dtypes, simulator, sources
 from kernelsteps.runtime.call import watching
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import from_course
+from kernelsteps.runtime.sources import in_readers_copy
+from kernelsteps.sim.printable import printable
+
+ptx = in_readers_copy(assembly.ptx)
+sass = in_readers_copy(assembly.sass)
 
 
 def _simulated() -> bool:
@@ -75,27 +79,30 @@ def start(*needs: str) -> None:
     else:
         card = measuring_card()
         print(f"Running on {card.name}: SM{card.sm}, {card.multiprocessors} SMs, NVRTC {version}.")
-    print(
-        f"Kernels are read from the folder {root.name!r} ({os.path.relpath(root)}), edits included."
-    )
+    place = printable(os.path.relpath(root))
+    print(f"Kernels are read from the folder {root.name!r} ({place}), edits included.")
 
 
+@in_readers_copy
 def show(name: str, start: str | None = None, stop: str | None = None) -> None:
     """Display a rung or a header, or its lines from the one with `start` to the one with `stop`."""
     display(Markdown(listing.excerpt(name, start, stop)))
 
 
+@in_readers_copy
 def source(name: str) -> str:
     """The text of a rung or a header, for `ks.RawKernel`."""
     return sources.read_text(listing.path_of(name))
 
 
+@in_readers_copy
 def diff(before: str, after: str) -> None:
     """Display what changed from one rung to another."""
     forms = {"text/markdown": listing.diff, "text/html": listing.coloured_diff}
     display({kind: render(before, after) for kind, render in forms.items()}, raw=True)
 
 
+@in_readers_copy
 def check(kernel: str, dtype: object = None) -> None:
     """Hold a rung against float64 on awkward shapes. Raises AssertionError if it is wrong.
 
@@ -108,18 +115,20 @@ def check(kernel: str, dtype: object = None) -> None:
     print(f"{kernel} is right for {element}, on all {len(problem.check_shapes)} shapes.")
 
 
+@in_readers_copy
 def definition(name: str) -> None:
     """Display one of the course's JSON definitions."""
     path = shipped.named(name)
     display(Markdown(verify_report.shown(Definition.load(path), f"definitions/{path.name}")))
 
 
+@in_readers_copy
 def verify(*names: str) -> None:
     """Hold the library against these definitions. Raises AssertionError if it does not pass."""
     for name in names:
         (outcome,) = verifying.verify(shipped.named(name))
         if not outcome.passed:
-            raise AssertionError(f"{name} has {outcome.status}: {outcome.detail}")
+            raise AssertionError(printable(f"{name} has {outcome.status}: {outcome.detail}"))
         print(f"{name} is met" + f", by the rule: {outcome.rule}" * bool(outcome.rule) + ".")
 
 
@@ -130,6 +139,7 @@ def _require_right(outcome: Race) -> Race:
     return outcome
 
 
+@in_readers_copy
 def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> Table:
     """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
     problem = problems.for_rungs("counts", kernels, dtype, shape, counted=True)
@@ -144,6 +154,7 @@ def _bandwidths() -> tuple[dict[str, float], str]:
     return timer.bandwidths(), card.name
 
 
+@in_readers_copy
 def bandwidths() -> Table:
     """How fast `multiply` moves bytes, beside a plain copy."""
     measured, card = _bandwidths()
@@ -151,6 +162,7 @@ def bandwidths() -> Table:
     return Table(f"Arrays of 256 MB, on {card}", ["Kernel", "GB/s"], rows)
 
 
+@in_readers_copy
 def softmax_speeds(*kernels: str) -> Table:
     """Check rungs of softmax on short rows and long ones, and time them beside a plain copy."""
     for kernel in kernels or (None,):
@@ -196,6 +208,7 @@ class Standings:
         return repr(self._table())
 
 
+@in_readers_copy
 def race(
     *kernels: str,
     dtype: object = None,
@@ -219,6 +232,7 @@ def race(
     return _stored_race("race", labels, problem, instead)
 
 
+@in_readers_copy
 def changes(shape: Shape | None = None) -> Standings:
     """Race `gemm_persistent` against `gemm_cluster`'s four changes, added one at a time."""
     sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
@@ -239,6 +253,7 @@ def _stored_race(caller: str, labels: Sequence[str], problem: Problem, instead: 
     )
 
 
+@in_readers_copy
 def sweep(*kernels: str) -> Picture:
     """Race W4A16 or W4A8 rungs on one layer with ever more tokens, and plot their speedups."""
     for kernel in kernels or (None,):
@@ -252,6 +267,7 @@ def sweep(*kernels: str) -> Picture:
     return plots.by_tokens([one.race for one in standings], standings[0].card)
 
 
+@in_readers_copy
 def compare(*layouts: str) -> Picture:
     """Plot the library's speedups on one layer, against the number of tokens.
 
@@ -271,6 +287,7 @@ def compare(*layouts: str) -> Picture:
     return plots.by_layout(races, card.name)
 
 
+@in_readers_copy
 def traffic(*kernels: str) -> Table:
     """Race attention's rungs, and set the bytes that each asks global memory for against its time.
 
@@ -312,6 +329,7 @@ def attention_results(which: str) -> Table:
     return attention_tables.library(stored.whole())[names.index(which)]
 
 
+@in_readers_copy
 def study(name: str) -> Findings:
     """Check and time one of the studies. Without a GPU that has room, show the stored one."""
     studies.named("study", name)
@@ -325,6 +343,7 @@ def study(name: str) -> Findings:
     return Findings(results)
 
 
+@in_readers_copy
 def launches(cases: Mapping[str, Callable[[], object]]) -> Table:
     """Call each function in the simulator, and count each of the kernels that it starts."""
     rows, names = [], ("Instructions", "Sectors read", "Sectors written")
@@ -342,12 +361,14 @@ def ladders(results: str | os.PathLike[str] | None = None) -> Picture:
     return climb.plot(stored.whole() if results is None else load(Path(results)))
 
 
+@in_readers_copy
 def seconds(work: Callable[[], object]) -> float:
     """The GPU's time for one call of `work`, which must use torch tensors that are on the GPU."""
     measuring_card()
     return timer.race({"work": lambda _: work()})["work"].median
 
 
+@in_readers_copy
 def resources(*kernels: str) -> Table:
     """What each GEMM rung takes from an SM, according to the compiler."""
     card, compiler, rows = backends.card(), backends.compiler(), []

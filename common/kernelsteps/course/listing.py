@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelsteps import model
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.runtime import sources
+from kernelsteps.sim.printable import printable
 
 
 def path_of(name: str) -> Path:
@@ -24,7 +25,7 @@ def path_of(name: str) -> Path:
 
 def fenced(title: str, language: str, lines: list[str]) -> str:
     """A block of code, which nothing in the code can end."""
-    text = "\n".join(lines).rstrip()
+    text = printable("\n".join(lines).rstrip())
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{title}\n\n{fence}{language}\n{text}\n{fence}"
 
@@ -32,7 +33,7 @@ def fenced(title: str, language: str, lines: list[str]) -> str:
 def inline(code: str) -> str:
     """The same within a line."""
     ticks = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{ticks} {' '.join(code.split())} {ticks}"
+    return f"{ticks} {printable(' '.join(code.split()))} {ticks}"
 
 
 def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str:
@@ -52,7 +53,7 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
 
 def _changes(before: str, after: str) -> tuple[str, list[str]]:
     def code(path: Path) -> list[str]:
-        lines = sources.read_text(path).splitlines()
+        lines = printable(sources.read_text(path)).splitlines()
         return lines[lines.index("") + 1 :] if "" in lines else lines
 
     old, new = path_of(before), path_of(after)

@@ -4,13 +4,15 @@ import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from kernelsteps.course.exercises import catalogue, files, judge
+from kernelsteps.course.exercises import catalogue, files, judge, wording
 from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.compiler import compile_source
 from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.guarded import CELL, CellKernel, GuardedKernel
 from kernelsteps.runtime.raw import RawKernel
+from kernelsteps.runtime.sources import in_readers_copy
+from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
     from kernelsteps.course.exercises.notebook import Checked
@@ -27,10 +29,12 @@ class CellError(CompileError):
 
 def _save(exercise: Exercise, cell: str) -> str:
     """Keep a cell that has passed, and say what became of it."""
+    if not files.is_own_copy():
+        return f"It is not saved. {wording.NO_COPY}"
     try:
         if files.save_if_untouched(exercise, cell):
             return f"Saved as {exercise.name}.cu, which you had not edited."
-        if files.current(exercise).strip() == cell.strip():
+        if files.holds(exercise, cell):
             return ""
     except OSError as error:
         return f"It could not be saved as {exercise.name}.cu: {error.strerror}."
@@ -54,7 +58,7 @@ def kernels(cell: str, options: list[str], guarded: bool) -> dict[str, RawKernel
     if not names or any(name.startswith("_Z") for name in names):
         raise CompileError('Declare each kernel in the cell as `extern "C" __global__ void`.')
     for warning in re.finditer(rf"^{CELL}\((\d+)\): (warning.*)", output.log, re.MULTILINE):
-        print(f"{CELL}:{warning[1]}: {warning[2]}")
+        print(f"{CELL}:{warning[1]}: {printable(warning[2])}")
     return {name: (GuardedKernel if guarded else CellKernel)(code, name, options) for name in names}
 
 
@@ -62,6 +66,7 @@ def register(shell: Any) -> None:
     """Give an IPython shell the magic. `lesson.start()` and `%load_ext kernelsteps` do this."""
     from IPython.core.error import UsageError
 
+    @in_readers_copy
     def cuda(line: str, cell: str) -> "Checked | None":
         """Compile the cell, and make each of its kernels a variable of the same name.
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from kernelsteps.course.exercises import catalogue, files, judge, terminal
+from kernelsteps.runtime.sources import in_readers_copy
 
 if TYPE_CHECKING:
     from kernelsteps.course.exercises.notebook import Checked
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["check", "edit", "progress"]
 
 
+@in_readers_copy
 def check(name: str) -> "Checked":
     """Judge the exercise's file, in the simulator. A wrong kernel raises nothing."""
     from kernelsteps.course.exercises.notebook import Checked  # a terminal needs no matplotlib
@@ -18,6 +20,7 @@ def check(name: str) -> "Checked":
     return Checked(judge.judge(exercise, files.current(exercise)))
 
 
+@in_readers_copy
 def edit(name: str, original: bool = False) -> None:
     """Add a cell with the exercise's file, or its `original` text. Running the cell checks it."""
     from IPython.core.getipython import get_ipython
@@ -32,6 +35,7 @@ def edit(name: str, original: bool = False) -> None:
     shell.set_next_input(f"%%cuda --exercise {exercise.name}\n{code.rstrip()}")
 
 
+@in_readers_copy
 def progress() -> None:
     """Print how every exercise stands."""
     print(terminal.progress())

@@ -60,13 +60,23 @@ def is_started(exercise: Exercise, code: str) -> bool:
 
 
 def is_own_copy() -> bool:
-    """False if the files in use are those inside an installed package."""
-    return (top() / sources.MARKER).is_file()
+    """False if the files in use are the package's, unless the reader works inside its clone."""
+    return top() != sources.BUNDLED or sources.around_working_directory() == sources.BUNDLED
+
+
+def _words(code: str) -> list[list[str]]:
+    """Those of each line that has any. Blank lines and spacing are nobody's work."""
+    return [words for line in code.replace("\ufeff", "").splitlines() if (words := line.split())]
+
+
+def holds(exercise: Exercise, code: str) -> bool:
+    """Whether the reader's file is this code, comments included, but for blank lines and spaces."""
+    return _words(current(exercise)) == _words(code)
 
 
 def save_if_untouched(exercise: Exercise, code: str) -> bool:
     """Put this code in the reader's file, unless that would lose anything that they wrote."""
-    if not is_own_copy() or current(exercise) != original(exercise):
+    if not is_own_copy() or _words(current(exercise)) not in ([], _words(original(exercise))):
         return False
     path(exercise).parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path(exercise), code.encode())

@@ -46,7 +46,7 @@ def where_wrong(marks: Marks) -> Picture:
 def _link(file: str) -> str:
     """To a file of the reader's copy, from the notebook's folder."""
     target = Path(os.path.relpath(files.top() / file)).as_posix()
-    return f"[{file.partition('/')[2]}]({quote(target)})"
+    return f"[{file.partition('/')[2]}]({quote(os.fsencode(target))})"
 
 
 def _task(exercise: Exercise) -> str:

@@ -7,6 +7,8 @@ from kernelsteps.course.exercises.judge import Outcome
 from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import sources
 
+NO_COPY = "This is no copy of the course. Make one with `kernelsteps init DIR`, and work there."
+
 
 def place(exercise: Exercise) -> str:
     """The reader's file, from the working directory."""
@@ -16,9 +18,7 @@ def place(exercise: Exercise) -> str:
 def missing_file(exercise: Exercise) -> str:
     """What to do if the reader has no file to work in. Otherwise nothing."""
     if not files.is_own_copy():
-        return (
-            "This is no copy of the course. Make one with `kernelsteps init DIR`, and work there."
-        )
+        return NO_COPY
     if not files.path(exercise).exists() and files.top() == sources.BUNDLED:
         return f"The file is missing. `git restore {place(exercise)}` brings it back."
     if not files.path(exercise).exists():
