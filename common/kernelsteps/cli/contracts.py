@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import rich.box
 import rich.progress
-import rich.table
 import typer
-from rich.console import Console
 
-from kernelsteps.cli.terminal import BadInput, print_table, say
-from kernelsteps.runtime import backends, sources
+from kernelsteps.cli.terminal import BadInput, PlainConsole, PlainStream, complain, print_table, say
+from kernelsteps.runtime import backends, simulator, sources
+from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
     from kernelsteps.course.verify_run import Run
@@ -76,7 +74,7 @@ def verify(
         )
         raise typer.Exit(found.status)
     for file in valid if validate_only else ():
-        say(verify_report.printable(f"{file} is valid"))
+        say(f"{file} is valid")
     if found.outcomes:
         print_table(
             verify_report.table([one for _, one in found.outcomes], str(found.card)), wrap=True
@@ -90,7 +88,6 @@ def export(
     axis: _Axes = None,
 ) -> None:
     """Write definitions as a dataset for flashinfer-bench, with a workload for each."""
-    from kernelsteps.course.verify_report import printable
     from kernelsteps.course.verify_run import Run
     from kernelsteps.definitions import flashinfer
 
@@ -105,31 +102,31 @@ def export(
             )
     finally:
         for path in written:
-            say(printable(f"Wrote {path}"))
+            say(f"Wrote {path}")
     _complain(found)
 
 
 @contextlib.contextmanager
 def _working() -> Iterator[Callable[[str], None]]:
     """Gives a function that shows what is under way. A ValueError within is the user's mistake."""
-    from kernelsteps.course.verify_report import printable
-
     column = rich.progress.TextColumn("{task.description}", markup=False)
-    terminal = Console(stderr=True)
+    terminal = PlainConsole(file=sys.stderr)
     settings = {"transient": True, "redirect_stdout": False, "disable": not terminal.is_terminal}
     try:
-        with rich.progress.Progress(column, console=terminal, **settings) as bar:  # type: ignore[arg-type]
+        with (
+            rich.progress.Progress(column, console=terminal, **settings) as bar,  # type: ignore[arg-type]
+            contextlib.redirect_stderr(PlainStream(sys.stderr)),  # where a reference's prints go
+            simulator.quietly(),
+        ):
             task = bar.add_task("")
             yield lambda text: bar.update(task, description=printable(text))
     except ValueError as error:
-        raise BadInput(printable(str(error).removeprefix("verify: "))) from None
+        raise BadInput(str(error).removeprefix("verify: ")) from None
 
 
 def _complain(found: "Run") -> None:
     """Print the files' warnings and faults, and exit."""
-    from kernelsteps.course.verify_report import printable
-
     for kind, errors in (("warning", found.warnings), ("error", found.errors)):
         for line in (f"{one.file}: {fault}" for one in errors for fault in one.faults):
-            print(printable(f"{kind}: {line}"), file=sys.stderr)
+            complain(f"{kind}: {line}")
     raise typer.Exit(found.status)

@@ -1,19 +1,50 @@
 """What the commands share: how they print, and how they refuse."""
 
 import re
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 import rich.box
 import rich.table
 from rich.console import Console
+from rich.text import Text
 
 from kernelsteps.ops.ladders import STAGES
+from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
     from kernelsteps.course.tables import Table
 
-console = Console(markup=False, emoji=False, highlight=False)
+
+class PlainConsole(Console):
+    """Prints any string as text, in a table too: it has no markup, and no control character."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """rich calls this for every string that it measures or prints."""
+        text = text.strip("\r")  # under a progress bar, the simulator's own line comes this way
+        return super().render_str(printable(text), **options)
+
+
+class PlainStream:
+    """Stands in for a stream to which somebody else's code prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        """Pass the text on, with its control characters spelled out."""
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+console = PlainConsole()
 
 
 class BadInput(Exception):
@@ -29,7 +60,13 @@ def stage_named(text: str) -> str:
 
 
 def say(text: str) -> None:
+    """Print to the standard output. Commands use no `print`, which obeys control characters."""
     console.print(text, soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    """Print an error or a warning to the standard error, with control characters spelled out."""
+    print(printable(text), file=sys.stderr)
 
 
 def shown(text: str) -> str:
@@ -49,10 +86,6 @@ def print_table(table: "Table", wrap: bool = False) -> None:
         grid.add_row(*row)
     say(table.title)
     # A pipe has no width, and whoever searches it for a name wants that whole.
-    (
-        Console(markup=False, emoji=False, width=250)
-        if wrap and not console.is_terminal
-        else console
-    ).print(grid)
+    (PlainConsole(width=250) if wrap and not console.is_terminal else console).print(grid)
     for note in table.notes:
         say(note)

@@ -6,7 +6,7 @@ from pathlib import Path
 from kernelsteps.course.exercises import catalogue
 from kernelsteps.course.exercises.files import original
 from kernelsteps.runtime import sources
-from kernelsteps.runtime.files import write_atomically
+from kernelsteps.runtime.files import write_together
 
 _PATTERNS = (
     "step*/**/*.ipynb",
@@ -41,15 +41,15 @@ def course_files() -> dict[Path, bytes]:
 
 
 def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Add the files that the folder lacks. Returns those, and the differing ones kept."""
+    """Add all the files that the folder lacks, or none. Returns those, and differing ones kept."""
     sources.check_marker(folder / sources.MARKER)
-    added, kept = [], []
+    added, kept = dict[Path, bytes](), list[Path]()
     for file, content in course_files().items():
         target = folder / file
         if not target.exists() and not target.is_symlink():
             target.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(target, content)
-            added.append(file)
+            added[file] = content
         elif not target.is_file() or target.read_bytes() != content:
             kept.append(file)
-    return added, kept
+    write_together({folder / file: content for file, content in added.items()})
+    return list(added), kept

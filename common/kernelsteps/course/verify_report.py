@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +16,6 @@ if TYPE_CHECKING:
 FORMAT = 1  # of what --json prints
 
 
-def printable(text: str) -> str:
-    """A file's text may not steer the terminal."""
-    hidden = (c != "\n" and unicodedata.category(c) in ("Cc", "Cf", "Cs") for c in text)
-    return "".join(ascii(c)[1:-1] if odd else c for c, odd in zip(text, hidden, strict=True))
-
-
 def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
     """A row for each. The notes name the rule that matched, or say what went wrong."""
     from kernelsteps.course.tables import Table
@@ -33,7 +26,7 @@ def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
         error = "" if one.absolute_error is None else f"{one.absolute_error:.2g}"
         times = [f"{t * 1e6:,.1f}" if t else "" for t in (one.seconds, one.reference_seconds)]
         row = [one.definition, sizes, one.kernel, one.status, error, *(times if timed else ())]
-        rows.append(list(map(printable, row)))
+        rows.append(row)
         if one.rule:
             notes.append(f"{one.definition} matches the rule: {one.rule}")
         elif one.detail:
@@ -41,7 +34,7 @@ def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
             who = ", ".join(filter(None, (one.definition, one.kernel, sizes * several)))
             notes.append(f"{who} {'is ' * (one.status == 'skipped')}{one.status}: {one.detail}")
     header = ["Definition", "Axes", "Kernel", "Result", "Error", *["µs", "Reference's µs"] * timed]
-    return Table(f"Checked on {card}", header, rows, list(map(printable, dict.fromkeys(notes))))
+    return Table(f"Checked on {card}", header, rows, list(dict.fromkeys(notes)))
 
 
 def as_json(

@@ -10,6 +10,7 @@ from kernelsteps.definitions.collection import Item
 from kernelsteps.definitions.faults import DefinitionError, Fault
 from kernelsteps.definitions.workloads import Line
 from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.files import append_line
 
 if TYPE_CHECKING:  # these need torch, and validating does not
     from kernelsteps.definitions.case import Case
@@ -98,11 +99,12 @@ class Run:
             for outcome in verifying.outcomes(case, kernel, own):
                 self.outcomes.append((str(item.file), outcome))
                 if traces and outcome.status != "skipped":
-                    _append(traces, jsonfile.encoded(flashinfer.trace(case, outcome, here), None))
+                    trace = flashinfer.trace(case, outcome, here)
+                    append_line(traces, jsonfile.encoded(trace, None))
 
         if traces:  # find out now whether it can be written
             traces.parent.mkdir(parents=True, exist_ok=True)
-            _append(traces, b"")
+            append_line(traces, b"")
         self.each_case(axes, visit, say)
 
     @property
@@ -110,11 +112,3 @@ class Run:
         """2 for a bad file, and 1 if a check failed or none could be made."""
         statuses = {outcome.status for _, outcome in self.outcomes}
         return 2 if self.errors else int("failed" in statuses or statuses == {"skipped"})
-
-
-def _append(path: Path, line: bytes) -> None:
-    with path.open("a+b") as file:
-        if file.tell() and line:
-            file.seek(-1, 2)
-            line = line if file.read(1) == b"\n" else b"\n" + line
-        file.write(line)

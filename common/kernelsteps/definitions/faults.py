@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from kernelsteps.sim.printable import printable
+
 Path = Sequence[str | int]  # from the top of a JSON document
 
 _CURES = {
@@ -28,7 +30,7 @@ class Fault(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.message}" if self.place else self.message
+        return printable(f"{self.place}: {self.message}" if self.place else self.message)
 
 
 class DefinitionError(ValueError):
@@ -39,7 +41,8 @@ class DefinitionError(ValueError):
         super().__init__(self.faults, file)
 
     def __str__(self) -> str:
-        return "\n".join(f"{self.file}: {f}" if self.file else str(f) for f in self.faults)
+        start = f"{printable(self.file)}: " if self.file else ""
+        return "\n".join(f"{start}{fault}" for fault in self.faults)
 
 
 def at(path: Path, message: str) -> Fault:

@@ -18,7 +18,7 @@ from kernelsteps.definitions.faults import DefinitionError, Fault
 from kernelsteps.definitions.slots import Slot
 from kernelsteps.definitions.verifying import Outcome
 from kernelsteps.measure.results import Machine
-from kernelsteps.runtime.files import write_atomically
+from kernelsteps.runtime.files import write_together
 
 # Appended to a reference. Its `run` then takes and gives int8 in place of uint8 or `bytes`.
 _ADAPTER = """
@@ -161,15 +161,15 @@ def files(case: Case) -> dict[Path, bytes]:
 
 
 def export(case: Case, folder: Path) -> Sequence[Path]:
-    """Write `files` there. Raises DefinitionError, before any is written, if one would be lost."""
+    """Write all of `files` there, or none. Raises DefinitionError if one would be lost."""
     contents = {folder / path: content for path, content in files(case).items()}
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
             message = f"{path} exists and differs: move it away, or choose another --out"
             raise DefinitionError([Fault("", message)])
-    for path, content in contents.items():
+    for path in contents:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+    write_together(contents)
     return list(contents)
 
 
