@@ -104,3 +104,23 @@ def test_a_gradient_or_a_state_that_no_longer_fits():
     assert_step_refused(optimizer, "its gradient is torch.float32 of (4096,)")
     with_gradient(p)
     assert_step_refused(optimizer, "call for torch.float32 of (5000,)")
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("AdamW", "optim_bits"), ("Lion", "is_paged"), ("Adam", "momentum"), ("SGD", "betas")],
+)
+def test_another_optimizers_option_in_a_group(name, option):
+    text, group = f"there is no argument {option}", {"params": [parameter(5)], option: 8}
+    assert_refused(name, text, lambda: getattr(optim, name)([group]))
+    optimizer = two_groups(name, parameter(5))
+    optimizer.param_groups[1][option] = 8
+    assert_step_refused(optimizer, text)
+
+
+def test_a_group_may_carry_notes_and_a_schedulers_keys():
+    optimizer = optim.Adam([{"params": [p := with_gradient(parameter(5))], "name": "head"}])
+    before = p.detach().clone()
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=25, total_steps=10)
+    optimizer.step()
+    torch.testing.assert_close(p.detach(), before - 1)

@@ -55,7 +55,7 @@ def test_five_steps_and_five_more_are_ten(options, dtype):
 
 
 def test_the_stored_format():
-    """Format 1, written out. It must load for ever."""
+    """Formats 1 and 2, written out. They must load for ever."""
     group = {"lr": 0.5, "momentum": 0.5, "dampening": 0, "weight_decay": 0, "nesterov": False}
     group |= {"state_bits": 8, "block_wise": True, "percentile_clipping": 100, "max_unorm": 0.0}
     group |= {"skip_zeros": False, "maximize": False, "format": 1, "params": [0]}
@@ -63,7 +63,9 @@ def test_the_stored_format():
     state = {"step": 3, "momentum_buffer": codes, "momentum_buffer_scales": -torch.arange(16.0)}
     optimizer = optim.SGD([torch.zeros_like(parameter(4096))])
     optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
-    assert optimizer.state_dict()["param_groups"] == [group]
+    guarded = group | {"weight_decay": (0,), "format": 2}
+    assert optimizer.state_dict()["param_groups"] == [guarded]
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [guarded]})
     assert step(optimizer, torch.zeros(4096))[766:770].tolist() == [0.5, 0, 0.75, 0]
     assert state_of(optimizer).keys() == state.keys()
     assert state["momentum_buffer_scales"][1] == -1  # it took a copy
@@ -82,7 +84,7 @@ def last(saved):
 
 
 DAMAGE = {
-    "has format 2, and this version reads up to 1": lambda s: s["param_groups"][0].update(format=2),
+    "has format 3, and this version reads up to 2": lambda s: s["param_groups"][0].update(format=3),
     "has no format number": lambda s: s["param_groups"][0].pop("format"),
     "scale of exp_avg that is not finite": lambda s: last(s)["exp_avg_scales"].fill_(torch.nan),
     "1 of group 0 has a negative exp_avg_sq": lambda s: last(s)["exp_avg_sq_scales"].neg_(),
@@ -130,7 +132,7 @@ def test_another_optimizers_state_and_a_newer_pickle_are_refused(stepped):
     with pytest.raises(ValueError, match="options call for exp_avg, step"):
         optim.Lion([parameter(5), parameter()]).load_state_dict(stepped.state_dict())
     with pytest.raises(ValueError, match="upgrade kernelsteps"):
-        copy.copy(stepped).__setstate__(stepped.__getstate__() | {"defaults": {"format": 2}})
+        copy.copy(stepped).__setstate__(stepped.__getstate__() | {"defaults": {"format": 3}})
 
 
 def test_a_history_of_norms_with_a_nan_is_refused():

@@ -1,7 +1,7 @@
 """What all the optimizers share: the step, and saving and loading."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,14 +10,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from kernelsteps.ops.optimizer_launch import Numbers, Step
-from kernelsteps.ops.scalars import flag, is_whole
-from kernelsteps.optim import options, state, stepping
+from kernelsteps.ops.scalars import flag
+from kernelsteps.optim import groups, options, state, stepping
 from kernelsteps.optim.options import SHARED_DEFAULTS, Options, Shared
 from kernelsteps.optim.state import Moment, State
 from kernelsteps.optim.stepping import Job
 from kernelsteps.runtime import dtypes
-
-FORMAT = 1  # of what is saved. It is in each group, since some of torch's savers keep nothing else
 
 
 class Rule(NamedTuple):
@@ -32,18 +30,6 @@ class _Sealed:
     """Hides a state from torch's loader, which would cast its tensors to the parameter's type."""
 
     content: State
-
-
-def _require_format(me: str, saved: Mapping[str, Any]) -> None:
-    if not is_whole(version := saved.get("format")) or version < 1:
-        raise ValueError(
-            f"{me}: the saved state has no format number, so ks.optim did not write it"
-        )
-    if version > FORMAT:
-        raise ValueError(
-            f"{me}: the saved state has format {version}, and this version reads up to {FORMAT}: "
-            "upgrade kernelsteps"
-        )
 
 
 def _name(group_index: int, group: Options, index: int) -> str:
@@ -62,7 +48,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         self._paged = flag(self._me, "paged", defaults.pop("paged", False))
         self._names = (*own, *SHARED_DEFAULTS)
         self._checked(defaults)
-        super().__init__(params, defaults | {"format": FORMAT})
+        super().__init__(params, defaults | {"format": groups.PLAIN})
 
     @abc.abstractmethod
     def _rule(self, options: Options) -> Rule:
@@ -103,6 +89,8 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         by_device: dict[torch.device, list[Job]] = {}
         for job in self._jobs():
             by_device.setdefault(job.parameter.device, []).append(job)
+        for device in by_device:
+            stepping.require_no_capture(self._me, device)
         for jobs in by_device.values():
             stepping.run(self._me, jobs)
             for job in jobs:
@@ -111,11 +99,6 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
     def _jobs(self) -> Iterator[Job]:
         """It changes nothing: a new state joins the optimizer only after its first step."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"{self._me}: a CUDA graph would repeat one step's number for ever: call `step` "
-                "outside the capture"
-            )
         seen: set[int] = set()
         for group_index, group in enumerate(self.param_groups):
             plain, rule = self._checked(group)
@@ -128,7 +111,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 if id(parameter) in seen:
                     raise ValueError(f"{self._me}: {name} is listed twice: remove the repeat")
                 seen.add(id(parameter))
-                stepping.require_steppable(self._me, name, parameter, gradient)
+                gradient = stepping.checked_gradient(self._me, name, parameter, gradient)
                 layout = state.layout_of(parameter, rule.moments, plain)
                 own = self._state_of(name, parameter, layout)
                 if (number := int(own["step"]) + 1) not in numbers:
@@ -158,7 +141,19 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
             )
         if all(own[key].device == device and stepping.is_direct(own[key]) for key in layout.forms):
             return own
-        return state.copied(own, device, self._paged)  # the model has moved
+        own = state.in_memory(self._me, f"the state of {name}", own)
+        return state.copied(own, device, self._paged)  # as when the model has moved
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. If torch's optimizers would go on wrongly from it, their step raises."""
+        with self.register_state_dict_post_hook(lambda _, saved: self._guarded(saved), True):
+            return super().state_dict()
+
+    def _guarded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """All groups or none, so that another optimizer fails before it has stepped any."""
+        if not any(groups.needs_guard(one) for one in self.param_groups):
+            return saved
+        return saved | {"param_groups": [groups.guarded(one) for one in saved["param_groups"]]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the options and a copy of the state, in the types in which they were saved."""
@@ -171,16 +166,15 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
     def _sealed(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Check all of a state_dict, and copy its states to their parameters' devices."""
         try:
-            states, groups = dict(saved["state"]), saved["param_groups"]
+            states, given = dict(saved["state"]), saved["param_groups"]
             keys = [
-                [key for key in group["params"] if isinstance(key, int | str)] for group in groups
+                [key for key in group["params"] if isinstance(key, int | str)] for group in given
             ]
         except (KeyError, TypeError, ValueError):
             raise ValueError(
                 f"{self._me}: the saved state lacks its state, its param_groups or their params"
             ) from None
-        for group in groups:
-            _require_format(self._me, group)
+        opened = [groups.opened(self._me, group, self._names) for group in given]
         sizes = [len(set(own)) for own in keys], [len(one["params"]) for one in self.param_groups]
         if sizes[0] != sizes[1]:
             raise ValueError(
@@ -188,7 +182,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 f"have {sizes[1]}"
             )
         sealed = {}
-        for group_index, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
+        for group_index, (group, own) in enumerate(zip(opened, self.param_groups, strict=True)):
             plain, rule = self._checked(group)
             for index, (key, parameter) in enumerate(
                 zip(keys[group_index], own["params"], strict=True)
@@ -196,13 +190,16 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 if (found := states.pop(key, {})) == {}:  # it has not had a gradient yet
                     continue
                 layout = state.layout_of(parameter, rule.moments, plain)
-                if reason := state.fault(found, layout) or state.impossible(found, rule.moments):
-                    name = _name(group_index, own, index)
-                    raise ValueError(f"{self._me}: the saved state of {name} {reason}")
+                name = f"the saved state of {_name(group_index, own, index)}"
+                if not (reason := state.fault(found, layout)):
+                    found = state.in_memory(self._me, name, found)
+                    reason = state.impossible(found, rule.moments)
+                if reason:
+                    raise ValueError(f"{self._me}: {name} {reason}")
                 sealed[key] = _Sealed(state.copied(found, parameter.device, self._paged))
         if states:
             raise ValueError(f"{self._me}: no saved group lists the saved states {list(states)}")
-        return saved | {"state": sealed}
+        return saved | {"state": sealed, "param_groups": opened}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {
@@ -212,7 +209,10 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "defaults" in state:  # from a pickle, and not from load_state_dict
-            _require_format(self._me, state["defaults"])
+            groups.require_format(self._me, state["defaults"])
+            for group in state["param_groups"]:  # in place, since a scheduler may hold the group
+                for name in options.foreign(group, state["_names"]):
+                    del group[name]
         super().__setstate__(state)
         for parameter, own in self.state.items():
             self.state[parameter] = self._settled(parameter, own)

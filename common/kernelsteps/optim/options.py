@@ -40,6 +40,16 @@ SHARED_DEFAULTS = {
     "maximize": False,
 }
 _UNSUPPORTED = ("amsgrad", "centered", "capturable", "differentiable")
+# A group may carry anything, such as a name or a scheduler's notes. These are not such things: they
+# are options of one of our rules, of torch's or of bitsandbytes'.
+_OPTIONS = frozenset(
+    {
+        *("betas", "eps", "decoupled_weight_decay", "alpha", "t_alpha", "t_beta3"),
+        *("momentum", "dampening", "nesterov", "lr_decay", "initial_accumulator_value"),
+        *("rho", "momentum_decay", "lambd", "t0", "etas", "step_sizes", "beta2_decay"),
+        *("optim_bits", "is_paged", "min_8bit_size", "bias_correction", "adam_w_mode"),
+    }
+)
 
 
 def _size(me: str, name: str, value: object) -> float:
@@ -82,6 +92,11 @@ _READERS: dict[str, Callable[[str, str, object], object]] = {
 }
 
 
+def foreign(group: Options, names: Collection[str]) -> list[str]:
+    """The group's keys that are options of other optimizers, and not among these names."""
+    return sorted(_OPTIONS.intersection(group).difference(names))
+
+
 def checked(me: str, group: Options, names: Collection[str]) -> Options:
     """The group's options of these names, as plain Python values."""
     for name in _UNSUPPORTED:
@@ -89,6 +104,8 @@ def checked(me: str, group: Options, names: Collection[str]) -> Options:
             raise ValueError(f"{me}: {name} is not supported: use torch.optim for that")
     if "paged" in group:
         raise ValueError(f"{me}: a group has `paged`, but that is for the whole optimizer")
+    if unknown := foreign(group, names):
+        raise TypeError(f"{me}: there is no argument {', '.join(unknown)}, but a group has that")
     if missing := [name for name in names if name not in group]:
         raise ValueError(f"{me}: a parameter group lacks {', '.join(missing)}")
     return {

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from kernelsteps.runtime import backends, dtypes, memory
+from kernelsteps.runtime import backends, cards, dtypes, memory
 
 SMALLEST_PAGED = 100_000  # elements. Less would save too little to pay for a prefetch
 
@@ -15,8 +15,11 @@ _managed: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary
 
 
 def _is_pageable(shape: Sequence[int], device: torch.device) -> bool:
-    large = math.prod(shape) >= SMALLEST_PAGED
-    return large and device.type == "cuda" and backends.backend() == "gpu"
+    if math.prod(shape) < SMALLEST_PAGED or device.type != "cuda" or backends.backend() != "gpu":
+        return False
+    # Without that, managed memory cannot exceed the GPU's own, so it would gain nothing, and the
+    # host would crash if it touched a page while any kernel ran.
+    return cards.card(device.index).concurrent_managed_access
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, paged: bool) -> Tensor:

@@ -12,6 +12,7 @@ from kernelsteps.ops.optimizer_launch import BLOCK_SIZE, HISTORY, Format
 from kernelsteps.ops.scalars import is_whole
 from kernelsteps.optim import paging
 from kernelsteps.optim.options import Options
+from kernelsteps.runtime.tensors import with_storage
 
 SMALLEST_8_BIT = 4096  # elements. Biases and norms have fewer, and there is little to save on them
 NORMS = "gradient_norms"
@@ -84,6 +85,14 @@ def copied(state: State, device: torch.device, paged: bool) -> State:
     return {name: copy(one) if isinstance(one, Tensor) else one for name, one in state.items()}
 
 
+def in_memory(me: str, name: str, state: State) -> State:
+    """The state with tensors that can be read. One that has no values in memory is refused."""
+    return {
+        key: with_storage(me, f"{key} in {name}", one) if isinstance(one, Tensor) else one
+        for key, one in state.items()
+    }
+
+
 def fault(state: object, layout: Layout) -> str | None:
     """Why this is no state of this layout, if it is not."""
     if not isinstance(state, dict):
@@ -95,7 +104,8 @@ def fault(state: object, layout: Layout) -> str | None:
         return f"has a step of {step!r}, but that must be a whole number, and not negative"
     for name, (shape, dtype, _) in layout.forms.items():
         tensor = state[name]
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        if not is_dense or tensor.is_meta or tensor.is_nested:
             return f"has no dense tensor as its {name}"
         if tensor.shape != shape or tensor.dtype != dtype:
             return (

@@ -1,7 +1,7 @@
 """Hand torch's tensors to the kernels: check them, find their addresses, and launch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from kernelsteps.optim.state import NORMS, Layout, State
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, require_output
 from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.tensors import has_storage, with_storage
 
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 
@@ -29,27 +30,43 @@ class Job(NamedTuple):
     step: Step
 
 
+def _is_aligned_row(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
+
+
 def is_direct(tensor: Tensor) -> bool:
     """Whether a kernel can use it as it lies."""
-    return tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0 and not tensor.is_neg()
+    return has_storage(tensor) and _is_aligned_row(tensor)
 
 
-def require_steppable(me: str, name: str, parameter: Tensor, gradient: Tensor) -> None:
-    """Refuse a parameter or a gradient that the kernels cannot take."""
+def require_no_capture(me: str, device: torch.device) -> None:
+    """Refuse to step while a CUDA graph captures the stream that this device's kernels would use."""
+    if not torch.cuda.is_initialized():
+        return
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # -1 stays on the current one
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{me}: a CUDA graph would repeat one step's number for ever: call `step` outside "
+                "the capture"
+            )
+
+
+def checked_gradient(me: str, name: str, parameter: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient, with its values in memory. Refuses what the kernels cannot take."""
     if gradient.layout != torch.strided:
         raise TypeError(
             f"{me}: {name} has a sparse gradient, but it must be dense: make its layer with "
             "sparse=False"
         )
-    placed = parameter.layout == torch.strided and (parameter.is_cuda or parameter.is_cpu)
-    if not (placed and parameter.dtype in _TYPES and is_direct(parameter)):  # most skip this
+    if not (parameter.dtype in _TYPES and is_direct(parameter)):  # most skip this
         require_output(me, describe_floats(me, name, parameter))
-    if parameter.numel() and not parameter.data_ptr():
-        raise TypeError(f"{me}: {name} has no memory of its own, but must be an ordinary tensor")
+    if not has_storage(gradient):
+        gradient = with_storage(me, f"the gradient of {name}", gradient)
     forms = [(one.dtype, one.shape, one.device) for one in (parameter, gradient)]
     if forms[0] != forms[1]:
         own, other = (f"{dtype} of {tuple(shape)} on {device}" for dtype, shape, device in forms)
         raise ValueError(f"{me}: {name} is {own} and its gradient is {other}, but they must agree")
+    return gradient
 
 
 @functools.cache
@@ -58,26 +75,36 @@ def _maps(device: torch.device) -> Tensor:
 
 
 def _direct(tensor: Tensor) -> Tensor:
-    return tensor if is_direct(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    return (
+        tensor if _is_aligned_row(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _in_turn(jobs: Sequence[Job]) -> Iterator[Job]:
+    """Each job with tensors that a kernel can use. The caller launches it before taking the next.
+
+    Parameters may share memory, so a copy is made only after the steps before it, and goes back
+    before those after it.
+    """
+    for job in jobs:
+        parameter, gradient = _direct(job.parameter), _direct(job.gradient)
+        if abs(parameter.data_ptr() - gradient.data_ptr()) < parameter.nbytes:
+            gradient = gradient.clone()  # or the step would overwrite what it has yet to read
+        yield job._replace(parameter=parameter, gradient=gradient)
+        if parameter is not job.parameter:
+            job.parameter.copy_(parameter)
 
 
 def run(me: str, jobs: Sequence[Job]) -> None:
     """Step parameters that are on one device. A strided one goes by way of a copy."""
-    direct = [
-        job._replace(parameter=_direct(job.parameter), gradient=_direct(job.gradient))
-        for job in jobs
-    ]
     maps = _maps(jobs[0].parameter.device)
     if maps.is_cuda and backends.backend() == "gpu":  # where describing each would only cost time
         with calling(me, [describe(me, "the maps", maps)]) as call:
-            _launch(call, direct, maps, Tensor.data_ptr)
-        torch.autograd.graph.increment_version([job.parameter for job in direct])
+            _launch(call, _in_turn(jobs), maps, Tensor.data_ptr)
+        torch.autograd.graph.increment_version([job.parameter for job in jobs])
     else:
-        for job in direct:  # in turn, since two parameters may share memory
+        for job in _in_turn(jobs):
             _launch_on_copies(me, job, maps)
-    for job, stepped in zip(jobs, direct, strict=True):
-        if stepped.parameter is not job.parameter:
-            job.parameter.copy_(stepped.parameter)
 
 
 def _launch_on_copies(me: str, job: Job, maps: Tensor) -> None:
@@ -93,7 +120,7 @@ def _launch_on_copies(me: str, job: Job, maps: Tensor) -> None:
 
 
 def _launch(
-    call: Call, jobs: Sequence[Job], maps: Tensor, address: Callable[[Tensor], int]
+    call: Call, jobs: Iterable[Job], maps: Tensor, address: Callable[[Tensor], int]
 ) -> None:
     stepper = Stepper(call)
     for parameter, gradient, state, layout, step in jobs:
