@@ -8,6 +8,7 @@ import platformdirs
 import pytest
 
 from kernelsteps import GemmConfig
+from kernelsteps.course import doctor
 from kernelsteps.ops import tuned
 from kernelsteps.runtime.kernel import build
 from tests.support import H100, imagined_product
@@ -33,6 +34,13 @@ def _no_home(request, tmp_path, monkeypatch, tuning_file):
 def test_kernels_compile_without_a_cache(compiler, tmp_path):
     kernel = build('extern "C" __global__ void f() {}', "f.cu", "f", compiler, "sm_80", (), ["6*7"])
     assert (kernel.constants, list(tmp_path.iterdir())) == ({"6*7": 42}, [])
+
+
+def test_doctor_names_the_cause_and_the_cure():
+    found = next(one for one in doctor.findings() if one.subject == "Cache")
+    assert found.state == "none"
+    assert "no home folder" in found.text
+    assert "KERNELSTEPS_CACHE_DIR" in found.text
 
 
 @pytest.mark.parametrize("given", ["", "~/tuning.json"])

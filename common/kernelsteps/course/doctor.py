@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelsteps.ops.gemm import matmul
 from kernelsteps.ops.ladders import RACED
-from kernelsteps.runtime import backends, cache, cards, gpu, simulator, sources
+from kernelsteps.runtime import backends, cache, cards, gpu, simulator, sources, user_folders
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 
 
@@ -28,6 +28,13 @@ def _examine(subject: str, probe: Callable[[], str]) -> Finding:
         return Finding(subject, "ok", probe())
     except (SetupError, CompileError, KernelError) as error:
         return Finding(subject, "MISSING", str(error))
+
+
+def _cache() -> Finding:
+    if folder := cache.folder():
+        return Finding("Cache", "ok", str(folder))
+    cure = "so each process compiles its kernels again. Set KERNELSTEPS_CACHE_DIR to keep them"
+    return Finding("Cache", "none", f"{user_folders.NO_HOME}, {cure}")
 
 
 def _card() -> str:
@@ -69,7 +76,7 @@ def findings() -> Iterator[Finding]:
     """Each need in turn. One that depends on a missing one is left out."""
     yield Finding("Python", "ok", f"{platform.python_version()} on {platform.system()}")
     yield _examine("Course", lambda: str(sources.use_nearest(Path.cwd())))
-    yield Finding("Cache", "ok", str(cache.folder()))
+    yield _cache()
     card = _examine("GPU", _card)
     yield card if cards.has_gpu() else Finding("GPU", "none", card.text)
     usable = card.state == "ok"

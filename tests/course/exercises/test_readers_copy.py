@@ -8,7 +8,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import kernelsteps as ks
-from kernelsteps.course import exercises, lesson
+from kernelsteps.course import exercises, lesson, traced
 from kernelsteps.course.exercises import catalogue, files
 from kernelsteps.runtime import sources
 from tests.course.exercises.test_check import shown
@@ -85,6 +85,13 @@ def test_a_lesson_uses_the_readers_rung(file):
         lesson.check("gemm_naive")
 
 
+def test_a_picture_uses_the_readers_rung(file):
+    rung = "step1_fp32_gemm/4_gemm_naive.cu"
+    text = sources.read_text(sources.BUNDLED / rung).replace("sum = 0.0f;", "sum = 0.0f;  // mine")
+    (file.parents[2] / rung).write_text(text)
+    assert "// mine" in repr(traced.source("gemm_naive"))
+
+
 def test_no_function_of_a_lesson_is_forgotten():
     own = {
         name: function
@@ -114,6 +121,12 @@ def test_a_link_to_a_folder_whose_name_is_not_utf_8(package, shell, monkeypatch)
     monkeypatch.setattr(sources, "BUNDLED", sources.roots()[0])
     monkeypatch.chdir(package.parent)
     assert "(caf%E9/step1" in shown(exercises.check("saxpy"))[-1]["text/markdown"]
+
+
+def test_a_file_that_is_a_link_stays_one(file, shell, tmp_path):
+    file.symlink_to(kept := file.rename(tmp_path / "kept.cu"))
+    solve(shell)
+    assert (file.is_symlink(), kept.read_text()) == (True, SOLUTION)
 
 
 UNTOUCHED = {

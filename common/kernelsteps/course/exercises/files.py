@@ -79,5 +79,5 @@ def save_if_untouched(exercise: Exercise, code: str) -> bool:
     if not is_own_copy() or _words(current(exercise)) not in ([], _words(original(exercise))):
         return False
     path(exercise).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path(exercise), code.encode())
+    write_atomically(path(exercise).resolve(), code.encode())  # so that a link stays a link
     return True

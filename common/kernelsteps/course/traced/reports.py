@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from kernelsteps.runtime import simulator
+from kernelsteps.runtime.sources import in_readers_copy
 from kernelsteps.sim.faults import SourceLine, Where
 from kernelsteps.sim.report import Report
 
 Line = int | str  # a number in the kernel's file, or a piece of a line's text
 
 
+@in_readers_copy
 def run(kernel: str, dtype: object = None, shape: Sequence[int] | None = None) -> Report:
     """Simulate a rung on a small problem, as `lesson.counts` does."""
     from kernelsteps.course import problems  # only now, since it needs torch
