@@ -120,6 +120,27 @@ def test_errors_in_python(tmp_path):
     assert_plain(str(caught.value), NAME_SHOWN)
 
 
+def test_verifying_in_python(tmp_path, capsys):
+    content = course("silu_fp16") | {"reference": f"def run(x):\n  print({RAW!r})\n  return x"}
+    definition = ks.Definition.from_dict(content)
+    ks.verify(definition, axes={"rows": 2})
+    assert_plain(capsys.readouterr().err)
+    (tmp_path / "raises.py").write_text(f"raise OSError({NAME!r})")
+    (tmp_path / "empty.py").touch()
+    for solution in (NAME, "raises.py", f"empty.py::{NAME}"):
+        with pytest.raises(ValueError, match="the solution") as caught:
+            ks.verify(definition, solution=f"{tmp_path}/{solution}")
+        assert_plain(str(caught.value), NAME_SHOWN)
+
+
+def test_a_lessons_tables_and_results(tmp_path):
+    assert_plain(repr(Table("Launches", ["Case"], [[RAW]], [])))
+    (tmp_path / NAME).write_text("[")
+    with pytest.raises(ValueError, match="is not JSON") as caught:
+        lesson.ladders(tmp_path / NAME)
+    assert_plain(str(caught.value), NAME_SHOWN)
+
+
 def test_printf_and_reports_in_python(capsys):
     talker = kernel(f'x[t] = printf("%s%c\\r\\n", "{RAW}", 27);')
     report = talker.simulate((1,), (1,), (zeros(),))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import rich.progress
 import typer
 
-from kernelsteps.cli.terminal import BadInput, PlainConsole, PlainStream, complain, print_table, say
+from kernelsteps.cli.terminal import BadInput, PlainConsole, complain, print_table, say
 from kernelsteps.runtime import backends, simulator, sources
-from kernelsteps.sim.printable import printable
+from kernelsteps.sim.printable import PlainStream, printable
 
 if TYPE_CHECKING:
     from kernelsteps.course.verify_run import Run
@@ -115,7 +115,7 @@ def _working() -> Iterator[Callable[[str], None]]:
     try:
         with (
             rich.progress.Progress(column, console=terminal, **settings) as bar,  # type: ignore[arg-type]
-            contextlib.redirect_stderr(PlainStream(sys.stderr)),  # where a reference's prints go
+            contextlib.redirect_stderr(PlainStream(sys.stderr)),  # for a reference's own prints
             simulator.quietly(),
         ):
             task = bar.add_task("")

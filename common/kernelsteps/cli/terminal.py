@@ -3,7 +3,7 @@
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import rich.box
 import rich.table
@@ -27,21 +27,6 @@ class PlainConsole(Console):
         """rich calls this for every string that it measures or prints."""
         text = text.strip("\r")  # under a progress bar, the simulator's own line comes this way
         return super().render_str(printable(text), **options)
-
-
-class PlainStream:
-    """Stands in for a stream to which somebody else's code prints."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        """Pass the text on, with its control characters spelled out."""
-        self._stream.write(printable(text))
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
 
 console = PlainConsole()

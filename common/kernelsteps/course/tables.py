@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelsteps.measure.results import Entry, Race
+from kernelsteps.sim.printable import printable
 
 
 def escaped(text: str) -> str:
@@ -40,7 +41,7 @@ class Table:
         rows = [self.header, *self.rows]
         first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], rest)]) for row in rows)
-        return "\n".join([self.title, *lines, *self.notes])
+        return printable("\n".join([self.title, *lines, *self.notes]))
 
 
 def shape_name(shape: Sequence[int]) -> str:

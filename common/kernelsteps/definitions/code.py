@@ -21,6 +21,7 @@ from kernelsteps.definitions.slots import Slot
 from kernelsteps.measure import checker
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError
+from kernelsteps.sim.printable import PlainStream, printable
 
 
 class Failure(Exception):
@@ -38,7 +39,7 @@ class Failure(Exception):
 def guarded(file: str) -> Iterator[None]:
     """What the code prints goes to stderr, and what it raises becomes a Failure."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(PlainStream(sys.stderr)):
             yield
     except Failure:
         raise
@@ -149,12 +150,13 @@ def solution(given: str | Callable[..., Any]) -> Code:
             function = getattr(_executed(source, file), name, None)
     except OSError as error:
         message = f"the solution {file} cannot be read ({error.strerror}): name it as file.py::run"
-        raise ValueError(message) from None
+        raise ValueError(printable(message)) from None
     except Failure as error:
         place = f", line {error.line}," if error.line else ""
-        raise ValueError(f"the solution {file}{place} {error}") from None
+        raise ValueError(printable(f"the solution {file}{place} {error}")) from None
     if not callable(function):
-        raise ValueError(f"the solution {file} has no function {name}: name one, as {file}::run")
+        message = f"the solution {file} has no function {name}: name one, as {file}::run"
+        raise ValueError(printable(message))
     return Code(f"{path.name}::{name}", _importing_from(folder)(function), file)
 
 

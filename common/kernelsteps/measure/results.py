@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from kernelsteps.runtime.files import write_atomically
+from kernelsteps.sim.printable import printable
 
 FORMAT = 1
 
@@ -112,16 +113,17 @@ class Results(_Record):
 
 def load(path: Path) -> Results:
     """Read a file that `Results.save` wrote."""
+    name = printable(str(path))
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
+        raise ValueError(f"{name} is not JSON: {error}") from None
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
-        raise ValueError(f"{path} is not a results file: it has no format number")
+        raise ValueError(f"{name} is not a results file: it has no format number")
     if version > FORMAT:
         raise ValueError(
-            f"{path} has format {version}, and this version reads up to {FORMAT}: "
+            f"{name} has format {version}, and this version reads up to {FORMAT}: "
             "upgrade kernelsteps"
         )
     try:
@@ -129,4 +131,4 @@ def load(path: Path) -> Results:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{path} is damaged at {place}: {first['msg']}") from None
+        raise ValueError(f"{name} is damaged at {printable(place)}: {first['msg']}") from None

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import Any, TextIO
 
 _UNUSUAL = re.compile(r"[^\t\n -~]")
 _HIDDEN = ("Cc", "Cf", "Cs")  # Unicode's control, format and surrogate characters
@@ -22,3 +23,18 @@ def printable(text: str) -> str:
     größer \x1b[2J
     """
     return _UNUSUAL.sub(_visible, text.replace("\r\n", "\n"))
+
+
+class PlainStream:
+    """Stands in for a stream to which somebody else's code prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        """Pass the text on, with its control characters spelled out."""
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
