@@ -98,7 +98,7 @@ def _describe_tensor(operator: str, name: str, tensor: Any, dtype: dtypes.DType)
     plain = tensors.with_storage(operator, name, tensor)
     view = View(plain.data_ptr(), tuple(plain.shape), tuple(plain.stride()), dtype)
     writable = plain is tensor and not (
-        tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+        tensors.is_parameter(tensor) and sys.modules["torch"].is_grad_enabled()
     )
     return Array(
         name, plain, "torch", tensor.device.index if tensor.is_cuda else None, view, writable
@@ -119,8 +119,8 @@ def require_output(operator: str, output: Array, *inputs: Array) -> None:
     """Refuse an output that cannot be written, or whose writing would change something else."""
     if not output.writable:
         raise ValueError(
-            f"{operator}: {output.name} is read-only, or tracked by autograd, or not aligned to "
-            "its elements: pass a plain, writable array"
+            f"{operator}: {output.name} is read-only, or a leaf that is tracked by autograd, or "
+            "not aligned to its elements: pass a plain, writable array"
         )
     if output.view.overlaps_itself():
         raise ValueError(

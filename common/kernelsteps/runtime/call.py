@@ -128,6 +128,8 @@ class Call:
         if self.is_copied(array):
             self._views[array] = self.scratch(shape, dtype, array.name)
             self._results.append(array)
+        elif isinstance(self.device, Gpu):
+            self.device.keep(owner)
         return array
 
     def kernel(
@@ -247,19 +249,16 @@ def _make_current(
     stack: contextlib.ExitStack, home: int | None, handle: int | None, for_torch: bool
 ) -> tuple[int, int]:
     """Switch to a GPU and a stream, or stay with the current ones. Gives both."""
-    cuda, previous = gpu.cupy().cuda, gpu.current_device()
-    device = previous if home is None else home
-    cuda.runtime.setDevice(device)  # this also gives a new thread its context
-    if device != previous:
-        stack.callback(cuda.runtime.setDevice, previous)
+    device = gpu.current_device() if home is None else home
+    stack.enter_context(gpu.on_device(device))
     # A given stream becomes the current one, so that memory is allocated for that stream.
     if for_torch:
         if handle is not None:
-            stack.enter_context(gpu.torch_stream(handle))
+            stack.enter_context(gpu.torch_stream(handle, device))
         return device, sys.modules["torch"].cuda.current_stream(device).cuda_stream
     if handle is not None:
         stack.enter_context(gpu.wrap_stream(handle))
-    return device, cuda.get_current_stream().ptr
+    return device, gpu.cupy().cuda.get_current_stream().ptr
 
 
 @contextlib.contextmanager

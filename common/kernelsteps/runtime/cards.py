@@ -1,5 +1,6 @@
 """Ask the driver what is installed. This needs neither CuPy nor torch."""
 
+import ctypes
 import functools
 import sys
 from dataclasses import dataclass
@@ -64,6 +65,17 @@ def driver() -> Any:
             "lists one, and that CUDA_VISIBLE_DEVICES does not hide it"
         )
     return api
+
+
+@functools.cache
+def driver_library() -> ctypes.CDLL:
+    """The driver through ctypes, which reaches these functions a few microseconds sooner."""
+    driver()
+    library = ctypes.CDLL("libcuda.so.1")
+    library.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
+    library.cuTensorMapReplaceAddress.argtypes = [ctypes.c_void_p] * 2
+    library.cuStreamIsCapturing.argtypes = [ctypes.c_void_p] * 2
+    return library
 
 
 def has_gpu() -> bool:

@@ -68,8 +68,8 @@ def device_synchronize(device_id: int | None = None) -> None:
     """Wait for all the work on a device, on every stream."""
     device = chosen("device_synchronize", device_id)
     if not is_simulated():
-        with gpu.failing_clearly():
-            gpu.cupy().cuda.Device(device).synchronize()
+        with gpu.on_device(device), gpu.failing_clearly():
+            gpu.cupy().cuda.runtime.deviceSynchronize()
 
 
 def get_device_memory_info(device_id: int | None = None) -> MemoryInfo:
@@ -77,7 +77,8 @@ def get_device_memory_info(device_id: int | None = None) -> MemoryInfo:
     device = chosen("get_device_memory_info", device_id)
     if is_simulated():
         return _host_memory()
-    free, total = gpu.cupy().cuda.Device(device).mem_info
+    with gpu.on_device(device):
+        free, total = gpu.cupy().cuda.runtime.memGetInfo()
     return MemoryInfo(total=total, free=free)
 
 

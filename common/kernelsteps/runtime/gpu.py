@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import cards, nvrtc
+from kernelsteps.runtime import cards, graphs, nvrtc
 from kernelsteps.runtime.cards import unwrap
 from kernelsteps.runtime.errors import KernelError, SetupError
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
 
 Dim3 = tuple[int, int, int]
+
+DEPENDENT_LAUNCH_SINCE = (12, 3)  # before this release of CUDA, a graph cannot capture one
 
 
 def _cuda_majors(device: int) -> tuple[int, ...]:
@@ -56,6 +58,30 @@ def current_device() -> int:
     return int(cupy().cuda.runtime.getDevice())
 
 
+@functools.cache
+def _primary_context(device: int) -> Any:
+    api = cards.driver()
+    return unwrap(api.cuDevicePrimaryCtxRetain(unwrap(api.cuDeviceGet(device))))
+
+
+@contextlib.contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """A `with` block in which this device is the current one.
+
+    Going back with cudaSetDevice, as CuPy's Device does, would start a context on the device that
+    was current before. That takes hundreds of megabytes of a GPU which the caller may never use.
+    """
+    if device == current_device():
+        cupy().cuda.runtime.setDevice(device)  # this gives a new thread its context
+        yield
+        return
+    unwrap(cards.driver().cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
+        cards.driver().cuCtxPopCurrent()
+
+
 def wrap_stream(handle: int) -> Any:
     """Somebody else's stream, as CuPy's."""
     cuda = cupy().cuda
@@ -64,16 +90,18 @@ def wrap_stream(handle: int) -> Any:
     return cuda.ExternalStream(handle)  # CuPy 13
 
 
-def torch_stream(handle: int) -> Any:
-    """A `with` block in which somebody else's stream is torch's current one."""
-    streams = sys.modules["torch"].cuda
-    return streams.stream(streams.ExternalStream(handle) if handle else streams.default_stream())
+@contextlib.contextmanager
+def torch_stream(handle: int, device: int) -> Iterator[None]:
+    """A `with` block in which somebody else's stream, on this device, is torch's current one."""
+    cuda = sys.modules["torch"].cuda
+    stream = cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
+    with cuda.device(device), cuda.stream(stream):
+        yield
 
 
 _functions: weakref.WeakKeyDictionary[Kernel, dict[int, Any]] = weakref.WeakKeyDictionary()
 # A CUDA graph may replay a kernel long after its Python object is gone, so modules are never freed.
 _modules: dict[tuple[bytes, int], Any] = {}
-_replayed: list[bytes] = []  # nor is host memory that a graph copies from
 _loading = threading.Lock()
 
 
@@ -113,7 +141,7 @@ def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, stream: int, depen
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
     config.sharedMemBytes, config.hStream = shared_bytes, api.CUstream(stream)
-    if dependent:
+    if dependent and cards.driver_cuda_version() >= DEPENDENT_LAUNCH_SINCE:
         attribute, names = api.CUlaunchAttribute(), api.CUlaunchAttributeID
         attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
@@ -198,16 +226,21 @@ class Gpu:
     @property
     def capturing(self) -> bool:
         """Whether launches go into a graph, so that nothing may wait for them."""
-        return bool(cupy().cuda.runtime.streamIsCapturing(self._stream))
+        return graphs.is_capturing(self._stream)
+
+    def keep(self, owner: Any) -> None:
+        """Hold new memory until the call ends, or as long as the graph that captures the call."""
+        self._memory.append(owner)
+        graphs.keep(self._stream, owner)
 
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
         """A pointer to `size` bytes, `offset` past an aligned address."""
         if self._for_torch:
             torch = sys.modules["torch"]
-            self._memory.append(torch.empty(offset + size, dtype=torch.uint8, device=self._device))
-            return int(self._memory[-1].data_ptr()) + offset
-        self._memory.append(cupy().cuda.alloc(offset + size))
-        return int(self._memory[-1].ptr) + offset
+            self.keep(tensor := torch.empty(offset + size, dtype=torch.uint8, device=self._device))
+            return int(tensor.data_ptr()) + offset
+        self.keep(memory := cupy().cuda.alloc(offset + size))
+        return int(memory.ptr) + offset
 
     def send(self, pointer: int, source: int, size: int) -> None:
         """Copy the caller's bytes here."""
@@ -215,13 +248,12 @@ class Gpu:
 
     def post(self, pointer: int, content: bytes) -> None:
         """Queue a copy of a few bytes. The driver takes them at once, but a graph does not."""
-        if self.capturing:
-            _replayed.append(content)
+        self.keep(content)
         runtime, source = cupy().cuda.runtime, np.frombuffer(content, np.uint8).ctypes.data
         runtime.memcpyAsync(pointer, source, len(content), runtime.memcpyHostToDevice, self._stream)
 
     def fetch(self, destination: int, pointer: int, size: int) -> None:
-        """And back."""
+        """Copy bytes from here to the caller."""
         copy_and_wait(destination, pointer, size, self._stream)
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:

@@ -47,7 +47,7 @@ class MemoryPool:
         if self._pool is None:
             array = np.empty(shape, element)
         else:
-            with gpu.cupy().cuda.Device(self.device_id):
+            with gpu.on_device(self.device_id):
                 memory = self._pool.malloc(math.prod(shape) * element.itemsize)
                 array = gpu.cupy().ndarray(shape, element, memory)
         self._given[id(array)] = array
@@ -62,7 +62,7 @@ class MemoryPool:
         """Free every array, and return to the driver all the memory that nothing refers to."""
         self._given.clear()
         if self._pool is not None:
-            with gpu.cupy().cuda.Device(self.device_id):
+            with gpu.on_device(self.device_id):
                 self._pool.free_all_blocks()
 
 
@@ -78,6 +78,8 @@ def managed_empty(shape: int | tuple[int, ...], dtype: object = "float32") -> An
 def prefetch(array: Any, device_id: int | None = None, *, stream: object = None) -> None:
     """Start moving a managed array to a device, so that kernels need not fault its pages in.
 
+    Where pages do not move on demand, as under WSL, there is nothing to start, and it does nothing.
+
     >>> import kernelsteps as ks
     >>> ks.prefetch(ks.managed_empty((4, 4), ks.DataType.F32))
     """
@@ -92,6 +94,8 @@ def prefetch(array: Any, device_id: int | None = None, *, stream: object = None)
     )
     if status != 0 or not managed:
         raise ValueError("prefetch: array is not in managed memory: make it with `managed_empty`")
-    with cuda.Device(device):
+    if not cards.card(device).concurrent_managed_access:
+        return
+    with gpu.on_device(device):
         handle = cuda.get_current_stream().ptr if handle is None else handle
         cuda.runtime.memPrefetchAsync(start, end - start, device, handle)

@@ -5,7 +5,6 @@ words that differ are then the addresses, whatever struct they stand in.
 """
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -68,16 +67,6 @@ class Plan:
         return found
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    """ctypes reaches these two functions a few microseconds sooner than the bindings do."""
-    cards.driver()
-    library = ctypes.CDLL("libcuda.so.1")
-    library.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
-    library.cuTensorMapReplaceAddress.argtypes = [ctypes.c_void_p] * 2
-    return library
-
-
 class _Step:
     """One launch, in the driver's own structures."""
 
@@ -119,7 +108,8 @@ class Launcher:
         self._steps: list[_Step] = []
         self._pointers: Sequence[int] = [-1] * 8
         self._stream = 0
-        self._start, self._move = _driver().cuLaunchKernelEx, _driver().cuTensorMapReplaceAddress
+        library = cards.driver_library()
+        self._start, self._move = library.cuLaunchKernelEx, library.cuTensorMapReplaceAddress
 
     def launch(self, pointers: list[int], stream: int) -> None:
         """`pointers` are the addresses of the plan's views, and then of the workspace."""

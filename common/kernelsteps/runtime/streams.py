@@ -3,6 +3,9 @@
 import contextlib
 import sys
 import threading
+import weakref
+from collections import defaultdict
+from typing import Any
 
 from kernelsteps.runtime import devices, gpu
 
@@ -13,6 +16,17 @@ class _Entered(threading.local):
 
 
 _entered = _Entered()
+# Streams are used again, by device, and never destroyed. torch remembers the stream of a forward
+# pass, and of an allocation, by its bare handle, and goes back to it at any later time.
+_idle: defaultdict[int, list[Any]] = defaultdict(list)
+
+
+def _unused_stream(device: int) -> Any:
+    try:
+        return _idle[device].pop()
+    except IndexError:
+        with gpu.on_device(device):
+            return gpu.cupy().cuda.Stream()
 
 
 class Stream:
@@ -31,10 +45,13 @@ class Stream:
     """
 
     def __init__(self, device_id: int | None = None, *, _default: bool = False) -> None:
-        self.device_id, self._stream = devices.chosen("Stream", device_id), None
-        if not devices.is_simulated():
-            with gpu.cupy().cuda.Device(self.device_id):
-                self._stream = gpu.cupy().cuda.Stream(null=_default)
+        self.device_id = devices.chosen("Stream", device_id)
+        self._stream: Any = None
+        if _default and not devices.is_simulated():
+            self._stream = gpu.cupy().cuda.Stream.null
+        elif not devices.is_simulated():
+            self._stream = _unused_stream(self.device_id)
+            weakref.finalize(self, _idle[self.device_id].append, self._stream)
         self.ptr = int(self._stream.ptr) if self._stream else 0
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -43,16 +60,16 @@ class Stream:
     def synchronize(self) -> None:
         """Wait until its work is done."""
         if self._stream:
-            with gpu.cupy().cuda.Device(self.device_id), gpu.failing_clearly():
+            with gpu.on_device(self.device_id), gpu.failing_clearly():
                 self._stream.synchronize()
 
     def __enter__(self) -> "Stream":
         with contextlib.ExitStack() as stack:
             if self._stream:
-                stack.enter_context(gpu.cupy().cuda.Device(self.device_id))
+                stack.enter_context(gpu.on_device(self.device_id))
                 stack.enter_context(self._stream)
                 if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
-                    stack.enter_context(gpu.torch_stream(self.ptr))
+                    stack.enter_context(gpu.torch_stream(self.ptr, self.device_id))
             _entered.stacks.append(stack.pop_all())
         return self
 

@@ -29,6 +29,12 @@ def has_storage(tensor: Any) -> bool:
     return bytes_held(tensor) >= _bytes_spanned(tensor)
 
 
+def is_parameter(tensor: Any) -> bool:
+    """Whether autograd gathers a gradient for the tensor, or for the one that it is a view of."""
+    whole = tensor._base if tensor._base is not None and tensor._base.requires_grad else tensor
+    return bool(whole.requires_grad and whole.is_leaf)
+
+
 def bytes_held(tensor: Any) -> int:
     """How many bytes a dense tensor's storage has, from the tensor's first element on."""
     skipped = tensor.storage_offset() * tensor.element_size()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from kernelsteps.runtime import backends, gpu, sources
+from kernelsteps.runtime import backends, gpu, graphs, sources, tensors
 from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call, is_watched
 from kernelsteps.runtime.kernel import stamps_of
@@ -38,7 +38,13 @@ class _Torch:
 
     @staticmethod
     def form(x: Any) -> Hashable:
-        return x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg(), x.requires_grad
+        implied = x.is_neg() or x._is_zerotensor()
+        return x.shape, x.stride(), x.dtype, x.get_device(), implied, x.requires_grad
+
+    @staticmethod
+    def is_whole(x: Any, size: int) -> bool:
+        """Whether the array's storage has so many bytes. It may have been freed."""
+        return tensors.bytes_held(x) >= size
 
     def maker(self, like: Any) -> Callable[[], Any]:
         empty, shape, strides = self._torch.empty_strided, tuple(like.shape), like.stride()
@@ -50,7 +56,7 @@ class _Torch:
 
 
 class _CuPy:
-    """Likewise."""
+    """The same few things as `_Torch`, for CuPy's arrays."""
 
     def __init__(self) -> None:
         self._cupy = gpu.cupy()
@@ -71,6 +77,11 @@ class _CuPy:
     @staticmethod
     def form(x: Any) -> Hashable:
         return x.shape, x.strides, x.dtype, x.data.device_id
+
+    @staticmethod
+    def is_whole(x: Any, size: int) -> bool:
+        """An array of CuPy's always holds on to its memory."""
+        return True
 
     def maker(self, like: Any) -> Callable[[], Any]:
         empty, dtype = self._cupy.empty, like.dtype
@@ -95,6 +106,7 @@ class _Kept:
         self.launch, self.workspace_bytes = Launcher(plan, device).launch, plan.workspace_bytes
         self.make, self.device = make, device
         self.spans = [(v.span[0] - v.pointer, v.span[1] - v.pointer) for v in views]
+        self.ends = [end for _, end in self.spans]
         self.is_current = stamps_of({launch.kernel for launch in plan.launches})
         self.roots, self.generation, self.due = sources.roots(), _generation, 0.0
 
@@ -146,11 +158,12 @@ def replay(
         arrays = inputs if output is None else (*inputs, output)
         identity, pointers = _identify(key, library, arrays)
         kept = _own.kept.get(identity)
+        if kept is None or not all(map(library.is_whole, arrays, kept.ends)):
+            return None
     except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor without memory
         return None
     if (
-        kept is None
-        or kept.generation != _generation
+        kept.generation != _generation
         or kept.roots is not sources.roots()
         or kept.device != library.current_device()
         or is_watched()
@@ -171,6 +184,7 @@ def replay(
         handle = given
     if output is None:
         output = kept.make()
+        graphs.keep(handle, output)
         pointers.append(library.pointer(output))
     else:
         low, high = kept.spans[-1]
@@ -186,6 +200,7 @@ def replay(
         pointers.append(start)
     elif kept.workspace_bytes:
         scratch = library.scratch(kept.workspace_bytes, kept.device)
+        graphs.keep(handle, scratch)
         pointers.append(library.pointer(scratch))
     kept.launch(pointers, handle)
     return output
