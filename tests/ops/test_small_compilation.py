@@ -3,6 +3,7 @@
 import pytest
 
 from kernelsteps.ops import activations, blockwise, llm_int8, rope, rope_table, row_int8, rows, spmm
+from kernelsteps.ops.backward.rows import rmsnorm_team, softmax_team
 from kernelsteps.runtime import cards, nvrtc
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from kernelsteps.runtime.kernel import from_course
@@ -41,13 +42,31 @@ def variants(dtype, card):
             yield rows.SOFTMAX_CLUSTER, (element, *team.options)
 
 
+def backward_variants(dtype, card):
+    """Files of common/kernels, each named after its kernel."""
+    element, width = f"-DELEMENT={dtype.c_name}", 16 // dtype.size
+    for slope in ("silu", "gelu", "tanh_gelu"):
+        yield "activation_backward", (element, f"-DSLOPE={slope}_slope")
+    yield "multiply_backward", (element, "-DOUTPUT=float")
+    for interleaved in (0, 1):
+        yield "rope_table_backward", (element, f"-DINTERLEAVED={interleaved}")
+    yield "rope_angles_backward", (element,)
+    for cols in (16 * width + 1, 8191, 65535, 2**20 + 1):
+        yield "softmax_backward", (element, *softmax_team(cols, dtype, card).options)
+        team = rmsnorm_team(cols, dtype, card)
+        yield "rmsnorm_backward", (element, "-DWEIGHT=float", "-DRESIDUAL=1", *team.options)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
 def test_no_spills(card, dtype):
     compiler = nvrtc.find(cards.cuda_majors(card.sm, 13))
-    for rung, options in variants(dtype, card):
-        kernel = from_course(rung.file, rung.name, compiler, card.architecture, options)
+    kernels = [(rung.file, rung.name, options) for rung, options in variants(dtype, card)]
+    for name, options in backward_variants(dtype, card):
+        kernels.append((f"common/kernels/{name}.cu", name, options))
+    for file, name, options in kernels:
+        kernel = from_course(file, name, compiler, card.architecture, options)
         assert "warning #" not in kernel.log
         assert kernel.resources.registers > 0
-        assert kernel.resources.local_bytes == 0, (rung.name, options)
+        assert kernel.resources.local_bytes == 0, (name, options)

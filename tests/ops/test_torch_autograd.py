@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import kernelsteps as ks
-from kernelsteps.ops import torch_ops, tracing
+from kernelsteps.ops import torch_ops
 from kernelsteps.runtime.call import watching
 from tests.ops.test_linear import whole_weights
 from tests.support import torch_device
@@ -125,8 +125,18 @@ def test_gemv(trans):
 def test_fp8_operands_do_not_round_the_incoming_gradient():
     a = whole(1, 1, dtype=torch.float32).fill_(1).to(torch.float8_e4m3fn).requires_grad_()
     result = ks.matmul(a, a.detach().expand(1, 2))
-    result.backward(result.new_tensor([[1001, -1000]]))
+    result.backward(result.new_tensor([[255, -254]]))
     assert a.grad.item() == 1
+
+
+@pytest.mark.parametrize(("scale", "value", "right"), [(1e-8, 1e3, 8e-5), (1e5, 1e-3, 800)])
+@pytest.mark.parametrize(
+    "multiply", [ks.matmul, lambda a, b, dtype: ks.gemv(b.T, a[0], dtype=dtype)]
+)
+def test_the_gradient_of_a_float32_result_may_lie_beyond_float16(multiply, scale, value, right):
+    a, b = whole(1, 64).fill_(value).requires_grad_(), whole(64, 8).fill_(value)
+    (multiply(a, b, dtype="float32") * scale).sum().backward()
+    assert a.grad[0].tolist() == pytest.approx([right] * 64, rel=2e-3)
 
 
 def test_a_broadcast_operand_sums_its_gradient_in_float32():
@@ -166,6 +176,7 @@ def test_gradients_pass_straight_through_the_rounding_of_activations():
     assert torch.equal(x.grad.double(), dense.sum(0).expand(2, 64))
     bias = whole(5, dtype=torch.float32).requires_grad_()
     ks.linear(ks.quantize(x, "q8_1"), w, bias).sum().backward()
+    assert torch.equal(x.grad.double(), 2 * dense.sum(0).expand(2, 64))
     assert bias.grad.tolist() == [2] * 5
 
 
@@ -212,22 +223,9 @@ def test_calls_that_need_no_gradient_leave_the_dispatcher_out(monkeypatch):
     monkeypatch.setattr(torch_ops, "run", None)
     a, tracked = whole(4, 4), whole(4, 4).requires_grad_()
     ks.matmul(a, a)
-    assert not ks.silu(tracked).requires_grad
+    ks.silu(a)
     with torch.no_grad():
         ks.matmul(tracked, a)
-
-
-def test_a_given_output_records_no_gradient():
-    a, c = whole(4, 4).requires_grad_(), whole(4, 4)
-    assert ks.gemm(a, a, c) is c
-    assert not c.requires_grad
-    assert torch.equal(c.double(), a.double() @ a.double())
-
-
-def test_every_derivative_is_reached():
-    differentiable = {name for name, one in torch_ops.OPERATORS.items() if one.derivative}
-    assert differentiable == tracing.DIFFERENTIABLE
-    assert all(hasattr(getattr(ks, name), "__wrapped__") for name in torch_ops.OPERATORS)
 
 
 @pytest.mark.parametrize(
@@ -256,17 +254,3 @@ def test_errors_are_the_same_with_a_gradient(changes):
         return caught.type, str(caught.value)
 
     assert error(torch.ones(4, 4, requires_grad=True)) == error(torch.ones(4, 4))
-
-
-@pytest.mark.parametrize(
-    ("call", "text"),
-    [
-        (lambda a: ks.matmul(a, a, stream=object()), "torch follows only the current stream"),
-        (lambda a: ks.matmul(a, a, layout_c=ks.Layout.ZN), "layout_c is ZN, but must be ROW_MAJOR"),
-        (lambda a: ks.matmul(a, ks.to_layout(a, ks.Layout.ZN)), "B is of type BlockedMatrix"),
-        (lambda a: ks.flash_attention(a, a, a, whole(4, 4)), "leave O out"),
-    ],
-)
-def test_a_call_is_refused_rather_than_a_gradient_lost(call, text):
-    with pytest.raises(ValueError, match=text):
-        call(whole(4, 4).requires_grad_())

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelsteps as ks
@@ -95,14 +96,14 @@ CASES = {
         {"return_lse": True, "causal": "top_left", **packed()},
     ),
     "flash_attention": lambda: ((tracked(3, 8), whole(4, 8), whole(4, 8)), {"causal": True}),
-    "softmax": lambda: ((whole(8, 3).T,), {}),
-    "rmsnorm": lambda: ((whole(3, 8), whole(8), 1e-3), {}),
-    "silu": lambda: ((whole(3, 8),), {}),
-    "gelu": lambda: ((whole(3, 8), "tanh"), {}),
-    "add_rmsnorm": lambda: ((whole(3, 8), whole(3, 8), whole(8)), {}),
-    "rope_table": lambda: ((whole(3, 8), whole(3, 4), whole(3, 4)), {}),
-    "rope": lambda: ((whole(3, 8), integers(4, 0, 9)), {"style": "interleaved"}),
-    "mul": lambda: ((whole(3, 1), whole(8)), {}),
+    "softmax": lambda: ((tracked(8, 3).T,), {}),
+    "rmsnorm": lambda: ((tracked(3, 8), tracked(8), 1e-3), {}),
+    "silu": lambda: ((tracked(3, 8),), {}),
+    "gelu": lambda: ((tracked(3, 8), "tanh"), {}),
+    "add_rmsnorm": lambda: ((tracked(3, 8), whole(3, 8), tracked(8)), {}),
+    "rope_table": lambda: ((tracked(3, 8), tracked(3, 4), whole(3, 4)), {}),
+    "rope": lambda: ((tracked(3, 8), integers(4, 0, 9)), {"style": "interleaved"}),
+    "mul": lambda: ((tracked(3, 1), tracked(8)), {}),
     "dequantize": lambda: ((exact_weights(5, 64)[1], "float16"), {}),
 }
 
@@ -119,7 +120,9 @@ def test_every_operator_has_a_case():
     defined = {
         one for op in OPERATORS.values() for one in (op.new, op.out if op.output else op.new)
     }
-    assert {registered(case)[0] for case in CASES} == defined
+    backward = {op.new for name, op in OPERATORS.items() if name.endswith("_backward")}
+    # opcheck reaches the backward operators through the tracked arguments.
+    assert {registered(case)[0] for case in CASES} == defined - backward
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "fp8" not in case])  # it cannot compare
@@ -166,14 +169,43 @@ def test_the_dense_weights_are_not_kept_for_the_backward_pass():
     assert [one.dtype for one in saved] == [torch.uint8]
 
 
-def test_a_function_without_a_derivative_records_none():
-    assert not compiled(ks.silu)(tracked(3, 8)).requires_grad
+def test_the_small_operators_train_in_one_graph_of_any_size():
+    def block(x, weight):
+        h, total = ks.add_rmsnorm(x, ks.rope(x), weight)
+        return ks.mul(ks.softmax(ks.silu(h)), weight) + total
+
+    fast = compiled(block, dynamic=True)
+    for rows, stance in ((3, "default"), (6, "fail_on_recompile")):
+        arrays = whole(rows, 8), whole(8)
+        with torch.compiler.set_stance(stance):
+            assert_same(with_gradients(fast, arrays), with_gradients(block, arrays))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: ks.to_layout(x, COLUMNS), lambda x: ks.gemm(x, x, torch.empty_like(x))],
+    ids=["no derivative", "a given output"],
+)
+def test_a_compiled_call_without_a_derivative_runs_and_its_backward_pass_raises(function):
+    x = tracked(8, 8)
+    y = compiled(lambda x: x + function(x))(x)
+    assert torch.equal(y, x + function(x.detach()))
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        y.sum().backward()
+
+
+def test_compiled_code_does_not_drop_a_tangent():
+    x = whole(3, 8)
+    fast = compiled(lambda x: x + ks.silu(x), backend="eager")
+    fast(x)
+    with forward_ad.dual_level(), pytest.raises(Exception, match="no forward-mode derivative"):
+        fast(forward_ad.make_dual(x, x))
 
 
 def test_fake_results_of_fp8():
     with FakeTensorMode():
         a = torch.empty(3, 3, dtype=torch.float8_e5m2)
-        assert ks.matmul(a, a).dtype == torch.float16
+        assert ks.matmul(a, a).dtype == torch.bfloat16
         assert ks.to_layout(a, COLUMNS, dtype="fp8_e5m2").dtype == a.dtype
 
 
@@ -235,13 +267,15 @@ def test_errors_keep_their_words(mistake):
         compiled(mistake)(whole(3, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_other_tracers_see_the_operators():
     class Model(torch.nn.Module):
         def forward(self, x):
             return ks.silu(ks.matmul(x, x, trans_b=True))
 
     x, other = whole(3, 4), whole(3, 4, seed=1)
-    for graph in (make_fx(Model())(x), torch.export.export(Model(), (x,)).module()):
+    exported = torch.export.export(Model(), (x,)).module()
+    for graph in (make_fx(Model())(x), exported, torch.jit.trace(Model(), x)):
         assert_same(graph(other), Model()(other))
 
 

@@ -39,6 +39,20 @@ def test_every_kind_of_array(scalars):
         assert y.tolist() == (2 * x).tolist()
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[:, ::2], lambda x: x[:, 0]])
+def test_an_array_whose_last_axis_is_not_contiguous_is_refused(convert, view):
+    x, y = view(convert(np.ones((4, 4), np.float32))), np.zeros(4, np.float32)
+    with pytest.raises(ValueError, match=r"last axis is not contiguous.*x\.contiguous\(\)"):
+        SCALE((1,), (4,), (x, y, 1.0, 4))
+
+
+def test_rows_with_gaps_between_them_are_the_kernel_s_business():
+    x, y = np.arange(16, dtype=np.float32).reshape(4, 4), np.zeros(6, np.float32)
+    SCALE((1,), (6,), (x[1:3, :2], y, 1.0, 6))
+    assert y.tolist() == [4, 5, 6, 7, 8, 9]
+
+
 def test_host_arrays_that_share_memory_share_it_on_the_device():
     x = np.arange(8, dtype=np.float32)
     SCALE((1,), (8,), (x, x, 2.0, 8))

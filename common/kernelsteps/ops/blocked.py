@@ -45,6 +45,11 @@ class BlockedMatrix:
         """That of its data."""
         return self.data.dtype
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether its data is a tensor that autograd tracks."""
+        return bool(getattr(self.data, "requires_grad", False))
+
 
 def _stored_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
     down, across = (-(-length // SIDE) for length in shape[-2:])

@@ -1,4 +1,4 @@
-"""Hand a call to its registered torch operator when autograd or torch.compile must see it."""
+"""Hand a call to its registered torch operator when autograd or a tracer must see it."""
 
 import functools
 import sys
@@ -7,47 +7,35 @@ from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
+from kernelsteps.runtime.autograd import any_tracked, refuse_tangents
+
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-# The others leave autograd out, so that they need not load the operators to learn that.
-DIFFERENTIABLE = frozenset(
-    {
-        "flash_attention",
-        "gemm",
-        "gemm_with_activation",
-        "gemm_with_bias",
-        "gemv",
-        "linear",
-        "matmul",
-        "optimized_gemm",
-        "splitk_gemm",
-    }
-)
 
 
 def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """`function`, or its namesake in `torch_ops` where torch has to see the call.
 
-    That is while torch compiles or traces, and where a gradient is needed. The dispatcher takes
-    longer than a launch, so all other calls go straight to the function.
+    That is while torch compiles or traces, and where an argument requires a gradient. The
+    dispatcher takes longer than a launch, so all other calls go straight to the function. Every
+    public function that computes from arrays needs this, or autograd would be cut off in silence.
     """
     name = function.__qualname__
-    differentiable = name in DIFFERENTIABLE
 
     def either(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         _ = np  # or Dynamo passes over a call without tensors, and traces the function's insides
         torch = sys.modules.get("torch")
-        if torch is None or not (
-            torch.compiler.is_dynamo_compiling()
-            or torch._C._len_torch_dispatch_stack()  # other tracers work through a dispatch mode
-            or (
-                differentiable
-                and torch._C._any_requires_grad(*args, **kwargs)
-                and torch.is_grad_enabled()
-            )
-        ):
+        if torch is None:
             return function(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            values = (*args, *kwargs.values())
+            refuse_tangents(name, values)
+            if not (
+                torch._C._len_torch_dispatch_stack()  # most tracers work through a dispatch mode
+                or torch._C._is_tracing()  # and torch.jit does not
+                or (torch.is_grad_enabled() and any_tracked(values))
+            ):
+                return function(*args, **kwargs)
         from kernelsteps.ops.torch_ops import run  # Dynamo carries out an import as it traces
 
         return cast(_R, run(either, name, args, kwargs))

@@ -1,16 +1,18 @@
 """A reader's own kernel, called as cupy.RawKernel is."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import backends, signature, simulator
+from kernelsteps.runtime import autograd, backends, signature, simulator
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.kernel import Kernel, Parameter, build
 from kernelsteps.runtime.nvrtc import Nvrtc
+from kernelsteps.runtime.views import View
 from kernelsteps.sim.report import Counters, Report
 
 
@@ -59,9 +61,10 @@ class RawKernel:
     ) -> None:
         """Launch `grid` blocks of `block` threads, with `shared_mem` bytes of dynamic memory each.
 
-        An array arrives as a pointer to its first element, and its strides are the kernel's
-        business. Host arrays are copied to the device, and back if they are writable. Python
-        numbers take the width of their parameter; a NumPy scalar or record must have it already.
+        An array arrives as a pointer to its first element. Its last axis must be contiguous, and
+        its other strides are the kernel's business. Host arrays are copied to the device, and back
+        if they are writable. Python numbers take the width of their parameter; a NumPy scalar or
+        record must have it already.
         """
         grid, block = self._sizes("grid", grid), self._sizes("block", block)
         if not isinstance(args, tuple | list):
@@ -74,6 +77,8 @@ class RawKernel:
         if on_device := [array for array in arrays.values() if array.device is not None]:
             require_together(self.name, *on_device)
         written = [array for array in arrays.values() if array.writable]
+        if torch := sys.modules.get("torch"):
+            autograd.refuse_tangents(self.name, args)
 
         with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
             kernel = self._built(call.device.compiler, call.card.architecture)
@@ -82,6 +87,19 @@ class RawKernel:
                 if index in arrays and not _by_value(args[index], parameter):
                     values[index] = call.view(arrays[index])
             call.launch(kernel, grid, block, values, int(shared_mem))
+        if torch and torch.is_grad_enabled() and autograd.any_tracked(args):
+            self._refuse_backward(args)
+
+    def _refuse_backward(self, args: Sequence[Any]) -> None:
+        """The kernel may have written through any pointer that is not const."""
+        read_only = {index for index, one in enumerate(self._declared) if one.read_only}
+        autograd.refuse_backward(
+            f"{self.name} has no derivative, but a backward pass has reached a tensor that it may "
+            "have written. Give it one in a torch.autograd.Function. If no gradient is meant to "
+            "pass, launch it under torch.no_grad(), or make the pointers that it only reads const",
+            [value for index, value in enumerate(args) if index not in read_only],
+            args,
+        )
 
     def simulate(
         self,
@@ -122,6 +140,13 @@ class RawKernel:
             raise ValueError(
                 f"{self.name}: argument {index} is not stored as whole, plain elements: pass a copy"
             )
+        if not _last_axis_is_contiguous(array.view):
+            raise ValueError(
+                f"{self.name}: {array.name} is {array.view.shape} with strides "
+                f"{array.view.strides}, so its last axis is not contiguous, and the kernel would "
+                "meet its elements in another order: pass x.contiguous() or ascontiguousarray(x), "
+                "or x.T if the kernel expects column-major storage"
+            )
         return array
 
     def _sizes(self, name: str, given: Sequence[int]) -> tuple[int, ...]:
@@ -139,6 +164,14 @@ class RawKernel:
 def compiled(kernel: RawKernel) -> Kernel:
     """For the current backend. Raises CompileError."""
     return kernel._built(backends.compiler(), backends.card().architecture)
+
+
+def _last_axis_is_contiguous(view: View) -> bool:
+    """An axis of length 1 has no stride to speak of, so the axes before it must not be swapped."""
+    steps = [step for length, step in zip(view.shape, view.strides, strict=True) if length > 1]
+    if not view.size or not steps:
+        return True
+    return steps[-1] == 1 if view.shape[-1] > 1 else steps[-1] == min(map(abs, steps))
 
 
 def _by_value(value: object, parameter: Parameter) -> bool:

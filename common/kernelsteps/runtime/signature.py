@@ -26,6 +26,7 @@ class Declared:
 
     name: str
     pointee: str  # "" unless it is a pointer
+    read_only: bool  # whether it points to const
 
     def refuses(self, dtype: DType) -> str | None:
         """Why an array of this type is a mistake here, if it is."""
@@ -40,12 +41,15 @@ class Declared:
 
 def declared(code: str, kernel: str) -> list[Declared]:
     """Each parameter, or none at all if macros or templates hide them."""
-    bare = re.sub(r"\b(const|volatile|__restrict__)\b", " ", without_comments(code))
+    bare = re.sub(r"\b(volatile|__restrict__)\b", " ", without_comments(code))
     lists = re.findall(rf"\b{re.escape(kernel)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
     if len(lists) != 1:
         return []
-    found = [re.fullmatch(r"(.*[\s*])(\w+)", " ".join(one.split())) for one in lists[0].split(",")]
-    parameters = [
-        Declared(match[2], match[1].rpartition("*")[0].strip()) for match in found if match
-    ]
-    return parameters if all(found) else []
+    parameters = [_parameter(text) for text in lists[0].split(",")]
+    return [one for one in parameters if one] if all(parameters) else []
+
+
+def _parameter(text: str) -> Declared | None:
+    read_only = bool(re.search(r"\bconst\b.*\*", text, re.DOTALL))
+    match = re.fullmatch(r"(.*[\s*])(\w+)", " ".join(re.sub(r"\bconst\b", " ", text).split()))
+    return match and Declared(match[2], match[1].rpartition("*")[0].strip(), read_only)

@@ -11,9 +11,12 @@ from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from kernelsteps.ops.torch_ops import attention, products, small
+from kernelsteps.ops.formats import Q8_1
+from kernelsteps.ops.quantized import QuantizedTensor
+from kernelsteps.ops.torch_ops import attention, no_derivative, products, small
 from kernelsteps.ops.torch_ops.operator import Operator
 from kernelsteps.ops.torch_ops.schema import Values
+from kernelsteps.runtime.autograd import any_tracked, refuse_backward, tensors_in
 
 OPERATORS = {one.name: one for module in (products, attention, small) for one in module.OPERATORS}
 
@@ -36,41 +39,53 @@ def run(public: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: Va
 
 
 def _flattened(operator: Operator, values: Values) -> list[Any] | str:
-    if values["stream"] is not None:
+    """The operator's arguments, or why it is not the way for this call."""
+    if values.get("stream") is not None:
         return (
             "torch follows only the current stream: in place of `stream`, use "
             "`with torch.cuda.stream(...)`"
         )
-    if operator.output is not None and operator.writes(values):
-        if _is_tracked(values[operator.output]):
-            return f"{operator.output} is tracked by autograd: pass a plain, writable array"
-        if operator.name == "flash_attention" and _needs_gradient(values):
-            return "autograd cannot follow a result into O: leave O out"
+    if operator.writes(values) and not (torch.compiler.is_dynamo_compiling() or _is_traced(values)):
+        return operator.unfollowed
     return operator.flatten(values)
 
 
-def _is_tracked(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
-
-
-def _needs_gradient(values: Values) -> bool:
-    return any(_is_tracked(value) for value in values.values())
+def _is_traced(arguments: object) -> bool:
+    return bool(get_proxy_mode() or detect_fake_mode(arguments) or torch._C._is_tracing())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _eagerly(public: Any, name: str, obstacle: str, args: tuple[Any, ...], kwargs: Values) -> Any:
-    """Run the function, unless a tracer would miss it, or a gradient would be lost unnoticed."""
-    function, operator = public.__wrapped__, OPERATORS.get(name)
-    if get_proxy_mode() or detect_fake_mode((args, kwargs)):
+    """Run the function, unless a tracer would miss it. A backward pass through it will raise."""
+    if _is_traced((args, kwargs)):
         raise TypeError(f"{name}: torch cannot trace this call, since {obstacle}")
-    if operator is None or (values := operator.bind(args, kwargs)) is None:
-        return function(*args, **kwargs)
-    if not isinstance(flat := _flattened(operator, values), str):
-        return operator.call(values, flat)  # such as a NumPy scalar, which is now a plain number
-    promised = operator.derivative and (name == "flash_attention" or not operator.writes(values))
-    if not (promised and _needs_gradient(values)):
-        return function(*args, **kwargs)
-    if values["stream"] is None and not operator.writes(values):
-        function(*args, **kwargs)  # which has the better words for a bad argument
-        flat = f"for autograd to follow the call, {flat}"
-    raise ValueError(f"{name}: {flat}")
+    operator, reason = OPERATORS.get(name), None
+    if operator is not None and (values := operator.bind(args, kwargs)) is not None:
+        if not isinstance(flat := _flattened(operator, values), str):
+            return operator.call(
+                values, flat
+            )  # such as a NumPy scalar, which is now a plain number
+        reason = flat if operator.derivative else None
+
+    result = public.__wrapped__(*args, **kwargs)
+    # Quantized weights are constants, so only the origin of an x or a q counts.
+    first = args[0] if args else kwargs.get("x", kwargs.get("q"))
+    origin = first._origin if isinstance(first, QuantizedTensor) else None
+    inputs = list(tensors_in((*args, *kwargs.values(), origin)))
+    if not (torch.is_grad_enabled() and any_tracked(inputs)) or name == "arange":
+        return result  # arange reads none of the values of `like`
+    if name == "quantize":
+        _remember_origin(result, args[0] if args else kwargs["x"])
+    else:
+        refuse_backward(no_derivative.message(name, reason), [result], inputs)
+    return result
+
+
+def _remember_origin(quantized: QuantizedTensor, x: Tensor) -> None:
+    """Bytes carry no gradient, so a tensor goes with them through which autograd finds x.
+
+    For activations that is a copy of x. Weights are quantized to be rid of the dense ones, which
+    must not stay alive in a graph, so they get a placeholder. It is enough to raise an error.
+    """
+    is_activation = quantized._form == Q8_1
+    quantized._origin = x.clone() if is_activation else x.new_zeros((), requires_grad=True)

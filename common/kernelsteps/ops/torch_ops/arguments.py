@@ -133,6 +133,12 @@ def _from_stored(storage: Any, name: str | None, shape: list[int]) -> Any:
     return QuantizedTensor(storage, form, tuple(shape), name.endswith(_PREPARED))
 
 
+def _with_origin(value: Any) -> Fields | None:
+    fields = _stored(value)
+    origin = value._origin if isinstance(value, QuantizedTensor) else None
+    return None if fields is None else (*fields, origin)
+
+
 def _or_none(kind: Kind) -> Kind:
     def flatten(value: Any) -> Fields | None:
         return (None,) if value is None else kind.flatten(value)
@@ -143,11 +149,18 @@ def _or_none(kind: Kind) -> Kind:
 TENSOR = Kind(("Tensor {}",), "a torch tensor", _tensor)
 OPTIONAL_TENSOR = _or_none(TENSOR)
 OUTPUT = Kind(("Tensor(a!) {}",), TENSOR.accepted, _tensor)
-STORED = Kind(
+WEIGHTS = Kind(
     ("Tensor {}", "str? {}_format", "SymInt[]? {}_shape"),
     "a torch tensor, or quantized from one",
     _stored,
     _from_stored,
+)
+# Autograd reaches the values that were quantized through the origin. The function does not read it.
+QUANTIZED = Kind(
+    (*WEIGHTS.fields, "Tensor? {}_origin"),
+    WEIGHTS.accepted,
+    _with_origin,
+    lambda *fields: _from_stored(*fields[:-1]),
 )
 
 _FLAG = Kind(("bool {}",), "True or False", _flag)
@@ -172,6 +185,7 @@ OPTIONS = {
     "causal": Kind(("str {}",), "False, True or 'top_left'", _mask, _MASKS.__getitem__),
     "check": Kind(("bool {}",), "True or False", _truth),
     "dtype": _or_none(Kind(("ScalarType {}",), "a NumPy or torch dtype, or its name", _dtype)),
+    "for_weight": _FLAG,
     "layout": _LAYOUT,
     "shape": Kind(("SymInt[] {}",), "two sizes", _sizes, tuple),
 }

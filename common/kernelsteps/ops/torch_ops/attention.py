@@ -1,6 +1,6 @@
 """Attention's operators: the forward pass, and the backward pass as its derivative."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from kernelsteps.ops.attention_arguments import NAME, checked
 from kernelsteps.ops.attention_backward import Gradients
 from kernelsteps.ops.copy import contiguous
 from kernelsteps.ops.torch_ops.derivative import Derivative
-from kernelsteps.ops.torch_ops.operator import NAMESPACE, Operator, require
+from kernelsteps.ops.torch_ops.operator import Operator, require
+from kernelsteps.ops.torch_ops.schema import NAMESPACE
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 
@@ -85,7 +86,7 @@ def _only_asked(
 
 
 def _backward(
-    gradients: Sequence[Tensor | None], wanted: Sequence[str], **given: Any
+    gradients: Sequence[Tensor | None], wanted: Collection[str], **given: Any
 ) -> dict[str, Tensor]:
     (d_o, d_lse), causal = gradients, given["causal"]
     found = _backward_pass(
@@ -98,7 +99,7 @@ def _backward(
         "Q" in wanted,
         "K" in wanted or "V" in wanted,
     )
-    return {name: one for name, one in zip("QKV", found, strict=True) if name in wanted}
+    return dict(zip("QKV", found, strict=True))
 
 
 _DERIVATIVE = Derivative(_backward, lambda _: dict.fromkeys("QKV", _INPUTS), results=("o", "lse"))

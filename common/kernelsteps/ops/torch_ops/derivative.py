@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernelsteps.ops.torch_ops.schema import Schema, Values
 from kernelsteps.runtime import backends
+from kernelsteps.runtime.autograd import refuse_tangents
 
 
 class Unsaved(NamedTuple):
@@ -23,13 +24,14 @@ class Unsaved(NamedTuple):
 class Derivative:
     """`backward(gradients, wanted, **arguments)` gives the wanted gradients, by name.
 
-    `gradients` has one for each result, or None for a result that was not used.
+    `gradients` has one for each result, or None for a result that was not used. `wanted` has the
+    shape and type of each argument that needs a gradient. Any others that it gives are dropped.
     """
 
     backward: Callable[..., dict[str, Tensor]]
     # From a call's arguments: those that have a gradient, each with the tensors that it needs.
     reads: Callable[[Values], Mapping[str, Sequence[str]]]
-    results: Sequence[str] = ()  # names under which `backward` gets the results too
+    results: Sequence[str | None] = ()  # the name of each result that `backward` reads
 
     def register(self, operator: Any, schema: Schema) -> None:
         """Make autograd use it."""
@@ -42,10 +44,10 @@ class Derivative:
             read = {name for one in tracked for name in reads[one]}
             outputs = output if isinstance(output, tuple) else (output,)
             saved = {name: tensor for name, tensor in tensors.items() if name in read}
-            saved.update(zip(self.results, outputs, strict=False))
+            saved |= {name: y for name, y in zip(self.results, outputs, strict=False) if name}
             ctx.save_for_backward(*saved.values())
-            ctx.saved_names, ctx.wanted = list(saved), tracked
             ctx.given = given | {name: Unsaved(x.shape, x.dtype) for name, x in tensors.items()}
+            ctx.saved_names, ctx.wanted = list(saved), {name: ctx.given[name] for name in tracked}
             # A traced graph outlives the choice of backend, so only a real call records it.
             ctx.backend = backends.backend() if type(outputs[0]) is Tensor else None
             ctx.set_materialize_grads(False)
@@ -53,12 +55,13 @@ class Derivative:
         def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
             found: dict[str, Tensor] = {}
             if any(gradient is not None for gradient in gradients):
+                refuse_tangents("the backward pass", gradients)
                 known = ctx.given | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
                 values = schema.restore([known[name] for name in schema.names])
-                values |= {name: known[name] for name in self.results}
+                values |= {name: known[name] for name in self.results if name}
                 # Autograd calls from a thread of its own, which `use_backend` has not reached.
                 with backends.use_backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
                     found = self.backward(gradients, ctx.wanted, **values)
-            return tuple(found.get(name) for name in schema.names)
+            return tuple(found.get(name) if name in ctx.wanted else None for name in schema.names)
 
         operator.register_autograd(backward, setup_context=setup_context)

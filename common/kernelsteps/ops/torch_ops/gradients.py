@@ -1,7 +1,7 @@
 """The derivatives of the products, which are products again, on the same kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,15 @@ _SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _summed_product(pair: Sequence[Tensor], like: Any, **options: Any) -> Tensor:
+def _factor_type(operand: torch.dtype, gradient: torch.dtype) -> torch.dtype:
+    """The type in which a gradient is multiplied: the operands', if that has the range for it."""
+    too_narrow = operand.itemsize == 1 or (operand == torch.float16 and gradient != operand)
+    return torch.float32 if too_narrow else operand
+
+
+def _summed_product(
+    pair: Sequence[Tensor], like: Any, dtype: torch.dtype, **options: Any
+) -> Tensor:
     """left.mT @ right, summed over the leading axes along which `like` was broadcast.
 
     Those axes join the one that the product sums over, so no matrix is stored or rounded for each.
@@ -31,8 +39,6 @@ def _summed_product(pair: Sequence[Tensor], like: Any, **options: Any) -> Tensor
     summed = [axis for axis in range(len(batch)) if own[axis] == 1]
     kept = [axis for axis in range(len(batch)) if axis not in summed]
     rows = math.prod(batch[axis] for axis in summed) * left.shape[-2]
-    # No gradient survives rounding to eight bits before it is multiplied.
-    dtype = like.dtype if like.dtype.itemsize > 1 else torch.float32
 
     def folded(x: Tensor) -> Tensor:
         moved = x.to(dtype).expand(*batch, -1, -1).permute(*kept, *summed, -2, -1)
@@ -61,11 +67,12 @@ def _before_activation(A: Tensor, B: Tensor, given: Values) -> Tensor:
 
 
 def _of_gemm(
-    gradients: Sequence[Tensor], wanted: Sequence[str], A: Any, B: Any, **given: Any
+    gradients: Sequence[Tensor], wanted: Collection[str], A: Any, B: Any, **given: Any
 ) -> dict[str, Tensor]:
     (d_c,), found = gradients, {}
     trans_a, trans_b = given["trans_a"], given["trans_b"]
     options = {"alpha": given.get("alpha", 1.0), "device_id": given["device_id"]}
+    options["dtype"] = _factor_type(A.dtype, d_c.dtype)
     if slope := _SLOPES.get(given.get("activation", "none")):
         d_c = d_c * slope(_before_activation(A, B, given))
     if "A" in wanted:
@@ -88,10 +95,11 @@ def _gemm_reads(given: Values) -> dict[str, list[str]]:
 
 
 def _of_gemv(
-    gradients: Sequence[Tensor], wanted: Sequence[str], A: Any, x: Any, **given: Any
+    gradients: Sequence[Tensor], wanted: Collection[str], A: Any, x: Any, **given: Any
 ) -> dict[str, Tensor]:
     (d_y,), found, trans = gradients, {}, given["trans"]
     options = {"alpha": given["alpha"], "device_id": given["device_id"]}
+    options["dtype"] = _factor_type(A.dtype, d_y.dtype)
     if "A" in wanted:
         pair = d_y[None], x[None]
         found["A"] = _summed_product(pair[::-1] if trans else pair, A, **options)
@@ -102,15 +110,15 @@ def _of_gemv(
 
 
 def _of_linear(
-    gradients: Sequence[Tensor], wanted: Sequence[str], x: Any, w: Any, bias: Any, **_: Any
+    gradients: Sequence[Tensor], wanted: Collection[str], x: Any, w: Any, bias: Any, **_: Any
 ) -> dict[str, Tensor]:
     """Rounding x to eight bits counts as changing nothing, since its true derivative is 0."""
     (d_y,), found = gradients, {}
     (n, k), m = w.shape, math.prod(x.shape[:-1])
     rows = d_y.reshape(m, n)
-    if "x" in wanted:
+    if "x" in wanted or "x_origin" in wanted:
         weights = w if isinstance(w, Tensor) else dequantize(w, d_y.dtype)
-        found["x"] = gemm(rows, weights).reshape(x.shape)
+        found["x"] = found["x_origin"] = gemm(rows, weights).reshape(x.shape)
     if "w" in wanted:
         found["w"] = gemm(rows, x.reshape(m, k), trans_a=True)
     if "bias" in wanted:
@@ -120,4 +128,4 @@ def _of_linear(
 
 GEMM = Derivative(_of_gemm, _gemm_reads)
 GEMV = Derivative(_of_gemv, lambda _: {"A": ["x"], "x": ["A"]})
-LINEAR = Derivative(_of_linear, lambda _: {"x": ["w"], "w": ["x"], "bias": []})
+LINEAR = Derivative(_of_linear, lambda _: {"x": ["w"], "x_origin": ["w"], "w": ["x"], "bias": []})

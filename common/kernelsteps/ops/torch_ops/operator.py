@@ -8,12 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.torch_ops.arguments import OPTIONAL_TENSOR, OPTIONS, OUTPUT, STORED, TENSOR
+from kernelsteps.ops.torch_ops import no_derivative
+from kernelsteps.ops.torch_ops.arguments import (
+    OPTIONAL_TENSOR,
+    OPTIONS,
+    OUTPUT,
+    QUANTIZED,
+    TENSOR,
+    WEIGHTS,
+)
 from kernelsteps.ops.torch_ops.derivative import Derivative
-from kernelsteps.ops.torch_ops.schema import Schema, Values, detached
+from kernelsteps.ops.torch_ops.schema import NAMESPACE, Schema, Values, detached
 from kernelsteps.runtime import dtypes
-
-NAMESPACE = "kernelsteps"
+from kernelsteps.runtime.autograd import refuse_tangents
 
 
 class Misfit(Exception):
@@ -27,7 +34,7 @@ def require(condition: object) -> None:
 
 
 def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
-    """Likewise."""
+    """The shape to which two broadcast. If there is none, `require` fails."""
     for one, other in zip(reversed(first), reversed(second), strict=False):
         require(one == other or one == 1 or other == 1)
     return tuple(torch.broadcast_shapes(first, second))
@@ -37,9 +44,10 @@ class Operator:
     """`kernelsteps::name`, and `kernelsteps::name_out` if the function can write into an `output`.
 
     Both run the function itself, so they check what it checks. `fake` takes its arguments by name,
-    and gives an empty result. The `stored` arguments may be quantized. If `second` names a flag
-    that asks for a second result, the operators always give that result. `results` counts those
-    that the function gives unasked.
+    and gives an empty result. Without a `derivative`, a backward pass raises. The `quantized`
+    arguments may be quantized, and so may the `weights`, which then are constants. If `second`
+    names a flag that asks for a second result, the operators always give that result. `results`
+    counts those that the function gives unasked.
     """
 
     def __init__(
@@ -49,7 +57,8 @@ class Operator:
         derivative: Derivative | None = None,
         *,
         output: str | None = None,
-        stored: Sequence[str] = (),
+        quantized: Sequence[str] = (),
+        weights: Sequence[str] = (),
         second: str | None = None,
         results: int = 1,
     ) -> None:
@@ -62,14 +71,14 @@ class Operator:
         self.defaults = {name: p.default for name, p in given.items() if p.default is not p.empty}
 
         kinds = {}
+        special = OPTIONS | dict.fromkeys(quantized, QUANTIZED) | dict.fromkeys(weights, WEIGHTS)
         for name in given:
             array = OPTIONAL_TENSOR if name in self.defaults else TENSOR
             if name not in ("stream", second):
-                kinds[name] = STORED if name in stored else OPTIONS.get(name, array)
+                kinds[name] = special.get(name, array)
         self.schema = Schema({name: kind for name, kind in kinds.items() if name != output})
         self.new = self._define(self.name, self.schema)
-        if derivative:
-            derivative.register(self.new, self.schema)
+        (derivative or no_derivative.refusal(self.name)).register(self.new, self.schema)
         if output:
             self.out_schema = Schema(kinds | {output: OUTPUT})
             self.out = self._define(f"{self.name}_out", self.out_schema)
@@ -86,6 +95,11 @@ class Operator:
         """Whether the call brings its own output."""
         return self.output is not None and values[self.output] is not None
 
+    @property
+    def unfollowed(self) -> str:
+        """Why a call that `writes` has no derivative."""
+        return f"autograd cannot follow a result into {self.output}: leave {self.output} out"
+
     def flatten(self, values: Values) -> list[Any] | str:
         """The arguments for `call`, or why no operator can take these."""
         return (self.out_schema if self.writes(values) else self.schema).flatten(values)
@@ -94,11 +108,22 @@ class Operator:
         """What the function would give."""
         if self.output is not None and self.writes(values):
             result = values[self.output], self.out(*detached(flat))
+            self._refuse_backward(result, flat)
         else:
-            result = self.new(*(flat if self.derivative is not None else detached(flat)))
+            result = self.new(*flat)
             if self.second is None:
                 return result
         return result if self.second is not None and values[self.second] else result[0]
+
+    def _refuse_backward(self, results: Sequence[Tensor | None], flat: list[Any]) -> None:
+        """torch gives no derivative to an operator that writes, so this adds one that raises."""
+        tracked = [one for one in flat if isinstance(one, Tensor) and one.requires_grad]
+        if tracked and torch.is_grad_enabled():
+            text = no_derivative.message(self.name, self.unfollowed if self.derivative else None)
+            zero = no_derivative.refusing_zero(tracked, text)
+            for result in results:
+                if result is not None:
+                    result.add_(zero)
 
     def _define(self, name: str, schema: Schema) -> Any:
         written = [self.output] if self.output in schema.kinds else []
@@ -109,6 +134,7 @@ class Operator:
             return result if not written else result[1] if asked else None
 
         def real(*flat: Any) -> Any:
+            refuse_tangents(self.name, flat)
             result = returned(self.function(**schema.restore(flat), **asked))
             # A transposed result is a view, and autograd would forbid changing that in place.
             return result.detach() if isinstance(result, Tensor) and result._is_view() else result

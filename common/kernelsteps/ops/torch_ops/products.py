@@ -28,7 +28,7 @@ from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
 def _result_type(element: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
     if not element.is_floating_point:
         return asked or torch.int32
-    return asked or (element if element.itemsize > 1 else torch.float16)
+    return asked or (element if element.itemsize > 1 else torch.bfloat16)
 
 
 def _matrices(like: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: str | None) -> Tensor:
@@ -79,7 +79,8 @@ def _linear(x: Any, w: Any, **_: Any) -> Any:
 def _quantized_gemm(A: Tensor, B: Any, **given: Any) -> Tensor:
     require(A.ndim == 2 and len(B.shape) == 2 and A.shape[1] == B.shape[0])
     shape = A.shape[0], B.shape[1]
-    return _matrices(A, shape, given["dtype"] or torch.float16, given["layout_c"])
+    usual = A.dtype if A.dtype.is_floating_point else torch.float32
+    return _matrices(A, shape, given["dtype"] or usual, given["layout_c"])
 
 
 def _spmm_coo(values: Tensor, shape: Sequence[int], B: Tensor, **given: Any) -> Tensor:
@@ -98,8 +99,8 @@ OPERATORS = (
     Operator(gemv, _gemv, gradients.GEMV, output="y"),
     Operator(conv2d, _conv2d, output="output"),
     Operator(to_layout, _to_layout),
-    Operator(linear, _linear, gradients.LINEAR, stored=("x", "w")),
-    Operator(quantized_gemm, _quantized_gemm, output="C", stored=("B",)),
+    Operator(linear, _linear, gradients.LINEAR, quantized=("x",), weights=("w",)),
+    Operator(quantized_gemm, _quantized_gemm, output="C", weights=("B",)),
     Operator(int8_matmul, lambda **given: _gemm(**given, layout_c=None)),
     Operator(spmm_coo, _spmm_coo),
 )

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kernelsteps.ops.torch_ops.arguments import Kind
 
+NAMESPACE = "kernelsteps"
+
 Values = dict[str, Any]  # a call's arguments, by name
 
 

@@ -1,4 +1,4 @@
-"""The operators that have no derivative and no product."""
+"""The operators that multiply no matrices, their backward passes, and the shapes of the results."""
 
 from typing import Any
 
@@ -6,16 +6,28 @@ import torch
 from torch import Tensor
 
 from kernelsteps.ops.activations import gelu, silu
+from kernelsteps.ops.backward.pointwise import activation_backward, multiply_backward
+from kernelsteps.ops.backward.rope_table import rope_angles_backward, rope_table_backward
+from kernelsteps.ops.backward.rows import rmsnorm_backward, softmax_backward
 from kernelsteps.ops.elementwise import mul
 from kernelsteps.ops.quantized import QuantizedTensor, dequantize
 from kernelsteps.ops.rope import rope
 from kernelsteps.ops.rope_table import rope_table
 from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.ops.torch_ops import small_gradients
 from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
 
 
+def _like(x: Tensor, wanted: bool = True) -> Tensor:
+    return x.new_empty(x.shape if wanted else 0)
+
+
 def _like_x(x: Tensor, **_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+    return _like(x)
+
+
+def _like_gradient(d_y: Tensor, **_: Any) -> Tensor:
+    return _like(d_y)
 
 
 def _mul(a: Tensor, b: Tensor, **_: Any) -> Tensor:
@@ -27,9 +39,31 @@ def _dequantize(q: Any, dtype: torch.dtype | None, **_: Any) -> Any:
     return q._storage.new_empty(q.shape, dtype=dtype or torch.float32)
 
 
+def _rmsnorm_backward(x: Tensor, weight: Tensor, for_weight: bool, **_: Any) -> tuple[Tensor, ...]:
+    return _like(x), _like(weight, for_weight)
+
+
+def _multiply_backward(d_c: Tensor, a: Tensor | None, b: Tensor | None) -> tuple[Tensor, ...]:
+    batches, _, cols = d_c.shape
+    return _like(d_c, b is not None), d_c.new_empty(0 if a is None else (batches, 1, cols))
+
+
 OPERATORS = (
-    *(Operator(function, _like_x) for function in (softmax, rmsnorm, silu, gelu, rope, rope_table)),
-    Operator(add_rmsnorm, lambda x, **_: (_like_x(x), _like_x(x)), results=2),
-    Operator(mul, _mul),
-    Operator(dequantize, _dequantize, stored=("q",)),
+    Operator(softmax, _like_x, small_gradients.SOFTMAX),
+    Operator(rmsnorm, _like_x, small_gradients.RMSNORM),
+    Operator(
+        add_rmsnorm, lambda x, **_: (_like(x), _like(x)), small_gradients.ADD_RMSNORM, results=2
+    ),
+    Operator(silu, _like_x, small_gradients.SILU),
+    Operator(gelu, _like_x, small_gradients.GELU),
+    Operator(rope, _like_x, small_gradients.ROPE),
+    Operator(rope_table, _like_x, small_gradients.ROPE_TABLE),
+    Operator(mul, _mul, small_gradients.MUL),
+    Operator(dequantize, _dequantize, quantized=("q",)),
+    Operator(softmax_backward, _like_gradient),
+    Operator(rmsnorm_backward, _rmsnorm_backward, results=2),
+    Operator(activation_backward, _like_gradient),
+    Operator(multiply_backward, _multiply_backward, results=2),
+    Operator(rope_table_backward, _like_gradient),
+    Operator(rope_angles_backward, lambda cos, **_: (_like(cos), _like(cos)), results=2),
 )

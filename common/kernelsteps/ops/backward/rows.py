@@ -1,0 +1,125 @@
+"""The backward passes of softmax and RMSNorm."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsteps.ops.backward.sums import sum_rows
+from kernelsteps.ops.copy import contiguous
+from kernelsteps.ops.elementwise import clear
+from kernelsteps.ops.floats import VECTOR_BYTES
+from kernelsteps.ops.rows import CONSTANTS, MOST_BLOCKS, Team
+from kernelsteps.ops.tracing import traceable
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FLOAT32, DType
+from kernelsteps.runtime.views import View
+
+SOFTMAX_FILE = "common/kernels/softmax_backward.cu"
+RMSNORM_FILE = "common/kernels/rmsnorm_backward.cu"
+_REGISTERS = 65536  # of an SM, on every card
+
+
+def _team(cols: int, dtype: DType, card: Card, most_vectors: int, most_threads: int) -> Team:
+    """The smallest team that holds a row, with at most so many vectors a thread.
+
+    Blocks stay small for as long as a cluster of them will do. More of them then share an SM, and
+    one loads while another computes.
+    """
+    width = VECTOR_BYTES // dtype.size
+    ragged = cols % width > 0
+    # A row's first vector may begin with some elements of the row before.
+    vectors = -(-(cols + width - math.gcd(cols, width)) // width)
+    sizes = [threads for threads in (256, 512, 1024) if threads <= most_threads]
+    shapes = [(threads, 1) for threads in (4, 8, 16, 32, 64, 128, 256, 512)]
+    if card.sm >= 90:
+        shapes += [(threads, blocks) for threads in sizes for blocks in (2, 4, MOST_BLOCKS)]
+    else:
+        shapes.append((most_threads, 1))
+    for threads, blocks in shapes:
+        each = -(-vectors // (threads * blocks))
+        if each <= most_vectors:
+            return Team(threads * blocks, each, ragged, long_rows=False, blocks=blocks)
+    return Team(threads * blocks, most_vectors, ragged, long_rows=True, blocks=blocks)
+
+
+def softmax_team(cols: int, dtype: DType, card: Card) -> Team:
+    """Four vectors of each of two arrays take half of a thread's 64 registers."""
+    return _team(cols, dtype, card, most_vectors=4, most_threads=1024)
+
+
+def rmsnorm_team(cols: int, dtype: DType, card: Card) -> Team:
+    """A thread takes 16 columns at most, since it also holds a weight and a sum for each."""
+    return _team(cols, dtype, card, most_vectors=16 * dtype.size // VECTOR_BYTES, most_threads=512)
+
+
+@traceable
+def softmax_backward(y: Any, d_y: Any) -> Any:
+    """The gradient of softmax's input, from its result and the gradient of that."""
+    me = "softmax_backward"
+    arrays = [describe(me, "the result", y), describe(me, "the gradient", d_y)]
+    shape, dtype = arrays[0].view.shape, arrays[0].view.dtype
+    with calling(me, arrays) as call:
+        d_x = call.new(shape, dtype)
+        if d_x.view.size:
+            rows, cols = math.prod(shape[:-1]), shape[-1]
+            team = softmax_team(cols, dtype, call.card)
+            options = f"-DELEMENT={dtype.c_name}", *team.options
+            kernel = call.kernel(SOFTMAX_FILE, me, options, CONSTANTS)
+            threads, each = kernel.constants["kThreads"], kernel.constants["kRows"]
+            inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
+            grid = (-(-rows // each) * team.blocks,)
+            call.launch(kernel, grid, (threads,), (*inputs, call.view(d_x), rows, cols))
+    return d_x.owner
+
+
+@traceable
+def rmsnorm_backward(
+    x: Any, weight: Any, d_y: Any, d_residual: Any = None, *, eps: float, for_weight: bool
+) -> tuple[Any, Any]:
+    """The gradients of x and of the weight.
+
+    For `add_rmsnorm`, x is the sum that it gave, and `d_residual` is the gradient of that result.
+    """
+    me = "rmsnorm_backward"
+    given = {"x": x, "weight": weight, "the gradient": d_y, "the sum's gradient": d_residual}
+    arrays = [describe(me, name, one) for name, one in given.items() if one is not None]
+    rows, weights = arrays[0].view, arrays[1].view
+    with calling(me, arrays) as call:
+        d_x = call.new(rows.shape, rows.dtype)
+        d_weight = call.new(weights.shape if for_weight else (0,), weights.dtype)
+        if rows.size:
+            inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
+            _launch_rmsnorm(call, inputs, call.view(d_x), call.view(d_weight), eps)
+        else:
+            clear(call, call.view(d_weight))
+    return d_x.owner, d_weight.owner
+
+
+def _launch_rmsnorm(
+    call: Call, inputs: Sequence[View], d_x: View, d_weight: View, eps: float
+) -> None:
+    x, weight, d_y, *residual = inputs
+    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
+    team = rmsnorm_team(cols, x.dtype, call.card)
+    types = f"-DELEMENT={x.dtype.c_name}", f"-DWEIGHT={weight.dtype.c_name}"
+    options = *types, f"-DRESIDUAL={len(residual)}", *team.options
+    kernel = call.kernel(RMSNORM_FILE, "rmsnorm_backward", options, CONSTANTS)
+    threads, teams_in_block = kernel.constants["kThreads"], kernel.constants["kRows"]
+
+    # One wave of blocks, since each team costs a row of partial sums. A cluster must find its room
+    # among neighbouring SMs, which leaves some unused.
+    registers = -(-kernel.resources.registers // 8) * 8
+    room = call.card.multiprocessors * (_REGISTERS // (threads * registers))
+    wave = room if team.blocks == 1 else room * 7 // 8 // team.blocks
+    multiple = max(VECTOR_BYTES // x.dtype.size // teams_in_block, 1) if team.ragged else 1
+    needed = -(-rows // (teams_in_block * multiple))
+    clusters = multiple * max(min(needed, wave // multiple), 1)
+
+    shape = 1, clusters * teams_in_block, cols
+    parts = call.scratch(shape, FLOAT32, "the partial sums") if d_weight.size else None
+    arguments = x, weight, d_y, residual[0] if residual else None, d_x, parts, rows, cols, eps
+    call.launch(kernel, (clusters * team.blocks,), (threads,), arguments)
+    if parts:
+        sum_rows(call, parts, d_weight)

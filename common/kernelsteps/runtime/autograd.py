@@ -1,0 +1,52 @@
+"""What autograd expects of a call whose kernels it cannot see. This does not import torch."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from kernelsteps.runtime import tensors
+
+
+def any_tracked(values: Iterable[Any]) -> bool:
+    """Whether one of these arguments, or of the lists among them, requires a gradient."""
+    for value in values:
+        if getattr(value, "requires_grad", False):
+            return True
+        if isinstance(value, (list, tuple)) and any_tracked(value):
+            return True
+    return False
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    """The torch tensors among these values, in their lists, and in their blocked matrices."""
+    tensor = sys.modules["torch"].Tensor
+    for value in values:
+        if isinstance(value, tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+        elif hasattr(value, "layout") and isinstance(value.data, tensor):
+            yield value.data
+
+
+def refuse_tangents(operator: str, values: Iterable[Any]) -> None:
+    """No call has a forward-mode derivative, and a kernel would leave the tangent behind."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors_in(values)
+    ):
+        raise NotImplementedError(
+            f"{operator}: an argument has a tangent, but there is no forward-mode derivative: use "
+            "backward mode, or detach the argument"
+        )
+
+
+def refuse_backward(message: str, results: Iterable[Any], inputs: Iterable[Any]) -> None:
+    """After a call without a derivative: a backward pass that reaches its results will raise."""
+    from kernelsteps.runtime.refusal import attach  # which imports torch
+
+    written = [one for one in tensors_in(results) if one.is_floating_point()]
+    read = [one for one in tensors_in(inputs) if not any(one is other for other in written)]
+    for tensor in written:
+        if not tensors.is_parameter(tensor):
+            attach(tensor, message, read)
