@@ -119,6 +119,25 @@ def test_a_layer_survives_safetensors_a_pickle_and_the_meta_device(form, options
         assert torch.equal(other(tokens()), layer(tokens()))
 
 
+@pytest.mark.parametrize("form", ["nf4", "int8"])
+def test_a_layers_entries_are_read_as_bitsandbytes_entries(form):
+    layer = ks.nn.QuantizedLinear.from_linear(dense(), form)
+    q = ks.QuantizedTensor.from_bitsandbytes(layer.state_dict())
+    assert torch.equal(ks.dequantize(q, torch.float16), layer.weight)
+
+
+def test_their_int8_layer_takes_our_exported_weights_and_refuses_our_layers_state():
+    ours = ks.nn.QuantizedLinear.from_linear(
+        dense().to(torch_device()), "int8", outlier_threshold=6
+    )
+    theirs = their_layer("int8")
+    theirs.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(ours.state_dict() | ours.quantized.to_bitsandbytes())
+    torch.testing.assert_close(theirs(tokens()), ours(tokens()), atol=4e-3, rtol=4e-3)
+
+
 def test_an_adapter_trains_on_top():
     frozen = ks.nn.QuantizedLinear.from_linear(dense().to(torch_device()), "nf4")
     shift = torch.zeros(320, device=torch_device(), requires_grad=True)

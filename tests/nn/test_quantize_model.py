@@ -51,11 +51,52 @@ def test_what_stays_dense_is_named():
     assert replaced == ["plain"]
 
 
+def test_matrices_outside_a_linear_are_named_with_the_largest_first():
+    shapes = {"router": (4, 32), "experts": (4, 32, 32), "norm": (32,), "shift": (1, 1, 32)}
+    own = nn.ParameterDict({name: torch.ones(shape) for name, shape in shapes.items()})
+    model = nn.ModuleDict({"moe": own, "plain": nn.Linear(32, 2)})
+    with pytest.warns(UserWarning, match=r"dense: moe.experts, moe.router \(not in a Linear\)$"):
+        ks.nn.quantize_model(model)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_skipped_or_is_quantized_already_is_not_named():
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(32, 2), nn.Linear(32, 2))
+    first = ks.nn.quantize_model(model, "q8_0", skip=["0", "2"])[1]
+    ks.nn.quantize_model(model, "q4_0", skip=["0"])
+    assert model[1] is first and model[2].format == "q4_0"
+
+
+def test_layers_that_are_trained_beside_frozen_ones_stay_trainable():
+    model = nn.ModuleDict({"base": nn.Linear(32, 2).requires_grad_(False), "up": nn.Linear(32, 2)})
+    with pytest.warns(UserWarning, match=r"dense: up \(being trained"):
+        ks.nn.quantize_model(model)
+    assert isinstance(model.base, QuantizedLinear) and model.up.weight.requires_grad
+
+
+def test_a_model_becomes_dense_again():
+    model = ks.nn.quantize_model(two_layers().eval())
+    model.append(model[0])
+    bias = model[0].bias
+    assert ks.nn.dequantize_model(model) is model
+    assert type(model[0]) is type(model[1][1]) is nn.Linear and model[2] is model[0]
+    assert model[0].bias is bias and not model[0].training and not model[0].weight.requires_grad
+    torch.testing.assert_close(model[:2].state_dict(), two_layers().state_dict(), rtol=0, atol=0)
+
+
+def test_dequantizing_loses_no_hooks():
+    model = ks.nn.quantize_model(two_layers())
+    model[1][1].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"the hooks of 1\.1 would be lost"):
+        ks.nn.dequantize_model(model)
+    assert isinstance(model[0], QuantizedLinear)
+
+
 def test_modules_that_read_a_childs_weights():
     torch.manual_seed(0)
     model = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True, device=torch_device()).eval()
     exact, x = copy.deepcopy(model).double(), whole(1, 3, 32, dtype=torch.float32)
-    with pytest.warns(UserWarning, match=r"self_attn.out_proj \(a subclass of Linear\)"):
+    with pytest.warns(UserWarning, match=r"out_proj \(a subclass of Linear\); .*in_proj_weight"):
         ks.nn.quantize_model(model, "q8_0")
     for name in ("linear1", "linear2"):
         exact.get_submodule(name).weight.data = model.get_submodule(name).weight.double()

@@ -100,6 +100,60 @@ def test_loading_needs_no_dense_weights():
     assert is_prepared(layer) == is_prepared(quantized_layer())
 
 
+def loaded_without_bias(form):
+    dense = dense_layer()
+    dense.bias = None
+    layer = QuantizedLinear(64, 5, bias=False, format=form, device="meta")
+    layer.load_state_dict(QuantizedLinear.from_linear(dense, form).state_dict(), assign=True)
+    return layer, dense
+
+
+@pytest.mark.parametrize("form", ["q4_0", "nf4", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_layer_that_is_assigned_no_bias_takes_the_type_of_its_first_input(form, dtype):
+    (layer, dense), x = loaded_without_bias(form), whole(8, 64, dtype=dtype)
+    right = QuantizedLinear.from_linear(dense, form).to(dtype)
+    assert torch.equal(layer.to(torch_device())(x), right(x))
+    assert (layer.weight.dtype, is_prepared(layer)) == (dtype, is_prepared(right))
+    with watching() as launches:
+        layer(x)
+    assert not [launch for launch in launches if "pack" in launch.kernel.name]
+
+
+def test_such_a_layer_is_ready_for_16_bits_and_keeps_a_type_that_it_is_given():
+    layer, dense = loaded_without_bias("q4_0")
+    assert is_prepared(layer) == is_prepared(quantized_layer())
+    assert_computes(layer.float(), dense)
+    assert (layer.weight.dtype, is_prepared(layer)) == (torch.float32, False)
+
+
+def test_a_layer_in_a_cuda_graph_refuses_weights_that_need_other_memory(monkeypatch):
+    layer, nested, alike = (
+        QuantizedLinear.from_linear(dense_layer(seed=seed), "nf4", nested=seed == 2)
+        for seed in (1, 2, 3)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("kernelsteps.nn.linear._is_capturing", lambda _: True)
+        before = layer(x := whole(2, 64))
+    with pytest.raises(RuntimeError, match="load with assign=True, and capture anew"):
+        layer.load_state_dict(nested.state_dict())
+    assert torch.equal(layer(x), before)
+    layer.load_state_dict(alike.state_dict())
+    assert torch.equal(layer(x), alike(x))
+    layer.load_state_dict(nested.state_dict(), assign=True)
+    assert torch.equal(layer(x), nested(x))
+
+
+@pytest.mark.parametrize("form", stored.NAMES)
+def test_a_dense_layer_refuses_the_state(form):
+    for k in (64,) if form in stored.GGML_TYPES else (64, 2, 1):
+        state = QuantizedLinear.from_linear(nn.Linear(k, 1), form).state_dict()
+        with pytest.raises(RuntimeError, match="size mismatch for weight"):
+            nn.Linear(k, 1).load_state_dict(state, strict=False)
+        (layer := QuantizedLinear(k, 1, format=form)).load_state_dict(state)
+        assert torch.equal(layer.state_dict()["weight"], state["weight"])
+
+
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
@@ -122,6 +176,15 @@ def test_a_state_that_does_not_fit_changes_nothing(changes, text):
 def test_missing_and_unexpected_keys():
     found = quantized_layer().load_state_dict({"bias": whole(5), "other": whole(1)}, strict=False)
     assert (found.missing_keys, found.unexpected_keys) == (["weight"], ["other"])
+
+
+def test_torchs_old_format_which_fills_tensors_last():
+    layer = quantized_layer()
+    torch.save([layer, layer.quantized], file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    other, weights = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_computes(other, dense_layer())
+    assert is_prepared(other) == is_prepared(layer)
+    assert torch.equal(weights.data, layer.quantized.data)
 
 
 @pytest.mark.parametrize(

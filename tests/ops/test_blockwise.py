@@ -158,6 +158,20 @@ def test_a_code_of_ones_own_in_any_order(form, size):
     np.testing.assert_array_equal(ks.dequantize(again), nearest)
 
 
+@pytest.mark.parametrize(("form", "size"), [("nf4", 16), ("fp4", 16), ("dynamic8", 256)])
+@pytest.mark.parametrize("options", [{}, {"nested": True, "block_size": 32}])
+def test_the_parts_of_a_tensor_do_not_load_without_its_own_code(form, size, options):
+    x = normal((4, 128), "float32")
+    q = ks.quantize(x, form, code=np.linspace(-1, 1, size), **options)
+    parts = {"scales": q.scales, "block_size": q.block_size}
+    with pytest.raises(ValueError, match="has a code book of its own"):
+        ks.QuantizedTensor.from_bytes(q.data, q.format, q.shape, **parts)
+    again = ks.QuantizedTensor.from_bytes(q.data, q.format, q.shape, **parts, code=q.code)
+    np.testing.assert_array_equal(ks.dequantize(again), ks.dequantize(q))
+    assert again.format == q.format == ("code4" if size == 16 else "code8")
+    assert ks.quantize(x, form, code=ks.quantize(x, form).code).format == form
+
+
 @pytest.mark.parametrize(
     ("form", "options"),
     [

@@ -1,20 +1,17 @@
-"""Replace a model's linear layers by quantized ones."""
+"""Replace a model's linear layers by quantized ones, and those by dense ones again."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
-from kernelsteps.nn import stored
+from kernelsteps.nn import selection, stored
 from kernelsteps.nn.linear import QuantizedLinear
-from kernelsteps.ops.encoding import Encoding
-from kernelsteps.ops.formats import BLOCK_SIZE, Format
 from kernelsteps.ops.linear import checked_threshold
 
 _NAME = "quantize_model"
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def quantize_model(
@@ -28,67 +25,71 @@ def quantize_model(
 ) -> nn.Module:
     """Replace each `torch.nn.Linear` in `model` by a `QuantizedLinear`, and return `model`.
 
-    `skip` names modules that stay dense, with all that they contain. So does, with a warning, a
-    layer whose weights are tied to another module's, that has hooks, that is of a subclass, or, for
-    ggml's formats, whose in_features is no multiple of 32. If anything raises, the model is as it
-    was. The other options are those of `QuantizedLinear`.
+    `skip` names modules that stay dense, with all that they contain, and so do peft's adapters.
+    A warning names all other matrices that stay dense, except embeddings: those outside a Linear,
+    such as stacked experts, and a layer whose weights are tied to another module's, that has hooks,
+    that is of a subclass, that is being trained while others are frozen, or, for ggml's formats,
+    whose in_features is no multiple of 32. If anything raises, the model is as it was. The other
+    options are those of `QuantizedLinear`.
 
     >>> import torch, kernelsteps as ks
     >>> ks.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 3)), "q4_0")[0]
     QuantizedLinear(in_features=64, out_features=3, bias=True, format=q4_0)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{_NAME}: model is of type {type(model).__name__}, but must be a Module")
-    if isinstance(model, nn.Linear):
-        raise TypeError(
-            f"{_NAME}: model is itself a Linear, which cannot be replaced in place: use "
-            "QuantizedLinear.from_linear"
-        )
+    _require_container(_NAME, model, "use QuantizedLinear.from_linear")
     form = stored.weight_format(_NAME, format, block_size, nested)
     threshold = checked_threshold(_NAME, outlier_threshold, form.name)
     options = {"block_size": block_size, "nested": nested, "outlier_threshold": threshold}
-    places = dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(places, skip)
-    owners = Counter(id(one) for module in model.modules() for one in module.parameters(False))
 
-    made: dict[int, QuantizedLinear] = {}
-    left: dict[str, list[str]] = {}
-    for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear) or id(layer) in skipped:
-            continue
-        if reason := _obstacle(layer, owners, form):
-            left.setdefault(reason, []).append(name)
-        else:
-            made[id(layer)] = _quantized(name, layer, format, options)
-    if left:
-        groups = "; ".join(f"{_listed(names)} ({reason})" for reason, names in left.items())
+    layers, dense = selection.select(model, _skipped(model, skip), form)
+    made = {layer: _quantized(name, layer, format, options) for name, layer in layers.items()}
+    if dense:
+        groups = "; ".join(f"{_listed(names)} ({reason})" for reason, names in dense.items())
         warnings.warn(f"{_NAME}: these layers stay dense: {groups}", stacklevel=2)
-
-    for name, module in places.items():
-        if id(module) in made:
-            parent, _, child = name.rpartition(".")
-            places[parent].register_module(child, made[id(module)])
+    _replace(model, made.items())
     return model
 
 
-def _skipped(places: dict[str, nn.Module], skip: Iterable[str]) -> set[int]:
+def dequantize_model(model: nn.Module) -> nn.Module:
+    """Replace each `QuantizedLinear` in `model` by a `torch.nn.Linear`, and return `model`.
+
+    The new weights hold the quantized values in the layer's type. They are frozen, as the old ones
+    were, but can be written to: peft can merge an adapter into them, and transformers can load what
+    `save_pretrained` then writes. If anything raises, the model is as it was.
+
+    >>> import torch, kernelsteps as ks
+    >>> model = ks.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 3)), "q4_0")
+    >>> ks.nn.dequantize_model(model)[0]
+    Linear(in_features=64, out_features=3, bias=True)
+    """
+    _require_container("dequantize_model", model, "put it in a torch.nn.Sequential")
+    layers = [pair for pair in model.named_modules() if isinstance(pair[1], QuantizedLinear)]
+    if hooked := [name for name, layer in layers if selection.has_hooks(layer)]:
+        raise ValueError(
+            f"dequantize_model: the hooks of {_listed(hooked)} would be lost: remove them first"
+        )
+    _replace(model, [(layer, _dense(layer)) for _, layer in layers])
+    return model
+
+
+def _require_container(operator: str, model: object, cure: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{operator}: model is of type {type(model).__name__}, but must be a Module"
+        )
+    if isinstance(model, nn.Linear):
+        raise TypeError(
+            f"{operator}: model is itself a Linear, which cannot be replaced in place: {cure}"
+        )
+
+
+def _skipped(model: nn.Module, skip: Iterable[str]) -> list[nn.Module]:
+    places = dict(model.named_modules(remove_duplicate=False))
     names = [skip] if isinstance(skip, str) else list(skip)
     for name in names:
         if name not in places:
             raise ValueError(f"{_NAME}: skip has {name!r}, but the model has no such module")
-    return {id(module) for name in names for module in places[name].modules()}
-
-
-def _obstacle(layer: nn.Linear, owners: Counter[int], form: Encoding) -> str | None:
-    if type(layer) is not nn.Linear:  # such as the one whose weights MultiheadAttention reads
-        return "a subclass of Linear"
-    if any(getattr(layer, hooks) for hooks in _HOOKS) or "forward" in vars(layer):
-        return "has hooks"
-    if owners[id(layer.weight)] > 1:
-        return "tied weights"
-    if isinstance(form, Format) and layer.in_features % BLOCK_SIZE:
-        return f"in_features is no multiple of {BLOCK_SIZE}"
-    return None
+    return [places[name] for name in names]
 
 
 def _quantized(
@@ -101,6 +102,23 @@ def _quantized(
         raise kind(f"{_NAME}: the weights of {name} cannot be quantized. {error}") from None
     made.bias = layer.bias  # the very parameter, which an optimizer or another module may hold
     return made
+
+
+def _dense(layer: QuantizedLinear) -> nn.Linear:
+    with torch.inference_mode(False):  # whose tensors could not be merged into or trained later
+        made = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+        made.weight = nn.Parameter(layer._dense(), requires_grad=False)
+    made.register_parameter("bias", layer.bias)
+    return made.train(layer.training)
+
+
+def _replace(model: nn.Module, pairs: Iterable[tuple[nn.Module, nn.Module]]) -> None:
+    """Put the second of each pair in every place of the first."""
+    made, places = dict(pairs), dict(model.named_modules(remove_duplicate=False))
+    for name, module in places.items():
+        if module in made:
+            parent, _, child = name.rpartition(".")
+            places[parent].register_module(child, made[module])
 
 
 def _listed(names: list[str]) -> str:

@@ -1,30 +1,37 @@
 """A linear layer that keeps its weights quantized."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kernelsteps.nn import stored
+from kernelsteps.nn import adapters, stored
+from kernelsteps.nn.read_only import REFUSAL, ReadOnly, read_only
 from kernelsteps.ops import encodings
+from kernelsteps.ops.blockwise import Blockwise
+from kernelsteps.ops.encoding import Encoding
+from kernelsteps.ops.floats import FLOAT_TYPES
 from kernelsteps.ops.formats import BLOCK_SIZE, Format
 from kernelsteps.ops.linear import checked_threshold, linear
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+from kernelsteps.ops.quantized import QuantizedTensor, dequantize, is_filled_late, quantize
 from kernelsteps.ops.w4a16_ladder import MMA
 from kernelsteps.runtime import backends, dtypes
 
 _NAME = "QuantizedLinear"
+_settling = threading.Lock()
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Linear):
     """`torch.nn.Linear` with frozen, quantized weights, run by `ks.linear`.
 
     The format is "q4_0", "q4_1", "q8_0", "nf4", "fp4" or "int8". `block_size` and `nested` are
     those of `ks.quantize`, and `outlier_threshold` is that of `ks.linear`.
 
     `from_linear` makes one from a dense layer. The constructor makes one of zeros, to load a
-    state_dict into. Gradients reach the input and the bias.
+    state_dict into. Gradients reach the input and the bias. It is a `Linear`, so that peft can put
+    adapters on it, but a write to its `weight` raises: see `dequantize_model`.
 
     >>> import torch, kernelsteps as ks
     >>> layer = ks.nn.QuantizedLinear.from_linear(torch.nn.Linear(64, 3), "q8_0")
@@ -33,8 +40,10 @@ class QuantizedLinear(nn.Module):
     """
 
     _blocks: Tensor  # a buffer, so that torch moves it. It is repacked if `_prepared`
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     outlier_threshold: float | None = None
+    _awaits_input = False  # whether the first input will decide the type, and with it the layout
+    _captured = False  # whether a CUDA graph may hold the address of `_blocks`
 
     def __init__(
         self,
@@ -49,7 +58,7 @@ class QuantizedLinear(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # Linear's own would make dense weights
         self._form = stored.weight_format(_NAME, format, block_size, nested)
         self.outlier_threshold = checked_threshold(_NAME, outlier_threshold, self.format)
         needed = BLOCK_SIZE if isinstance(self._form, Format) else 1
@@ -114,18 +123,35 @@ class QuantizedLinear(nn.Module):
         return QuantizedTensor(self._blocks, self._form, shape, self._prepared)
 
     @property
-    def weight(self) -> Tensor:
-        """A dense copy, made anew each time, for code that reads a Linear's weights itself."""
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """A dense, read-only copy, made anew each time, for code that reads a Linear's weights."""
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return read_only(self._dense())
+        with torch.inference_mode(False):  # or torch would not count the writes to it
+            return read_only(self._dense())
+
+    def _dense(self) -> Tensor:
         if self._blocks.is_meta:
             return self._blocks.new_empty(self.quantized.shape, dtype=self._dtype)
         dense: Tensor = dequantize(self.quantized, self._dtype)
         return dense
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, ReadOnly) and torch.equal(value, self.weight)):
+            raise RuntimeError(REFUSAL)  # peft's `unload` assigns a layer its own weights
 
     def forward(self, input: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features), in the input's type or that of autocast."""
         place = input.device.type
         if place != "meta" and torch.is_autocast_enabled(place):
             input = input.to(torch.get_autocast_dtype(place))
+        if not torch.compiler.is_compiling():
+            if _is_capturing(input):
+                self._captured, self._awaits_input = True, False
+            elif self._awaits_input:
+                self._settle(input.dtype)
         bias = None if self.bias is None else self.bias.to(input.dtype)
         result: Tensor = linear(
             input, self.quantized, bias, outlier_threshold=self.outlier_threshold
@@ -137,12 +163,25 @@ class QuantizedLinear(nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 
-    def _take(self, weights: QuantizedTensor) -> None:
-        """Keep these weights, in the order that is fastest for the layer's type."""
+    def _settle(self, dtype: torch.dtype) -> None:
+        """Take the type of the first input."""
+        if dtypes.of(dtype) not in FLOAT_TYPES or torch._C._len_torch_dispatch_stack():
+            return  # `linear` will refuse the input, or a tracer would record the repacking
+        with _settling:
+            if self._awaits_input:
+                self._dtype = dtype
+                self._take(self.quantized, dtype)
+                if self._blocks.is_cuda:  # the next call may be on another stream
+                    torch.cuda.current_stream(self._blocks.device).synchronize()
+                self._awaits_input = False
+
+    def _take(self, weights: QuantizedTensor, dtype: torch.dtype | None = None) -> None:
+        """Keep these weights, in the order that is fastest for this type, or for the layer's."""
+        likely = torch.float16 if self._awaits_input else self._dtype
         pays = (
             not weights._form.refuses_tiles(weights.shape)
             and not weights._storage.is_meta
-            and not MMA.refuses(dtypes.of(self._dtype), backends.card())
+            and not MMA.refuses(dtypes.of(dtype or likely), backends.card())
         )
         # A tensor that was made in inference mode could not be saved for a backward pass.
         with torch.inference_mode(False):
@@ -153,6 +192,9 @@ class QuantizedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """Every change of device or type comes through here."""
         dtype = fn(self._blocks.new_empty(0, dtype=self._dtype)).dtype
+        if self._awaits_input:  # unless `fn` sets a type, and so does not keep float64
+            probe = self._blocks.new_empty(0, dtype=torch.float64)
+            self._awaits_input = fn(probe).dtype == torch.float64
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._dtype = dtype
         self._blocks = self._blocks.to(torch.uint8)  # `Module.type` converts even integers
@@ -186,6 +228,13 @@ class QuantizedLinear(nn.Module):
         elif isinstance(weights, str):
             error_msgs.append(weights)
             return
+        assigns = local_metadata.get("assign_to_params_buffers", False)
+        if weights and self._captured and not assigns and not _cut_alike(weights._form, self._form):
+            error_msgs.append(
+                f"{key} has another block size or nesting than the layer, so a CUDA graph that "
+                "holds the layer would miss it: load with assign=True, and capture anew"
+            )
+            return
         own, errors = stored.keys(key, self._form), len(error_msgs)
         rest = {name: value for name, value in state_dict.items() if name not in own}
         super()._load_from_state_dict(
@@ -193,8 +242,9 @@ class QuantizedLinear(nn.Module):
         )
         if weights is None or len(error_msgs) > errors:
             return
-        if local_metadata.get("assign_to_params_buffers", False):
+        if assigns:  # torch then takes the stored type, but only a bias has one
             self._dtype = self._dtype if self.bias is None else self.bias.dtype
+            self._awaits_input, self._captured = self.bias is None, False
             self._take(weights)
             return
         before, storage = self._blocks, weights._storage.to(self._blocks.device)
@@ -207,10 +257,11 @@ class QuantizedLinear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what a state_dict does, which will outlive the repacked layout."""
+        adapters.refuse_copy_for_training()
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         buffers = {**self._buffers, "_blocks": self.quantized._portable()}
         portable = {"_buffers": buffers, "_prepared": False, "_form": self._form.key}
-        return state | portable | {"_stored_version": stored.VERSION}
+        return state | portable | {"_captured": False, "_stored_version": stored.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.pop("_stored_version")) != stored.VERSION:
@@ -220,4 +271,18 @@ class QuantizedLinear(nn.Module):
             )
         state["_form"] = encodings.from_key(state["_form"])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._take(self.quantized)
+        if is_filled_late():
+            self._awaits_input = True
+        else:
+            self._take(self.quantized)
+
+
+def _is_capturing(input: Tensor) -> bool:
+    return input.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _cut_alike(one: Encoding, other: Encoding) -> bool:
+    """Whether weights of these formats, which have one name, lie alike in memory."""
+    if isinstance(one, Blockwise) and isinstance(other, Blockwise):
+        return (one.block_size, one.inner) == (other.block_size, other.inner)
+    return True

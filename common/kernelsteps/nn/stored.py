@@ -1,6 +1,7 @@
 """How quantized weights stand in a state_dict.
 
-ggml's formats are their bytes and a header of ours. bitsandbytes' are the entries that it saves.
+ggml's formats are their bytes and a header of ours. bitsandbytes' are the entries that it saves,
+but that the codes never have the shape of the dense weights.
 """
 
 from typing import Any
@@ -35,7 +36,10 @@ def keys(key: str, form: Encoding) -> list[str]:
 def entries(key: str, weights: QuantizedTensor) -> dict[str, Tensor]:
     """All are tensors, since safetensors stores nothing else."""
     if weights.format not in GGML_TYPES:
-        return weights.to_bitsandbytes(key)
+        theirs = weights.to_bitsandbytes(key)
+        if theirs[key].shape == weights.shape:  # a dense layer would load the codes as its weights
+            theirs[key] = theirs[key].unsqueeze(-1)
+        return theirs
     header = torch.tensor([VERSION, GGML_TYPES[weights.format]], dtype=torch.int32, device="cpu")
     return {key: weights.data, f"{key}_format": header}
 

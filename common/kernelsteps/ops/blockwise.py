@@ -26,6 +26,7 @@ from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
 
 BOOKS = {"nf4": NF4, "fp4": FP4, "dynamic8": DYNAMIC8}
+OWN_BOOKS = {"code4": "nf4", "code8": "dynamic8"}  # these are those, with a code book of one's own
 BLOCK_SIZES = tuple(32 << doublings for doublings in range(8))
 
 _EXTRAS = "step4_quant_w4a16/extras"
@@ -57,12 +58,14 @@ class Blockwise(Encoding):
     block_size: int | None  # None for no scales
     inner: "Blockwise | None" = None  # of nested scales
     source: str = FLOAT32.name  # the type that was quantized, which bitsandbytes records
+    label: str = field(init=False, repr=False, compare=False)  # the name that users see
     _key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         own_book = None if self.book == BOOKS[self.name] else self.book.raw.hex()
         fields = self.name, own_book, self.block_size, self.inner and self.inner.key, self.source
         object.__setattr__(self, "_key", json.dumps(fields))  # now, for torch.compile to read
+        object.__setattr__(self, "label", f"code{self.book.bits}" if own_book else self.name)
 
     @property
     def key(self) -> str:

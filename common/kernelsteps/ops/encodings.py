@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.ops import scalars
-from kernelsteps.ops.blockwise import BLOCK_SIZES, BOOKS, NESTED, Blockwise
+from kernelsteps.ops.blockwise import BLOCK_SIZES, BOOKS, NESTED, OWN_BOOKS, Blockwise
 from kernelsteps.ops.code_books import CodeBook
 from kernelsteps.ops.encoding import Encoding
 from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS, Format
@@ -36,6 +36,13 @@ def chosen(
     scaled: object = True,
 ) -> Encoding:
     """The format with this name, in either case, and with these options of `quantize`."""
+    if isinstance(name, str) and name.lower() in OWN_BOOKS:
+        if code is None:
+            raise ValueError(
+                f"{operator}: {name} has a code book of its own, which is no part of its data or "
+                "its scales: pass that as code"
+            )
+        name = OWN_BOOKS[name.lower()]
     if not isinstance(name, str) or name.lower() not in ENCODINGS:
         raise ValueError(
             f"{operator}: format is {name!r}, but must be one of {', '.join(ENCODINGS)}"

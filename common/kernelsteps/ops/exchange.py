@@ -130,6 +130,8 @@ def read(operator: str, state_dict: Mapping[str, Any], prefix: str) -> Stored:
                 f"{order} is not 0, so the codes are in the order of one kind of card: only "
                 "codes that lie in rows can be read"
             )
+        if data.ndim == 3 and entries[scales].shape == data.shape[:1]:
+            data = data.squeeze(2)  # as ks.nn saves it
         shape, named = tuple(data.shape), [(prefix, data), entries.scales(scales, data)]
         return from_parts.joined(operator, ROW_INT8, shape, named), ROW_INT8, shape
     return _four_bits(entries, prefix, found[0])

@@ -1,6 +1,8 @@
 """ks.QuantizedTensor, ks.quantize and ks.dequantize."""
 
 import math
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,8 +52,8 @@ class QuantizedTensor:
         """The tensor that has this `data`: bytes, or an array of uint8, or of int8 for "int8".
 
         `shape` is that of the values, in NumPy's order. An array of ggml's blocks is not copied.
-        The other formats need their `scales` too, and are copied. The last three options are those
-        of `quantize`.
+        The other formats need their `scales` too, and are copied. "code4" and "code8" also need
+        their `code`. The last three options are those of `quantize`.
 
         >>> import kernelsteps as ks
         >>> block = bytes.fromhex("003c" + "9a" * 16)  # d = 1, and the codes 10 and 9
@@ -80,8 +82,8 @@ class QuantizedTensor:
 
     @property
     def format(self) -> str:
-        """Such as "q4_0"."""
-        return self._form.name
+        """Such as "q4_0". With a code book of your own it is "code4" or "code8"."""
+        return self._form.label if isinstance(self._form, Blockwise) else self._form.name
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -167,7 +169,15 @@ class QuantizedTensor:
 def _restore(storage: Any, key: str, shape: tuple[int, ...], prepared: bool) -> QuantizedTensor:
     """Pickles name this function, so it keeps its place and its arguments."""
     tensor = QuantizedTensor(storage, encodings.from_key(key), shape, packed=False)
-    return tensor.prepare() if prepared else tensor
+    return tensor.prepare() if prepared and not is_filled_late() else tensor
+
+
+def is_filled_late() -> bool:
+    """Whether torch is loading its old format, which fills tensors after all has been unpickled."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    loader = torch.serialization._legacy_load.__code__
+    return any(frame.f_code is loader for frame, _ in traceback.walk_stack(None))
 
 
 def require_matrix(operator: str, shape: tuple[int, ...]) -> None:
@@ -206,7 +216,8 @@ def quantize(
     "nf4", "fp4" and "dynamic8" take `x` as one long row, divide each block by its largest
     magnitude, and store the nearest value of a code book. `block_size` is a power of two from 32 to
     4096: unless told, 64 for four bits and 4096 for eight. `nested` quantizes the scales too.
-    `code` is a code book of your own, of 16 or 256 values. With `scaled=False` nothing is divided.
+    `code` is a code book of your own, of 16 or 256 values, and the result's format is then "code4"
+    or "code8". With `scaled=False` nothing is divided.
     "int8" divides each row by its largest magnitude, and stores 127ths.
 
     A NaN, an infinity or a value whose scale overflows float16 raises ValueError. That check waits

@@ -40,7 +40,7 @@ def is_direct(tensor: Tensor) -> bool:
 
 
 def require_no_capture(me: str, device: torch.device) -> None:
-    """Refuse to step while a CUDA graph captures the stream that this device's kernels would use."""
+    """Refuse to step while a CUDA graph captures this device's current stream."""
     if not torch.cuda.is_initialized():
         return
     with torch.cuda.device(device if device.type == "cuda" else -1):  # -1 stays on the current one
