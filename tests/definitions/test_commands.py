@@ -183,6 +183,13 @@ def test_a_trace_has_the_sizes_that_ran(folder):
     assert (other["uuid"] != "1", other["axes"]) == (True, {"rows": 9, "cols": 5})
 
 
+def test_traces_in_another_encoding_are_left_readable(folder):
+    (traces := folder / "t.jsonl").write_text("{}\n", "utf-16")
+    with pytest.raises(cli.BadInput, match="is UTF-16: save it as UTF-8"):
+        command("verify", "silu_fp16.json", "--traces", traces)
+    assert traces.read_text("utf-16") == "{}\n"
+
+
 def test_flashinfer_bench_loads_and_runs_our_export_and_we_read_it_back(folder, bench):
     structs = content("dequantize", "x:block_q8_0[M,K/32] -> y:float32[M,K]", "M K=64", STRUCTS)
     borrowing = course("gemm_q4_0_q8_1") | {"name": "borrowing", "reference": None}

@@ -1,5 +1,6 @@
 """`kernelsteps verify`: go through the files, and keep every outcome and every fault."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,9 +103,8 @@ class Run:
                     trace = flashinfer.trace(case, outcome, here)
                     append_line(traces, jsonfile.encoded(trace, None))
 
-        if traces:  # find out now whether it can be written
-            traces.parent.mkdir(parents=True, exist_ok=True)
-            append_line(traces, b"")
+        if traces:
+            _prepare_traces(traces)
         self.each_case(axes, visit, say)
 
     @property
@@ -112,3 +112,13 @@ class Run:
         """2 for a bad file, and 1 if a check failed or none could be made."""
         statuses = {outcome.status for _, outcome in self.outcomes}
         return 2 if self.errors else int("failed" in statuses or statuses == {"skipped"})
+
+
+def _prepare_traces(path: Path) -> None:
+    """Make the file, and raise now if lines of UTF-8 could not be added to it later."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    append_line(path, b"")
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    if not encoding.startswith("utf-8"):
+        raise ValueError(f"{path} is {encoding.upper()}: save it as UTF-8, which new traces are in")
