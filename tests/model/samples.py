@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from kernelsteps.model import locate, toy
 from kernelsteps.runtime.errors import ModelError
+from tests.model.to_gguf import convert
 
 # Quick to write, with rows that are still whole blocks.
 SMALL = replace(toy.TINY, hidden=32, head_dim=16, intermediate=64)
@@ -78,3 +79,11 @@ def sentencepiece(size: int) -> dict[str, object]:
         "tokenizer.ggml.scores": [-float(n) for n in range(size)],
         "tokenizer.chat_template": "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]",
     }
+
+
+def gguf_with_tokens(folder: Path, names: list[str], metadata: dict | None = None) -> Path:
+    """A SentencePiece toy whose last tokens are `names`, none of which it calls an end."""
+    vocabulary = sentencepiece(320)
+    vocabulary["tokenizer.ggml.tokens"][-len(names) :] = names
+    vocabulary["tokenizer.ggml.token_type"][-len(names) :] = [4] * len(names)  # user-defined
+    return convert(folder, folder / "toy.gguf", metadata=vocabulary | (metadata or {}))

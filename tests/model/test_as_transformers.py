@@ -1,10 +1,15 @@
 """The readers against transformers, which is slow to import, and so is used only here."""
 
+from dataclasses import replace
+
 import pytest
+import tokenizers
 import torch
 
-from kernelsteps.model import toy
+import kernelsteps as ks
+from kernelsteps.model import toy, weights
 from kernelsteps.model.locate import open_model
+from kernelsteps.model.reference import Reference
 from tests.model.samples import SMALL, TEXTS, edit_json, sentencepiece, smollm
 from tests.model.to_gguf import convert
 
@@ -47,10 +52,51 @@ def test_rope_turns_as_fast(tmp_path, rope):
     assert open_model(tmp_path).config.frequencies == pytest.approx(theirs.tolist(), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tie_word_embeddings": True},  # although the file's head differs from its embedding
+        {"rope_scaling": LLAMA3, "original_max_position_embeddings": 32},
+        {"rope_parameters": {"rope_theta": 5e5}, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_theta": 5e5}},
+        {"model_type": "mistral", "sliding_window": None},
+    ],
+    ids=" ".join,
+)
+def test_the_logits_are_the_same(tmp_path, change):
+    edit_json(toy.write(tmp_path, SMALL) / "config.json", **change)
+    loaded = weights.load(open_model(tmp_path))
+    tokens = torch.arange(5, 105)
+    ours = Reference(loaded, torch.float32, len(tokens))(tokens.to(loaded.norm.device)).cpu()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    torch.testing.assert_close(ours, model(tokens[None]).logits[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_the_context_ends_where_transformers_starts_to_forget(tmp_path, model_type, key):
+    change = {"model_type": model_type, "sliding_window": None, key: 8}
+    edit_json(toy.write(tmp_path, SMALL) / "config.json", **change)
+    cache = transformers.DynamicCache(config=transformers.AutoConfig.from_pretrained(tmp_path))
+    assert open_model(tmp_path).config.context == cache.layers[0].sliding_window == 8
+
+
+@pytest.mark.parametrize("format", ["q4_0", "nf4", "int8"])
+def test_a_model_saved_after_quantizing_is_refused_as_such(tmp_path, format):
+    folder = toy.write(tmp_path / "toy", replace(toy.TINY, layers=1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ks.nn.quantize_model(model, format, skip=["lm_head"]).save_pretrained(tmp_path / "saved")
+    with pytest.raises(ks.ModelError, match=r"saved after it was quantized.*the original model"):
+        ks.Llama.load(tmp_path / "saved")
+
+
 def old_sentencepiece(folder):
     """As TinyLlama's and Mistral's: tokenizer.json is older than the setting `legacy`."""
     metadata = sentencepiece(320)
     core = open_model(convert(folder, folder / "toy.gguf", metadata=metadata)).tokenizer._core
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
     core.save(str(folder / "tokenizer.json"))
     edit_json(
         folder / "tokenizer_config.json",
@@ -74,3 +120,73 @@ def test_the_tokens_are_the_same(tmp_path, kind):
         chat = [{"role": "user", "content": text}]
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert ours.encode_chat(text) == expected
+
+
+def listed(number, text, **flags):
+    return {"added_tokens_decoder": {str(number): {"content": text, "special": True, **flags}}}
+
+
+def assert_same_tokens(folder):
+    template = (
+        "{{ bos_token }} [INST] {{ messages[0].content }}{{ eos_token }} the <x> sky"
+        "{{ sep_token }}{{ eot_token }}{{ image_token }}{{ pad_token }}"
+    )
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    ours, theirs = open_model(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
+    for text in ("hello", " hello , it 's", "the <x> sky</s> is<|im_end|> <pad>é"):
+        expected = theirs.encode(text)
+        assert ours.encode(text) == expected
+        assert ours.decode(expected) == theirs.decode(expected, skip_special_tokens=True)
+    chat = theirs.apply_chat_template([{"role": "user", "content": "hello"}])
+    assert ours.encode_chat("hello") == chat["input_ids"]
+
+
+def with_spare_embeddings(folder):
+    """So that the tokenizer can gain tokens."""
+    files = {path: path.read_bytes() for path in folder.glob("tokenizer*")}
+    toy.write(folder, replace(SMALL, vocab=400))
+    for path, data in files.items():
+        path.write_bytes(data)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"legacy": True},
+        {"legacy": None},
+        {"add_prefix_space": False},
+        {"add_bos_token": False},
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+        {"tokenizer_class": "LlamaTokenizerFast", "legacy": True},
+        {"tokenizer_class": "CodeLlamaTokenizer"},
+        listed(2, "</s>", rstrip=True),
+    ],
+    ids=str,
+)
+def test_sentencepieces_settings_mean_the_same(tmp_path, change):
+    with_spare_embeddings(old_sentencepiece(toy.write(tmp_path, SMALL)))
+    edit_json(tmp_path / "tokenizer_config.json", **change)
+    assert_same_tokens(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("tokenizer_config.json", {"add_bos_token": True}),
+        ("tokenizer_config.json", {"sep_token": "<|endoftext|>", "eot_token": "<eot>"}),
+        ("tokenizer_config.json", {"additional_special_tokens": ["<x>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"image_token": "<x>"}}),
+        ("tokenizer_config.json", {"split_special_tokens": True}),
+        ("tokenizer_config.json", {"clean_up_tokenization_spaces": True}),
+        ("tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("tokenizer_config.json", listed(320, "<x>", lstrip=True)),
+        ("special_tokens_map.json", {"pad_token": "<pad>", "eos_token": "<|endoftext|>"}),
+        ("added_tokens.json", {"<x>": 320}),
+    ],
+    ids=str,
+)
+def test_a_byte_level_tokenizers_settings_mean_the_same(tmp_path, file, change):
+    edit_json(with_spare_embeddings(toy.write(tmp_path, SMALL)) / file, **change)
+    assert_same_tokens(tmp_path)

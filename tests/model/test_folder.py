@@ -85,6 +85,12 @@ def test_a_models_code_is_not_run(folder):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "part of a head"),
         ({"attention_bias": True}, "attention_bias is True, but there is no support for biases"),
         ({"mlp_bias": True}, "biases"),
+        ({"is_causal": False}, "attention to later tokens"),
+        ({"per_layer_config": {"1": {"head_dim": 8}}}, "layers that differ"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "for each type of layer"),
+        ({"configuration_files": ["config.4.json"]}, "settings in another file"),
+        ({"transformers_weights": "other.safetensors"}, "weights under another name"),
+        ({"eos_token_id": "2"}, "eos_token_id is '2', but must be a token's number"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq.*GGUF"),
         ({"head_dim": 15}, "head size is 15"),
@@ -145,6 +151,31 @@ def test_json_may_be_saved_by_windows(folder, encoding):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     checkpoint = open_model(folder)
     assert (checkpoint.config, checkpoint.tokenizer.encode_chat("é there")) == (SMALL, expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"added_tokens_decoder": {"first": "a"}}, "keys are tokens' numbers"),
+        ({"added_tokens_decoder": {"3": {"content": "a", "rstrip": 1}}}, "rstrip is 1"),
+        ({"sep_token": 7}, "sep_token is 7, but must be a token's text"),
+        ({"fast_tokenizer_files": ["tokenizer.4.json"]}, "in another file"),
+    ],
+)
+def test_a_tokenizers_setting_is_refused_by_name(folder, change, message):
+    edit_json(folder / "tokenizer_config.json", **change)
+    with pytest.raises(ModelError, match=rf"tokenizer_config\.json.*{message}"):
+        open_model(folder)
+
+
+def test_an_adapter_is_not_left_out_in_silence(folder):
+    edit_json(folder / "adapter_config.json", peft_type="LORA")
+    with pytest.raises(ModelError, match=r"has an adapter of peft.*merge_and_unload"):
+        open_model(folder)
+    (folder / "adapter_config.json").unlink()
+    edit_tensors(folder, {UP: None, UP.replace(".weight", ".base_layer.weight"): torch.ones(1)})
+    with pytest.raises(ModelError, match=r"saved with an adapter of peft.*merge_and_unload"):
+        open_model(folder)
 
 
 def test_pickles_are_refused(folder):

@@ -16,6 +16,7 @@ from kernelsteps.model.parts import parts
 from kernelsteps.model.reference import Reference
 from kernelsteps.runtime import devices
 from kernelsteps.runtime.call import watching
+from tests.model.samples import edit_tensors
 from tests.support import T4, kernel_names
 
 TOKENS = [(37 * index + 11) % 256 for index in range(21)]
@@ -116,6 +117,7 @@ def test_a_seed_repeats_a_draw_and_streams_do_not_mix(model):
     assert list(draw()) != list(draw())
 
 
+@pytest.mark.filterwarnings("ignore:the answer was cut short")
 def test_text_ends_at_a_stop_or_with_the_context(folder):
     checkpoint = locate.open_model(folder)
     short = dataclasses.replace(
@@ -176,6 +178,20 @@ def test_a_damaged_weight_is_not_taken_for_an_answer(tmp_path):
         next(ks.Llama.load(tmp_path).stream([1]))
     with pytest.raises(ks.ModelError, match=r"1\.up cannot be held in q4_0"):
         ks.Llama.load(tmp_path, weights="q4_0")
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations"), [(None, None), ("nf4", None), ("q4_0", None), ("q4_0", "q8_1")]
+)
+def test_values_beyond_float16_are_an_error(tmp_path, weights, activations):
+    tensors = load_file(toy.write(tmp_path) / "model.safetensors")
+    names = [f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up")]
+    edit_tensors(tmp_path, {name: tensors[name] * 1000 for name in names})
+    model = ks.Llama.load(tmp_path, weights=weights, activations=activations)
+    assert exact(model._decoder.weights, [1]).isfinite().all()
+    for call in (model.logits, lambda tokens: next(model.stream(tokens))):
+        with pytest.raises(ks.ModelError, match=r"after 1 token the logits.*large for float16"):
+            call([1])
 
 
 def test_widths_that_the_kernels_cannot_take():

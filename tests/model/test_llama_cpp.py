@@ -1,6 +1,7 @@
 """Against llama.cpp itself, on files that its own quantizer wrote. conda-forge has its programs."""
 
 import json
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.model import gguf_file, gguf_header, toy
+from kernelsteps.model import gguf_file, gguf_header, gguf_stops, toy
+from kernelsteps.model.gguf_tokenizer import SPLITTINGS
 from kernelsteps.model.locate import open_model
-from tests.model.samples import SMALL, TEXTS, sentencepiece, smollm
+from tests.model.samples import SMALL, TEXTS, gguf_with_tokens, sentencepiece, smollm
 from tests.model.to_gguf import convert
 
 PROGRAMS = ["llama-quantize", "llama-tokenize", "llama-debug", "llama-completion"]
@@ -111,7 +113,7 @@ def test_smollms_tokens_are_the_same(real):
     assert open_model(real).tokenizer.encode(text) == their_tokens(real, text)
 
 
-@pytest.mark.parametrize("pre", ["default", "gpt-2", "smollm", "llama-bpe", "tekken"])
+@pytest.mark.parametrize("pre", SPLITTINGS)
 def test_words_are_cut_in_the_same_places(tmp_path, pre):
     """Every two neighbouring bytes have a merge, so a cut that moves changes the tokens."""
     text = " ".join(TEXTS)
@@ -135,4 +137,40 @@ def test_words_are_cut_in_the_same_places(tmp_path, pre):
 def test_sentencepiece_gives_the_same_tokens(tmp_path):
     path = convert(toy.write(tmp_path, SMALL), tmp_path / "toy.gguf", metadata=sentencepiece(320))
     text = "hello the</s>hello <s> " + " ".join(TEXTS)
+    assert open_model(path).tokenizer.encode(text) == their_tokens(path, text)
+
+
+@pytest.mark.parametrize("pre", SPLITTINGS)
+def test_the_same_kinds_let_a_whole_word_skip_the_merges(tmp_path, pre):
+    plain = convert(toy.write(tmp_path, SMALL), tmp_path / "plain.gguf")
+    tokens = gguf_header.read_header(plain)[0].get("tokenizer.ggml.tokens")
+    metadata = {
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": [*tokens[:-1], "blue"],
+        "tokenizer.ggml.merges": ["Ġ e"],
+    }
+    path = convert(tmp_path, tmp_path / "toy.gguf", metadata=metadata)
+    assert open_model(path).tokenizer.encode("blue") == their_tokens(path, "blue")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *([name] for name in sorted(gguf_stops._ENDS - {"</s>"})),
+        ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|user|>"],
+        ["<|end|>", "<|call|>", "<|return|>"],
+    ],
+    ids=" ".join,
+)
+def test_the_same_tokens_end_an_answer(tmp_path, names):
+    path = gguf_with_tokens(toy.write(tmp_path, SMALL), names)
+    log = subprocess.run(["llama-tokenize", "-m", path, "-p", "a"], capture_output=True).stderr
+    theirs = {int(token) for token in re.findall(rb"EOG token += (\d+)", log)}
+    assert open_model(path).tokenizer.stops == theirs
+
+
+@pytest.mark.parametrize("name", ["toy", "Phi-3 mini"])
+def test_only_phi_3s_tokens_swallow_white_space(tmp_path, name):
+    folder, text = toy.write(tmp_path, SMALL), "hello<|end|>\n the<s> sky"
+    path = gguf_with_tokens(folder, ["<|endoftext|>", "<|end|>"], {"general.name": name})
     assert open_model(path).tokenizer.encode(text) == their_tokens(path, text)

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import logging
+import os
+import pwd
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -27,9 +30,11 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests += 1
         file = path.removeprefix(f"/{NAME}/resolve/main/")
-        if path == f"/api/models/{NAME}":
+        if hub.refusal and hub.refused in path:
+            self.reply(hub.refusal[0], message=hub.refusal[1])
+        elif path == f"/api/models/{NAME}":
             files = [{"rfilename": one.name} for one in hub.folder.iterdir()]
-            self.reply(200, json.dumps({"id": NAME, "siblings": files}).encode())
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif file == path:
             self.reply(401, error="RepoNotFound")
         elif hub.gated:
@@ -40,12 +45,13 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", error=""):
+    def reply(self, status, body=b"", error="", message=""):
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("X-Error-Code", error)
+        self.send_header("X-Error-Message", message)
         self.send_header("X-HF-Warning", "Please log in")
         self.end_headers()
         self.wfile.write(body * (self.command == "GET"))
@@ -58,6 +64,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.sent, self.requests, self.gated = folder, [], 0, False
+        self.refusal, self.refused = None, "/"  # a status with its words, and for which paths
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def stop(self):
@@ -92,13 +99,12 @@ def hub(folder, tmp_path, monkeypatch):
 
 def test_only_what_is_needed_is_downloaded(hub, folder):
     shard(folder)
-    edit_json(folder / "config.json", tie_word_embeddings=True)
     for extra in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
         (folder / extra).write_text("unwanted")
     checkpoint = open_model(NAME)
     assert (checkpoint.name, checkpoint.tensors["norm"].read().shape) == (NAME, (32,))
-    shards = ["model.safetensors.index.json", "part-0.safetensors", "part-1.safetensors"]
-    assert hub.sent == SMALL_FILES + shards
+    shards = ["head.safetensors", "part-0.safetensors", "part-1.safetensors"]
+    assert hub.sent == [*SMALL_FILES, "model.safetensors.index.json", *shards]
 
 
 def test_another_architecture_is_refused_after_one_file(hub, folder):
@@ -111,7 +117,6 @@ def test_another_architecture_is_refused_after_one_file(hub, folder):
 @pytest.mark.parametrize("name", [NAME, f"{NAME}/toy.gguf"])
 def test_a_cached_model_needs_no_request(hub, folder, name):
     convert(folder, folder / "toy.gguf")
-    edit_json(folder / "generation_config.json")
     first = open_model(name)
     hub.requests = 0
     assert (open_model(name).config, hub.requests) == (first.config, 0)
@@ -186,6 +191,55 @@ def test_a_refusal_comes_with_its_cure(hub, name, message):
     with pytest.raises(ModelError, match=message) as caught:
         open_model(name)
     assert not isinstance(caught.value, Unreachable)
+
+
+@pytest.mark.parametrize("refused", ["/api/", "/resolve/"])
+@pytest.mark.parametrize("name", [NAME, f"{NAME}/toy.gguf"])
+@pytest.mark.parametrize(
+    ("status", "words", "message"),
+    [
+        (401, "Invalid credentials in Authorization header", "does not accept your access token"),
+        (403, "Enable gated repositories", "forbidden .HTTP 403: 'Enable gated repositories'"),
+        (429, "", r"too many requests.*HTTP 429.*in a few minutes"),
+        (503, "", r"fails to serve.*HTTP 503"),
+    ],
+)
+def test_a_status_is_explained(hub, folder, monkeypatch, refused, name, status, words, message):
+    convert(folder, folder / "toy.gguf")
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the library waits and tries again
+    hub.refusal, hub.refused = (status, words), refused
+    with pytest.raises(ModelError, match=message):
+        open_model(name)
+
+
+@pytest.mark.parametrize("status", [403, 429])
+def test_a_refusal_does_not_matter_to_a_cached_model(hub, status):
+    for file in (*SMALL_FILES, "model.safetensors"):
+        huggingface_hub.hf_hub_download(NAME, file)
+    hub.refusal = status, ""
+    assert open_model(NAME).config == SMALL
+
+
+def test_without_a_home_folder_only_what_needs_one_is_refused(hub, folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", Mock(side_effect=KeyError))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", os.path.expanduser("~/hub"))  # noqa: PTH111
+    monkeypatch.chdir(tmp_path)
+    for name in (NAME, f"{NAME}/toy.gguf"):
+        with pytest.raises(ModelError, match=r"no home folder\. Set HF_HOME"):
+            open_model(name)
+    with pytest.raises(ModelError, match=r"no home folder.*give the whole path"):
+        open_model("~/toy")
+    assert open_model(folder).config == SMALL
+    assert (hub.requests, list(tmp_path.iterdir())) == (0, [folder])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "cure"), [("@v1", f"hf download {NAME} --revision v1"), (":Q4_0", "<file>.gguf")]
+)
+def test_another_programs_spelling_comes_with_ours(suffix, cure):
+    with pytest.raises(ModelError, match=cure):
+        open_model(NAME + suffix)
 
 
 def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(tmp_path):

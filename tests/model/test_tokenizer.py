@@ -4,7 +4,7 @@ import tokenizers
 from kernelsteps.model import toy
 from kernelsteps.model.locate import open_model
 from kernelsteps.runtime.errors import ModelError
-from tests.model.samples import SMALL, TEXTS, edit_json, sentencepiece
+from tests.model.samples import SMALL, TEXTS, edit_json, gguf_with_tokens, sentencepiece
 from tests.model.to_gguf import convert
 
 START, END = 1, 2
@@ -119,6 +119,32 @@ def test_stops_come_from_every_file(folder):
     assert open_model(folder).tokenizer.stops == {END, 7, 8, 9}
     ends = {"tokenizer.ggml.eot_token_id": 8, "tokenizer.ggml.eom_token_id": 9}
     assert from_gguf(folder, ends).stops == {0, END, 7, 8, 9}
+
+
+@pytest.mark.parametrize(
+    ("names", "stops"),
+    [
+        (["<|user|>", "<|end|>"], {END, 319}),
+        (["<start_of_turn>", "<end_of_turn>"], {END, 319}),
+        (["<|end|>", "<|call|>", "<|return|>"], {END, 318, 319}),  # Harmony goes on after <|end|>
+    ],
+)
+def test_a_gguf_ends_at_a_token_known_by_name(folder, names, stops):
+    assert open_model(gguf_with_tokens(folder, names)).tokenizer.stops == stops
+
+
+def test_such_an_end_in_a_chat_prompt_is_only_text(folder):
+    tokenizer = open_model(gguf_with_tokens(folder, ["<|end|>"])).tokenizer
+    assert 319 in tokenizer.encode("<|end|>")
+    assert 319 not in tokenizer.encode_chat("<|end|>")
+
+
+def test_falcon3_is_tokenized_as_llama_3(folder):
+    def tokens(pre):
+        metadata = {"tokenizer.ggml.pre": pre, "tokenizer.ggml.add_bos_token": None}
+        return from_gguf(folder, metadata).encode(" ".join(TEXTS))
+
+    assert tokens("falcon3") == tokens("llama-bpe") != tokens("gpt-2")
 
 
 def test_a_token_beyond_the_model_is_refused(folder):

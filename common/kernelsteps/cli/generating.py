@@ -2,20 +2,16 @@
 
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kernelsteps.cli.terminal import BadInput, shown
+from kernelsteps.cli.terminal import BadInput, complain, shown
 from kernelsteps.runtime import backends, sources
 from kernelsteps.runtime.errors import ModelError, TooSlowError
-
-
-def _remark(text: str) -> None:
-    """Only the answer goes to the standard output."""
-    print(shown(text), file=sys.stderr, flush=True)
 
 
 def generate(
@@ -43,34 +39,45 @@ def generate(
     """Stream a language model's answer, computed by nothing but the course's kernels."""
     sources.use_nearest(Path.cwd())
 
-    from kernelsteps.model import llama, locate
+    from kernelsteps.model import arguments, llama, locate
+    from kernelsteps.model.answer import ContextFullWarning
 
     try:
-        format = llama.checked_formats(weights, activations)
-        llama.checked_sampling("generate", max_tokens, temperature, seed)
+        format = arguments.checked_formats(weights, activations, _as_option)
+        arguments.checked_sampling("generate", max_tokens, temperature, seed, _as_option)
     except ValueError as error:
-        option, _, rest = str(error).removeprefix("generate: ").partition(" ")
-        raise BadInput(f"--{option.replace('_', '-')} {rest}") from None
+        raise BadInput(str(error)) from None
 
     try:
         checkpoint = locate.open_model(locate.DEFAULT if model is None else model, progress=True)
-        tokenizer = llama.tokenizer_of(checkpoint.name, checkpoint.tokenizer)
-        tokens = (tokenizer.encode if raw else tokenizer.encode_chat)(prompt)
-        llama.checked_tokens("generate", tokens, checkpoint.config, spare=1)  # before the wait
-        _remark(_where())
+        tokenizer = arguments.tokenizer_of(checkpoint.name, checkpoint.tokenizer)
+        tokens = arguments.checked_prompt(tokenizer, prompt, raw, checkpoint.config)
+        complain(_where())
         loaded = llama.Llama._of(checkpoint, format, activations, progress=True)
-        _remark(f"{loaded}\n")
-        made = loaded.stream(tokens, max_tokens=max_tokens, temperature=temperature, seed=seed)
-        times = [time.perf_counter()]
-        _print(tokenizer.stream(tokens, _clocked(made, times)))
+        complain(f"{loaded}\n")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain(f"{message}.\n")
+            warnings.simplefilter("ignore", ContextFullWarning)  # the summary says it
+            made = loaded.stream(tokens, max_tokens=max_tokens, temperature=temperature, seed=seed)
+            times = [time.perf_counter()]
+            _print(tokenizer.stream(tokens, _clocked(made, times)))
     except ModelError as error:
-        raise BadInput(shown(str(error).removeprefix("generate: "))) from None
+        raise BadInput(str(error)) from None
     except TooSlowError:
         raise BadInput(
             "this model would take the simulator too long: choose a smaller one, or allow more "
             "seconds for a launch with KERNELSTEPS_MAX_SECONDS"
         ) from None
-    _remark(f"\n{_summary(times, len(tokens), max_tokens, checkpoint.config.context)}")
+    summary = _summary(times, len(tokens))
+    if made.stop_reason == "max_tokens":
+        summary += " Stopped by --max-tokens."
+    elif made.stop_reason == "context":
+        summary += f" The answer was cut short: {checkpoint.config.limit_in_words} tokens."
+    complain(f"\n{summary}")
+
+
+def _as_option(parameter: str) -> str:
+    return "--" + parameter.replace("_", "-")
 
 
 def _where() -> str:
@@ -89,6 +96,7 @@ def _clocked(tokens: Iterable[int], times: list[float]) -> Iterator[int]:
 
 
 def _print(pieces: Iterable[str]) -> None:
+    """Only the answer goes to the standard output. A file or a pipe gets it unchanged."""
     try:
         for piece in pieces:
             print(shown(piece) if sys.stdout.isatty() else piece, end="", flush=True)
@@ -96,7 +104,7 @@ def _print(pieces: Iterable[str]) -> None:
         print(flush=True)
 
 
-def _summary(times: list[float], prompt: int, max_tokens: int, context: int) -> str:
+def _summary(times: list[float], prompt: int) -> str:
     """`times` are the start, and each token's arrival."""
     count = len(times) - 1
     text = f"Read {prompt:,} token{'s' * (prompt != 1)} and wrote {count:,}"
@@ -104,6 +112,4 @@ def _summary(times: list[float], prompt: int, max_tokens: int, context: int) -> 
         each = (times[-1] - times[1]) / (count - 1)
         pace = f"{each:.1f} s a token" if each >= 1 else f"{1 / each:,.0f} tokens a second"
         text += f": the first after {times[1] - times[0]:.1f} s, and then {pace}"
-    if count == max_tokens:
-        return f"{text}. Stopped by --max-tokens."
-    return f"{text}." + " The model's context is full." * (prompt + count == context)
+    return f"{text}."

@@ -15,6 +15,10 @@ _WAIT_SECONDS = 60  # on a busy machine, those seconds can be long in coming
 _SANDBOX = Path(__file__).with_name("chat_sandbox.py")
 
 
+class TemplateFailure(ModelError):
+    """A chat template could not be rendered."""
+
+
 @dataclass(frozen=True)
 class Template:
     """Jinja source, and the special tokens that it may name, such as `bos_token`."""
@@ -33,7 +37,7 @@ class Template:
         }
         reply = _ask_sandbox(request)
         if "error" in reply:
-            raise ModelError(
+            raise TemplateFailure(
                 f"{self.model}: its chat template {reply['error']}. "
                 "To do without it, pass --raw, or raw=True in Python"
             )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelsteps.model.config import Config
+from kernelsteps.model.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,3 +33,5 @@ class Checkpoint:
     config: Config
     tensors: Mapping[str, Stored]
     tokenizer: "Tokenizer | None" = None
+    stops: frozenset[int] = frozenset()  # ends of an answer, beside any that the tokenizer knows
+    generation: Settings | None = None  # a folder's generation_config.json, or else its config.json

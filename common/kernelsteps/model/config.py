@@ -1,6 +1,6 @@
 """A Llama's sizes, and the shapes of the weights that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,7 @@ class Config:
     intermediate: int  # the width of the feed-forward part
     vocab: int
     context: int  # the most tokens that it was made for
+    windowed: bool = False  # whether `context` is cut to its sliding window
     eps: float = 1e-5
     theta: float = 10000.0
     stretch: tuple[float, ...] = ()  # for long contexts: how much slower each pair turns
@@ -26,6 +27,17 @@ class Config:
         pairs = self.head_dim // 2
         stretch = self.stretch or (1.0,) * pairs
         return [self.theta ** (-pair / pairs) / stretch[pair] for pair in range(pairs)]
+
+    @property
+    def limit_in_words(self) -> str:
+        """What bounds the length of a sequence, for a message."""
+        if self.windowed:
+            return f"the model runs only within its sliding window, which holds {self.context:,}"
+        return f"the model's context holds {self.context:,}"
+
+    def within(self, window: int) -> "Config":
+        """With a context no longer than a sliding window. That far, a model with one is a Llama."""
+        return replace(self, context=window, windowed=True) if window < self.context else self
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of one layer's tensors. A matrix has a row for each output."""

@@ -20,6 +20,10 @@ _IMPOSTORS = {
 }
 
 
+class Unreachable(ModelError):
+    """The model is not in the cache, and Hugging Face cannot be reached or will not serve it."""
+
+
 def first_bytes(path: Path, count: int = 64) -> bytes:
     """A file's first `count` bytes, or all of them for -1."""
     try:
@@ -59,3 +63,9 @@ def read_settings(path: Path) -> Settings:
     if not isinstance(values, dict):
         raise ModelError(f"{path} must hold a JSON object, in braces")
     return Settings(str(path), values)
+
+
+def optional_settings(find: Find, file: str) -> Settings:
+    """The object that one of a model's JSON files holds, which is empty if the model lacks it."""
+    path = find(file)
+    return read_settings(path) if path else Settings(file, {})

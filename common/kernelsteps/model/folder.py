@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,13 @@ from kernelsteps.model.config import Config
 from kernelsteps.model.files import Find, read_settings, unreadable
 from kernelsteps.model.folder_config import read_config
 from kernelsteps.model.folder_tokenizer import read_tokenizer
-from kernelsteps.model.tensor_names import check_names, check_shape, in_safetensors
+from kernelsteps.model.generation_config import read_stops
+from kernelsteps.model.tensor_names import (
+    check_names,
+    check_shape,
+    in_safetensors,
+    refuse_wrapped_layers,
+)
 from kernelsteps.runtime.errors import ModelError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -25,6 +32,12 @@ _DTYPES = ("F16", "BF16", "F32", "F64")
 def open_folder(name: str, find: Find) -> Checkpoint:
     """Files are asked for only once they are needed, so a foreign model costs no long download."""
     path = find("config.json")
+    if find("adapter_config.json"):  # which transformers would apply
+        raise ModelError(
+            f"{name} has an adapter of peft, in adapter_config.json, and there is no support for "
+            "adapters. Merge it with `merge_and_unload()`, and save the result in a new folder. "
+            "If the weights already hold it, use a copy of the model without that file"
+        )
     if path is None:
         raise ModelError(
             f"{name} has no config.json, so it is not a model of transformers. "
@@ -32,12 +45,32 @@ def open_folder(name: str, find: Find) -> Checkpoint:
         )
     settings = read_settings(path)
     config = read_config(settings)
-    tokenizer = read_tokenizer(name, find, settings, config.vocab)
-    return Checkpoint(name, config, _tensors(name, find, config), tokenizer)
+    if settings.get("transformers_weights") != INDEX:
+        settings.forbid("transformers_weights", "weights under another name", neutral=SINGLE)
+    generation = read_settings(file) if (file := find("generation_config.json")) else settings
+    stops = read_stops(settings) | read_stops(generation)
+    tokenizer = read_tokenizer(name, find, settings, config.vocab, stops)
+    config, tensors = _weights(name, find, config)
+    return Checkpoint(name, config, tensors, tokenizer, stops, generation)
 
 
-def _tensors(name: str, find: Find, config: Config) -> dict[str, Stored]:
+def _weights(name: str, find: Find, config: Config) -> tuple[Config, dict[str, Stored]]:
+    """The tensors, and the config that they fit.
+
+    As in transformers, a "tied" model whose file has a head unlike its embedding is not tied.
+    """
     homes = _homes(name, find)
+    if not (config.tied and {in_safetensors("embedding"), in_safetensors("head")} <= set(homes)):
+        return config, _tensors(name, find, config, homes)
+    untied = replace(config, tied=False)
+    tensors = _tensors(name, find, untied, homes)
+    if not torch.equal(tensors["embedding"].read(), tensors["head"].read()):
+        return untied, tensors
+    del tensors["head"]
+    return config, tensors
+
+
+def _tensors(name: str, find: Find, config: Config, homes: dict[str, str]) -> dict[str, Stored]:
     theirs = _their_names(name, config, homes)
     shapes, tensors = config.shapes(), {}
     for shard in sorted({homes[key] for key in theirs.values()}):
@@ -75,11 +108,9 @@ def _their_names(name: str, config: Config, homes: dict[str, str]) -> dict[str, 
     # Old files hold RoPE's frequencies, which follow from the config.
     found = {key for key in homes if not key.endswith(".rotary_emb.inv_freq")}
     head = in_safetensors("head")
-    if config.tied and head in found:  # a tied table is saved under either name, or under both
-        if theirs["embedding"] in found:
-            found.remove(head)
-        else:
-            theirs["embedding"] = head
+    if config.tied and head in found:  # a tied table is saved under either name
+        theirs["embedding"] = head
+    refuse_wrapped_layers(name, found)
     check_names(name, theirs.values(), found)
     return theirs
 

@@ -5,16 +5,23 @@ from dataclasses import replace
 
 from kernelsteps.model.config import Config
 from kernelsteps.model.settings import MAX_LAYERS, Settings, check_heads
+from kernelsteps.runtime.errors import ModelError
+
+# For keys that are absent. A null means as many key-value heads as heads, or no window.
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 
 
 def read_config(settings: Settings) -> Config:
     """What is absent has the value that transformers would give it."""
-    mistral = settings.choice("model_type", ("llama", "mistral")) == "mistral"
+    if settings.choice("model_type", ("llama", "mistral")) == "mistral":
+        settings = replace(settings, values={**_MISTRAL, **settings.values})
     _refuse_variations(settings)
     # transformers 5 moved rope_theta into rope_scaling, and renamed that.
     rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
     for place in (settings, rope):
         place.forbid("partial_rotary_factor", "RoPE on only part of a head", neutral=1)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise ModelError(f"{rope.source}: there is no support for a RoPE for each type of layer")
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     config = Config(
         layers=settings.count("num_hidden_layers", most=MAX_LAYERS),
@@ -24,13 +31,18 @@ def read_config(settings: Settings) -> Config:
         head_dim=settings.count("head_dim", hidden // heads),
         intermediate=settings.count("intermediate_size"),
         vocab=settings.count("vocab_size"),
-        context=_mistral_context(settings) if mistral else _context(settings, 2048),
+        context=settings.count("max_position_embeddings", 2048),
         eps=settings.number("rms_norm_eps", 1e-6),
         theta=rope.number("rope_theta", settings.number("rope_theta", 10000.0)),
         tied=settings.flag("tie_word_embeddings"),
     )
     check_heads(settings.source, config)
-    return replace(config, stretch=_stretch(rope, config))
+    config = replace(config, stretch=_stretch(settings, rope, config))
+    # The cache of transformers forgets what lies beyond either of these, in a Llama too.
+    for key in ("sliding_window", "attention_chunk_size"):
+        if settings.get(key):
+            config = config.within(settings.count(key))
+    return config
 
 
 def _refuse_variations(settings: Settings) -> None:
@@ -38,40 +50,32 @@ def _refuse_variations(settings: Settings) -> None:
     settings.forbid("attention_bias", "biases", neutral=False)
     settings.forbid("mlp_bias", "biases", neutral=False)
     settings.forbid("rope_interleaved", "RoPE on neighbouring pairs", neutral=False)
+    settings.forbid("is_causal", "attention to later tokens", neutral=True)
+    if settings.get("per_layer_config"):
+        settings.forbid("per_layer_config", "layers that differ from each other")
+    settings.forbid("configuration_files", "settings in another file")
     settings.forbid(
         "quantization_config", "quantized safetensors. Use the original model, or a GGUF file of it"
     )
 
 
-def _context(settings: Settings, default: int) -> int:
-    return settings.count("max_position_embeddings", default)
-
-
-def _mistral_context(settings: Settings) -> int:
-    """Within its sliding window, a Mistral is a Llama."""
-    context = _context(settings, 131072)
-    if "sliding_window" not in settings.values:  # whereas a null means that there is none
-        return min(context, 4096)
-    return min(context, settings.count("sliding_window", context))
-
-
-def _stretch(rope: Settings, config: Config) -> tuple[float, ...]:
+def _stretch(settings: Settings, rope: Settings, config: Config) -> tuple[float, ...]:
     key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.choice(key, ("default", "linear", "llama3"), "default")
     if kind == "default":
         return ()
     if kind == "linear":
         return (rope.number("factor"),) * (config.head_dim // 2)
-    return _llama3_stretch(rope, config)
+    key = "original_max_position_embeddings"  # at the top level, it wins
+    return _llama3_stretch(rope, config, settings.count(key, rope.count(key, config.context)))
 
 
-def _llama3_stretch(rope: Settings, config: Config) -> tuple[float, ...]:
+def _llama3_stretch(rope: Settings, config: Config, original: int) -> tuple[float, ...]:
     """Pairs that turned often in the original context keep their speed. Slow ones lose it."""
     factor = rope.number("factor")
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if many < few:
         raise rope.wrong("high_freq_factor", f"at least low_freq_factor, which is {few}")
-    original = rope.count("original_max_position_embeddings", config.context)
 
     def stretch(frequency: float) -> float:
         turns = original * frequency / math.tau

@@ -31,7 +31,7 @@ def logits(decoder: Decoder, tokens: Sequence[int]) -> Tensor:
     """A row for each token, which scores the candidates for the next."""
     with _room(decoder, len(tokens), 4 * len(tokens) * decoder.config.vocab):
         cache = Cache(decoder.weights, len(tokens))
-        return torch.cat([decoder(piece, cache) for piece in _pieces(decoder, tokens)])
+        return _finite([decoder(piece, cache) for piece in _pieces(decoder, tokens)], cache)
 
 
 def as_graph(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
@@ -70,8 +70,24 @@ def continuation(
         with gpu.failing_clearly():
             chosen = int(token)
         if chosen < 0:
-            raise ModelError(
-                f"after {len(prompt) + made} tokens the logits are not finite: a weight is "
-                "damaged, or this model's values are too large for float16"
-            )
+            raise _not_finite(len(prompt) + made)
         yield chosen
+
+
+def _finite(pieces: list[Tensor], cache: Cache) -> Tensor:
+    """The pieces of logits as one tensor. Raises ModelError if one of them is not finite."""
+    scores = torch.cat(pieces)
+    with gpu.failing_clearly():
+        computed = scores[: int(cache.length)]  # none, in a dry run
+        least, most = computed.aminmax(dim=1)
+        bad_rows = (~(least.isfinite() & most.isfinite())).nonzero()
+    if len(bad_rows):
+        raise _not_finite(int(bad_rows[0]) + 1)
+    return scores
+
+
+def _not_finite(tokens: int) -> ModelError:
+    return ModelError(
+        f"after {tokens:,} token{'s' * (tokens != 1)} the logits are not finite: a weight is "
+        "damaged, or this model's values are too large for float16"
+    )

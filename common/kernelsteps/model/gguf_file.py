@@ -30,6 +30,8 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     _refuse_variations(settings)
     config = _config(settings, entries)
     check_heads(str(path), config)
+    if settings.get("llama.attention.sliding_window"):
+        config = config.within(settings.count("llama.attention.sliding_window"))
     config = replace(config, stretch=_stretch(path, settings, config, entries.pop(_STRETCH, None)))
     shapes = config.shapes()
     check_names(str(path), [in_gguf(ours) for ours in shapes], entries)
@@ -61,9 +63,6 @@ def _config(settings: Settings, entries: dict[str, Entry]) -> Config:
     head_dim = settings.count("llama.attention.key_length", hidden // heads)
     settings.forbid("llama.attention.value_length", "values of another size than keys", head_dim)
     settings.forbid("llama.rope.dimension_count", "RoPE on only part of a head", head_dim)
-    context = settings.count("llama.context_length")
-    if settings.get("llama.attention.sliding_window"):
-        context = min(context, settings.count("llama.attention.sliding_window"))
     embedding = entries.get(in_gguf("embedding"))
     return Config(
         layers=settings.count("llama.block_count", most=MAX_LAYERS),
@@ -73,7 +72,7 @@ def _config(settings: Settings, entries: dict[str, Entry]) -> Config:
         head_dim=head_dim,
         intermediate=settings.count("llama.feed_forward_length"),
         vocab=max(embedding.rows if embedding else 0, 1),  # a lack is reported with the tensors
-        context=context,
+        context=settings.count("llama.context_length"),
         eps=settings.number("llama.attention.layer_norm_rms_epsilon"),
         theta=settings.number("llama.rope.freq_base", 10000.0),
         tied=in_gguf("head") not in entries,

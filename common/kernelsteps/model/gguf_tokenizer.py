@@ -1,11 +1,13 @@
 """From the metadata of a GGUF file to a Tokenizer that splits text as llama.cpp does."""
 
+import re
 from typing import NamedTuple
 
 import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from kernelsteps.model import gguf_stops
 from kernelsteps.model.chat import Template
 from kernelsteps.model.settings import Settings
 from kernelsteps.model.tokenizer import Tokenizer
@@ -13,8 +15,6 @@ from kernelsteps.runtime.errors import ModelError
 
 _KEY = "tokenizer.ggml."
 _SPACE = "▁"  # SentencePiece's
-# llama.cpp stops at these by name, since many files list only one of their ends.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
 
 
 class _Splitting(NamedTuple):
@@ -36,13 +36,20 @@ _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANKS
 )
-_SPLITTINGS = {
-    "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2": _Splitting((_GPT2,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_LLAMA3,), True, True)),
-    "tekken": _Splitting((_TEKKEN,), True, True),
+# Each way to split, with the names that llama.cpp has for it.
+_NAMES = {
+    _Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")): "default",
+    _Splitting((_GPT2,)): (
+        "gpt-2 phi-2 mpt olmo jais trillion gigachat a.x-4.0 mellum exaone4 granite-docling"
+    ),
+    _Splitting((r"\p{N}", _GPT2)): "smollm starcoder refact command-r codeshell exaone minerva-7b",
+    _Splitting((_LLAMA3,), True, True): (
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano"
+    ),
+    _Splitting((_LLAMA3,)): "dbrx smaug-bpe",
+    _Splitting((_TEKKEN,), True, True): "tekken",
 }
+SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names.split()}
 
 
 def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | None:
@@ -54,23 +61,23 @@ def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | Non
     kinds: list[int] = [TokenType.NORMAL] * len(tokens)
     if settings.get(_KEY + "token_type") is not None:
         kinds = settings.items(_KEY + "token_type", int, len(tokens))
-    ids = {token: n for n, token in enumerate(tokens) if kinds[n] != TokenType.UNUSED}
     roles = _roles(settings, len(tokens), sentencepiece=model == "llama")
+    ends = gguf_stops.named_ends(set(tokens), roles)
+    kinds = [TokenType.CONTROL if token in ends else kinds[n] for n, token in enumerate(tokens)]
+    ids = {token: n for n, token in enumerate(tokens) if kinds[n] != TokenType.UNUSED}
     if model == "llama":
         core, bos = _sentencepiece(settings, ids, kinds), True
     else:
-        splitting = _SPLITTINGS[settings.choice(_KEY + "pre", _SPLITTINGS, "default")]
+        splitting = SPLITTINGS[settings.choice(_KEY + "pre", SPLITTINGS, "default")]
         core, bos = _byte_level(settings, ids, splitting), splitting.bos
-    _add_whole_tokens(core, ids, kinds)
+    _add_whole_tokens(core, settings, ids, kinds)
     bos = settings.flag(_KEY + "add_bos_token", bos)
-    stops = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
-    stops += [ids[end] for end in _ENDS if end in ids]
     return Tokenizer(
         name,
         core,
         vocab=vocab,
         start=[roles["bos"]] if bos and "bos" in roles else [],
-        stops=stops,
+        stops=gguf_stops.stop_tokens(ids, roles),
         template=_template(name, settings, {role: tokens[n] for role, n in roles.items()}),
         start_chats=True,  # as llama.cpp does. transformers leaves it to the template
     )
@@ -79,7 +86,7 @@ def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | Non
 def _roles(settings: Settings, size: int, sentencepiece: bool) -> dict[str, int]:
     roles = {}
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if sentencepiece else {}
-    for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
+    for role in ("bos", "unknown", "padding", *gguf_stops.ROLES):
         key = f"{_KEY}{role}_token_id"
         token = settings.get(key, defaults.get(role))
         if type(token) is int and 0 <= token < size:
@@ -94,7 +101,7 @@ def _template(name: str, settings: Settings, roles: dict[str, str]) -> Template 
     if not isinstance(source, str):
         raise settings.wrong("tokenizer.chat_template", "a string")
     # Templates say unk_token and pad_token.
-    tokens = {f"{role[:3]}_token": token for role, token in roles.items()}
+    tokens = {f"{role[:3]}_token": token for role, token in roles.items() if "fim" not in role}
     return Template(name, source, tokens) if source else None
 
 
@@ -143,12 +150,22 @@ def _sentencepiece(
     return core
 
 
-def _add_whole_tokens(core: tokenizers.Tokenizer, ids: dict[str, int], kinds: list[int]) -> None:
+def _add_whole_tokens(
+    core: tokenizers.Tokenizer, settings: Settings, ids: dict[str, int], kinds: list[int]
+) -> None:
     """These are found in a text before it is cut into words."""
     special = (TokenType.CONTROL, TokenType.UNKNOWN)
+    # Phi-3's swallow the white space that follows them. A file tells that only by the model's name.
+    phi3 = bool(re.search("phi-?3", str(settings.get("general.name", "")), re.IGNORECASE))
+    plain = "<unk>", "<s>", "<|endoftext|>"
     core.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kinds[n] in special)
+            AddedToken(
+                token,
+                normalized=False,
+                special=kinds[n] in special,
+                rstrip=phi3 and token not in plain,
+            )
             for token, n in ids.items()
             if kinds[n] in (*special, TokenType.USER_DEFINED)
         ]

@@ -1,22 +1,25 @@
-"""A model's files from Hugging Face, or from its cache. No network gives a ConnectionError."""
+"""A model's files from Hugging Face, or from its cache."""
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import tqdm
 
 from kernelsteps.model.checkpoint import Checkpoint
 from kernelsteps.model.folder import SINGLE, open_folder
+from kernelsteps.model.hub_errors import explained
 from kernelsteps.runtime.errors import ModelError
 
 _WAIT_SECONDS = 10
-_SETTINGS = "tokenizer_config.json", "generation_config.json"  # a model opens without them
+# A model opens without these.
+_OPTIONAL = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
 
 
 class _NoBar(tqdm):
@@ -27,19 +30,18 @@ class _NoBar(tqdm):
 
 
 def open_repository(repository: str, progress: bool) -> Checkpoint:
-    """A chat model that is whole in the cache is used as it is, without a word to the network."""
+    """A model that is whole in the cache is used as it is, without a word to the network."""
     cached, from_cache = partial(_cached, repository), None
     try:
         from_cache = open_folder(repository, cached)
     except ModelError:
         if cached("config.json") and cached(SINGLE):  # so no download would mend it
             raise
-    chats = from_cache and from_cache.tokenizer and from_cache.tokenizer.has_template
-    if from_cache and chats and all(map(cached, _SETTINGS)):
+    if from_cache and _is_whole(repository, from_cache):
         return from_cache
     try:
-        listed = _listing(repository, progress)
-    except (ConnectionError, ModelError):
+        listed, commit = _listing(repository, progress)
+    except ModelError:
         if from_cache:
             return from_cache
         raise
@@ -47,16 +49,37 @@ def open_repository(repository: str, progress: bool) -> Checkpoint:
         raise ModelError(
             f"{repository} holds GGUF files, so name one, as {repository}/<file>.{_choices(listed)}"
         )
-    return open_folder(
+    checkpoint = open_folder(
         repository, lambda file: _download(repository, file, progress) if file in listed else None
     )
+    _note_absent(repository, commit, {*_OPTIONAL, _TEMPLATE} - listed)
+    return checkpoint
+
+
+def _is_whole(repository: str, checkpoint: Checkpoint) -> bool:
+    """Whether each optional file is in the cache, or is noted there as one that does not exist."""
+    chats = checkpoint.tokenizer and checkpoint.tokenizer.has_template
+    files = _OPTIONAL if chats else (*_OPTIONAL, _TEMPLATE)
+    return all(huggingface_hub.try_to_load_from_cache(repository, file) for file in files)
+
+
+def _note_absent(repository: str, commit: str | None, files: set[str]) -> None:
+    """Record in the cache that a commit lacks these files, as huggingface_hub does after a 404."""
+    config = _cached(repository, "config.json")  # in <the model's folder>/snapshots/<commit>
+    if config and config.parent.name == commit:
+        notes = config.parents[2] / ".no_exist" / commit
+        with suppress(OSError):  # a read-only cache only costs a request next time
+            notes.mkdir(parents=True, exist_ok=True)
+            for file in files:
+                (notes / file).touch()
 
 
 def fetch_file(repository: str, file: str, progress: bool) -> Path:
     """One file, from the cache if it is there."""
     if path := _cached(repository, file):
         return path
-    if file not in (listed := _listing(repository, progress)):
+    listed, _ = _listing(repository, progress)
+    if file not in listed:
         raise ModelError(f"{repository} has no {file}.{_choices(listed)}")
     return _download(repository, file, progress)
 
@@ -67,16 +90,21 @@ def _choices(listed: set[str]) -> str:
 
 
 def _cached(repository: str, file: str) -> Path | None:
+    if constants.HF_HUB_CACHE.startswith("~"):  # which the library could not expand
+        raise ModelError(
+            f"{repository} is no file or folder here, and Hugging Face's cache has no place, since "
+            "this user has no home folder. Set HF_HOME to a folder for it"
+        )
     with _explained(repository, progress=False):
         path = huggingface_hub.try_to_load_from_cache(repository, file)
     return Path(path) if isinstance(path, str) else None
 
 
-def _listing(repository: str, progress: bool) -> set[str]:
-    """This asks only once, whereas with no network a download would go on trying."""
+def _listing(repository: str, progress: bool) -> tuple[set[str], str | None]:
+    """Its files and its commit. This asks only once, whereas a download would go on trying."""
     with _explained(repository, progress):
         info = huggingface_hub.model_info(repository, timeout=_WAIT_SECONDS)
-    return {file.rfilename for file in info.siblings or ()}
+    return {file.rfilename for file in info.siblings or ()}, info.sha
 
 
 def _download(repository: str, file: str, progress: bool) -> Path:
@@ -94,29 +122,6 @@ def _explained(repository: str, progress: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # those of the network have other classes in each version
-        raise _explanation(repository, error) from error
+        raise explained(repository, error) from error
     finally:
         logger.setLevel(level)
-
-
-def _explanation(repository: str, error: Exception) -> Exception:
-    if isinstance(error, errors.GatedRepoError):
-        return ModelError(
-            f"{repository} is gated. Accept its licence at https://huggingface.co/{repository}, "
-            "and log in with `hf auth login`"
-        )
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-        return ModelError(
-            f"there is no folder {repository!r}, and Hugging Face offers no model of that name. "
-            "Check the spelling, or for a private model log in with `hf auth login`"
-        )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return ModelError(
-            f"{repository} cannot be kept in the cache: {error}. "
-            "Make room there, or set HF_HOME to another folder"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return ConnectionError("HF_HUB_OFFLINE is set")
-    reason = str(error.__cause__ or error).partition("\n")[0]
-    return ConnectionError(f"HTTP {status}" if status else reason)

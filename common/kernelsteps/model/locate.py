@@ -6,19 +6,17 @@ import warnings
 from pathlib import Path
 
 from kernelsteps.model.checkpoint import Checkpoint
-from kernelsteps.model.files import first_bytes, unreadable
+from kernelsteps.model.files import Unreachable, first_bytes, unreadable
 from kernelsteps.model.folder import open_folder
 from kernelsteps.runtime.errors import ModelError
+
+__all__ = ["DEFAULT", "Unreachable", "open_model"]
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _KINDS = f"a Hugging Face name such as {DEFAULT}, a folder of safetensors or a GGUF file"
 _PART = r"\w[\w.+-]*"
 _HUB_NAME = re.compile(rf"({_PART}/{_PART})(?<!\.gguf)(?:/((?:{_PART}/)*{_PART}\.gguf))?")
-
-
-class Unreachable(ModelError):
-    """The model is not in the cache, and Hugging Face cannot be reached."""
 
 
 def open_model(model: str | os.PathLike[str] = DEFAULT, progress: bool = False) -> Checkpoint:
@@ -38,7 +36,25 @@ def open_model(model: str | os.PathLike[str] = DEFAULT, progress: bool = False) 
         raise ModelError(f"{name} cannot be read: {error.strerror}") from error
     if isinstance(model, str) and (parts := _HUB_NAME.fullmatch(model)):
         return _open_named(name, parts[1], parts[2], progress)
-    raise ModelError(f"there is no file or folder {name!r}. A model is {_KINDS}")
+    raise ModelError(f"there is no file or folder {name!r}. {_advice(name)}")
+
+
+def _advice(name: str) -> str:
+    """For a name that is no model's, but may be written as another program would take it."""
+    if os.path.expanduser(name).startswith("~/"):  # noqa: PTH111
+        return "This user has no home folder for ~ to stand for, so give the whole path"
+    if parts := re.fullmatch(rf"({_PART}/{_PART})@({_PART})", name):
+        return (
+            "There is no support for naming a revision. Download it with "
+            f"`hf download {parts[1]} --revision {parts[2]} --local-dir <folder>`, "
+            "and name that folder"
+        )
+    if parts := re.fullmatch(rf"({_PART}/{_PART}):{_PART}", name):
+        return (
+            f"There is no support for llama.cpp's tags. Name the file, as {parts[1]}/<file>.gguf, "
+            f"or name {parts[1]} alone for a list of its GGUF files"
+        )
+    return f"A model is {_KINDS}"
 
 
 def _open_file(name: str, path: Path) -> Checkpoint:
@@ -59,11 +75,6 @@ def _open_named(name: str, repository: str, file: str | None, progress: bool) ->
             if file:
                 return _open_file(name, hub.fetch_file(repository, file, progress))
             return hub.open_repository(repository, progress)
-        except ConnectionError as error:
-            raise Unreachable(
-                f"{name} is no file or folder here, it is not in the cache, and Hugging Face "
-                f"cannot be reached ({error}). Check the path, or connect to the network"
-            ) from error
         except ModelError as error:
             if not str(error).lower().endswith("download it again"):
                 raise

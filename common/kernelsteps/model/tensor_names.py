@@ -1,5 +1,6 @@
 """What each kind of file calls a Llama's tensors, and the check that a file has just those."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from kernelsteps.runtime.errors import ModelError
@@ -19,6 +20,9 @@ _NAMES = {
     "norm": ("model.norm", "output_norm"),
     "head": ("lm_head", "output"),
 }
+# What ks.nn, bitsandbytes, GPTQ, AWQ and fp8 checkpoints keep beside a weight, or in its place.
+_QUANTIZED = re.compile(r"\.(weight[._].+|SCB|qweight|qzeros|scales|g_idx)$")
+_ADAPTER = re.compile(r"\.(base_layer|lora_\w+)\.")
 
 
 def in_safetensors(name: str) -> str:
@@ -33,15 +37,30 @@ def in_gguf(name: str) -> str:
     return _NAMES[kind][1].format(layer) + ".weight"
 
 
+def refuse_wrapped_layers(source: str, found: Collection[str]) -> None:
+    """Refuse safetensors that were saved from quantized layers, or from layers with an adapter."""
+    if parts := sorted(filter(_QUANTIZED.search, found)):
+        raise ModelError(
+            f"{source} has {_some(parts)}, so it was saved after it was quantized, as by ks.nn or "
+            "bitsandbytes, and there is no support for quantized safetensors. Use the original "
+            'model, which weights="q4_0" or "nf4" (--weights) quantizes as it loads, or a GGUF file'
+        )
+    if parts := sorted(filter(_ADAPTER.search, found)):
+        raise ModelError(
+            f"{source} has {_some(parts)}, so it was saved with an adapter of peft, and there is "
+            "no support for adapters. Merge it with `merge_and_unload()`, and save the result"
+        )
+
+
 def check_names(source: str, wanted: Collection[str], found: Collection[str]) -> None:
     """Refuse missing tensors, and others too: to ignore a bias would give wrong answers."""
     if missing := [name for name in wanted if name not in found]:
         raise ModelError(f"{source} lacks {_some(missing)}. Download the whole model again")
     if extra := sorted(set(found) - set(wanted)):
-        raise ModelError(
-            f"{source} has {_some(extra)}, which the Llama that it describes has no use for. "
-            "There is no support for biases, experts or further norms"
-        )
+        message = f"{source} has {_some(extra)}, which the Llama that it describes has no use for"
+        if re.search("bias|exp|norm", extra[0]):
+            message += ". There is no support for biases, experts or further norms"
+        raise ModelError(message)
 
 
 def check_shape(source: str, name: str, found: Iterable[int], wanted: tuple[int, ...]) -> None:

@@ -1,5 +1,6 @@
 """From text to a model's tokens, and back."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,11 +8,13 @@ from functools import cached_property
 
 import tokenizers
 
-from kernelsteps.model.chat import Template
+from kernelsteps.model.chat import Template, TemplateFailure
 from kernelsteps.runtime.errors import ModelError
 
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 _MARK = "\ufdd0"  # Unicode sets this aside for programs' own use
+_PIECE = 2**16  # characters of a long text that are counted at a time
+_CUT_SLACK = 64  # far more tokens than a cut between two pieces adds
 
 
 class Tokenizer:
@@ -55,22 +58,26 @@ class Tokenizer:
 
         The name of a special token in `prompt` is only text.
         """
-        if self._template is None:
-            raise ModelError(
-                f"{self._name} has no chat template, so it can only continue a text. "
-                "Pass --raw, or raw=True in Python"
-            )
-        _check_text(prompt)
-        if not prompt:
-            raise ModelError("the prompt is empty, so the model has nothing to answer")
-        # A mark inside a name hides it from the search for special tokens, and is then dropped.
-        marked = prompt
-        for control in self._controls:
-            marked = re.sub(
-                f"(?<={re.escape(control[0])})(?={re.escape(control[1:])})", _MARK, marked
-            )
-        core = self._core if marked == prompt else self._dropping_marks
-        return self._after(self._chat_start, self._ids(core, self._template.render(marked)))
+        core, text = self._chat(prompt)
+        return self._after(self._chat_start, self._ids(core, text))
+
+    def encode_within(self, prompt: str, most: int, *, raw: bool) -> list[int] | None:
+        """What `encode` or `encode_chat` gives, or None if that is far more than `most` tokens.
+
+        Such a prompt is never tokenized whole, which takes some 200 bytes for each character.
+        """
+        if raw:
+            _check_text(prompt)
+            return None if self._exceeds(self._core, prompt, most) else self.encode(prompt)
+        try:
+            core, text = self._chat(prompt)  # a template may shorten the prompt, as by `trim`
+        except TemplateFailure:
+            if self._exceeds(self._core, prompt, most):  # which is then the likely cause
+                return None
+            raise
+        if self._exceeds(core, text, most):
+            return None
+        return self._after(self._chat_start, self._ids(core, text))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some tokens. Special ones, and those that the tokenizer lacks, have none."""
@@ -93,6 +100,39 @@ class Tokenizer:
         if text:
             yield text
 
+    def _chat(self, prompt: str) -> tuple[tokenizers.Tokenizer, str]:
+        """The text of a chat, after the tokenizer that is to read it."""
+        if self._template is None:
+            raise ModelError(
+                f"{self._name} has no chat template, so it can only continue a text. "
+                "Pass --raw, or raw=True in Python"
+            )
+        _check_text(prompt)
+        if not prompt:
+            raise ModelError("the prompt is empty, so the model has nothing to answer")
+        # A mark inside a name hides it from the search for special tokens, and is then dropped.
+        marked = prompt
+        for control in self._controls:
+            if control in marked:
+                inside = f"(?<={re.escape(control[0])})(?={re.escape(control[1:])})"
+                marked = re.sub(inside, _MARK, marked)
+        core = self._core if marked == prompt else self._dropping_marks
+        return core, self._template.render(marked)
+
+    def _exceeds(self, core: tokenizers.Tokenizer, text: str, most: int) -> bool:
+        """Whether a long text surely has more than `most` tokens. It is counted piece by piece."""
+        if len(text) <= _PIECE:
+            return False
+        added = core.get_added_tokens_decoder().values()
+        for token in added:
+            text = _without_swallowed_space(text, token)
+        # A cut changes the tokens next to it, and may shatter an added one into bytes.
+        slack = _CUT_SLACK + max((len(token.content.encode()) for token in added), default=0)
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = (max(0, len(self._ids(core, piece)) - slack) for piece in pieces)
+        # It may also shift the groups in a long number, so there is a wide margin.
+        return any(total > 2 * most for total in itertools.accumulate(counts))
+
     @cached_property
     def _controls(self) -> list[str]:
         """Some models add the tokens of their template without calling them special."""
@@ -112,7 +152,9 @@ class Tokenizer:
         parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in parts["added_tokens"]:
             token["normalized"] &= token["content"] not in self._controls
-        return tokenizers.Tokenizer.from_str(json.dumps(parts))
+        copy = tokenizers.Tokenizer.from_str(json.dumps(parts))
+        copy.encode_special_tokens = self._core.encode_special_tokens
+        return copy
 
     def _ids(self, core: tokenizers.Tokenizer, text: str) -> list[int]:
         try:
@@ -131,6 +173,18 @@ class Tokenizer:
                 f"{self._vocab} tokens. Use the tokenizer that the model was trained with"
             )
         return ids
+
+
+def _without_swallowed_space(text: str, token: tokenizers.AddedToken) -> str:
+    """Some added tokens take in all the white space before or after them."""
+    if not (token.lstrip or token.rstrip):
+        return text
+    parts = text.split(token.content)
+    if token.lstrip:
+        parts[:-1] = [part.rstrip() for part in parts[:-1]]
+    if token.rstrip:
+        parts[1:] = [part.lstrip() for part in parts[1:]]
+    return str(token.content).join(parts)
 
 
 def _check_text(text: str) -> None:

@@ -1,0 +1,88 @@
+"""The checks of what ks.Llama and `kernelsteps generate` are given. None needs the weights."""
+
+import itertools
+import secrets
+from collections.abc import Callable, Iterable, Sized
+from typing import TYPE_CHECKING, Any
+
+from kernelsteps.model.config import Config
+from kernelsteps.ops import scalars
+from kernelsteps.runtime.dtypes import FLOAT32
+from kernelsteps.runtime.errors import ModelError
+
+if TYPE_CHECKING:
+    from kernelsteps.model.tokenizer import Tokenizer
+
+FORMATS = {"float16": "float16", "fp16": "float16", "q4_0": "q4_0", "nf4": "nf4"}
+
+Spelling = Callable[[str], str]  # from a parameter's name to what the user calls it
+
+
+def tokenizer_of(name: str, tokenizer: "Tokenizer | None") -> "Tokenizer":
+    """Raises ModelError if the model came without one."""
+    if tokenizer is None:
+        raise ModelError(f"{name} has no tokenizer, so it cannot take text: add its tokenizer.json")
+    return tokenizer
+
+
+def checked_formats(weights: object, activations: object, spelled: Spelling = str) -> str | None:
+    """The format that `weights` names."""
+    if activations is not None and not (
+        isinstance(activations, str) and activations.lower() == "q8_1"
+    ):
+        raise ValueError(
+            f"{spelled('activations')} is {activations!r}, but must be q8_1, or be left out"
+        )
+    if weights is None:
+        return None
+    if not isinstance(weights, str) or weights.lower() not in FORMATS:
+        raise ValueError(f"{spelled('weights')} is {weights!r}, but must be float16, q4_0 or nf4")
+    return FORMATS[weights.lower()]
+
+
+def checked_sampling(
+    caller: str, max_tokens: object, temperature: object, seed: object, spelled: Spelling = str
+) -> tuple[float, int]:
+    """The temperature, and the seed or a fresh one."""
+    scalars.whole(caller, spelled("max_tokens"), max_tokens, 1, 2**63 - 1)
+    name = spelled("temperature")
+    if not 0 <= (heat := scalars.number(caller, name, temperature, FLOAT32)) <= 1e6:
+        raise ValueError(f"{caller}: {name} is {temperature}, but must be from 0 to 1000000")
+    if seed is None:
+        return heat, secrets.randbits(63)
+    return heat, scalars.whole(caller, spelled("seed"), seed, 0, 2**63 - 1)
+
+
+def checked_prompt(tokenizer: "Tokenizer", prompt: str, raw: bool, config: Config) -> list[int]:
+    """The tokens of a raw text or of a chat, which leave room for an answer."""
+    tokens = tokenizer.encode_within(prompt, config.context, raw=raw)
+    if tokens is None:
+        raise _too_long(
+            f"over {config.context:,} tokens in its {len(prompt):,} characters", config, spare=1
+        )
+    return checked_tokens("generate", tokens, config, spare=1)
+
+
+def checked_tokens(caller: str, tokens: Any, config: Config, spare: int = 0) -> list[int]:
+    """As a list, which leaves `spare` places of the context. No more are read than can fit."""
+    plain = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
+        raise TypeError(
+            f"{caller}: tokens is of type {type(tokens).__name__}, but must be a list of numbers: "
+            "`tokenizer.encode` makes one from text"
+        )
+    first = itertools.islice(plain, config.context + 1)
+    ids = [scalars.whole(caller, "a token", token, 0, config.vocab - 1) for token in first]
+    if not ids:
+        raise ModelError("the prompt has no tokens, and the model needs one to go on from")
+    if len(ids) + spare > config.context:
+        count = f"{len(plain):,}" if isinstance(plain, Sized) else f"at least {len(ids):,}"
+        raise _too_long(f"{count} tokens", config, spare)
+    return ids
+
+
+def _too_long(size: str, config: Config, spare: int) -> ModelError:
+    return ModelError(
+        f"the prompt has {size}, but {config.limit_in_words}"
+        f"{', the answer included' * spare}: shorten it"
+    )
