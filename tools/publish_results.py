@@ -109,6 +109,8 @@ def publish(path: Path) -> None:
     study = next((race.ladder for race in results.races if race.ladder in studies.STUDIES), None)
     if results.failures or not (study or (report.dispatch_tables(results) and results.bandwidths)):
         raise ValueError(f"{path} has wrong results, or is neither a study nor a whole run")
+    if results.skipped:
+        raise ValueError(f"{path} is not a whole run: it lacks {results.skipped[0].job}")
     if not results.commit or results.commit.endswith("+edits"):
         raise ValueError(f"{path} was not measured on committed sources")
     folder = stored.STUDIES / study if study else stored.FOLDER

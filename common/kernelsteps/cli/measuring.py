@@ -2,10 +2,9 @@
 
 import functools
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import rich.progress
 import typer
@@ -17,6 +16,12 @@ from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import TooSlowError
+
+if TYPE_CHECKING:
+    from kernelsteps.course.run import Job
+    from kernelsteps.measure.results import Results
+
+_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
 def _sizes(text: str) -> tuple[int, ...]:
@@ -58,7 +63,8 @@ def run(
 ) -> None:
     """Check and time every rung, then write results.json, plots and an HTML page.
 
-    Without a GPU, check and count them in the simulator, and show stored times.
+    Without a GPU, check and count them in the simulator, and show stored times. A job that does
+    not fit the card is listed as such, and a run that stops early keeps what it has measured.
     """
     chosen = [stage_named(text) for text in stages or STAGES]
     shapes = list(dict.fromkeys(map(_shape, shape or [])))
@@ -68,10 +74,8 @@ def run(
     root = sources.use_nearest(Path.cwd())
     simulated = backends.backend() == "sim"
 
-    import torch
-
-    from kernelsteps.course import attention_tables, report, tables
-    from kernelsteps.course.run import Job, measure, plan
+    from kernelsteps.course import output, report
+    from kernelsteps.course.run import plan
     from kernelsteps.measure.machine import measuring_card
 
     card = backends.card() if simulated else measuring_card()
@@ -80,40 +84,72 @@ def run(
             "there is nothing to run: weights in blocks need float16 or bfloat16, with K a "
             "multiple of 32, and attention takes no --shape"
         )
-    out.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=out).close()  # find out now, and not after minutes of measuring
+    output.prepare(out, output.RUN_FILES)
     say(f"Running {'in' if simulated else 'on'} {card.name}, with the kernels in {root}")
-    bar = rich.progress.Progress(
-        *rich.progress.Progress.get_default_columns()[:2],
-        rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeElapsedColumn(),
-        console=console,
-    )
+    results, error = _measure(jobs, out / output.RESULTS)
 
-    def tracked() -> Iterator[Job]:
-        task = bar.add_task("", total=len(jobs))
-        for job in jobs:
-            what = "every rung" if job.kernels else job.problem.layout
-            label = f"{job.problem.dtype} {tables.shape_name(job.problem.shape)}, {what}"
-            bar.update(task, description=f"{label:32}")
-            yield job
-            bar.advance(task)
-        bar.update(task, description="Counted" if simulated else "Measured")
-
-    try:
-        with bar:
-            results = measure(tracked())
-    except torch.OutOfMemoryError:
-        raise BadInput(
-            f"{card.name} has too little free memory for this: choose a smaller --shape"
-        ) from None
-    except TooSlowError:
+    if results.races:
+        written = report.write(results, out)
+        _print_tables(results, simulated)
+        say(f"Wrote {', '.join(map(str, written))}")
+    for line in report.omissions(results):
+        say(line)
+    if results.failures:
+        say(f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}")
+    if isinstance(error, KeyboardInterrupt):
+        raise typer.Exit(_INTERRUPTED)
+    if isinstance(error, TooSlowError):
         raise BadInput(
             "this would take the simulator too long: choose a --shape of 512 or less, or allow "
             "more seconds for a launch with KERNELSTEPS_MAX_SECONDS"
-        ) from None
+        )
+    if error:
+        raise error
+    if not results.races:
+        raise BadInput(
+            f"{card.name} has too little free memory for any of this: close other programs that "
+            "use it, or choose a smaller --shape"
+        )
+    raise typer.Exit(1 if results.failures else 0)
 
-    written = report.write(results, out)
+
+def _measure(jobs: Sequence["Job"], path: Path) -> tuple["Results", BaseException | None]:
+    """The results, and the error or the interrupt that ended the run early, if there was one.
+
+    They are saved after every job, so that even a process that is killed leaves them behind.
+    """
+    from kernelsteps.course import output
+    from kernelsteps.course.run import measure
+
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(20),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TextColumn("{task.description}"),
+        console=console,
+    )
+    task, states = bar.add_task(""), []
+
+    def keep(results: "Results") -> None:
+        states.append(results)
+        waiting = [one.job for one in results.skipped if one.reason == "not reached"]
+        label = waiting[0] if waiting else ""
+        bar.update(task, description=label, completed=len(states) - 1, total=len(states[0].skipped))
+        if results.races:  # until there is one, an earlier run's file is worth more
+            output.save(results, path)
+
+    try:
+        with bar:
+            return measure(jobs, keep), None
+    except (Exception, KeyboardInterrupt) as error:
+        if not states:
+            raise
+        return states[-1], error
+
+
+def _print_tables(results: "Results", simulated: bool) -> None:
+    from kernelsteps.course import attention_tables, report
+
     for table in report.count_tables(results):
         print_table(table)
     if simulated:
@@ -129,10 +165,6 @@ def run(
     for table in shown:
         if table.rows:
             print_table(table)
-    say(f"Wrote {', '.join(map(str, written))}")
-    if results.failures:
-        say(f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}")
-        raise typer.Exit(1)
 
 
 def study(
@@ -148,7 +180,7 @@ def study(
     """
     sources.use_nearest(Path.cwd())
 
-    from kernelsteps.course import studies
+    from kernelsteps.course import output, studies
     from kernelsteps.course.study_report import Findings
 
     try:
@@ -156,19 +188,24 @@ def study(
     except ValueError as error:
         raise BadInput(str(error).removeprefix("study: ")) from None
     if not (simulated := backends.backend() == "sim"):
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    right = True
+        output.prepare(out, (f"{name}.json" for name in chosen))
+    right, unfit = True, []
     for name, one in chosen.items():
         bar = functools.partial(
             rich.progress.track, description=one.title, console=console, transient=True
         )
-        results = studies.measure(name, bar)
+        try:
+            results = studies.measure(name, bar)
+        except studies.NoRoomError as error:
+            unfit.append(str(error))
+            continue
         print_table(Findings(results).table())
         right &= not results.failures
         if not simulated:
-            results.save(path := out / f"{name}.json")
+            output.save(results, path := out / f"{name}.json")
             say(f"Wrote {path}\n")
+    if unfit:
+        raise studies.NoRoomError("\n".join(unfit))
     raise typer.Exit(0 if right else 1)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from kernelsteps.course import attention_tables, plots, stored, tables
+from kernelsteps.course import attention_tables, output, plots, stored, tables
 from kernelsteps.course.run import LAYER_TOKENS, MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
 from kernelsteps.course.tables import Table
 from kernelsteps.measure.results import Race, Results
@@ -14,7 +14,6 @@ from kernelsteps.measure.w4a8 import QUANTIZING
 from kernelsteps.measure.w4a16 import READING, TORCH_INT4
 from kernelsteps.ops.gemm_ladder import LADDER
 from kernelsteps.ops.ladders import RACED
-from kernelsteps.runtime.files import write_atomically
 
 
 def _of_kind(results: Results, kind: str, ladder: str = "gemm") -> list[Race]:
@@ -40,6 +39,20 @@ def provenance(results: Results) -> str:
 def timed(results: Results) -> Results:
     """The results themselves, or for the simulator's, the stored times of the same rungs."""
     return stored.beside(results) if _counted(results) else results
+
+
+def omissions(results: Results) -> list[str]:
+    """What a run leaves out, in lines. The jobs that it did not reach are only counted."""
+    lines = []
+    if unfit := [one.job for one in results.skipped if one.reason == "did not fit"]:
+        lines.append(
+            "These jobs did not fit in the card's free memory, and are in no table or mean:"
+        )
+        lines += [f"  {job}" for job in unfit]
+    lines += [f"{one.job} failed: {one.note}" for one in results.skipped if one.reason == "failed"]
+    if left := sum(one.reason == "not reached" for one in results.skipped):
+        lines.append(f"The run stopped early, and did not reach {left} of its jobs.")
+    return lines
 
 
 def count_tables(results: Results) -> list[Table]:
@@ -172,6 +185,7 @@ def page(results: Results, images: dict[str, bytes]) -> str:
     return environment.get_template("report.html").render(
         results=results,
         provenance=provenance(results),
+        omissions=omissions(results),
         counts=count_tables(results),
         timed_on=provenance(times),
         stages=stage_table(times),
@@ -186,10 +200,11 @@ def page(results: Results, images: dict[str, bytes]) -> str:
 
 
 def write(results: Results, folder: Path) -> Sequence[Path]:
-    """Write the results, their plots and their page into a folder that exists."""
-    results.save(folder / "results.json")  # first, so that nothing after it can lose them
-    files = pictures(results)
-    files["index.html"] = page(results, files).encode()
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    return [folder / name for name in ("results.json", *files)]
+    """Write the results, their plots and their page into a folder that exists.
+
+    Raises FileExistsError rather than replace a file that no earlier run wrote.
+    """
+    output.save(results, folder / output.RESULTS)  # first, so that nothing after it can lose them
+    images = pictures(results)
+    output.save_page(page(results, images), images, folder)
+    return [folder / name for name in (output.RESULTS, *images, output.PAGE)]

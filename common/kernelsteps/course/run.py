@@ -1,14 +1,17 @@
 """`kernelsteps run`: decide what to measure, and measure it."""
 
 import datetime
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kernelsteps.course import attention_jobs
+from kernelsteps.course.tables import shape_name
 from kernelsteps.measure import counts, gemm, machine, scaled, small, w4a8, w4a16
 from kernelsteps.measure.gemm import LAYOUTS, usual_layout
 from kernelsteps.measure.problem import Problem
-from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.results import Results, Skipped
+from kernelsteps.measure.room import NoRoomError
 from kernelsteps.ops import attention_ladder, scaled_ladder, w4a8_ladder, w4a16_ladder
 from kernelsteps.ops.formats import BLOCK_SIZE
 from kernelsteps.ops.gemm_ladder import LADDER
@@ -61,6 +64,15 @@ class Job:
 
     problem: Problem
     kernels: tuple[str, ...] | None
+
+    @property
+    def label(self) -> str:
+        """In words that tell it from every other job of a run."""
+        problem, rungs = self.problem, " rungs" if self.kernels else ""
+        return (
+            f"{problem.ladder}{rungs}: {problem.dtype}, {shape_name(problem.shape)}, "
+            f"{problem.layout}"
+        )
 
 
 def _is_large(card: Card) -> bool:
@@ -181,22 +193,64 @@ def plan(
     return jobs
 
 
-def _race(job: Job) -> Race:
+def _with_race(job: Job, results: Results) -> Results:
     if backends.backend() == "sim":
-        return counts.survey(job.problem, job.kernels or ())
-    return job.problem.race(job.kernels)
+        race = counts.survey(job.problem, job.kernels or ())
+    else:
+        race = job.problem.race(job.kernels)
+    return results.model_copy(update={"races": (*results.races, race)})
 
 
-def measure(jobs: Iterable[Job]) -> Results:
-    """Time the jobs, or in the simulator count them."""
-    races = tuple(map(_race, jobs))
-    converts = any((race.ladder, race.kind) == ("w4a16", "dispatch") for race in races)
-    attends = any((race.ladder, race.kind) == ("attention", "dispatch") for race in races)
-    return Results(
+def _with_conversions(results: Results) -> Results:
+    return results.model_copy(update={"bandwidths": w4a16.bandwidths()})
+
+
+def _with_operators(results: Results) -> Results:
+    return results.model_copy(update={"operators": small.bandwidths()})
+
+
+def _steps(jobs: Sequence[Job]) -> list[tuple[str, Callable[[Results], Results]]]:
+    """The races, and the bandwidths that go with them. Each has a label, and adds to results."""
+    steps: list[tuple[str, Callable[[Results], Results]]]
+    steps = [(job.label, functools.partial(_with_race, job)) for job in jobs]
+    chosen = {job.problem.ladder for job in jobs if job.kernels is None}
+    if "w4a16" in chosen:
+        steps.append(("the conversions", _with_conversions))
+    if "attention" in chosen:
+        steps.append(("the small operators", _with_operators))
+    return steps
+
+
+def measure(
+    jobs: Sequence[Job], keep: Callable[[Results], object] = lambda results: None
+) -> Results:
+    """Time the jobs, or in the simulator count them. One that does not fit the card is skipped.
+
+    `keep` gets the results so far: at the start, and after each job, even one whose error ends
+    the run. In those, the jobs still to come are listed as not reached.
+    """
+    results = Results(
         date=datetime.date.today().isoformat(),
         commit=machine.commit(),
         machine=machine.describe(),
-        races=races,
-        bandwidths=w4a16.bandwidths() if converts else {},
-        operators=small.bandwidths() if attends else {},
+        races=(),
     )
+    steps = _steps(jobs)
+    skipped: list[Skipped] = []
+    waiting = [Skipped(job=label, reason="not reached") for label, _ in steps]
+
+    def so_far(done: int) -> Results:
+        return results.model_copy(update={"skipped": (*skipped, *waiting[done:])})
+
+    keep(so_far(0))
+    for done, (label, step) in enumerate(steps, 1):
+        try:
+            results = step(results)
+        except NoRoomError:
+            skipped.append(Skipped(job=label, reason="did not fit"))
+        except Exception as error:
+            skipped.append(Skipped(job=label, reason="failed", note=str(error)))
+            keep(so_far(done))
+            raise
+        keep(so_far(done))
+    return so_far(len(steps))
