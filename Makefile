@@ -10,8 +10,7 @@ CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 
 # torch has been built for CUDA 13 since 2.11, so CUDA 12 cannot use the tested versions.
 VERSIONS = $(if $(filter 12,$(CUDA)),"torch<2.11",-c constraints.txt)
-EXTRAS = test$(if $(CUDA),$(COMMA)cu$(CUDA))
-COMMA = ,
+EXTRAS = test,$(if $(CUDA),cu$(CUDA),nvrtc13)
 # Tests compare with these, and need none of their GPU libraries.
 ORACLES = flashinfer-bench==0.1.2
 INSTALLED = $(VENV)/installed$(CUDA)

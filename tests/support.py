@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from kernelsteps.ops.gemm_ladder import LADDER, RACED_TYPES, named, usual_result
 from kernelsteps.ops.product import Product
-from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime import backends, dtypes, nvrtc
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.views import View
 
 V100 = Card("V100", 70, 80, 96 * 1024, 6 << 20)
@@ -39,6 +40,14 @@ def require(kernel, dtype):
     candidates = [named("test", kernel)] if kernel else LADDER
     if all(rung.refuses(dtypes.parse("test", dtype), card()) for rung in candidates):
         pytest.skip(f"{card().name} does not run {kernel or 'any rung'} on {dtype}")
+
+
+def compiler_of(major):
+    """This CUDA release's NVRTC, or else skip: 13's is not installed beside a CuPy for CUDA 12."""
+    try:
+        return nvrtc.find((major,))
+    except SetupError as error:
+        pytest.skip(str(error))
 
 
 def numpy_type(name):

@@ -10,10 +10,11 @@ import kernelsteps as ks
 from kernelsteps.measure import attention
 from kernelsteps.ops import attention_backward, attention_ladder
 from kernelsteps.ops.attention_ladder import FLASH, MMA, OVERLAP, OVERLAP_TILES
-from kernelsteps.runtime import dtypes, nvrtc
+from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.kernel import from_course
 from tests.ops.test_compilation import CARDS, assert_in_registers, compiler_for
 from tests.ops.test_linear import require
+from tests.support import compiler_of
 
 Q, KV = np.ones((2, 4, 5, 8), np.float16), np.ones((2, 2, 7, 8), np.float16)
 PACKED = {"Q": Q[0].swapaxes(0, 1), "K": KV[0].swapaxes(0, 1), "V": KV[0].swapaxes(0, 1), "O": None}
@@ -113,9 +114,7 @@ def test_every_tile_on_hopper_with_either_compiler():
     for (dim, tiles), major in itertools.product(OVERLAP_TILES.items(), (12, 13)):
         for queries, keys in tiles:
             sizes = f"-DQUERIES={queries}", f"-DKEYS={keys}"
-            assert_in_registers(
-                build(OVERLAP, CARDS[3], dim, *sizes, compiler=nvrtc.find((major,)))
-            )
+            assert_in_registers(build(OVERLAP, CARDS[3], dim, *sizes, compiler=compiler_of(major)))
 
 
 @pytest.mark.parametrize(

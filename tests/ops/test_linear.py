@@ -23,6 +23,7 @@ from tests.support import (
     V100,
     assert_equal,
     card,
+    compiler_of,
     exact,
     small_integers,
     torch_device,
@@ -88,7 +89,7 @@ def test_no_tiling_spills_or_serializes(rung, tiling):
         decoder = encodings.ENCODINGS[form].decoder(dtype)
         options = decoder, f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
         kernel = from_course(
-            rung.file, rung.name, nvrtc.find((13,)), "sm_90a", options, rung.constants
+            rung.file, rung.name, compiler_of(13), "sm_90a", options, rung.constants
         )
         assert "Potential Performance Loss" not in kernel.log
         assert_in_registers(kernel)

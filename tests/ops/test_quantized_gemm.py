@@ -15,11 +15,11 @@ from kernelsteps.ops import gemm_ladder, gemm_launch, layer, narrow, scaled_ladd
 from kernelsteps.ops.gemm_ladder import RACED_TYPES
 from kernelsteps.ops.narrow import QUANT_TYPES
 from kernelsteps.ops.scaled_ladder import FEW_ROWS, LADDER
-from kernelsteps.runtime import dtypes, gpu, nvrtc
+from kernelsteps.runtime import dtypes, gpu
 from kernelsteps.runtime.kernel import from_course
 from tests.ops.test_compilation import CARDS, assert_in_registers, build, compiler_for
 from tests.ops.test_linear import require
-from tests.support import H100, T4, V100, assert_equal, exact, torch_device
+from tests.support import H100, T4, V100, assert_equal, compiler_of, exact, torch_device
 
 every_type = pytest.mark.parametrize("quant_type", QUANT_TYPES)
 FORMS = [(4, dtypes.INT8), (8, dtypes.INT8), (4, dtypes.FLOAT16), (8, dtypes.FLOAT16)]
@@ -75,7 +75,7 @@ def test_every_tiling(tiling, monkeypatch):
     for bits, dtype in FORMS:
         options = f"-DBITS={bits}", f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 1), H100)
         assert_in_registers(
-            from_course(forced.file, forced.name, nvrtc.find((13,)), "sm_90a", options)
+            from_course(forced.file, forced.name, compiler_of(13), "sm_90a", options)
         )
 
 

@@ -17,7 +17,17 @@ from kernelsteps.runtime.kernel import from_course
 from tests.ops.test_compilation import CARDS, assert_in_registers, compiler_for
 from tests.ops.test_linear import require, whole_weights
 from tests.ops.test_quantized import REAL
-from tests.support import A100, H100, T4, V100, assert_equal, exact, small_integers, torch_device
+from tests.support import (
+    A100,
+    H100,
+    T4,
+    V100,
+    assert_equal,
+    compiler_of,
+    exact,
+    small_integers,
+    torch_device,
+)
 
 every_rung = pytest.mark.parametrize("rung", LADDER, ids=lambda rung: rung.name)
 every_tiling = pytest.mark.parametrize(
@@ -92,7 +102,7 @@ def test_every_tiling(rung, tiling, monkeypatch):
 def test_no_tiling_spills_or_serializes(rung, tiling):
     options = dataclasses.replace(rung, tiling=lambda shape, card: tiling).options((1, 1, 32), H100)
     for output in ("-DOUTPUT=float", "-DOUTPUT=__half"):
-        compiler = nvrtc.find((13,))
+        compiler = compiler_of(13)
         kernel = from_course(rung.file, rung.name, compiler, "sm_90a", (output, *options))
         assert "Potential Performance Loss" not in kernel.log
         assert_in_registers(kernel)

@@ -9,6 +9,7 @@ import pytest
 import kernelsteps as ks
 from kernelsteps.runtime import nvrtc
 from kernelsteps.runtime.kernel import Parameter, build, from_course
+from tests.support import compiler_of
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 CODE = 'extern "C" __global__ void f(int* out) { *out = kValue; }\n'
@@ -27,7 +28,7 @@ def compilations(monkeypatch):
 
 
 def test_a_debug_build_does_not_change_later_ones():
-    compiler, flags = nvrtc.find((13,)), ["--gpu-architecture=sm_90a", "--std=c++17"]
+    compiler, flags = compiler_of(13), ["--gpu-architecture=sm_90a", "--std=c++17"]
     code = """struct Given { int* out[4]; };
               extern "C" __global__ void f(const __grid_constant__ Given given) {
                 *given.out[threadIdx.x] = 1;

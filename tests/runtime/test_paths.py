@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.runtime import nvrtc, sources
+from kernelsteps.runtime import sources
 from kernelsteps.runtime.kernel import build, from_course
 from tests.sim.support import diagnosis
+from tests.support import compiler_of
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 ODD = os.fsdecode(b'a"b \\ c\n(1) \xc3\xa9 \xe9 "')
@@ -87,7 +88,7 @@ def test_a_header_that_the_copy_gains_later_is_used(compiler, tmp_path):
 @pytest.mark.parametrize("major", [12, 13])
 @pytest.mark.parametrize("options", [(), ("-G",)])
 def test_the_compilers_own_headers_in_such_a_folder(tmp_path, major, options):
-    compiler = nvrtc.find((major,))
+    compiler = compiler_of(major)
     (tmp_path / ODD).symlink_to("/")
     moved = tuple(tmp_path / ODD / folder.relative_to("/") for folder in compiler.include_dirs)
     compiler = dataclasses.replace(compiler, include_dirs=moved)

@@ -48,6 +48,28 @@ def _card() -> str:
     )
 
 
+def _cupy() -> str:
+    """CuPy 14 takes the newest NVRTC that is installed, whichever CUDA it was built for."""
+    cupy = gpu.cupy()
+    built_for = cupy.cuda.runtime.runtimeGetVersion() // 1000
+    try:
+        compiles_with = cupy.cuda.nvrtc.getVersion()[0]
+    except RuntimeError:  # it finds none, and needs none to launch our kernels
+        return str(cupy.__version__)
+    if compiles_with == built_for:
+        return str(cupy.__version__)
+    cure = (
+        "run `pip uninstall nvidia-cuda-nvrtc nvidia-cuda-runtime`, unless your torch is built "
+        "for CUDA 13, in which case replace cupy-cuda12x with cupy-cuda13x"
+        if built_for == 12
+        else cards.install_line(built_for)
+    )
+    raise SetupError(
+        f"CuPy {cupy.__version__} is built for CUDA {built_for}, but would compile its own "
+        f"kernels with NVRTC {compiles_with}: {cure}"
+    )
+
+
 def _torch() -> str:
     try:
         import torch
@@ -86,7 +108,7 @@ def findings() -> Iterator[Finding]:
         )
     )
     if usable:
-        yield _examine("CuPy", lambda: gpu.cupy().__version__)
+        yield _examine("CuPy", _cupy)
     yield (backend := _examine("Backend", _backend))
     if backend.state == compiler.state == "ok":
         yield _examine("torch", _torch)

@@ -1,6 +1,7 @@
 """Say where a measurement is made: the card, the software and the version of the sources."""
 
 import json
+import platform
 import subprocess
 from importlib import metadata
 
@@ -17,12 +18,24 @@ def measuring_card() -> Card:
     if backends.backend() == "sim":
         raise SetupError("timing needs a GPU: the simulator counts what a kernel does, not seconds")
     if not torch.cuda.is_available():
-        major = cards.driver_cuda_version()[0]
         raise SetupError(
             f"torch {torch.__version__} cannot use this GPU, and checks and timings need it: "
-            f"install a build of torch for CUDA {major} (see docs/installation.md)"
+            f"{_torch_cure()} (see docs/installation.md)"
         )
     return cards.card(gpu.current_device())
+
+
+def _torch_cure() -> str:
+    """How to get a torch that can use this card and driver."""
+    if cards.cuda_majors(cards.card(0).sm, cards.driver_cuda_version()[0])[0] == 13:
+        return 'run `pip uninstall torch`, then `pip install "torch>=2.11"`'
+    if platform.machine() == "aarch64":
+        return (
+            "on aarch64, pip's default builds have CUDA only from torch 2.11, which needs driver "
+            "580. Run `pip uninstall torch`, then install PyTorch's own build for CUDA 12 with the "
+            "line from https://pytorch.org/get-started/locally"
+        )
+    return 'run `pip uninstall torch`, then `pip install "torch<2.11"` for a CUDA 12 build'
 
 
 def _output(*command: str) -> str | None:
