@@ -88,7 +88,8 @@ def _watched(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         raise RuntimeError(REFUSAL)
     if isinstance(result, np.ndarray) and not result.flags.owndata:
         result.flags.writeable = False
-    return _protected(result, lambda made: any(torch._C._is_alias_of(made, one) for one in guarded))
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return _protected(result, lambda made: any(is_alias(made, one) for one in guarded))
 
 
 def _protected(result: Any, is_view: Callable[[Tensor], bool]) -> Any:
