@@ -16,7 +16,15 @@ using Values = Vector<Element, kWidth>;
 struct Held {
   uint4 bits;
 
-  __device__ float operator[](int i) const { return reinterpret_cast<const Values&>(bits)[i]; }
+  __device__ float operator[](int i) const {
+    if constexpr (kSameType<Element, __nv_bfloat16>) {
+      // It is the upper half of a float. Written so, each takes one instruction.
+      const uint32_t pair = reinterpret_cast<const uint32_t*>(&bits)[i / 2];
+      return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      return reinterpret_cast<const Values&>(bits)[i];
+    }
+  }
 };
 
 // The number of this thread's team in the grid.
@@ -24,39 +32,72 @@ __device__ inline int64_t team_index() {
   return int64_t{blockIdx.x / kCluster} * kRows + threadIdx.x / kTeam;
 }
 
+// The number of this thread in its team.
+__device__ inline int member_index() {
+  return blockIdx.x % kCluster * kThreads + threadIdx.x % kTeam;
+}
+
 // A team takes kVectors vectors a thread at a time, which is a chunk. Only long rows have several.
-// The first and the last vector may reach beyond the row. Those elements are read as zeros, which
-// change no sum, and are not written.
+// The first and the last vector may reach into a neighbouring row. Those elements are not written,
+// and a sum must leave them out.
 class RowSlice {
  public:
-  // A row beyond the last is empty, so that its team can stay for its neighbours' shuffles.
-  __device__ RowSlice(int64_t row, int64_t rows, int64_t cols) {
+  // A row beyond the last reads as zeros, so that its team can stay for its neighbours' shuffles.
+  __device__ RowSlice(int64_t row, int64_t rows, int64_t cols)
+      : row_(row), rows_(rows), cols_(cols) {
     begin_ = kRagged ? row * cols % kWidth : 0;
-    end_ = row < rows ? begin_ + cols : 0;
-    origin_ = row * cols - begin_;
+    end_ = begin_ + cols;
   }
 
+  // The same columns, further down in a matrix of so many rows. That row must start like this one.
+  __device__ RowSlice below(int64_t distance, int64_t rows) const {
+    RowSlice other = *this;
+    other.row_ += distance;
+    other.rows_ = rows;
+    return other;
+  }
+
+  __device__ bool exists() const { return row_ < rows_; }
   __device__ int chunks() const { return kLongRows ? (end_ + kChunk - 1) / kChunk : 1; }
 
   template <typename T>
   __device__ Vector<T, kWidth> load(const T* matrix, int chunk, int v) const {
     const Column first = place(chunk, v);
-    if (is_whole(first)) return load_vector<kWidth>(matrix + origin_ + first);
-    return kRagged ? load_one_by_one(matrix + origin_, first) : Vector<T, kWidth>{};
+    if (is_whole(first)) return load_vector<kWidth>(matrix + origin() + first);
+    return kRagged ? load_one_by_one(matrix + origin(), first) : Vector<T, kWidth>{};
+  }
+
+  // Whether element i of a vector belongs to the row.
+  __device__ bool has(int chunk, int v, int i) const {
+    return kRagged ? is_inside(place(chunk, v) + i) : place(chunk, v) < end_;
   }
 
   __device__ void hold(Held (&held)[kVectors], const Element* matrix, int chunk) const {
+    const Element* start = matrix + origin();
+    if (kRagged && exists() && origin() + end_ + kWidth > rows_ * cols_) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {  // a whole vector might reach beyond the matrix
+        const Values values = load_one_by_one(start, place(chunk, v));
+        held[v].bits = reinterpret_cast<const uint4&>(values);
+      }
+      return;
+    }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const Column first = place(chunk, v);
-      if (is_whole(first)) {
-        held[v].bits = __ldg(reinterpret_cast<const uint4*>(matrix + origin_ + first));
-      } else if (kRagged && first < end_) {
-        const Values values = load_one_by_one(matrix + origin_, first);
-        held[v].bits = reinterpret_cast<const uint4&>(values);
-      } else {
-        held[v].bits = {};
-      }
+      const bool wanted = exists() && first < end_;
+      held[v].bits = wanted ? __ldg(reinterpret_cast<const uint4*>(start + first)) : uint4{};
+    }
+  }
+
+  // Starts the row's first chunk on its way into the L2 cache, which takes no register.
+  __device__ void prefetch(const Element* matrix) const {
+    constexpr int kLine = 64 / sizeof(Element);  // what one instruction fetches
+#pragma unroll
+    for (int start = 0; start < kChunk; start += kTeam * kLine) {
+      const int first = start + member_index() * kLine;
+      if (exists() && first < end_)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + origin() + first));
     }
   }
 
@@ -71,12 +112,13 @@ class RowSlice {
 
   template <typename T>
   __device__ void store(T* matrix, int chunk, int v, const Vector<T, kWidth>& values) const {
+    if (!exists()) return;
     const Column first = place(chunk, v);
     if (is_whole(first)) {
-      store_any_vector(matrix + origin_ + first, values);
+      store_any_vector(matrix + origin() + first, values);
     } else if (kRagged && first < end_) {
       for (int i = 0; i < kWidth; ++i) {
-        if (is_inside(first + i)) matrix[origin_ + first + i] = values[i];
+        if (is_inside(first + i)) matrix[origin() + first + i] = values[i];
       }
     }
   }
@@ -86,8 +128,7 @@ class RowSlice {
 
   // Neighbours in the team take neighbouring vectors.
   __device__ static Column place(int chunk, int v) {
-    const int member = blockIdx.x % kCluster * kThreads + threadIdx.x % kTeam;
-    return Column{chunk} * kChunk + (v * kTeam + member) * kWidth;
+    return Column{chunk} * kChunk + (v * kTeam + member_index()) * kWidth;
   }
   __device__ bool is_inside(Column element) const { return begin_ <= element && element < end_; }
   __device__ bool is_whole(Column first) const { return begin_ <= first && first + kWidth <= end_; }
@@ -99,38 +140,50 @@ class RowSlice {
     return values;
   }
 
-  int64_t origin_;      // where the vector starts that holds the row's first element
-  Column begin_, end_;  // of the row, from there
+  // Where the vector starts that holds the row's first element.
+  __device__ int64_t origin() const { return row_ * cols_ - begin_; }
+
+  int64_t row_, rows_, cols_;
+  Column begin_, end_;  // of the row, from its origin
 };
-
-// Replaces each value with its sum over the team. Every thread of the cluster must call this, with
-// the number of calls that came before as `round`, and `leave_team` at its end.
-template <int kCount>
-__device__ inline void team_sums(float (&values)[kCount], int round) {
-  for (float& value : values) value = block_sum<kTeam / kCluster>(value);
-#if CLUSTER > 1
-  // A fast block may write its next sums while a slow one still reads these, so there are two sets.
-  __shared__ float of_block[2][kCount];
-  if (threadIdx.x == 0) {
-    for (int i = 0; i < kCount; ++i) of_block[round % 2][i] = values[i];
-  }
-  cluster_sync_memory();
-  for (int i = 0; i < kCount; ++i) {
-    const float part = in_block(of_block[round % 2][i], lane_index() % kCluster);
-    values[i] = lanes_reduce<kCluster>(part, [](float a, float b) { return a + b; });
-  }
-#endif
-}
-
-// A block may not end while another has yet to read its sums.
-__device__ inline void leave_team() {
-#if CLUSTER > 1
-  cluster_sync();
-#endif
-}
 
 #if CLUSTER > 1
 #define TEAM_CLUSTER __cluster_dims__(kCluster)
+// No block may write to another's shared memory before that one has started.
+__device__ inline void join_team() { cluster_sync(); }
+__device__ inline void sync_team() { cluster_sync_memory(); }
+__device__ inline float& in_team_block(float& own, int rank) {
+  return *static_cast<float*>(__cluster_map_shared_rank(&own, rank));
+}
 #else
 #define TEAM_CLUSTER  // cards before SM90 do not take the attribute
+__device__ inline void join_team() {}
+__device__ inline void sync_team() { __syncthreads(); }
+__device__ inline float& in_team_block(float& own, int) { return own; }
 #endif
+
+// Replaces each value with its sum over the team. Every thread must have called `join_team`, and
+// must call this, with the number of calls that came before as `round`.
+template <int kCount>
+__device__ inline void team_sums(float (&values)[kCount], int round) {
+  const auto add = [](float a, float b) { return a + b; };
+  constexpr int kLanes = kTeam < kWarpSize ? kTeam : kWarpSize, kWarps = kTeam / kLanes;
+  for (float& value : values) value = lanes_reduce<kLanes>(value, add);
+  if constexpr (kWarps > 1) {
+    // Each warp leaves its sums in every block of the team, and after one barrier adds up all that
+    // its own block has got. A fast warp may write its next sums meanwhile, so there are two sets.
+    __shared__ float sets[2][kCount][kWarps];
+    auto& of_warp = sets[round % 2];
+    const int warp = member_index() / kWarpSize, lane = lane_index();
+    if (lane < kCluster) {
+      for (int i = 0; i < kCount; ++i) in_team_block(of_warp[i][warp], lane) = values[i];
+    }
+    sync_team();
+    for (int i = 0; i < kCount; ++i) {
+      float sum = 0.0f;
+      for (int first = 0; first < kWarps; first += kWarpSize)
+        sum += of_warp[i][(first + lane) % kWarps];
+      values[i] = lanes_reduce<(kWarps < kWarpSize ? kWarps : kWarpSize)>(sum, add);
+    }
+  }
+}

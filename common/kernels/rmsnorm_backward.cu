@@ -14,33 +14,34 @@
 #ifndef RESIDUAL
 #define RESIDUAL false
 #endif
-#ifndef RESIDENT
-#define RESIDENT 512
-#endif
-using Weight = WEIGHT;
+using Weights = Vector<WEIGHT, kWidth>;
 using Sums = Vector<float, kWidth>;
 
 // With RESIDUAL, x was a result too, and its own gradient `d_residual` is added to dx. `parts` has
 // a row for each team, or is null. If rows are ragged, the number of teams is a multiple of kWidth:
 // then all of a team's rows start alike, and a thread always meets the same columns.
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT / kThreads) TEAM_CLUSTER
-    rmsnorm_backward(const Element* x, const Weight* __restrict__ weight, const Element* dy,
+extern "C" __global__ void __launch_bounds__(kThreads, 512 / kThreads) TEAM_CLUSTER
+    rmsnorm_backward(const Element* x, const WEIGHT* weight, const Element* dy,
                      const Element* d_residual, Element* dx, float* parts, int64_t rows,
                      int64_t cols, float eps) {
   const int64_t teams = int64_t{gridDim.x / kCluster} * kRows;
   const RowSlice part(team_index(), teams, cols);
+  const float share = 1.0f / cols;  // of one element in a mean
   Held xs[kVectors], dys[kVectors], residuals[kVectors];
-  Vector<Weight, kWidth> weights[kVectors];
   Sums dweight[kVectors] = {};
 
+  // The registers are full, so each thread keeps its own weights in shared memory.
+  extern __shared__ Weights weights[][kThreads];
   const auto hold_weights = [&](int chunk) {
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) weights[v] = part.load_by_column(weight, chunk, v);
+    for (int v = 0; v < kVectors; ++v)
+      weights[v][threadIdx.x] = part.load_by_column(weight, chunk, v);
   };
   if (!kLongRows) hold_weights(0);
+  join_team();
 
   for (int round = 0; round * teams < rows; ++round) {
-    const RowSlice row(round * teams + team_index(), rows, cols);
+    const RowSlice row = part.below(round * teams, rows);
     const auto hold = [&](int chunk) {
       row.hold(xs, x, chunk);
       row.hold(dys, dy, chunk);
@@ -48,20 +49,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT / kThreads) TEAM
       if (kLongRows) hold_weights(chunk);
     };
 
+    // Few teams fit an SM, and memory would idle while they compute. So the next row sets out now.
+    const RowSlice next = part.below((round + 1) * teams, rows);
+    next.prefetch(x);
+    next.prefetch(dy);
+    if (RESIDUAL) next.prefetch(d_residual);
+
     float sums[2] = {};  // of x², and of g x
     for (int chunk = 0; chunk < part.chunks(); ++chunk) {
       hold(chunk);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
+        const Weights w = weights[v][threadIdx.x];
         for (int i = 0; i < kWidth; ++i) {
+          if (!part.has(chunk, v, i)) continue;
           sums[0] += xs[v][i] * xs[v][i];
-          sums[1] += xs[v][i] * dys[v][i] * float(weights[v][i]);
+          sums[1] += xs[v][i] * dys[v][i] * float(w[i]);
         }
       }
     }
     team_sums(sums, round);
-    const bool exists = round * teams + team_index() < rows;
-    const float r = exists ? rsqrtf(sums[0] / cols + eps) : 0.0f, mean = sums[1] * r / cols;
+    const float r = row.exists() ? rsqrtf(sums[0] * share + eps) : 0.0f;
+    const float mean = sums[1] * r * share;
 
     // Backwards, since the last chunk is still held, and those before it may be in the cache.
     for (int chunk = part.chunks() - 1; chunk >= 0; --chunk) {
@@ -70,9 +79,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT / kThreads) TEAM
       for (int v = 0; v < kVectors; ++v) {
         // A long row's part does not fit registers, so it is added up where it is stored.
         if (kLongRows && parts) dweight[v] = round ? part.load(parts, chunk, v) : Sums{};
+        const Weights w = weights[v][threadIdx.x];
         Values result;
         for (int i = 0; i < kWidth; ++i) {
-          const float n = r * xs[v][i], g = float(weights[v][i]) * dys[v][i];
+          const float n = r * xs[v][i], g = float(w[i]) * dys[v][i];
           result[i] = r * (g - n * mean) + (RESIDUAL ? residuals[v][i] : 0.0f);
           dweight[v][i] += n * dys[v][i];
         }
@@ -86,5 +96,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT / kThreads) TEAM
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) part.store(parts, 0, v, dweight[v]);
   }
-  leave_team();
 }

@@ -16,9 +16,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) TEAM_CLUSTER
     row.hold(dys, dy, chunk);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      for (int i = 0; i < kWidth; ++i) dot[0] += ys[v][i] * dys[v][i];
+      for (int i = 0; i < kWidth; ++i) {
+        if (row.has(chunk, v, i)) dot[0] += ys[v][i] * dys[v][i];
+      }
     }
   }
+  join_team();
   team_sums(dot, 0);
 
   // Backwards, since the last chunk is still held, and those before it may be in the cache.
@@ -34,5 +37,4 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) TEAM_CLUSTER
       row.store(dx, chunk, v, result);
     }
   }
-  leave_team();
 }

@@ -83,7 +83,7 @@ def test_rows_for_a_block_for_a_cluster_and_too_long_for_one(shape, dtype):
     [
         ((37, 1001), F16),
         pytest.param((19, 16385), F32, marks=pytest.mark.thorough),
-        pytest.param((5, 20000), BF16, marks=pytest.mark.thorough),
+        pytest.param((5, 40000), BF16, marks=pytest.mark.thorough),
     ],
     ids=str,
 )
@@ -96,7 +96,9 @@ def test_a_team_takes_many_rows(shape, dtype, sm, monkeypatch):
 
 
 @pytest.mark.parametrize("card", [T4, H100], ids=lambda card: card.name)
-@pytest.mark.parametrize("choose", [rows.softmax_team, rows.rmsnorm_team])
+@pytest.mark.parametrize(
+    "choose", [rows.softmax_team, lambda n, t, card: rows.rmsnorm_team(n, t, t, card)]
+)
 def test_a_team_holds_its_row_wherever_that_starts(card, choose):
     for cols in (*range(1, 300), 4089, 4095, 4097, 8191, 65535):
         team = choose(cols, dtypes.FLOAT16, card)

@@ -14,7 +14,7 @@ def with_storage(operator: str, name: str, tensor: Any) -> Any:
         raise TypeError(f"{operator}: {name} {reason}")
     if tensor._is_zerotensor():
         return sys.modules["torch"].zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if (held := bytes_held(tensor)) < (needed := _bytes_spanned(tensor)):
+    if (held := _bytes_held(tensor)) < (needed := _bytes_spanned(tensor)):
         raise ValueError(
             f"{operator}: {name} is {tuple(tensor.shape)} and spans {needed:,} bytes, but its "
             f"storage has only {held:,} of them: it has been freed or resized"
@@ -26,7 +26,7 @@ def has_storage(tensor: Any) -> bool:
     """Whether a kernel can use the tensor where it is."""
     if _why_not_dense(tensor) or tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj():
         return False
-    return bytes_held(tensor) >= _bytes_spanned(tensor)
+    return _bytes_held(tensor) >= _bytes_spanned(tensor)
 
 
 def is_parameter(tensor: Any) -> bool:
@@ -35,7 +35,7 @@ def is_parameter(tensor: Any) -> bool:
     return bool(whole.requires_grad and whole.is_leaf)
 
 
-def bytes_held(tensor: Any) -> int:
+def _bytes_held(tensor: Any) -> int:
     """How many bytes a dense tensor's storage has, from the tensor's first element on."""
     skipped = tensor.storage_offset() * tensor.element_size()
     return max(int(tensor.untyped_storage().nbytes() - skipped), 0)

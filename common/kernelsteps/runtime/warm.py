@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from kernelsteps.runtime import backends, gpu, graphs, sources, tensors
+from kernelsteps.runtime import backends, gpu, graphs, sources
 from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call, is_watched
 from kernelsteps.runtime.kernel import stamps_of
@@ -44,7 +44,7 @@ class _Torch:
     @staticmethod
     def is_whole(x: Any, size: int) -> bool:
         """Whether the array's storage has so many bytes. It may have been freed."""
-        return tensors.bytes_held(x) >= size
+        return bool(x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize >= size)
 
     def maker(self, like: Any) -> Callable[[], Any]:
         empty, shape, strides = self._torch.empty_strided, tuple(like.shape), like.stride()

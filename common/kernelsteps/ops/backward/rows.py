@@ -18,30 +18,27 @@ from kernelsteps.runtime.views import View
 
 SOFTMAX_FILE = "common/kernels/softmax_backward.cu"
 RMSNORM_FILE = "common/kernels/rmsnorm_backward.cu"
-_REGISTERS = 65536  # of an SM, on every card
+_RMSNORM_THREADS = 512  # on an SM, with up to 128 registers each
 
 
 def _team(cols: int, dtype: DType, card: Card, most_vectors: int, most_threads: int) -> Team:
     """The smallest team that holds a row, with at most so many vectors a thread.
 
-    Blocks stay small for as long as a cluster of them will do. More of them then share an SM, and
-    one loads while another computes.
+    One block is best, since a cluster's barrier is slow.
     """
     width = VECTOR_BYTES // dtype.size
     ragged = cols % width > 0
     # A row's first vector may begin with some elements of the row before.
     vectors = -(-(cols + width - math.gcd(cols, width)) // width)
-    sizes = [threads for threads in (256, 512, 1024) if threads <= most_threads]
-    shapes = [(threads, 1) for threads in (4, 8, 16, 32, 64, 128, 256, 512)]
+    shapes = [(2**power, 1) for power in range(2, most_threads.bit_length())]
     if card.sm >= 90:
-        shapes += [(threads, blocks) for threads in sizes for blocks in (2, 4, MOST_BLOCKS)]
-    else:
-        shapes.append((most_threads, 1))
+        shapes += [(512, blocks) for blocks in (2, 4, MOST_BLOCKS) if 512 * blocks > most_threads]
+        shapes.append((most_threads, MOST_BLOCKS))
     for threads, blocks in shapes:
         each = -(-vectors // (threads * blocks))
         if each <= most_vectors:
             return Team(threads * blocks, each, ragged, long_rows=False, blocks=blocks)
-    return Team(threads * blocks, most_vectors, ragged, long_rows=True, blocks=blocks)
+    return Team(threads * blocks, 2, ragged, long_rows=True, blocks=blocks)
 
 
 def softmax_team(cols: int, dtype: DType, card: Card) -> Team:
@@ -49,9 +46,9 @@ def softmax_team(cols: int, dtype: DType, card: Card) -> Team:
     return _team(cols, dtype, card, most_vectors=4, most_threads=1024)
 
 
-def rmsnorm_team(cols: int, dtype: DType, card: Card) -> Team:
-    """A thread takes 16 columns at most, since it also holds a weight and a sum for each."""
-    return _team(cols, dtype, card, most_vectors=16 * dtype.size // VECTOR_BYTES, most_threads=512)
+def rmsnorm_team(cols: int, dtype: DType, weights: DType, card: Card) -> Team:
+    """A thread also holds a sum for each column, and a weight, in at most 48 KB for the block."""
+    return _team(cols, dtype, card, 4 if weights == dtype else 3, _RMSNORM_THREADS)
 
 
 @traceable
@@ -102,17 +99,16 @@ def _launch_rmsnorm(
 ) -> None:
     x, weight, d_y, *residual = inputs
     rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
-    team = rmsnorm_team(cols, x.dtype, call.card)
+    team = rmsnorm_team(cols, x.dtype, weight.dtype, call.card)
     types = f"-DELEMENT={x.dtype.c_name}", f"-DWEIGHT={weight.dtype.c_name}"
     options = *types, f"-DRESIDUAL={len(residual)}", *team.options
     kernel = call.kernel(RMSNORM_FILE, "rmsnorm_backward", options, CONSTANTS)
     threads, teams_in_block = kernel.constants["kThreads"], kernel.constants["kRows"]
 
     # One wave of blocks, since each team costs a row of partial sums. A cluster must find its room
-    # among neighbouring SMs, which leaves some unused.
-    registers = -(-kernel.resources.registers // 8) * 8
-    room = call.card.multiprocessors * (_REGISTERS // (threads * registers))
-    wave = room if team.blocks == 1 else room * 7 // 8 // team.blocks
+    # among neighbouring SMs, which come in pairs, so larger ones leave some unused.
+    room = call.card.multiprocessors * (_RMSNORM_THREADS // threads)
+    wave = (room if team.blocks <= 2 else room - room * team.blocks // 64) // team.blocks
     multiple = max(VECTOR_BYTES // x.dtype.size // teams_in_block, 1) if team.ragged else 1
     needed = -(-rows // (teams_in_block * multiple))
     clusters = multiple * max(min(needed, wave // multiple), 1)
@@ -120,6 +116,7 @@ def _launch_rmsnorm(
     shape = 1, clusters * teams_in_block, cols
     parts = call.scratch(shape, FLOAT32, "the partial sums") if d_weight.size else None
     arguments = x, weight, d_y, residual[0] if residual else None, d_x, parts, rows, cols, eps
-    call.launch(kernel, (clusters * team.blocks,), (threads,), arguments)
+    weight_bytes = threads * team.vectors * VECTOR_BYTES // x.dtype.size * weight.dtype.size
+    call.launch(kernel, (clusters * team.blocks,), (threads,), arguments, weight_bytes)
     if parts:
         sum_rows(call, parts, d_weight)
