@@ -102,7 +102,7 @@ MEANINGLESS = [
     ({"m": -1}, ValueError, "m is -1, but must be from 0"),
     ({"k": 8.0}, TypeError, "k is 8.0, but must be a whole number"),
     ({"dtype_a": "floaty"}, TypeError, "dtype_a is 'floaty'"),
-    ({"dtype_c": None}, TypeError, "dtype_c is None"),
+    ({"dtype_b": None}, TypeError, "dtype_b is None"),
     ({"layout_c": 0}, ValueError, "layout_c is 0"),
     ({"arch": "sm60"}, ValueError, "arch is 'sm60'"),
     ({"config": {"stages": 2}}, TypeError, "but must be a ks.GemmConfig"),

@@ -40,11 +40,19 @@ def test_every_spelling_names_the_same_type(dtype):
     assert {dtypes.parse("test", one).name for one in spellings} == {dtype.value}
 
 
+def test_the_usual_result_holds_the_range_of_the_operands():
+    largest = np.full((2, 64), 448, dtypes.FP8_E4M3.numpy)
+    assert ks.matmul(largest, largest.T)[0, 0] == 64 * 448**2
+    operation = ks.GemmOperation(2, 2, 32, dtype_a="bfloat16", dtype_b="bfloat16")
+    large = np.full((2, 32), 1024, dtypes.BFLOAT16.numpy)
+    assert operation.run(large, large.T)[0, 0] == 2**25
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_floats_are_within_their_bound(dtype):
     a, b = (torch.tensor(normal((n, K), "float64", n)).to(torch_type(dtype)) for n in (M, N))
     result = ks.matmul(a, b, trans_b=True)
-    assert result.dtype == (torch.float16 if dtype in FP8 else a.dtype)
+    assert result.dtype == (torch.bfloat16 if dtype in FP8 else a.dtype)
     c = result.flip(0)
     blended = expect(a, b.T, result.dtype, c, 0.3, -0.7)
     for expected, got in [

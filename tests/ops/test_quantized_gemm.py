@@ -60,8 +60,17 @@ def test_any_shape(quant_type, m, n, k, prepare):
     a, b, *scales = operands(m, n, k, quant_type)
     weights = ks.prepare_weights(b, quant_type) if prepare else b
     c = ks.quantized_gemm(a, weights, *scales, quant_type=quant_type)
-    assert c.dtype == np.float16
+    assert c.dtype == (np.float32 if a.dtype == np.int8 else a.dtype)
     assert_equal(c, product(a, b, *scales))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quant_type"), [(dtypes.BFLOAT16, "w8a16"), (dtypes.INT8, "w8a8")]
+)
+def test_the_usual_result_does_not_overflow(dtype, quant_type):
+    require(FEW_ROWS, dtype)
+    a, b = np.full((2, 64), 64, dtype.numpy), np.full((64, 8), 64, np.int8)
+    assert ks.quantized_gemm(a, b, quant_type=quant_type)[0, 0] == 64**3
 
 
 @pytest.mark.thorough
@@ -277,5 +286,5 @@ def test_a_graph_follows_its_operands(rows):
         graph.replay()
         for c, weights in zip(results, (b, b.flip(1)), strict=True):
             assert torch.equal(
-                c, (a.double() @ weights.double() * scales[0][:, None] * scales[1]).half()
+                c, (a.double() @ weights.double() * scales[0][:, None] * scales[1]).float()
             )

@@ -38,7 +38,7 @@ def gemm(
     if beta is 0, and neither are A and B if alpha is 0.
 
     A and B have one type, any of `DataType`. Floats are summed in float32, or float64, and rounded
-    once: to their own type, or from fp8 to float16, unless `dtype` or C says otherwise. Integers
+    once: to their own type, or from fp8 to bfloat16, unless `dtype` or C says otherwise. Integers
     give int32, and their alpha and beta must be whole numbers.
 
     `layout_a` and `layout_b` name the storage that the kernel is to read, and `layout_c` is that of

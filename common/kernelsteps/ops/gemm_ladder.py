@@ -271,8 +271,8 @@ _BY_NAME = {rung.name: rung for rung in LADDER}
 
 
 def usual_result(dtype: DType) -> DType:
-    """The type of a product that is not told otherwise."""
-    return FLOAT16 if dtype in FP8 else INT32 if SUM_TYPES[dtype] == INT32 else dtype
+    """The type of a product that is not told otherwise. Products of fp8 overflow float16."""
+    return BFLOAT16 if dtype in FP8 else INT32 if SUM_TYPES[dtype] == INT32 else dtype
 
 
 def named(operator: str, name: object) -> GemmRung:

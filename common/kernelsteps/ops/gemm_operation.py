@@ -10,6 +10,7 @@ from kernelsteps.ops.enums import BLOCKED, Architecture, DataType, Layout
 from kernelsteps.ops.gemm_call import compute_afresh, require_simulable
 from kernelsteps.ops.gemm_config import GemmConfig
 from kernelsteps.ops.gemm_dispatch import USUAL
+from kernelsteps.ops.gemm_ladder import SUM_TYPES, usual_result
 from kernelsteps.ops.gemm_request import Request
 from kernelsteps.ops.product import MAX_EXTENT, Product
 from kernelsteps.ops.scalars import whole
@@ -26,7 +27,7 @@ class GemmOperation:
 
     The constructor chooses the kernels for the current device and compiles them. It raises only for
     an argument that means nothing. If the product cannot be done as asked, `can_implement()` is
-    false, and `refusal` says why.
+    false, and `refusal` says why. Unless told, `dtype_c` is the type that `gemm` would give.
 
     >>> import numpy as np, kernelsteps as ks
     >>> operation = ks.GemmOperation(2, 8, 64)
@@ -44,7 +45,7 @@ class GemmOperation:
         *,
         dtype_a: object = DataType.F16,
         dtype_b: object = DataType.F16,
-        dtype_c: object = DataType.F16,
+        dtype_c: object = None,
         layout_a: Layout | None = None,
         layout_b: Layout | None = None,
         layout_c: Layout | None = None,
@@ -53,6 +54,9 @@ class GemmOperation:
     ) -> None:
         sizes = zip("mnk", (m, n, k), strict=True)
         self.m, self.n, self.k = (whole(_ME, name, size, 0, MAX_EXTENT) for name, size in sizes)
+        if dtype_c is None:
+            element = dtypes.parse(_ME, dtype_a, "dtype_a")
+            dtype_c = usual_result(element) if element in SUM_TYPES else element
         given = zip("abc", (dtype_a, dtype_b, dtype_c), strict=True)
         self._types = [dtypes.parse(_ME, dtype, f"dtype_{x}") for x, dtype in given]
         self._shapes = (self.m, self.k), (self.k, self.n), (self.m, self.n)

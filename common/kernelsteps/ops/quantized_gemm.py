@@ -20,7 +20,7 @@ from kernelsteps.ops.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.dtypes import FLOAT16, INT8, UINT8, DType
+from kernelsteps.runtime.dtypes import FLOAT32, INT8, UINT8, DType
 from kernelsteps.runtime.views import View
 
 _NAME = "quantized_gemm"
@@ -51,8 +51,9 @@ def quantized_gemm(
     four are int8 from -8 to 7. For full speed, B comes from `prepare_weights`.
 
     The scales are floats, of lengths M and N, and either may be left out. Sums are int32 or
-    float32. The result is float16, unless `dtype` or C says bfloat16 or float32. Layouts and
-    `device_id` are those of `gemm`, except that prepared weights are always read as they are.
+    float32. The result has the type of a 16-bit A, and for an int8 one is float32, unless `dtype`
+    or C says otherwise. Layouts and `device_id` are those of `gemm`, except that prepared weights
+    are always read as they are.
 
     Checking the range of a 4-bit operand that was not prepared waits for the GPU. It is left out
     with `check=False`, and while a graph is captured. `kernel` is one of `rungs("quantized_gemm")`.
@@ -74,7 +75,7 @@ def quantized_gemm(
     c = None if C is None else blocked.operand(_NAME, "C", C)
     given = [c.array] if c else []
     require_together(_NAME, *inputs, *given)
-    element, result_type = a.dtype, _result_type(dtype, given)
+    element, result_type = a.dtype, _result_type(dtype, given, a.dtype)
     if c:
         if c.shape != (m, n):
             raise ValueError(f"{_NAME}: C is {c.shape}, but the product is {(m, n)}")
@@ -149,12 +150,13 @@ def _sizes(a: Operand, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, i
     return a.shape[0], b[1], b[0]
 
 
-def _result_type(dtype: object, given: list[Array]) -> DType:
+def _result_type(dtype: object, given: list[Array], element: DType) -> DType:
+    usual = FLOAT32 if element == INT8 else element  # five products of int8 can overflow float16
     asked = None if dtype is None else dtypes.parse(_NAME, dtype)
     of_c = given[0].view.dtype if given else None
     if asked and of_c and asked != of_c:
         raise TypeError(f"{_NAME}: dtype is {asked} and C is {of_c}, but they must agree")
-    if (result := asked or of_c or FLOAT16) not in FLOAT_TYPES:
+    if (result := asked or of_c or usual) not in FLOAT_TYPES:
         raise TypeError(
             f"{_NAME}: {'dtype' if asked else 'C'} is {result}, but must be "
             f"{dtypes.listed(list(FLOAT_TYPES))}"
