@@ -42,6 +42,7 @@ struct StripSoftmax {
   // Turns a tile's scores into its weights.
   template <int kCount>
   __device__ void weigh(float (&scores)[kCount][4], float scale) {
+    float base[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       float here = -kInfinity;
@@ -53,15 +54,25 @@ struct StripSoftmax {
 
       const float before = largest[h];
       largest[h] = here * scale > before + kSlack ? here * scale : before;
-      const float base = largest[h] == -kInfinity ? 0 : largest[h];  // no key seen yet
-      shrink[h] = fast_exp2(before - base);
+      base[h] = largest[h] == -kInfinity ? 0 : largest[h];  // no key seen yet
+      shrink[h] = fast_exp2(before - base[h]);
       total[h] *= shrink[h];
+    }
+
+    // The multiply-add below does not round score * scale, but `base` was rounded. If it is huge,
+    // that difference alone could overflow a weight, so then the scores are rounded alike first.
+    if (__any_sync(0xffffffff, fmaxf(fabsf(base[0]), fabsf(base[1])) > 0x1p24f)) {
 #pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i) {
-        float& score = scores[i / 2][2 * h + i % 2];
-        score = fast_exp2(score * scale - base);
-        total[h] += score;
-      }
+      for (int i = 0; i < 4 * kCount; ++i) scores[i / 4][i % 4] *= scale;
+      scale = 1;
+    }
+
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int h = i % 4 / 2;
+      float& score = scores[i / 4][i % 4];
+      score = fast_exp2(score * scale - base[h]);
+      total[h] += score;
     }
   }
 

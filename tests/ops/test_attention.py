@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import kernelsteps as ks
 from kernelsteps.measure.attention_reference import expect, reference
-from kernelsteps.ops import attention_ladder, attention_launch
+from kernelsteps.ops import attention_arguments, attention_ladder, attention_launch
 from kernelsteps.ops.attention_ladder import CP_ASYNC, DECODE, LADDER, NAIVE, OVERLAP
 from kernelsteps.runtime import gpu
+from kernelsteps.runtime.arrays import describe
 from tests.ops.test_linear import require
 from tests.support import card, torch_device
 
@@ -237,6 +238,29 @@ def test_scores_that_keep_growing(rung):
     q, k, v = inputs(1, 1, 1, 9, 600, 16)
     q[..., 0], k[..., 0] = torch.arange(-4, 5), torch.linspace(0, 60, 600)
     assert_right(*run(rung, q, k, v, return_lse=True), q, k, v, False)
+
+
+@every_rung
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_pick_the_best_key(rung, sign):
+    q, k, v = inputs(1, 1, 1, 9, 200, 16)
+    q[...], k[...] = 0, 0
+    q[..., 0] = sign * torch.linspace(20000, 60000, 9)
+    k[..., 0] = 20000 + 128 * (torch.arange(200) * 7 % 200)
+    best = (sign * k[0, 0, :, 0]).argmax()
+    assert torch.equal(run(rung, q, k, v, softmax_scale=3.0), v[:, :, best, None].expand_as(q))
+
+
+@every_rung
+def test_rows_that_belong_to_no_sequence_are_zero(rung, monkeypatch):
+    """As in a batch that is padded for a graph. Only on the host are such starts refused."""
+    monkeypatch.setattr(attention_arguments, "_starts", lambda name, x, _: describe("", name, x))
+    q, k, v = (x[0].transpose(0, 1).requires_grad_() for x in inputs(1, 2, 1, 40, 40, 32))
+    starts = torch.tensor([3, 10, 30], dtype=torch.int32, device=q.device)
+    torch.full((2**16,), torch.nan, device=q.device)  # the results get this memory
+    o, lse = run(rung, q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts, return_lse=True)
+    for array in (o, lse.exp().T, *torch.autograd.grad(o, (q, k, v), o)):
+        assert array.flatten(1).any(1).tolist() == [False] * 3 + [True] * 27 + [False] * 10
 
 
 def test_dispatch(monkeypatch):

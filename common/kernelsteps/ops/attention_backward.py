@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kernelsteps.ops.attention_ladder import HOPPER_TYPES, MMA_TYPES, STAGE, AttentionRung
 from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.ops.floats import FLOAT_TYPES
-from kernelsteps.ops.heads import Attention, Staging, heads_argument, heads_map
+from kernelsteps.ops.heads import Attention, Staging, clear_unowned, heads_argument, heads_map
 from kernelsteps.ops.rung import Rung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import Card
@@ -66,7 +66,9 @@ def run(call: Call, rung: AttentionRung, problem: Attention, gradients: Gradient
     staging = Staging(call, rung.tensor_cores)
     problem = replace(staging.inputs_of(problem), o=staging.input(problem.o))
     d_o = staging.input(gradients.d_o)
-    results = map(staging.output, (gradients.d_q, gradients.d_k, gradients.d_v))
+    results = [staging.output(view) for view in (gradients.d_q, gradients.d_k, gradients.d_v)]
+    for view, owners in zip(results, (problem.queries, problem.keys, problem.keys), strict=True):
+        clear_unowned(call, view, owners)
     terms = call.scratch((problem.query_rows, 2), FLOAT32, "the queries' terms")
     arrays = b"".join(map(heads_argument, (d_o, *results))) + struct.pack("<Q", terms.pointer)
     shared = problem.packed(), arrays

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kernelsteps.ops import attention_ladder
 from kernelsteps.ops.attention_ladder import DECODE, FLASH, MERGE, OVERLAP, AttentionRung
-from kernelsteps.ops.heads import Attention, Staging, heads_map
+from kernelsteps.ops.heads import Attention, Staging, clear_unowned, heads_map
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.views import View
@@ -23,6 +23,7 @@ def run(call: Call, rung: AttentionRung, problem: Attention, stages: int | None 
     scores = _room_for_scores(call, rung, problem) if rung.stores_scores else None
     staging = Staging(call, rung.tensor_cores)
     problem = replace(staging.inputs_of(problem), o=staging.output(problem.o))
+    clear_unowned(call, problem.o, problem.queries, problem.lse)
     if rung is DECODE:
         _decode(call, problem)
     elif rung.hopper_only:

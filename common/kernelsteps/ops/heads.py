@@ -7,6 +7,7 @@ from kernelsteps.ops.copy import copy_matrices
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.views import View
 
+CLEAR_FILE = "common/kernels/clear_unowned.cu"
 MAX_HEAD_DIM = 256
 MASKS = {False: 0, True: 1, "bottom_right": 1, "top_left": 2}
 
@@ -94,6 +95,18 @@ def _steps(view: View) -> tuple[int, ...]:
 def heads_argument(view: View) -> bytes:
     """A Heads struct."""
     return struct.pack("<Q3q", view.pointer, *_steps(view))
+
+
+def clear_unowned(call: Call, view: View, sequences: Sequences, lse: View | None = None) -> None:
+    """Fill the rows of a packed result that no sequence owns. Only the device knows which."""
+    if not sequences.starts:
+        return
+    options = (f"-DELEMENT={view.dtype.c_name}",)
+    kernel = call.kernel(CLEAR_FILE, "clear_unowned", options, ("kThreads",))
+    _, heads, rows, dim = view.shape
+    arguments = heads_argument(view), lse, sequences.packed(), heads, dim
+    blocks = min(-(-rows // 16), call.card.multiprocessors)
+    call.launch(kernel, (blocks,), (kernel.constants["kThreads"],), arguments)
 
 
 def heads_map(call: Call, view: View, box_rows: int) -> bytes:
