@@ -1,8 +1,8 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm, small, bitsandbytes,
-optimizers and model.
+The parts are gemm, operators, attention, w4a16, w4a8, quantized_gemm, small, small_backward,
+bitsandbytes, optimizers and model.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import kernelsteps as ks
+from kernelsteps.measure import small_backward
 from kernelsteps.measure.attention_reference import reference
 from kernelsteps.model import shapes, toy, weights
 from kernelsteps.model.decoder import Cache, Decoder
@@ -201,6 +202,15 @@ def small_operators() -> None:
     print("softmax, rmsnorm, silu, gelu, rope", flush=True)
 
 
+def small_backward_passes() -> None:
+    """Those of the study, on a few entries of a batch."""
+    for case, dtype in itertools.product(small_backward.CASES, (torch.float32, torch.bfloat16)):
+        batch = 1 if len(case.entry) > 1 else 35
+        if small_backward.Pass(case, dtype, batch).entry().status != "ok":
+            raise SystemExit(f"the backward pass of {case.name} is wrong for {dtype}")
+    print("the small operators' backward passes", flush=True)
+
+
 def attention() -> None:
     """Every rung and every backward kernel, on ragged tiles, shared heads and packed sequences."""
     place, starts = "cuda" if ks.backend() == "gpu" else "cpu", [0, 3, 150, 150, 290]
@@ -302,6 +312,7 @@ if __name__ == "__main__":
         "w4a8": eight_bit_layers,
         "quantized_gemm": scaled_products,
         "small": small_operators,
+        "small_backward": small_backward_passes,
         "bitsandbytes": code_books_and_outliers,
         "optimizers": optimizers,
         "model": model,

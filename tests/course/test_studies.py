@@ -9,7 +9,7 @@ import kernelsteps as ks
 from kernelsteps import cli
 from kernelsteps.course import lesson, stored, studies
 from kernelsteps.course.study_report import Findings
-from kernelsteps.measure import bitsandbytes_family, operators
+from kernelsteps.measure import bitsandbytes_family, operators, small_backward
 from kernelsteps.measure.results import Entry
 from kernelsteps.measure.trials import seeded
 
@@ -47,6 +47,17 @@ def test_a_contest_judges_what_ours_return_and_its_rivals_run(make, arguments):
     assert off.entries()[0].status == "wrong"
     for rival in (contest.peer[1], *contest.others.values()):
         assert rival(0, contest.result) is not None
+
+
+@pytest.mark.parametrize("name", ["add_rmsnorm", "mul by a row"])
+def test_a_backward_pass_is_checked_before_it_is_timed(name):
+    case = next(case for case in small_backward.CASES if case.name == name)
+    backward = small_backward.Pass(case, torch.float32, batch=2)
+    assert backward.entry().status == "ok"
+    right = backward.run()
+    for wrong in range(len(right)):
+        backward.run = lambda wrong=wrong: [x * 1.001 ** (i == wrong) for i, x in enumerate(right)]
+        assert backward.entry().status == "wrong"
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)

@@ -11,7 +11,14 @@ from kernelsteps.course import model_report, stored
 from kernelsteps.course.drawing import Picture
 from kernelsteps.course.run import MAIN_LAYERS, OTHER_LAYERS
 from kernelsteps.course.tables import Table
-from kernelsteps.measure import bitsandbytes_family, host, machine, operators, optimizers
+from kernelsteps.measure import (
+    bitsandbytes_family,
+    host,
+    machine,
+    operators,
+    optimizers,
+    small_backward,
+)
 from kernelsteps.measure.contest import Contest
 from kernelsteps.measure.results import Race, Results
 from kernelsteps.measure.room import NoRoomError as NoRoomError
@@ -137,6 +144,14 @@ STUDIES = {
         )
         for bits in (8, 32)
     },
+    "small_backward": Study(
+        "The small operators' backward passes",
+        [
+            functools.partial(small_backward.race, case=case, dtype=dtype)
+            for dtype in _PARAMETER_TYPES
+            for case in small_backward.CASES
+        ],
+    ),
     "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
     "llama": Study(
         "A whole model",
