@@ -334,6 +334,20 @@ def test_on_a_gpu_a_launch_is_timed_on_copies_and_its_counters_start_afresh(monk
     assert not count.any() and not out.any() and "resetting" in found.markdown()
 
 
+@pytest.mark.parametrize(
+    ("busy", "threads"), [("true", N), (f"i < {N - 256}", N - 256), ("i >= 256", N - 256)]
+)
+def test_idle_blocks_at_the_ends_do_not_stand_for_the_others(busy, threads):
+    counters = small(f"if ({busy}) x[i] = 2;").work.counters
+    assert counters.global_store_sectors == threads // 8
+
+
+def test_blocks_that_wait_for_the_first_are_counted_beside_it():
+    body = "if (i == 0) atomicExch(n, 1); __syncthreads(); while (!atomicAdd(n, 0)) {} x[i] = 2;"
+    found = small(body, np.zeros(1, "i4"), np.ones(N, "f4"), head="int* n, float* x")
+    assert found.work.counters.global_store_sectors == N // 8
+
+
 def test_a_faulty_launch_is_never_timed(monkeypatch):
     races = pretend_gpu(monkeypatch)
     with pytest.raises(ks.KernelError, match="out of bounds"):
@@ -343,20 +357,20 @@ def test_a_faulty_launch_is_never_timed(monkeypatch):
 
 def test_a_rehearsal_leaves_a_strided_array_alone():
     x = np.arange(64, dtype="f4")
-    small("x[2 * i] = 0;", x[::2], threads=32, block=32)
+    small("x[2 * i] = 0;", x[::2, None], threads=32, block=32)
     assert x.tolist() == list(range(64))
 
 
 def test_a_snapshot_keeps_strides_and_overlaps():
     code = """extern "C" __global__ void pick(const int* back, const int* even, int* out, int by) {
-      out[threadIdx.x] = back[-int(threadIdx.x)] * by + even[2 * threadIdx.x];
+      out[threadIdx.x] = back[-2 * int(threadIdx.x)] * by + even[2 * threadIdx.x];
     }"""
     x, kernel = np.arange(8, dtype="i4"), ks.RawKernel(code, "pick")
-    args = x[::-1], x[::2], np.zeros(4, "i4"), np.array([10], "i4")
+    args = x.reshape(4, 2)[::-1], x[::2, None], np.zeros(4, "i4"), np.array([10], "i4")
     ((launch, _),) = work.rehearse(lambda: kernel((1,), (4,), args))
     snapshot = replay.Snapshot.of(launch, args)
     assert len(snapshot.buffers) == 2 and replay.array_bytes(launch, args) == 4 * (8 + 4)
-    asserting = code.replace("out[threadIdx.x] =", "assert(70 - 8 * threadIdx.x ==")
+    asserting = code.replace("out[threadIdx.x] =", "assert(60 - 18 * threadIdx.x ==")
     checking = compiled(ks.RawKernel(asserting.replace("x];", "x]);"), "pick"))
     dataclasses.replace(snapshot, launch=launch._replace(kernel=checking)).run()
     with pytest.raises(ks.KernelError, match="assertion"):

@@ -210,7 +210,7 @@ class Profile:
         yield from self.notes
         if self.time and self.work.companions:
             yield f"The time includes {' and '.join(self.work.companions)}. The counts do not."
-        sampled = ", and scaled up from the first and last blocks" * self.work.report.estimated
+        sampled = ", and scaled up from a few blocks" * self.work.report.estimated
         yield f"Counts are of PTX in the simulator{sampled}, so shares are estimates."
         if self.nsight.excuse:
             yield self.nsight.excuse

@@ -122,10 +122,12 @@ def _of_launch(
     shared_mem: int,
     with_nsight: bool,
 ) -> Profile:
-    rehearsed = work.rehearse(lambda: kernel(grid, block, args, shared_mem))
+    run = functools.partial(kernel, grid, block, args, shared_mem)
+    rehearsed = work.rehearse(run)
     if not rehearsed:
         raise ValueError(f"profile: grid is {tuple(grid)}, but must have at least one block")
     launch, report = rehearsed[0]
+    report = work.with_inner_blocks(run, launch, report)
     launch = launch._replace(kernel=compiled(kernel))  # for the real card, if there is one
     counted = work.of_launch(launch, report, replay.array_bytes(launch, args))
     if backends.backend() == "sim":

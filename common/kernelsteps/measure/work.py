@@ -1,5 +1,6 @@
 """What one call of a kernel does, found by rehearsing it in the simulator."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from kernelsteps.ops import attention_ladder
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.call import Launch, watching
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8, DType
+from kernelsteps.runtime.errors import KernelError
 from kernelsteps.sim import ptx
 from kernelsteps.sim.counting import SECTOR_BYTES
 from kernelsteps.sim.report import Counters, Report
@@ -102,9 +104,9 @@ class Work:
         return self.has(r"cp\.async")
 
 
-def rehearse(run: Callable[[], object]) -> list[tuple[Launch, Report]]:
+def rehearse(run: Callable[[], object], inner: bool = False) -> list[tuple[Launch, Report]]:
     """Every launch that the function makes. Raises KernelError for what the simulator can name."""
-    with backends.rehearsal(), watching() as launches, simulator.recording() as reports:
+    with backends.rehearsal(inner), watching() as launches, simulator.recording() as reports:
         run()
     return list(zip(launches, reports, strict=True))
 
@@ -180,6 +182,18 @@ def of_rung(problem: Problem, kernel: str) -> Work:
     if report.estimated and 0 < done < problem.flops:
         report = _weighted((problem.flops / done, report))
     return Work(launch, report, problem.flops, problem.array_bytes, tuple(launches))
+
+
+def with_inner_blocks(run: Callable[[], object], launch: Launch, ends: Report) -> Report:
+    """Better counts than those of the first and last blocks, which are often partly idle."""
+    if not ends.estimated:
+        return ends
+    try:
+        _, inner = rehearse(run, inner=True)[0]
+    except KernelError:  # they may be waiting for the first block, which does not run with them
+        return ends
+    share = 2 / math.prod(launch.grid)
+    return _weighted((1 - share, inner), (share, ends))
 
 
 def of_launch(launch: Launch, report: Report, array_bytes: int) -> Work:

@@ -89,13 +89,13 @@ def use_backend(
 
 
 @contextlib.contextmanager
-def rehearsal() -> Iterator[None]:
+def rehearsal(inner: bool = False) -> Iterator[None]:
     """Try launches out in the simulator, for their diagnoses and counts, and change nothing.
 
     No array is written and nothing is printed. Of a large grid only the first and the last cluster
-    run, and the counts are scaled up from those.
+    run, and the counts are scaled up from those. With `inner`, two inside the grid run instead.
     """
-    token = _chosen.set({**(_chosen.get() or {}), "name": "sim", "rehearsal": True})
+    token = _chosen.set({**(_chosen.get() or {}), "name": "sim", "rehearsal": True, "inner": inner})
     try:
         yield
     finally:

@@ -40,6 +40,12 @@ def _cluster_bytes(launch: Launch) -> int:
     return geometry.ranks * launch.layout.size * (1 + stamps) + geometry.width * stack
 
 
+def _inner(geometry: Geometry) -> list[int]:
+    """The numbers of the clusters at a third and at two thirds of every axis of the grid."""
+    x, y, z = geometry.clusters
+    return [n * x // 3 + x * (n * y // 3 + y * (n * z // 3)) for n in (1, 2)]
+
+
 class _Grid:
     """A batch whose threads may be waiting for other blocks stays resident while those start."""
 
@@ -49,8 +55,10 @@ class _Grid:
         # These all count clusters.
         self._total, self._begun, self._done = math.prod(launch.geometry.clusters), 0, 0
         self._rows = max(1, min(_LANES // width, _BYTES // size))
-        self.skipped = 0  # between the first and the last
+        self.skipped = 0
+        self._order: Sequence[int] = range(self._total)
         if settings.rehearsal and self._total > max(2, _REHEARSED_LANES // width):
+            self._order = _inner(launch.geometry) if settings.inner else (0, self._total - 1)
             self.skipped, self._total, self._rows = self._total - 2, 2, 1
         self._room = max(1, min(_RESIDENT_LANES // width, _RESIDENT_BYTES // size))
         self._resident: list[Scheduler] = []
@@ -59,7 +67,7 @@ class _Grid:
     def run(self) -> None:
         while self._done < self._total:
             if self._begun < self._total and self._begun - self._done < self._room:
-                first = self._begun and self._begun + self.skipped
+                first = self._order[self._begun]
                 batch = Batch(self._launch, first, min(self._rows, self._total - self._begun))
                 self._begun += batch.rows
                 self._resident.append(Scheduler(batch, self._tick))

@@ -11,3 +11,4 @@ class Settings:
     max_steps: float = 2_000_000
     max_seconds: float = 300
     rehearsal: bool = False  # see `backends.rehearsal`
+    inner: bool = False  # whether a rehearsal runs two inner clusters, and not the first and last
