@@ -13,7 +13,8 @@ from kernelsteps.runtime.errors import SetupError
 
 # The driver, cuBLAS and cuDNN allocate for themselves, and their errors differ only in their words.
 _WORDS = re.compile("out of memory|OUT_OF_MEMORY|ALLOC_FAILED|ALLOCATION_FAILED")
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class NoRoomError(SetupError, torch.OutOfMemoryError):
