@@ -1,5 +1,6 @@
 """Every public function has its derivative, or raises when a backward pass reaches it."""
 
+import copy
 import inspect
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 from torch.autograd import forward_ad
 
 import kernelsteps as ks
+from kernelsteps.ops import torch_ops
 from tests.ops.test_torch_autograd import whole
 
-COPY = """extern "C" __global__ void copy(const float* x, float* y) {
-  y[threadIdx.x] = x[threadIdx.x];
+COPY = """template <typename T, int> struct Box { T value; };
+extern "C" __global__ void copy(const float x[], Box<float, 1>* y) {
+  y[threadIdx.x].value = x[threadIdx.x];
 }"""
 
 
@@ -42,7 +45,7 @@ DIFFERENTIABLE = {
     "gemv": lambda x: ks.gemv(x, constant(32)),
     "linear": lambda x: ks.linear(x, constant(8, 32)),
     "quantize activations": lambda x: ks.linear(
-        ks.quantize(x, "q8_1"), ks.quantize(constant(8, 32), "q4_0")
+        copy.copy(ks.quantize(x, "q8_1")), ks.quantize(constant(8, 32), "q4_0")
     ),
     "flash_attention": lambda x: ks.flash_attention(x, x, x),
     "softmax": ks.softmax,
@@ -64,6 +67,10 @@ REFUSED = {
     "quantized_gemm": lambda x: ks.quantized_gemm(x.half(), constant(32, 8).char()),
     "spmm_coo": lambda x: ks.spmm_coo(indices(0), indices(1), constant(1), (2, 2), x),
     "dequantize": lambda x: ks.dequantize(ks.quantize(x, "q8_0")),
+    "dequantize prepared": lambda x: ks.dequantize(ks.quantize(x, "q4_0").prepare()),
+    "linear on a stream": lambda x: ks.linear(
+        ks.quantize(x, "q8_1"), ks.quantize(constant(8, 32), "q4_0"), stream=ks.Stream()
+    ),
     "fill": lambda x: ks.fill(x * 2, 1),
     "RawKernel": copied,
     "gemm into C": lambda x: ks.gemm(x, constant(32, 8), constant(2, 8)),
@@ -136,15 +143,44 @@ def test_the_error_says_what_stood_in_the_derivative_s_way():
 
 
 def test_a_loop_may_fill_one_buffer_without_keeping_its_history():
-    x, w, buffer = tracked(), constant(32, 8), constant(4, 8)
+    x, w, buffer = tracked(), constant(32, 8), constant(2, 8)
     for _ in range(5):
+        assert ks.gemm(x, w, buffer) is buffer
+    assert torch.equal(buffer, x @ w)
+    assert buffer.grad_fn.next_functions[0][0] is None
+
+
+def test_the_parts_of_a_buffer_may_be_filled_in_turn():
+    x, w, buffer = tracked(), constant(32, 8), constant(4, 8)
+    for _ in range(2):
         for part in buffer.split(2):
-            assert ks.gemm(x, w, part) is part
+            ks.gemm(x, w, part)
     assert torch.equal(buffer, (x @ w).repeat(2, 1))
-    nodes, node = 0, buffer.grad_fn
-    while node is not None:
-        nodes, node = nodes + 1, node.next_functions[0][0]
-    assert nodes == 2
+
+
+def test_an_earlier_term_of_a_sum_is_not_forgotten():
+    first, second, total = tracked(), tracked(), constant(2, 8)
+    for x in (first, second):
+        ks.gemm(x, constant(32, 8), total, beta=1)
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        torch.autograd.grad(total.sum() + first.sum(), first)
+
+
+def test_a_buffer_that_was_made_for_inference_stays_out_of_the_graph():
+    with torch.inference_mode():
+        buffer = constant(2, 8)
+    assert not ks.gemm(tracked(), constant(32, 8), buffer).requires_grad
+
+
+def test_weights_that_were_quantized_from_a_parameter_leave_the_dispatcher_out(monkeypatch):
+    weights = ks.quantize(tracked(), "q4_0").prepare()
+    monkeypatch.setattr(torch_ops, "run", None)
+    assert not ks.linear(constant(1, 32), weights).requires_grad
+
+
+def test_torch_func_is_refused_in_our_words():
+    with pytest.raises(TypeError, match=r"silu: x .* under torch\.func"):
+        torch.func.grad(lambda x: ks.silu(x).sum())(constant(3))
 
 
 def test_a_parameter_is_not_written_behind_autograd_s_back():

@@ -194,6 +194,12 @@ def test_a_compiled_call_without_a_derivative_runs_and_its_backward_pass_raises(
         y.sum().backward()
 
 
+def test_an_unused_result_without_a_derivative_does_not_stop_compiled_training():
+    x = tracked(8, 8)
+    compiled(lambda x: (2 * x.sum(), ks.to_layout(x, COLUMNS)))(x)[0].backward()
+    assert (x.grad == 2).all()
+
+
 def test_compiled_code_does_not_drop_a_tangent():
     x = whole(3, 8)
     fast = compiled(lambda x: x + ks.silu(x), backend="eager")

@@ -1,7 +1,6 @@
 """ks.QuantizedTensor, ks.quantize and ks.dequantize."""
 
 import math
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from kernelsteps.ops.floats import describe_floats, result_type
 from kernelsteps.ops.formats import Q4_0, Q8_1, Format
 from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.ops.tracing import traceable
+from kernelsteps.runtime import autograd
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8
@@ -28,14 +28,16 @@ BLOCK_SUMS = ("original", "quantized")
 class QuantizedTensor:
     """An array in a quantized format. `quantize`, `from_bytes` and `from_bitsandbytes` make one."""
 
-    def __init__(self, storage: Any, form: Encoding, shape: tuple[int, ...], packed: bool) -> None:
+    def __init__(
+        self, storage: Any, form: Encoding, shape: tuple[int, ...], packed: bool, origin: Any = None
+    ) -> None:
         self._storage, self._form, self._shape, self._packed = storage, form, shape, packed
-        self._origin: Any = None  # a tensor through which autograd finds what was quantized
+        self._origin = origin  # see `_origin_of`
 
     @property
     def requires_grad(self) -> bool:
-        """Whether `quantize` made it from a tensor that autograd tracks."""
-        return self._origin is not None
+        """Whether it is Q8_1 activations that autograd tracks. Quantized weights are constants."""
+        return self._origin is not None and self._form == Q8_1
 
     @classmethod
     def from_bytes(
@@ -120,11 +122,11 @@ class QuantizedTensor:
         """The same matrix, repacked for `linear`'s fastest rungs if they can take it."""
         require_matrix("prepare", self._shape)
         if self._packed or self._form.refuses_tiles(self._shape):
-            return QuantizedTensor(self._storage, self._form, self._shape, self._packed)
+            return self.__copy__()
         with calling("prepare", [stored := self._array("prepare")], stream=stream) as call:
             result = call.new(self._form.packed_shape(self._shape), UINT8)
             self._form.pack(call, self._blocks(call, stored), self._shape, call.view(result))
-        return QuantizedTensor(result.owner, self._form, self._shape, packed=True)
+        return QuantizedTensor(result.owner, self._form, self._shape, True, self._origin)
 
     def _array(self, operator: str, name: str = "the weights") -> Array:
         return describe(operator, name, self._storage)
@@ -155,7 +157,7 @@ class QuantizedTensor:
         return tiles.tiles_in(packed, self._shape)
 
     def __copy__(self) -> "QuantizedTensor":
-        return QuantizedTensor(self._storage, self._form, self._shape, self._packed)
+        return QuantizedTensor(self._storage, self._form, self._shape, self._packed, self._origin)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the plain storage, which will outlive our repacked layout."""
@@ -173,11 +175,15 @@ def _restore(storage: Any, key: str, shape: tuple[int, ...], prepared: bool) -> 
 
 
 def is_filled_late() -> bool:
-    """Whether torch is loading its old format, which fills tensors after all has been unpickled."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    loader = torch.serialization._legacy_load.__code__
-    return any(frame.f_code is loader for frame, _ in traceback.walk_stack(None))
+    """Whether the tensors that are being unpickled may still be empty, and so cannot be repacked.
+
+    torch's old format fills them last, and only the stack tells. Every loader of torch's but the
+    zip format's counts as late, so a rename in torch costs the repacking, never the values.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.serialization":
+            return frame.f_code.co_name != "_load"
+    return False
 
 
 def require_matrix(operator: str, shape: tuple[int, ...]) -> None:
@@ -242,7 +248,18 @@ def quantize(
         block = first_bad.index()
     if block is not None:
         raise ValueError(f"quantize: {form.fault(block, shape)}")
-    return QuantizedTensor(result.owner, form, shape, packed=False)
+    return QuantizedTensor(result.owner, form, shape, packed=False, origin=_origin_of(x, form))
+
+
+def _origin_of(x: Any, form: Encoding) -> Any:
+    """Bytes carry no gradient, so if autograd tracks x, a tensor goes with them that it tracks too.
+
+    For activations that is a copy of x. Weights are quantized to be rid of the dense ones, which
+    must not stay alive in a graph, so they get a placeholder. It is enough to raise an error.
+    """
+    if not autograd.is_recording([x]):
+        return None
+    return x.clone() if form == Q8_1 else x.new_zeros((), requires_grad=True)
 
 
 def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
@@ -274,4 +291,6 @@ def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = Non
     with calling("dequantize", [stored := q._array("dequantize")], stream=stream) as call:
         result = call.new(q.shape, output)
         q._form.decode(call, q._blocks(call, stored), q.shape, call.view(result))
+    if autograd.is_recording([q._origin]):
+        autograd.refuse_backward(autograd.no_derivative("dequantize"), [result.owner], [q._origin])
     return result.owner

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from kernelsteps.runtime.autograd import any_tracked, refuse_tangents
+from kernelsteps.runtime.autograd import is_recording, refuse_tangents
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -33,7 +33,7 @@ def traceable(function: Callable[_P, _R]) -> Callable[_P, _R]:
             if not (
                 torch._C._len_torch_dispatch_stack()  # most tracers work through a dispatch mode
                 or torch._C._is_tracing()  # and torch.jit does not
-                or (torch.is_grad_enabled() and any_tracked(values))
+                or is_recording(values)
             ):
                 return function(*args, **kwargs)
         from kernelsteps.ops.torch_ops import run  # Dynamo carries out an import as it traces

@@ -7,18 +7,24 @@ from typing import Any
 from kernelsteps.runtime import tensors
 
 
-def any_tracked(values: Iterable[Any]) -> bool:
+def _any_tracked(values: Iterable[Any]) -> bool:
     """Whether one of these arguments, or of the lists among them, requires a gradient."""
     for value in values:
         if getattr(value, "requires_grad", False):
             return True
-        if isinstance(value, (list, tuple)) and any_tracked(value):
+        if isinstance(value, (list, tuple)) and _any_tracked(value):
             return True
     return False
 
 
+def is_recording(values: Iterable[Any]) -> bool:
+    """Whether autograd would record a call on these arguments."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.is_grad_enabled() and _any_tracked(values)
+
+
 def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
-    """The torch tensors among these values, in their lists, and in their blocked matrices."""
+    """The torch tensors among these values, in their lists, and in blocked or quantized ones."""
     tensor = sys.modules["torch"].Tensor
     for value in values:
         if isinstance(value, tensor):
@@ -27,6 +33,8 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
             yield from tensors_in(value)
         elif hasattr(value, "layout") and isinstance(value.data, tensor):
             yield value.data
+        elif getattr(value, "requires_grad", False):
+            yield value._origin
 
 
 def refuse_tangents(operator: str, values: Iterable[Any]) -> None:
@@ -41,12 +49,29 @@ def refuse_tangents(operator: str, values: Iterable[Any]) -> None:
         )
 
 
-def refuse_backward(message: str, results: Iterable[Any], inputs: Iterable[Any]) -> None:
-    """After a call without a derivative: a backward pass that reaches its results will raise."""
+def no_derivative(name: str, reason: str | None = None) -> str:
+    """The error for the function of this name. `reason` is why this call lacks its derivative."""
+    if name.endswith("_backward"):
+        return f"{name} has no derivative, so there is no second derivative through it"
+    if reason:
+        return f"{name}: a backward pass has reached a call that has no derivative, since {reason}"
+    return (
+        f"{name} has no derivative, but a backward pass has reached its result. If no gradient is "
+        "meant to pass, detach its arguments, or call it under torch.no_grad()"
+    )
+
+
+def refuse_backward(
+    message: str, results: Iterable[Any], inputs: Iterable[Any], overwritten: bool = False
+) -> None:
+    """After a call without a derivative: a backward pass that reaches its results will raise.
+
+    `overwritten` says that nothing is left of what they held before.
+    """
     from kernelsteps.runtime.refusal import attach  # which imports torch
 
     written = [one for one in tensors_in(results) if one.is_floating_point()]
     read = [one for one in tensors_in(inputs) if not any(one is other for other in written)]
     for tensor in written:
-        if not tensors.is_parameter(tensor):
-            attach(tensor, message, read)
+        if not (tensors.is_parameter(tensor) or tensor.is_inference()):
+            attach(tensor, message, read, overwritten)

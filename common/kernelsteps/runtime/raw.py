@@ -77,7 +77,7 @@ class RawKernel:
         if on_device := [array for array in arrays.values() if array.device is not None]:
             require_together(self.name, *on_device)
         written = [array for array in arrays.values() if array.writable]
-        if torch := sys.modules.get("torch"):
+        if "torch" in sys.modules:
             autograd.refuse_tangents(self.name, args)
 
         with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
@@ -87,7 +87,7 @@ class RawKernel:
                 if index in arrays and not _by_value(args[index], parameter):
                     values[index] = call.view(arrays[index])
             call.launch(kernel, grid, block, values, int(shared_mem))
-        if torch and torch.is_grad_enabled() and autograd.any_tracked(args):
+        if autograd.is_recording(args):
             self._refuse_backward(args)
 
     def _refuse_backward(self, args: Sequence[Any]) -> None:

@@ -25,7 +25,7 @@ class NoDerivative(torch.autograd.Function):
         raise NotImplementedError(ctx.message)
 
 
-def attach(result: Tensor, message: str, inputs: Sequence[Tensor]) -> None:
+def attach(result: Tensor, message: str, inputs: Sequence[Tensor], overwritten: bool) -> None:
     """Make the node the last step in the history of `result`, and of all that it is a view of."""
     whole = result if result._base is None else result._base
     for view in (result, *inputs):
@@ -33,12 +33,7 @@ def attach(result: Tensor, message: str, inputs: Sequence[Tensor]) -> None:
             _set_creation_meta(view, CreationMeta.DEFAULT)
 
     # A loop that fills one buffer again and again must not keep the history of every round.
-    region = result.storage_offset(), result.shape, result.stride()
-    regions: set[object] = getattr(whole.grad_fn, "written_regions", set())
-    if region in regions:
+    if overwritten and result.numel() == whole.numel() and whole.grad_fn is not None:
         whole.detach_()
-        regions = set()
-    regions.add(region)
     anchor = torch.empty(0, requires_grad=True)  # the node is made only if an input is tracked
     NoDerivative.apply(whole, message, anchor, *inputs)  # type: ignore[no-untyped-call]
-    whole.grad_fn.written_regions = regions  # type: ignore[union-attr]

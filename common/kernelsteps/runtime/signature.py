@@ -40,8 +40,10 @@ class Declared:
 
 
 def declared(code: str, kernel: str) -> list[Declared]:
-    """Each parameter, or none at all if macros or templates hide them."""
+    """Each parameter, or none at all if macros hide them."""
     bare = re.sub(r"\b(volatile|__restrict__)\b", " ", without_comments(code))
+    bare = re.sub(r"(\w+)\s*\[\w*\]", r"* \1", bare)  # as a parameter, x[] means *x
+    bare = re.sub(r"<[\w\s,:]*>", "", bare)  # a template's arguments may have commas
     lists = re.findall(rf"\b{re.escape(kernel)}\s*\(([\w\s,*:]*)\)\s*\{{", bare)
     if len(lists) != 1:
         return []

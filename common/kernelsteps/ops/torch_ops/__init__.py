@@ -7,18 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from kernelsteps.ops.formats import Q8_1
-from kernelsteps.ops.quantized import QuantizedTensor
-from kernelsteps.ops.torch_ops import attention, no_derivative, products, small
+from kernelsteps.ops.torch_ops import attention, products, small
 from kernelsteps.ops.torch_ops.operator import Operator
 from kernelsteps.ops.torch_ops.schema import Values
-from kernelsteps.runtime.autograd import any_tracked, refuse_backward, tensors_in
+from kernelsteps.runtime import autograd
 
 OPERATORS = {one.name: one for module in (products, attention, small) for one in module.OPERATORS}
+_NO_FLOATS_FROM_VALUES = ("arange", "quantize", "QuantizedTensor.prepare")
 
 
 def run(public: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: Values) -> Any:
@@ -47,6 +45,8 @@ def _flattened(operator: Operator, values: Values) -> list[Any] | str:
         )
     if operator.writes(values) and not (torch.compiler.is_dynamo_compiling() or _is_traced(values)):
         return operator.unfollowed
+    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        return "it is under torch.func"
     return operator.flatten(values)
 
 
@@ -61,31 +61,13 @@ def _eagerly(public: Any, name: str, obstacle: str, args: tuple[Any, ...], kwarg
         raise TypeError(f"{name}: torch cannot trace this call, since {obstacle}")
     operator, reason = OPERATORS.get(name), None
     if operator is not None and (values := operator.bind(args, kwargs)) is not None:
-        if not isinstance(flat := _flattened(operator, values), str):
-            return operator.call(
-                values, flat
-            )  # such as a NumPy scalar, which is now a plain number
+        flat = _flattened(operator, values)
+        if not isinstance(flat, str):  # Dynamo took a NumPy scalar for an array, but now it fits
+            return operator.call(values, flat)
         reason = flat if operator.derivative else None
 
-    result = public.__wrapped__(*args, **kwargs)
-    # Quantized weights are constants, so only the origin of an x or a q counts.
-    first = args[0] if args else kwargs.get("x", kwargs.get("q"))
-    origin = first._origin if isinstance(first, QuantizedTensor) else None
-    inputs = list(tensors_in((*args, *kwargs.values(), origin)))
-    if not (torch.is_grad_enabled() and any_tracked(inputs)) or name == "arange":
-        return result  # arange reads none of the values of `like`
-    if name == "quantize":
-        _remember_origin(result, args[0] if args else kwargs["x"])
-    else:
-        refuse_backward(no_derivative.message(name, reason), [result], inputs)
+    result, inputs = public.__wrapped__(*args, **kwargs), (*args, *kwargs.values())
+    if autograd.is_recording(inputs) and name not in _NO_FLOATS_FROM_VALUES:
+        message = autograd.no_derivative(name, reason)
+        autograd.refuse_backward(message, [result], inputs, overwritten=not kwargs.get("beta"))
     return result
-
-
-def _remember_origin(quantized: QuantizedTensor, x: Tensor) -> None:
-    """Bytes carry no gradient, so a tensor goes with them through which autograd finds x.
-
-    For activations that is a copy of x. Weights are quantized to be rid of the dense ones, which
-    must not stay alive in a graph, so they get a placeholder. It is enough to raise an error.
-    """
-    is_activation = quantized._form == Q8_1
-    quantized._origin = x.clone() if is_activation else x.new_zeros((), requires_grad=True)

@@ -12,23 +12,14 @@ from torch import Tensor
 
 from kernelsteps.ops.torch_ops.derivative import Derivative, Unsaved
 from kernelsteps.ops.torch_ops.schema import NAMESPACE
-
-
-def message(name: str, reason: str | None = None) -> str:
-    """For the function of this name. `reason` is why this call lacks the usual derivative."""
-    if name.endswith("_backward"):
-        return f"{name} has no derivative, so there is no second derivative through it"
-    if reason:
-        return f"{name}: a backward pass has reached a call that has no derivative, since {reason}"
-    return (
-        f"{name} has no derivative, but a backward pass has reached its result. If no gradient is "
-        "meant to pass, detach its arguments, or call it under torch.no_grad()"
-    )
+from kernelsteps.runtime.autograd import no_derivative
 
 
 @torch.library.custom_op(f"{NAMESPACE}::no_derivative", mutates_args=())
 def _no_derivative(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype, text: str) -> Tensor:
-    raise NotImplementedError(text)
+    if gradient.any():  # a compiled backward pass also visits unused results, with zeros
+        raise NotImplementedError(text)
+    return gradient.new_zeros(shape, dtype=dtype)
 
 
 @_no_derivative.register_fake
@@ -42,8 +33,11 @@ def refusal(name: str) -> Derivative:
     def backward(
         gradients: Sequence[Tensor | None], wanted: Mapping[str, Unsaved], **_: Any
     ) -> dict[str, Tensor]:
-        gradient = next(one for one in gradients if one is not None)
-        return {key: _no_derivative(gradient, *like, message(name)) for key, like in wanted.items()}
+        gradient = torch.stack([one.any() for one in gradients if one is not None])
+        return {
+            key: _no_derivative(gradient, *like, no_derivative(name))
+            for key, like in wanted.items()
+        }
 
     return Derivative(backward, lambda given: dict.fromkeys(given, ()))
 

@@ -19,8 +19,7 @@ from kernelsteps.ops.torch_ops.arguments import (
 )
 from kernelsteps.ops.torch_ops.derivative import Derivative
 from kernelsteps.ops.torch_ops.schema import NAMESPACE, Schema, Values, detached
-from kernelsteps.runtime import dtypes
-from kernelsteps.runtime.autograd import refuse_tangents
+from kernelsteps.runtime import autograd, dtypes
 
 
 class Misfit(Exception):
@@ -119,7 +118,7 @@ class Operator:
         """torch gives no derivative to an operator that writes, so this adds one that raises."""
         tracked = [one for one in flat if isinstance(one, Tensor) and one.requires_grad]
         if tracked and torch.is_grad_enabled():
-            text = no_derivative.message(self.name, self.unfollowed if self.derivative else None)
+            text = autograd.no_derivative(self.name, self.unfollowed if self.derivative else None)
             zero = no_derivative.refusing_zero(tracked, text)
             for result in results:
                 if result is not None:
@@ -134,7 +133,7 @@ class Operator:
             return result if not written else result[1] if asked else None
 
         def real(*flat: Any) -> Any:
-            refuse_tangents(self.name, flat)
+            autograd.refuse_tangents(self.name, flat)
             result = returned(self.function(**schema.restore(flat), **asked))
             # A transposed result is a view, and autograd would forbid changing that in place.
             return result.detach() if isinstance(result, Tensor) and result._is_view() else result
