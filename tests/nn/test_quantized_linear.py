@@ -127,6 +127,65 @@ def test_such_a_layer_is_ready_for_16_bits_and_keeps_a_type_that_it_is_given():
     assert (layer.weight.dtype, is_prepared(layer)) == (torch.float32, False)
 
 
+def network(dtype, seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Linear(64, 64, bias=False), nn.Linear(64, 32, bias=False), nn.LayerNorm(32)
+    return ks.nn.quantize_model(nn.Sequential(*layers).to(torch_device(), dtype))
+
+
+def assigned(source):
+    model = network(torch.float32).to("meta")
+    model.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_assigned_layers_are_dequantized_to_the_models_type(dtype):
+    model, x = assigned(right := network(dtype)), whole(2, 64, dtype=dtype)
+    assert {one.dtype for one in ks.nn.dequantize_model(model).parameters()} == {dtype}
+    assert torch.equal(model(x), ks.nn.dequantize_model(right)(x))
+
+
+def test_autocast_gives_assigned_layers_no_type():
+    model, x = assigned(right := network(torch.float32)), whole(2, 64, dtype=torch.float32)
+    with torch.autocast(torch_device(), torch.bfloat16):
+        model(x)
+    assert [layer.weight.dtype for layer in model[:2]] == [torch.float32] * 2
+    assert torch.equal(model(x), right(x))
+    assert not is_prepared(model[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_capture_as_the_first_call_keeps_the_layout_and_the_address(dtype, monkeypatch):
+    layer, other = assigned(network(dtype))[0], network(dtype, seed=1)[0]
+    held, x = layer.quantized, whole(2, 64, dtype=dtype)
+    with monkeypatch.context() as patch:
+        patch.setattr("kernelsteps.nn.linear._is_capturing", lambda _: True)
+        layer(x)
+    assert layer.weight.dtype == dtype
+    layer(x)
+    layer.to(torch_device(), dtype).load_state_dict(other.state_dict())
+    assert layer._blocks.data_ptr() == held._storage.data_ptr()
+    assert torch.equal(held.data, other.quantized.data)
+
+
+def test_a_captured_layer_is_repacked_for_a_new_type(monkeypatch):
+    layer = quantized_layer(dtype=torch.float32)
+    with monkeypatch.context() as patch:
+        patch.setattr("kernelsteps.nn.linear._is_capturing", lambda _: True)
+        assert_computes(layer, dense_layer(), torch.float32)
+    assert is_prepared(layer.half()) == is_prepared(quantized_layer())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_as_the_first_call():
+    model, x = assigned(right := network(torch.float32)), whole(2, 64, dtype=torch.float32)
+    traced = torch.jit.trace(model, x, check_inputs=[x, x + 1])
+    torch.testing.assert_close(traced(x), right(x))
+    model.load_state_dict((other := network(torch.float32, seed=1)).state_dict())
+    torch.testing.assert_close(traced(x), other(x))
+
+
 def test_a_layer_in_a_cuda_graph_refuses_weights_that_need_other_memory(monkeypatch):
     layer, nested, alike = (
         QuantizedLinear.from_linear(dense_layer(seed=seed), "nf4", nested=seed == 2)
@@ -178,12 +237,18 @@ def test_missing_and_unexpected_keys():
     assert (found.missing_keys, found.unexpected_keys) == (["weight"], ["other"])
 
 
-def test_torchs_old_format_which_fills_tensors_last():
-    layer = quantized_layer()
-    torch.save([layer, layer.quantized], file := io.BytesIO(), _use_new_zipfile_serialization=False)
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_both_of_torchs_formats_whatever_its_loaders_are_called(zipped, renamed, monkeypatch):
+    if renamed:
+        for loader in (torch.serialization._load, torch.serialization._legacy_load):
+            monkeypatch.setattr(loader, "__code__", loader.__code__.replace(co_name="other"))
+    layer, file = quantized_layer(), io.BytesIO()
+    torch.save([layer, layer.quantized], file, _use_new_zipfile_serialization=zipped)
     other, weights = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert_computes(other, dense_layer())
-    assert is_prepared(other) == is_prepared(layer)
+    assert is_prepared(other) == (is_prepared(layer) and zipped and not renamed)
+    assert_computes(other, dense_layer(), torch.float32)
+    assert (other.weight.dtype, is_prepared(other)) == (torch.float16, is_prepared(layer))
     assert torch.equal(weights.data, layer.quantized.data)
 
 

@@ -112,6 +112,13 @@ def test_save_pretrained_loads_into_a_quantized_model_and_no_other(form, tmp_pat
     assert torch.equal(logits(other.to(torch_device()).eval()), logits(model))
 
 
+def test_adapters_do_not_decide_the_type_of_assigned_layers():
+    model = quantized(tiny().float())
+    model.load_state_dict(quantized(tiny()).state_dict(), assign=True)
+    merged = ks.nn.dequantize_model(with_adapters(model)).merge_and_unload()
+    assert {one.dtype for one in merged.parameters()} == {torch.float16}
+
+
 def test_transformers_loads_a_dequantized_model(tmp_path):
     before = logits(model := ks.nn.quantize_model(tiny(), "int8"))
     ks.nn.dequantize_model(model).save_pretrained(tmp_path)

@@ -1,5 +1,6 @@
 """What quantized layers must know of peft. This does not import it."""
 
+import inspect
 import traceback
 from collections.abc import Iterator
 
@@ -22,7 +23,7 @@ def refuse_copy_for_training() -> None:
 
     It asks the module nothing before it copies it, so only the stack tells.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         in_peft = frame.f_globals.get("__name__", "").startswith("peft.")
         if in_peft and type(frame.f_locals.get("self")).__name__ == _TRAINS_A_COPY:
             raise RuntimeError(

@@ -1,13 +1,14 @@
 """Replace a model's linear layers by quantized ones, and those by dense ones again."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from kernelsteps.nn import selection, stored
+from kernelsteps.nn import adapters, selection, stored
 from kernelsteps.nn.linear import QuantizedLinear
 from kernelsteps.ops.linear import checked_threshold
 
@@ -68,7 +69,8 @@ def dequantize_model(model: nn.Module) -> nn.Module:
         raise ValueError(
             f"dequantize_model: the hooks of {_listed(hooked)} would be lost: remove them first"
         )
-    _replace(model, [(layer, _dense(layer)) for _, layer in layers])
+    usual = _usual_type(model)
+    _replace(model, [(layer, _dense(layer, usual)) for _, layer in layers])
     return model
 
 
@@ -104,10 +106,22 @@ def _quantized(
     return made
 
 
-def _dense(layer: QuantizedLinear) -> nn.Linear:
+def _usual_type(model: nn.Module) -> torch.dtype | None:
+    """The type of most parameter values. Adapters do not count: peft keeps them in float32."""
+    of_adapters = {one for module in adapters.within(model) for one in module.parameters()}
+    sizes: Counter[torch.dtype] = Counter()
+    for one in model.parameters():
+        is_float = one.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        if is_float and one not in of_adapters and not nn.parameter.is_lazy(one):
+            sizes[one.dtype] += one.numel()
+    return max(sizes, key=lambda dtype: sizes[dtype], default=None)
+
+
+def _dense(layer: QuantizedLinear, usual: torch.dtype | None) -> nn.Linear:
+    dtype = usual if usual and layer._awaits_input else layer._dtype
     with torch.inference_mode(False):  # whose tensors could not be merged into or trained later
         made = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-        made.weight = nn.Parameter(layer._dense(), requires_grad=False)
+        made.weight = nn.Parameter(layer._dense(dtype), requires_grad=False)
     made.register_parameter("bias", layer.bias)
     return made.train(layer.training)
 

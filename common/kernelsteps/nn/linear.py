@@ -42,8 +42,9 @@ class QuantizedLinear(nn.Linear):
     _blocks: Tensor  # a buffer, so that torch moves it. It is repacked if `_prepared`
     bias: nn.Parameter | None  # type: ignore[assignment]
     outlier_threshold: float | None = None
-    _awaits_input = False  # whether the first input will decide the type, and with it the layout
-    _captured = False  # whether a CUDA graph may hold the address of `_blocks`
+    _awaits_input = False  # whether an input will decide the type. Until then `_dtype` is a guess
+    _awaits_repacking = False  # whether `_blocks` may have been unfilled when it was unpickled
+    _captured = False  # whether a graph may hold `_blocks`, whose address and layout then stay
 
     def __init__(
         self,
@@ -126,14 +127,14 @@ class QuantizedLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """A dense, read-only copy, made anew each time, for code that reads a Linear's weights."""
         if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-            return read_only(self._dense())
+            return read_only(self._dense(self._dtype))
         with torch.inference_mode(False):  # or torch would not count the writes to it
-            return read_only(self._dense())
+            return read_only(self._dense(self._dtype))
 
-    def _dense(self) -> Tensor:
+    def _dense(self, dtype: torch.dtype) -> Tensor:
         if self._blocks.is_meta:
-            return self._blocks.new_empty(self.quantized.shape, dtype=self._dtype)
-        dense: Tensor = dequantize(self.quantized, self._dtype)
+            return self._blocks.new_empty(self.quantized.shape, dtype=dtype)
+        dense: Tensor = dequantize(self.quantized, dtype)
         return dense
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -145,13 +146,17 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features), in the input's type or that of autocast."""
         place = input.device.type
-        if place != "meta" and torch.is_autocast_enabled(place):
+        autocasts = place != "meta" and torch.is_autocast_enabled(place)
+        if autocasts:
             input = input.to(torch.get_autocast_dtype(place))
         if not torch.compiler.is_compiling():
             if _is_capturing(input):
-                self._captured, self._awaits_input = True, False
-            elif self._awaits_input:
+                self._captured = True
+            # Under autocast even the uncast input may have its type from an earlier layer's cast.
+            if self._awaits_input and not autocasts and dtypes.of(input.dtype) in FLOAT_TYPES:
                 self._settle(input.dtype)
+            elif self._awaits_repacking:
+                self._settle(None)
         bias = None if self.bias is None else self.bias.to(input.dtype)
         result: Tensor = linear(
             input, self.quantized, bias, outlier_threshold=self.outlier_threshold
@@ -163,39 +168,46 @@ class QuantizedLinear(nn.Linear):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 
-    def _settle(self, dtype: torch.dtype) -> None:
-        """Take the type of the first input."""
-        if dtypes.of(dtype) not in FLOAT_TYPES or torch._C._len_torch_dispatch_stack():
-            return  # `linear` will refuse the input, or a tracer would record the repacking
+    def _settle(self, dtype: torch.dtype | None) -> None:
+        """Take this type, if one is given, and the layout that suits the layer's type."""
+        if torch._C._len_torch_dispatch_stack():
+            return  # a tracer would record the repacking
         with _settling:
-            if self._awaits_input:
-                self._dtype = dtype
+            if not self._captured:
                 self._take(self.quantized, dtype)
                 if self._blocks.is_cuda:  # the next call may be on another stream
                     torch.cuda.current_stream(self._blocks.device).synchronize()
-                self._awaits_input = False
+            if dtype is not None:
+                self._dtype, self._awaits_input = dtype, False
+            self._awaits_repacking = False
 
     def _take(self, weights: QuantizedTensor, dtype: torch.dtype | None = None) -> None:
-        """Keep these weights, in the order that is fastest for this type, or for the layer's."""
+        """Keep these weights, in the layout that a graph expects, or else in the fastest one."""
         likely = torch.float16 if self._awaits_input else self._dtype
-        pays = (
-            not weights._form.refuses_tiles(weights.shape)
-            and not weights._storage.is_meta
-            and not MMA.refuses(dtypes.of(dtype or likely), backends.card())
-        )
+        if self._captured:
+            repacks = self._prepared
+        else:
+            repacks = (
+                not weights._form.refuses_tiles(weights.shape)
+                and not weights._storage.is_meta
+                and not MMA.refuses(dtypes.of(dtype or likely), backends.card())
+            )
         # A tensor that was made in inference mode could not be saved for a backward pass.
         with torch.inference_mode(False):
-            blocks = weights.prepare()._storage if pays else weights._portable()
+            blocks = weights.prepare()._storage if repacks else weights._portable()
             self._blocks = blocks.clone() if blocks.is_inference() else blocks
-        self._form, self._prepared = weights._form, pays
+        self._form, self._prepared = weights._form, repacks
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """Every change of device or type comes through here."""
-        dtype = fn(self._blocks.new_empty(0, dtype=self._dtype)).dtype
+        before, dtype = self._blocks, fn(self._blocks.new_empty(0, dtype=self._dtype)).dtype
+        converts = dtype != self._dtype and not self._awaits_input
         if self._awaits_input:  # unless `fn` sets a type, and so does not keep float64
             probe = self._blocks.new_empty(0, dtype=torch.float64)
             self._awaits_input = fn(probe).dtype == torch.float64
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if converts or self._blocks is not before:  # which ends a dense layer's graphs too
+            self._captured = False
         self._dtype = dtype
         self._blocks = self._blocks.to(torch.uint8)  # `Module.type` converts even integers
         if self._blocks.is_meta:
@@ -231,7 +243,7 @@ class QuantizedLinear(nn.Linear):
         assigns = local_metadata.get("assign_to_params_buffers", False)
         if weights and self._captured and not assigns and not _cut_alike(weights._form, self._form):
             error_msgs.append(
-                f"{key} has another block size or nesting than the layer, so a CUDA graph that "
+                f"{key} has another block size or nesting than the layer, so a graph that "
                 "holds the layer would miss it: load with assign=True, and capture anew"
             )
             return
@@ -271,13 +283,15 @@ class QuantizedLinear(nn.Linear):
             )
         state["_form"] = encodings.from_key(state["_form"])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if is_filled_late():
-            self._awaits_input = True
-        else:
+        self._awaits_repacking = is_filled_late()
+        if not self._awaits_repacking:
             self._take(self.quantized)
 
 
 def _is_capturing(input: Tensor) -> bool:
+    """Whether `torch.jit.trace` or a CUDA graph records this call."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
     return input.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

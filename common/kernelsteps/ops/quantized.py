@@ -1,5 +1,6 @@
 """ks.QuantizedTensor, ks.quantize and ks.dequantize."""
 
+import inspect
 import math
 import traceback
 from collections.abc import Mapping, Sequence
@@ -180,7 +181,7 @@ def is_filled_late() -> bool:
     torch's old format fills them last, and only the stack tells. Every loader of torch's but the
     zip format's counts as late, so a rename in torch costs the repacking, never the values.
     """
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "torch.serialization":
             return frame.f_code.co_name != "_load"
     return False
