@@ -2,13 +2,13 @@
 
 import copy
 import inspect
+import weakref
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 
 import kernelsteps as ks
-from kernelsteps.ops import torch_ops
 from tests.ops.test_torch_autograd import whole
 
 COPY = """template <typename T, int> struct Box { T value; };
@@ -67,6 +67,7 @@ REFUSED = {
     "quantized_gemm": lambda x: ks.quantized_gemm(x.half(), constant(32, 8).char()),
     "spmm_coo": lambda x: ks.spmm_coo(indices(0), indices(1), constant(1), (2, 2), x),
     "dequantize": lambda x: ks.dequantize(ks.quantize(x, "q8_0")),
+    "quantize weights": lambda x: ks.linear(constant(1, 32), ks.quantize(x, "q4_0")),
     "dequantize prepared": lambda x: ks.dequantize(ks.quantize(x, "q4_0").prepare()),
     "linear on a stream": lambda x: ks.linear(
         ks.quantize(x, "q8_1"), ks.quantize(constant(8, 32), "q4_0"), stream=ks.Stream()
@@ -172,10 +173,19 @@ def test_a_buffer_that_was_made_for_inference_stays_out_of_the_graph():
     assert not ks.gemm(tracked(), constant(32, 8), buffer).requires_grad
 
 
-def test_weights_that_were_quantized_from_a_parameter_leave_the_dispatcher_out(monkeypatch):
-    weights = ks.quantize(tracked(), "q4_0").prepare()
-    monkeypatch.setattr(torch_ops, "run", None)
-    assert not ks.linear(constant(1, 32), weights).requires_grad
+def test_quantized_weights_do_not_keep_the_dense_ones_alive_or_stop_other_gradients():
+    dense, x = tracked(), tracked()
+    weights, alive = ks.quantize(dense, "q4_0"), weakref.ref(dense)
+    del dense
+    assert alive() is None
+    assert torch.autograd.grad(ks.linear(x, weights).sum(), x)[0].any()
+
+
+def test_a_raw_kernel_does_not_change_what_a_backward_pass_needs_in_silence():
+    loss = (tracked() * (factor := constant(2, 32))).sum()
+    ks.RawKernel(COPY, "copy")((1,), (64,), (torch.zeros_like(factor), factor))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_torch_func_is_refused_in_our_words():

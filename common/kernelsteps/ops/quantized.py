@@ -37,8 +37,8 @@ class QuantizedTensor:
 
     @property
     def requires_grad(self) -> bool:
-        """Whether it is Q8_1 activations that autograd tracks. Quantized weights are constants."""
-        return self._origin is not None and self._form == Q8_1
+        """Whether it was made from a tensor that autograd tracks."""
+        return self._origin is not None
 
     @classmethod
     def from_bytes(
@@ -63,9 +63,8 @@ class QuantizedTensor:
         >>> ks.dequantize(ks.QuantizedTensor.from_bytes(block, "q4_0", (32,)))[[0, 16]].tolist()
         [2.0, 1.0]
         """
-        return cls(
-            *from_parts.checked(data, format, shape, scales, block_size, code, scaled), packed=False
-        )
+        parts = from_parts.checked(data, format, shape, scales, block_size, code, scaled)
+        return cls(*parts, packed=False, origin=_origin_of(scales, parts[1]))
 
     @classmethod
     def from_bitsandbytes(
@@ -256,11 +255,20 @@ def _origin_of(x: Any, form: Encoding) -> Any:
     """Bytes carry no gradient, so if autograd tracks x, a tensor goes with them that it tracks too.
 
     For activations that is a copy of x. Weights are quantized to be rid of the dense ones, which
-    must not stay alive in a graph, so they get a placeholder. It is enough to raise an error.
+    must not stay alive in a graph, so they get a placeholder, at which a backward pass raises.
     """
     if not autograd.is_recording([x]):
         return None
-    return x.clone() if form == Q8_1 else x.new_zeros((), requires_grad=True)
+    if form == Q8_1:
+        return x.clone()
+    placeholder = x.new_zeros(()).float()
+    autograd.refuse_backward(
+        "quantize has no derivative, but a backward pass has reached what it made from a tensor "
+        "that requires a gradient. For frozen weights, quantize w.detach()",
+        [placeholder],
+        [],
+    )
+    return placeholder
 
 
 def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
@@ -292,6 +300,4 @@ def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = Non
     with calling("dequantize", [stored := q._array("dequantize")], stream=stream) as call:
         result = call.new(q.shape, output)
         q._form.decode(call, q._blocks(call, stored), q.shape, call.view(result))
-    if autograd.is_recording([q._origin]):
-        autograd.refuse_backward(autograd.no_derivative("dequantize"), [result.owner], [q._origin])
     return result.owner

@@ -49,6 +49,11 @@ def refuse_tangents(operator: str, values: Iterable[Any]) -> None:
         )
 
 
+def note_written(values: Iterable[Any]) -> None:
+    """A backward pass that needs the earlier values of these tensors will raise."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors_in(values))
+
+
 def no_derivative(name: str, reason: str | None = None) -> str:
     """The error for the function of this name. `reason` is why this call lacks its derivative."""
     if name.endswith("_backward"):

@@ -87,19 +87,23 @@ class RawKernel:
                 if index in arrays and not _by_value(args[index], parameter):
                     values[index] = call.view(arrays[index])
             call.launch(kernel, grid, block, values, int(shared_mem))
-        if autograd.is_recording(args):
-            self._refuse_backward(args)
+        if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
+            self._tell_autograd(args)
 
-    def _refuse_backward(self, args: Sequence[Any]) -> None:
+    def _tell_autograd(self, args: Sequence[Any]) -> None:
         """The kernel may have written through any pointer that is not const."""
         read_only = {index for index, one in enumerate(self._declared) if one.read_only}
-        autograd.refuse_backward(
-            f"{self.name} has no derivative, but a backward pass has reached a tensor that it may "
-            "have written. Give it one in a torch.autograd.Function. If no gradient is meant to "
-            "pass, launch it under torch.no_grad(), or make the pointers that it only reads const",
-            [value for index, value in enumerate(args) if index not in read_only],
-            args,
-        )
+        written = [value for index, value in enumerate(args) if index not in read_only]
+        autograd.note_written(written)
+        if autograd.is_recording(args):
+            autograd.refuse_backward(
+                f"{self.name} has no derivative, but a backward pass has reached a tensor that it "
+                "may have written. Give it one in a torch.autograd.Function. If no gradient is "
+                "meant to pass, launch it under torch.no_grad(), or make the pointers that it only "
+                "reads const",
+                written,
+                args,
+            )
 
     def simulate(
         self,

@@ -149,16 +149,10 @@ def _or_none(kind: Kind) -> Kind:
 TENSOR = Kind(("Tensor {}",), "a torch tensor", _tensor)
 OPTIONAL_TENSOR = _or_none(TENSOR)
 OUTPUT = Kind(("Tensor(a!) {}",), TENSOR.accepted, _tensor)
-WEIGHTS = Kind(
-    ("Tensor {}", "str? {}_format", "SymInt[]? {}_shape"),
-    "a torch tensor, or quantized from one",
-    _stored,
-    _from_stored,
-)
 # Autograd reaches the values that were quantized through the origin. The function does not read it.
 QUANTIZED = Kind(
-    (*WEIGHTS.fields, "Tensor? {}_origin"),
-    WEIGHTS.accepted,
+    ("Tensor {}", "str? {}_format", "SymInt[]? {}_shape", "Tensor? {}_origin"),
+    "a torch tensor, or quantized from one",
     _with_origin,
     lambda *fields: _from_stored(*fields[:-1]),
 )

@@ -1,7 +1,7 @@
 """The derivatives of the products, which are products again, on the same kernels."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -110,7 +110,7 @@ def _of_gemv(
 
 
 def _of_linear(
-    gradients: Sequence[Tensor], wanted: Collection[str], x: Any, w: Any, bias: Any, **_: Any
+    gradients: Sequence[Tensor], wanted: Mapping[str, Unsaved], x: Any, w: Any, bias: Any, **_: Any
 ) -> dict[str, Tensor]:
     """Rounding x to eight bits counts as changing nothing, since its true derivative is 0."""
     (d_y,), found = gradients, {}
@@ -121,6 +121,8 @@ def _of_linear(
         found["x"] = found["x_origin"] = gemm(rows, weights).reshape(x.shape)
     if "w" in wanted:
         found["w"] = gemm(rows, x.reshape(m, k), trans_a=True)
+    if "w_origin" in wanted:  # any gradient will do, since it only goes on to raise an error
+        found["w_origin"] = d_y.new_zeros(wanted["w_origin"].shape, dtype=wanted["w_origin"].dtype)
     if "bias" in wanted:
         found["bias"] = _sum_to(rows, (n,), bias)
     return found
@@ -128,4 +130,6 @@ def _of_linear(
 
 GEMM = Derivative(_of_gemm, _gemm_reads)
 GEMV = Derivative(_of_gemv, lambda _: {"A": ["x"], "x": ["A"]})
-LINEAR = Derivative(_of_linear, lambda _: {"x": ["w"], "x_origin": ["w"], "w": ["x"], "bias": []})
+LINEAR = Derivative(
+    _of_linear, lambda _: {"x": ["w"], "x_origin": ["w"], "w": ["x"], "w_origin": [], "bias": []}
+)

@@ -15,7 +15,6 @@ from kernelsteps.ops.torch_ops.arguments import (
     OUTPUT,
     QUANTIZED,
     TENSOR,
-    WEIGHTS,
 )
 from kernelsteps.ops.torch_ops.derivative import Derivative
 from kernelsteps.ops.torch_ops.schema import NAMESPACE, Schema, Values, detached
@@ -44,9 +43,8 @@ class Operator:
 
     Both run the function itself, so they check what it checks. `fake` takes its arguments by name,
     and gives an empty result. Without a `derivative`, a backward pass raises. The `quantized`
-    arguments may be quantized, and so may the `weights`, which then are constants. If `second`
-    names a flag that asks for a second result, the operators always give that result. `results`
-    counts those that the function gives unasked.
+    arguments may be quantized. If `second` names a flag that asks for a second result, the
+    operators always give that result. `results` counts those that the function gives unasked.
     """
 
     def __init__(
@@ -57,7 +55,6 @@ class Operator:
         *,
         output: str | None = None,
         quantized: Sequence[str] = (),
-        weights: Sequence[str] = (),
         second: str | None = None,
         results: int = 1,
     ) -> None:
@@ -70,7 +67,7 @@ class Operator:
         self.defaults = {name: p.default for name, p in given.items() if p.default is not p.empty}
 
         kinds = {}
-        special = OPTIONS | dict.fromkeys(quantized, QUANTIZED) | dict.fromkeys(weights, WEIGHTS)
+        special = OPTIONS | dict.fromkeys(quantized, QUANTIZED)
         for name in given:
             array = OPTIONAL_TENSOR if name in self.defaults else TENSOR
             if name not in ("stream", second):

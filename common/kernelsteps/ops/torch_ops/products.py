@@ -99,8 +99,8 @@ OPERATORS = (
     Operator(gemv, _gemv, gradients.GEMV, output="y"),
     Operator(conv2d, _conv2d, output="output"),
     Operator(to_layout, _to_layout),
-    Operator(linear, _linear, gradients.LINEAR, quantized=("x",), weights=("w",)),
-    Operator(quantized_gemm, _quantized_gemm, output="C", weights=("B",)),
+    Operator(linear, _linear, gradients.LINEAR, quantized=("x", "w")),
+    Operator(quantized_gemm, _quantized_gemm, output="C", quantized=("B",)),
     Operator(int8_matmul, lambda **given: _gemm(**given, layout_c=None)),
     Operator(spmm_coo, _spmm_coo),
 )
