@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 512 / kThreads) TEAM_CLUS
       for (int v = 0; v < kVectors; ++v) {
         const Weights w = weights[v][threadIdx.x];
         for (int i = 0; i < kWidth; ++i) {
-          if (!part.has(chunk, v, i)) continue;
+          if (kRagged && !part.has(chunk, v, i)) continue;  // otherwise zeros lie beyond the row
           sums[0] += xs[v][i] * xs[v][i];
           sums[1] += xs[v][i] * dys[v][i] * float(w[i]);
         }

@@ -108,7 +108,7 @@ def _launch_rmsnorm(
     # One wave of blocks, since each team costs a row of partial sums. A cluster must find its room
     # among neighbouring SMs, which come in pairs, so larger ones leave some unused.
     room = call.card.multiprocessors * (_RMSNORM_THREADS // threads)
-    wave = (room if team.blocks <= 2 else room - room * team.blocks // 64) // team.blocks
+    wave = (room if team.blocks <= 2 else room * 7 // 8) // team.blocks
     multiple = max(VECTOR_BYTES // x.dtype.size // teams_in_block, 1) if team.ragged else 1
     needed = -(-rows // (teams_in_block * multiple))
     clusters = multiple * max(min(needed, wave // multiple), 1)
