@@ -63,8 +63,16 @@ def test_matrices_outside_a_linear_are_named_with_the_largest_first():
 def test_what_is_skipped_or_is_quantized_already_is_not_named():
     model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(32, 2), nn.Linear(32, 2))
     first = ks.nn.quantize_model(model, "q8_0", skip=["0", "2"])[1]
-    ks.nn.quantize_model(model, "q4_0", skip=["0"])
+    ks.nn.quantize_model(model, "q8_0", skip=["0", "2"])
+    ks.nn.quantize_model(model, "q4_0", skip=["0", "1"])
     assert model[1] is first and model[2].format == "q4_0"
+
+
+def test_layers_that_keep_another_format_are_named():
+    model = ks.nn.quantize_model(two_layers(), "q8_0")
+    with pytest.warns(UserWarning, match=r"0 \(q8_0\), 1.1 \(q8_0\).* nf4, call dequantize_model"):
+        ks.nn.quantize_model(model, "nf4")
+    assert model[0].format == "q8_0"
 
 
 def test_layers_that_are_trained_beside_frozen_ones_stay_trainable():

@@ -110,9 +110,20 @@ def test_a_module_that_reads_it_can_be_compiled_and_traced():
         assert torch.equal(traced(x), x @ dense_layer().weight.T)
 
 
-@pytest.mark.parametrize("name", ["a method", "data in place", "a row", "init by keyword", "out"])
+@pytest.mark.parametrize(
+    "name", ["a method", "data in place", "a row", "init by keyword", "out", "inplace"]
+)
 def test_a_compiled_write_raises(name):
     torch.compiler.reset()
     layer, write = quantized_layer(), WRITES[name]
-    with pytest.raises(RuntimeError, match="dequantize_model"):
+    text = "dequantize_model" if torch.__version__ >= "2.9" else None  # older Dynamos drop our text
+    with pytest.raises(RuntimeError, match=text):
         torch.compile(lambda: write(layer.weight), fullgraph=True, backend="aot_eager")()
+
+
+@pytest.mark.parametrize("name", ["a method", "out", "inplace"])
+def test_a_compiled_write_raises_where_the_graph_may_break(name):
+    torch.compiler.reset()
+    layer, write = quantized_layer(), WRITES[name]
+    with pytest.raises(RuntimeError, match="dequantize_model"):
+        torch.compile(lambda: write(layer.weight), backend="aot_eager")()

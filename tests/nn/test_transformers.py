@@ -79,6 +79,17 @@ def test_a_merge_is_refused_until_the_model_is_dense(options, safe):
     torch.testing.assert_close(logits(merged), tuned, atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("cure", ["merge_and_unload", "unmerge_adapter"])
+def test_adapters_that_are_merged_but_attached_are_refused(cure):
+    model = with_adapters(tiny())
+    model.merge_adapter()
+    with pytest.raises(ValueError, match=f"merged into .*q_proj.*{cure}"):
+        quantized(model)
+    assert not any(isinstance(one, QuantizedLinear) for one in model.modules())
+    getattr(model, cure)()
+    assert sum(isinstance(one, QuantizedLinear) for one in quantized(model).modules()) == 8
+
+
 def test_adapters_can_be_taken_off():
     before = logits(model := quantized(tiny()))
     assert torch.equal(logits(with_adapters(model).unload()), before)

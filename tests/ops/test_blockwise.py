@@ -192,6 +192,16 @@ def test_preparing_and_pickling_lose_nothing(form, options):
         np.testing.assert_array_equal(ks.dequantize(other), ks.dequantize(q))
 
 
+@pytest.mark.parametrize(
+    ("form", "options"), [("int8", {}), ("q4_0", {}), ("nf4", {}), ("nf4", {"scaled": False})]
+)
+def test_from_bytes_takes_back_all_that_a_tensor_shows(form, options):
+    q = ks.quantize(normal((3, 96), "float32"), form, **options)
+    parts = {"scales": q.scales, "code": q.code, "block_size": q.block_size}
+    again = ks.QuantizedTensor.from_bytes(q.data, q.format, q.shape, **parts, **options)
+    np.testing.assert_array_equal(ks.dequantize(again), ks.dequantize(q))
+
+
 def test_the_stored_form_of_a_pickle():
     storage = np.frombuffer(b"\xf0" + b"\x77" * 15 + np.float32(3).tobytes(), np.uint8)
     q = ks.ops.quantized._restore(storage, '["nf4", null, 64, null, "float32"]', (3,), False)
@@ -241,7 +251,9 @@ def test_bad_parts():
         make(data, "nf4", (128,), scales=np.ones(2))
     with pytest.raises(ValueError, match="pass scales"):
         make(bytes(64), "int8", (2, 32))
-    with pytest.raises(ValueError, match="pass scales"):
+    with pytest.raises(ValueError, match="block_size is 64, but int8's is a row"):
+        make(bytes(64), "int8", (2, 32), scales=scales, block_size=64)
+    with pytest.raises(ValueError, match="pass scales, or scaled=False"):
         make(data, "nf4", (128,))
     with pytest.raises(ValueError, match=r"data is \(32, 2\), but \(2, 32\) in int8"):
         make(np.zeros((32, 2), np.int8), "int8", (2, 32), scales=scales)

@@ -118,6 +118,12 @@ def test_another_optimizers_option_in_a_group(name, option):
     assert_step_refused(optimizer, text)
 
 
+def test_bitsandbytes_name_for_an_option_is_answered_with_ours():
+    p, text = parameter(5), "here it is state_bits"
+    assert_refused("Lion", text, lambda: optim.Lion([p], optim_bits=8))
+    assert_refused("Lion", text, lambda: optim.Lion([{"params": [p], "optim_bits": 8}]))
+
+
 def test_a_group_may_carry_notes_and_a_schedulers_keys():
     optimizer = optim.Adam([{"params": [p := with_gradient(parameter(5))], "name": "head"}])
     before = p.detach().clone()

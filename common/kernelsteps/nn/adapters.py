@@ -18,6 +18,12 @@ def within(model: nn.Module) -> Iterator[nn.Module]:
         yield from (child for name, child in module.named_children() if name in names)
 
 
+def merged_into(model: nn.Module) -> set[nn.Module]:
+    """The modules whose weights hold an adapter that is still attached, and may be taken out."""
+    holders = (one for one in model.modules() if getattr(one, "merged_adapters", None))
+    return {module for holder in holders for module in holder.modules()}
+
+
 def refuse_copy_for_training() -> None:
     """peft would train the copy's parameters, and not notice that its weights are none of them.
 

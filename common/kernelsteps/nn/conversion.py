@@ -42,11 +42,19 @@ def quantize_model(
     threshold = checked_threshold(_NAME, outlier_threshold, form.name)
     options = {"block_size": block_size, "nested": nested, "outlier_threshold": threshold}
 
-    layers, dense = selection.select(model, _skipped(model, skip), form)
+    layers, dense, in_other_formats = selection.select(model, _skipped(model, skip), form)
+    _require_unmerged(model, layers)
     made = {layer: _quantized(name, layer, format, options) for name, layer in layers.items()}
     if dense:
         groups = "; ".join(f"{_listed(names)} ({reason})" for reason, names in dense.items())
         warnings.warn(f"{_NAME}: these layers stay dense: {groups}", stacklevel=2)
+    if in_other_formats:
+        warnings.warn(
+            f"{_NAME}: these layers are quantized already, and keep their format: "
+            f"{_listed(in_other_formats)}. To have them in {form.name}, call dequantize_model "
+            "first, or to keep them without this warning, name them in skip",
+            stacklevel=2,
+        )
     _replace(model, made.items())
     return model
 
@@ -82,6 +90,16 @@ def _require_container(operator: str, model: object, cure: str) -> None:
     if isinstance(model, nn.Linear):
         raise TypeError(
             f"{operator}: model is itself a Linear, which cannot be replaced in place: {cure}"
+        )
+
+
+def _require_unmerged(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
+    """peft would later try to subtract a merged adapter from weights that cannot be written to."""
+    merged = adapters.merged_into(model)
+    if names := [name for name, layer in layers.items() if layer in merged]:
+        raise ValueError(
+            f"{_NAME}: adapters are merged into {_listed(names)} but still attached, and could not "
+            "be taken out of quantized weights: call merge_and_unload() or unmerge_adapter() first"
         )
 
 

@@ -1,6 +1,8 @@
 """A linear layer that keeps its weights quantized."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from kernelsteps.nn import adapters, stored
 from kernelsteps.nn.read_only import REFUSAL, ReadOnly, read_only
+from kernelsteps.nn.watched import unwatched, watched
 from kernelsteps.ops import encodings
 from kernelsteps.ops.blockwise import Blockwise
 from kernelsteps.ops.encoding import Encoding
@@ -21,6 +24,7 @@ from kernelsteps.runtime import backends, dtypes
 
 _NAME = "QuantizedLinear"
 _settling = threading.Lock()
+_writing_back = threading.Lock()  # a loader may fill a layer's entries from several threads
 
 
 class QuantizedLinear(nn.Linear):
@@ -219,7 +223,12 @@ class QuantizedLinear(nn.Linear):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        destination.update(stored.entries(f"{prefix}weight", self.quantized))
+        """A write to an entry reaches the layer, as in a dense one, though most are copies."""
+        with torch.inference_mode(False):  # or torch would not count the writes
+            for key, entry in stored.entries("weight", self.quantized).items():
+                write_back = functools.partial(_write_back, weakref.ref(self), key, entry)
+                is_copy = entry is not self._blocks and not self._blocks.is_meta
+                destination[prefix + key] = watched(entry, write_back) if is_copy else entry
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -234,6 +243,7 @@ class QuantizedLinear(nn.Linear):
     ) -> None:
         """Nothing changes unless both the weights and the bias fit."""
         key = f"{prefix}weight"
+        state_dict = {name: unwatched(value) for name, value in state_dict.items()}
         weights = stored.read(state_dict, key, self.quantized) if key in state_dict else None
         if weights is None:
             missing_keys.append(key)
@@ -286,6 +296,16 @@ class QuantizedLinear(nn.Linear):
         self._awaits_repacking = is_filled_late()
         if not self._awaits_repacking:
             self._take(self.quantized)
+
+
+def _write_back(owner: "weakref.ref[QuantizedLinear]", key: str, entry: Tensor) -> None:
+    """Load one entry of a state_dict into the layer that it came from, if that still exists."""
+    layer = owner()
+    if layer is None or layer._blocks.is_meta:
+        return
+    with _writing_back:
+        entries = stored.entries("weight", layer.quantized) | {key: entry}
+        layer.load_state_dict(entries, strict=False)
 
 
 def _is_capturing(input: Tensor) -> bool:

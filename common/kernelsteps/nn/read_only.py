@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._pytree import tree_leaves
+
+from kernelsteps.nn.watched import Watched, call, watched
 
 REFUSAL = (
     "QuantizedLinear: the weights are quantized, and cannot be written to or trained. To merge an "
@@ -22,8 +21,12 @@ _VIEWS = (
 )
 
 
-class ReadOnly(Tensor):
+class ReadOnly(Watched):
     """Its views are read-only too. All else that is computed from it is an ordinary tensor."""
+
+    @staticmethod
+    def _on_write() -> None:
+        raise RuntimeError(REFUSAL)
 
     @classmethod
     def __torch_function__(
@@ -39,31 +42,23 @@ class ReadOnly(Tensor):
             raise RuntimeError(REFUSAL)
         with torch._C.DisableTorchFunctionSubclass():
             if not torch.compiler.is_dynamo_compiling():
-                return _watched(func, args, kwargs)
+                return call(func, args, kwargs)
             # Dynamo knows neither versions nor storages, so it has to go by names.
-            if isinstance(kwargs.get("out"), cls):
+            if isinstance(kwargs.get("out"), cls) or kwargs.get("inplace"):
                 raise RuntimeError(REFUSAL)
-            is_view = isinstance(first, cls) and name in _VIEWS
-            return _protected(func(*args, **kwargs), lambda _: is_view)
+            result = func(*args, **kwargs)
+            return _protected(result) if isinstance(first, cls) and name in _VIEWS else result
 
-    def resolve_conj(self) -> Tensor:
-        """Another object, since the runtime lets a kernel write only to what resolves to itself."""
-        return read_only(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+if torch.__version__ < "2.8":  # whose Dynamo traces only the subclasses that it is told of
+    torch._dynamo.config.traceable_tensor_subclasses.add(ReadOnly)
 
 
 def read_only(tensor: Tensor) -> Tensor:
     """The same memory, as a `ReadOnly`."""
     if torch.compiler.is_dynamo_compiling():
         return tensor.as_subclass(ReadOnly)
-    if type(tensor) not in (Tensor, ReadOnly) or get_proxy_mode():
-        return tensor  # a tracer's stand-in, which cannot change its class
-    return Tensor._make_subclass(ReadOnly, tensor)  # which leaves no writable `_base`
+    return watched(tensor, ReadOnly._on_write, ReadOnly)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -79,22 +74,7 @@ def _writes(name: str, others: list[Any]) -> bool:
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 
-def _watched(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call the function. Not every write shows in a name, but torch counts them all."""
-    guarded = [one for one in tree_leaves((args, kwargs)) if isinstance(one, ReadOnly)]
-    versions = [one._version for one in guarded]
-    result = func(*args, **kwargs)
-    if versions != [one._version for one in guarded]:
-        raise RuntimeError(REFUSAL)
-    if isinstance(result, np.ndarray) and not result.flags.owndata:
-        result.flags.writeable = False
-    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return _protected(result, lambda made: any(is_alias(made, one) for one in guarded))
-
-
-def _protected(result: Any, is_view: Callable[[Tensor], bool]) -> Any:
-    if type(result) is tuple:
-        return tuple(_protected(one, is_view) for one in result)
-    if type(result) is Tensor and is_view(result):
-        return read_only(result)
-    return result
+def _protected(views: Any) -> Any:
+    if type(views) is tuple:
+        return tuple(_protected(one) for one in views)
+    return read_only(views) if type(views) is Tensor else views

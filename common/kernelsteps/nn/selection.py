@@ -19,10 +19,11 @@ class Selection(NamedTuple):
 
     layers: dict[str, nn.Linear]
     dense: dict[str, list[str]]
+    in_other_formats: list[str]  # layers that are quantized already, but not as was asked
 
 
 def select(model: nn.Module, skip: Iterable[nn.Module], form: Encoding) -> Selection:
-    """What is skipped, or is one of peft's adapters, is in neither part of the result."""
+    """What is skipped, or is one of peft's adapters, is in no part of the result."""
     kept = {module for root in (*skip, *adapters.within(model)) for module in root.modules()}
     modules = {name: one for name, one in model.named_modules() if one not in kept}
     linears = {name: one for name, one in modules.items() if _is_dense_linear(one)}
@@ -31,7 +32,12 @@ def select(model: nn.Module, skip: Iterable[nn.Module], form: Encoding) -> Selec
         not one.weight.requires_grad for one in linears.values() if type(one) is nn.Linear
     )
 
-    found = Selection({}, {})
+    in_other_formats = [
+        f"{name} ({one.format})"
+        for name, one in modules.items()
+        if isinstance(one, QuantizedLinear) and one.format != form.name
+    ]
+    found = Selection({}, {}, in_other_formats)
     for name, layer in linears.items():
         if reason := _obstacle(layer, owners, form, partly_frozen):
             found.dense.setdefault(reason, []).append(name)

@@ -17,6 +17,7 @@ from kernelsteps.ops.quantized import QuantizedTensor
 VERSION = 1
 GGML_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 8}  # the formats for weights, by ggml's numbers
 NAMES = (*GGML_TYPES, *exchange.FOUR_BITS, "int8")
+_LOAD_FIRST = "load dense weights before the model is quantized"
 
 
 def weight_format(
@@ -50,6 +51,9 @@ def read(state_dict: dict[str, Any], key: str, like: QuantizedTensor) -> Quantiz
     if isinstance(form, Format):
         refusal = _refusal(key, data, state_dict.get(f"{key}_format"), form, *like.shape)
         return refusal or QuantizedTensor(data, form, like.shape, packed=False)
+    is_float = isinstance(data, Tensor) and data.is_floating_point()
+    if is_float and not any(name in state_dict for name in keys(key, form)[1:]):
+        return f"{key} is {data.dtype}, but must be the codes of {form.name}: {_LOAD_FIRST}"
     try:
         found = QuantizedTensor(*exchange.read("load_state_dict", state_dict, key), packed=False)
     except (TypeError, ValueError) as error:
@@ -66,10 +70,7 @@ def _refusal(key: str, data: object, described: object, form: Format, n: int, k:
     """Why these bytes, with this header, are not N x K weights in this format, if they are not."""
     if not isinstance(data, Tensor) or data.dtype != torch.uint8:
         what = data.dtype if isinstance(data, Tensor) else f"of type {type(data).__name__}"
-        return (
-            f"{key} is {what}, but must be the torch.uint8 of {form.name}: load dense weights "
-            "before the model is quantized"
-        )
+        return f"{key} is {what}, but must be the torch.uint8 of {form.name}: {_LOAD_FIRST}"
     if not isinstance(described, Tensor) or described.ndim != 1 or not len(described):
         return f"{key}_format is missing or damaged, so the format of {key} is unknown"
     version, *rest = described.tolist()

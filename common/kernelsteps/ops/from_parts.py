@@ -12,6 +12,8 @@ from kernelsteps.ops.blockwise import Blockwise
 from kernelsteps.ops.copy import contiguous, copy_matrices
 from kernelsteps.ops.encoding import Encoding, Shape, part
 from kernelsteps.ops.formats import BLOCK_SIZE, Format
+from kernelsteps.ops.row_int8 import ROW_INT8
+from kernelsteps.ops.scalars import is_whole
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, UINT8, DType
@@ -30,8 +32,11 @@ def checked(
     scaled: bool,
 ) -> Stored:
     """For the arguments of `QuantizedTensor.from_bytes`."""
-    form = encodings.chosen(_NAME, format, block_size, code=code, scaled=scaled)
     sizes = checked_shape(_NAME, "shape", shape)
+    is_row = is_whole(block_size) and sizes[-1:] == (block_size,)
+    if is_row and str(format).lower() == ROW_INT8.name:
+        block_size = None  # an int8 tensor gives the length of its rows as its block size
+    form = encodings.chosen(_NAME, format, block_size, code=code, scaled=scaled)
     if isinstance(data, bytes | bytearray | memoryview):
         element = code_type(form).numpy
         data = np.frombuffer(data if isinstance(data, bytes) else bytes(data), element)
@@ -40,7 +45,10 @@ def checked(
             raise ValueError(f"{_NAME}: {form.name}'s blocks hold their scales: leave scales out")
         return _ggml_blocks(data, form, sizes), form, sizes
     if scales is None and scaled:
-        raise ValueError(f"{_NAME}: {form.name} keeps its scales apart from its codes: pass scales")
+        other = ", or scaled=False if it has none" if isinstance(form, Blockwise) else ""
+        raise ValueError(
+            f"{_NAME}: {form.name} keeps its scales apart from its codes: pass scales{other}"
+        )
     if scales is not None and not scaled:
         raise ValueError(f"{_NAME}: scaled is False, so leave scales out")
     named = [("data", data), ("scales", scales)] if scaled else [("data", data)]

@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
     def __init__(self, params: ParamsT, own: Options, shared: Shared) -> None:
         if unknown := shared.keys() - Shared.__annotations__.keys():
-            raise TypeError(f"{self._me}: there is no argument {', '.join(sorted(unknown))}")
+            raise TypeError(f"{self._me}: there is no argument {options.listed(unknown)}")
         defaults = {**own, **SHARED_DEFAULTS, **shared}
         self._paged = flag(self._me, "paged", defaults.pop("paged", False))
         self._names = (*own, *SHARED_DEFAULTS)

@@ -50,6 +50,7 @@ _OPTIONS = frozenset(
         *("optim_bits", "is_paged", "min_8bit_size", "bias_correction", "adam_w_mode"),
     }
 )
+_OUR_NAMES = {"optim_bits": "state_bits", "is_paged": "paged"}
 
 
 def _size(me: str, name: str, value: object) -> float:
@@ -97,6 +98,14 @@ def foreign(group: Options, names: Collection[str]) -> list[str]:
     return sorted(_OPTIONS.intersection(group).difference(names))
 
 
+def listed(unknown: Collection[str]) -> str:
+    """Names that are refused, for a message, each with our name for that option if we have one."""
+    return ", ".join(
+        f"{name} (here it is {_OUR_NAMES[name]})" if name in _OUR_NAMES else name
+        for name in sorted(unknown)
+    )
+
+
 def checked(me: str, group: Options, names: Collection[str]) -> Options:
     """The group's options of these names, as plain Python values."""
     for name in _UNSUPPORTED:
@@ -105,7 +114,7 @@ def checked(me: str, group: Options, names: Collection[str]) -> Options:
     if "paged" in group:
         raise ValueError(f"{me}: a group has `paged`, but that is for the whole optimizer")
     if unknown := foreign(group, names):
-        raise TypeError(f"{me}: there is no argument {', '.join(unknown)}, but a group has that")
+        raise TypeError(f"{me}: there is no argument {listed(unknown)}, but a group has that")
     if missing := [name for name in names if name not in group]:
         raise ValueError(f"{me}: a parameter group lacks {', '.join(missing)}")
     return {
