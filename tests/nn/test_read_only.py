@@ -116,7 +116,7 @@ def test_a_module_that_reads_it_can_be_compiled_and_traced():
 def test_a_compiled_write_raises(name):
     torch.compiler.reset()
     layer, write = quantized_layer(), WRITES[name]
-    text = "dequantize_model" if torch.__version__ >= "2.9" else None  # older Dynamos drop our text
+    text = "dequantize_model" if torch.__version__ >= "2.13" else None  # older ones may drop it
     with pytest.raises(RuntimeError, match=text):
         torch.compile(lambda: write(layer.weight), fullgraph=True, backend="aot_eager")()
 

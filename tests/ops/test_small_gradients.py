@@ -38,7 +38,9 @@ def assert_gradients(ours, plain, *arrays, tracked=None):
     tolerance = 2e-5 if dtype == F32 else 2 * torch.finfo(dtype).eps
     for found, expected in zip(gradients(ours, arrays, tracked, dtype), right, strict=True):
         usual = expected.square().mean().sqrt().item() if expected.numel() else 0
-        torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=tolerance * usual)
+        least = 4 * torch.finfo(dtype).tiny * torch.finfo(dtype).eps  # softmax may be subnormal
+        bound = {"rtol": tolerance, "atol": tolerance * usual + least}
+        torch.testing.assert_close(found.double(), expected, **bound)
 
 
 def softmax(x):
