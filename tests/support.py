@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from kernelsteps.ops.gemm_ladder import LADDER, RACED_TYPES, named, usual_result
-from kernelsteps.ops.product import Product
+from kernelsteps.ops.gemm.ladder import LADDER, RACED_TYPES, named, usual_result
+from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime import backends, dtypes, nvrtc
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.errors import SetupError

@@ -3,9 +3,10 @@
 Usage: python tools/measure_lessons.py, on the card whose results `course/stored.py` names
 """
 
-from kernelsteps.course import run, stored
-from kernelsteps.measure import ablation, gemm, small, timer
-from kernelsteps.measure.gemm import Problem
+from kernelsteps.bench import run, stored
+from kernelsteps.bench.suites import ablation, gemm, small
+from kernelsteps.bench.suites.gemm import Problem
+from kernelsteps.measure import timer
 from kernelsteps.ops.ladders import rungs
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
 

@@ -9,9 +9,11 @@ import statistics
 import sys
 from pathlib import Path
 
-from kernelsteps.course import attention_tables, report, stored, studies, study_report
-from kernelsteps.course.run import MAIN_LAYERS, MAIN_SHAPES
-from kernelsteps.course.tables import Table
+from kernelsteps.bench import stored, studies
+from kernelsteps.bench.report import attention_tables, study_report
+from kernelsteps.bench.report import page as report
+from kernelsteps.bench.report.tables import Table
+from kernelsteps.bench.run import MAIN_LAYERS, MAIN_SHAPES
 from kernelsteps.measure.results import Race, Results, load
 
 ROOT = Path(__file__).resolve().parents[1]

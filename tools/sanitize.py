@@ -16,27 +16,21 @@ import numpy as np
 import torch
 
 import kernelsteps as ks
-from kernelsteps.measure import small_backward
+from kernelsteps.bench.suites import small_backward
 from kernelsteps.measure.attention_reference import reference
 from kernelsteps.model import shapes, toy, weights
 from kernelsteps.model.decoder import Cache, Decoder
 from kernelsteps.model.reference import Reference
-from kernelsteps.ops import (
-    attention_ladder,
-    decoder_steps,
-    gemm_launch,
-    grouped_launch,
-    rows,
-    scaled_ladder,
-    w4a8_ladder,
-    w4a16_ladder,
-    w4a16_launch,
-)
-from kernelsteps.ops.formats import FORMATS, Q4_0
-from kernelsteps.ops.gemm_ladder import LADDER, GemmRung, usual_result
-from kernelsteps.ops.layer import Layer, LinearRung
-from kernelsteps.ops.narrow import QUANT_TYPES
-from kernelsteps.ops.product import Product
+from kernelsteps.ops.attention import ladder as attention_ladder
+from kernelsteps.ops.gemm import grouped_launch
+from kernelsteps.ops.gemm import launch as gemm_launch
+from kernelsteps.ops.gemm.ladder import LADDER, GemmRung, usual_result
+from kernelsteps.ops.gemm.product import Product
+from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder, w4a16_launch
+from kernelsteps.ops.linear.layer import Layer, LinearRung
+from kernelsteps.ops.small import decoder_steps, rows
+from kernelsteps.quant.ggml import FORMATS, Q4_0
+from kernelsteps.quant.narrow import QUANT_TYPES
 from kernelsteps.runtime import backends, dtypes, gpu
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import kernelsteps as ks
-from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.ops.gemm.ladder import LADDER
 
 SIZES = (256, 512)
 

@@ -3,33 +3,35 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kernelsteps.ops.activations import gelu, silu
-from kernelsteps.ops.attention import flash_attention
-from kernelsteps.ops.blocked import BlockedMatrix, to_layout
-from kernelsteps.ops.conv import conv2d
-from kernelsteps.ops.elementwise import arange, fill, mul
+from kernelsteps import stored_names
+from kernelsteps.ops.attention.api import flash_attention
 from kernelsteps.ops.enums import Architecture, DataType, Layout
-from kernelsteps.ops.gemm import gemm, matmul
-from kernelsteps.ops.gemm_config import GemmConfig
-from kernelsteps.ops.gemm_operation import GemmOperation
-from kernelsteps.ops.gemm_variants import (
+from kernelsteps.ops.extras.conv import conv2d
+from kernelsteps.ops.extras.gemm_operation import GemmOperation
+from kernelsteps.ops.extras.spmm import spmm_coo
+from kernelsteps.ops.extras.to_layout import to_layout
+from kernelsteps.ops.gemm.api import gemm, matmul
+from kernelsteps.ops.gemm.blocked import BlockedMatrix
+from kernelsteps.ops.gemm.config import GemmConfig
+from kernelsteps.ops.gemm.grouped import grouped_gemm
+from kernelsteps.ops.gemm.variants import (
     gemm_with_activation,
     gemm_with_bias,
     gemv,
     optimized_gemm,
     splitk_gemm,
 )
-from kernelsteps.ops.grouped import grouped_gemm
-from kernelsteps.ops.int8_matmul import int8_matmul
 from kernelsteps.ops.ladders import rungs
-from kernelsteps.ops.linear import linear
-from kernelsteps.ops.prepared import PreparedWeights, prepare_weights
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
-from kernelsteps.ops.quantized_gemm import quantized_gemm
-from kernelsteps.ops.rope import rope
-from kernelsteps.ops.rope_table import rope_table
-from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
-from kernelsteps.ops.spmm import spmm_coo
+from kernelsteps.ops.linear.api import linear
+from kernelsteps.ops.linear.int8_matmul import int8_matmul
+from kernelsteps.ops.linear.prepared import PreparedWeights, prepare_weights
+from kernelsteps.ops.linear.quantized_gemm import quantized_gemm
+from kernelsteps.ops.small.activations import gelu, silu
+from kernelsteps.ops.small.elementwise import arange, fill, mul
+from kernelsteps.ops.small.rope import rope
+from kernelsteps.ops.small.rope_table import rope_table
+from kernelsteps.ops.small.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.devices import (
     device_synchronize,
@@ -45,15 +47,17 @@ from kernelsteps.runtime.streams import Stream, get_default_stream
 
 if TYPE_CHECKING:
     from kernelsteps import nn, optim
-    from kernelsteps.course.benchmarking import benchmark
-    from kernelsteps.course.profiling import profile
+    from kernelsteps.bench.benchmark import benchmark
     from kernelsteps.definitions.definition import Definition
     from kernelsteps.definitions.faults import DefinitionError
     from kernelsteps.definitions.verifying import verify
     from kernelsteps.model.llama import Llama
+    from kernelsteps.profiling.api import profile
     from kernelsteps.tune.gemm import auto_tune_gemm
 
 __version__ = "0.1.0"
+
+stored_names.register(globals())
 
 __all__ = [
     "Architecture",
@@ -128,8 +132,8 @@ _LAZY = {
     "Llama": "kernelsteps.model.llama",
     "verify": "kernelsteps.definitions.verifying",
     "auto_tune_gemm": "kernelsteps.tune.gemm",
-    "benchmark": "kernelsteps.course.benchmarking",
-    "profile": "kernelsteps.course.profiling",
+    "benchmark": "kernelsteps.bench.benchmark",
+    "profile": "kernelsteps.profiling.api",
 }
 
 if not TYPE_CHECKING:  # or a checker would accept any name

@@ -12,9 +12,9 @@ import pytest
 from nbclient import NotebookClient
 
 import kernelsteps as ks
+from kernelsteps.bench.suites import ablation
+from kernelsteps.cli.copy_out import copy_out
 from kernelsteps.course import lesson, listing, pictures
-from kernelsteps.course.copy_out import copy_out
-from kernelsteps.measure import ablation
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, sources
 from tests.support import T4

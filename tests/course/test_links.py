@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 
-from kernelsteps.course.copy_out import course_files
+from kernelsteps.cli.copy_out import course_files
 from kernelsteps.runtime import sources
 from tests.course.test_lessons import NOTEBOOKS
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import kernelsteps as ks
+from kernelsteps.cli.copy_out import copy_out
 from kernelsteps.course import exercises, lesson
-from kernelsteps.course.copy_out import copy_out
 from kernelsteps.course.exercises import catalogue, judge
 from kernelsteps.runtime import sources
 

@@ -10,8 +10,8 @@ from kernelsteps.course import traced
 from kernelsteps.course.requests import WarpRequest
 from kernelsteps.course.schedule import Schedule
 from kernelsteps.ops.ladders import RACED
-from kernelsteps.sim import counting
-from kernelsteps.sim.lanes import Lanes
+from kernelsteps.sim.exec.lanes import Lanes
+from kernelsteps.sim.timing import counting
 from tests.course.test_lessons import titles
 
 CODE = """extern "C" __global__ void spread(const float* x, float* y) {

@@ -10,7 +10,7 @@ import torch
 import kernelsteps as ks
 from kernelsteps.definitions import blocks, code, comparing, shipped
 from kernelsteps.definitions.case import Case
-from kernelsteps.ops.formats import FORMATS
+from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.runtime import sources
 from tests.definitions.examples import course, define, outcome
 from tests.support import simulated

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from kernelsteps.measure import attention_reference, checker, counts, gemm, scaled, w4a8, w4a16
+from kernelsteps.bench import counts
+from kernelsteps.bench.suites import gemm, scaled, w4a8, w4a16
+from kernelsteps.measure import attention_reference, checker
 from kernelsteps.measure.checker import expect, poisoned
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8
 from tests.support import simulated

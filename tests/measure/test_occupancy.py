@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelsteps.course.stored import SM
+from kernelsteps.bench.stored import SM
 from kernelsteps.measure import occupancy
 from kernelsteps.runtime.call import Launch
 from kernelsteps.runtime.kernel import Resources

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import kernelsteps as ks
+from kernelsteps.bench.suites import attention, gemm
 from kernelsteps.course import lesson
-from kernelsteps.measure import attention, gemm, timer
+from kernelsteps.measure import timer
 from kernelsteps.measure.room import NoRoomError, needs_room
 from kernelsteps.measure.trials import entered, unavailable
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
-from tests.course.pretence import pretend_gpu
+from tests.bench.pretence import pretend_gpu
 
 FULL = [
     torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),

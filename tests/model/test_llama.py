@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import kernelsteps as ks
-from kernelsteps.model import generation, locate, races, shapes, toy
+from kernelsteps.bench.suites import whole_model
+from kernelsteps.bench.suites.model_parts import parts
+from kernelsteps.model import generation, shapes, toy
 from kernelsteps.model import weights as loading
-from kernelsteps.model.checkpoint import Stored
 from kernelsteps.model.decoder import Cache, Decoder, Kernels
-from kernelsteps.model.parts import parts
+from kernelsteps.model.io import locate
+from kernelsteps.model.io.checkpoint import Stored
 from kernelsteps.model.reference import Reference
 from kernelsteps.runtime import devices
 from kernelsteps.runtime.call import watching
@@ -227,7 +229,7 @@ def test_weights_are_not_repacked_for_a_card_that_would_have_to_undo_it(folder, 
 
 def test_the_parts_are_a_whole_steps_launches(model):
     decoder = model._decoder
-    task = races.Task.of(shapes.random("toy", toy.TINY), 1, 3)
+    task = whole_model.Task.of(shapes.random("toy", toy.TINY), 1, 3)
     run, each = task.ours(decoder), parts(decoder, task.filled(decoder))
     with watching(dry=True) as whole:
         run()
@@ -239,8 +241,8 @@ def test_the_parts_are_a_whole_steps_launches(model):
 
 def test_a_race_passes_every_stage_and_fails_a_wrong_kernel():
     checkpoint = shapes.random("toy", dataclasses.replace(toy.TINY, layers=1))
-    task, runs = races.Task.of(checkpoint, 1, 5), {}
-    decoders = races.stages(checkpoint, decoding=True)
+    task, runs = whole_model.Task.of(checkpoint, 1, 5), {}
+    decoders = whole_model.stages(checkpoint, decoding=True)
     assert "wrong" not in [task.entry(*pair, runs).status for pair in decoders.items()]
 
     def forgetful(*arrays, **options):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.model import generation, races, shapes
+from kernelsteps.bench.suites import whole_model
+from kernelsteps.model import generation, shapes
 from kernelsteps.model import weights as loading
 from kernelsteps.model.decoder import Decoder
 from kernelsteps.ops.ladders import LADDERS
@@ -58,7 +59,7 @@ def test_only_the_courses_kernels_compute(decoder):
 
 
 def test_memory_stays_near_that_of_the_weights_and_the_cache():
-    used = races.footprint(shapes.random(shapes.LARGE, shapes.CONFIGS[shapes.LARGE]), 2048)
+    used = whole_model.footprint(shapes.random(shapes.LARGE, shapes.CONFIGS[shapes.LARGE]), 2048)
     # A prompt's activations alone are 4%, so less would mean that some memory was missed.
     assert 1.04 * used["needed"] <= used["held"] <= 1.15 * used["needed"]
 

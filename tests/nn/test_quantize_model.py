@@ -9,7 +9,7 @@ from torch import nn
 import kernelsteps as ks
 from kernelsteps.nn import QuantizedLinear
 from tests.nn.test_quantized_linear import dense_layer, through_safetensors
-from tests.ops.test_torch_autograd import whole
+from tests.ops.torch_ops.test_autograd import whole
 from tests.support import torch_device
 
 

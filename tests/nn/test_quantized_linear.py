@@ -11,11 +11,11 @@ from torch import nn
 
 import kernelsteps as ks
 from kernelsteps.nn import QuantizedLinear, stored
-from kernelsteps.ops.w4a16_ladder import MMA
+from kernelsteps.ops.linear.w4a16_ladder import MMA
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import watching
-from tests.ops.test_linear import whole_weights
-from tests.ops.test_torch_autograd import assert_gradients, whole
+from tests.ops.linear.test_linear import whole_weights
+from tests.ops.torch_ops.test_autograd import assert_gradients, whole
 from tests.support import card, torch_device
 
 

@@ -10,7 +10,7 @@ import torch.distributed as distributed
 
 from kernelsteps.nn import QuantizedLinear
 from tests.nn.test_quantized_linear import dense_layer
-from tests.ops.test_torch_autograd import whole, with_gradients
+from tests.ops.torch_ops.test_autograd import whole, with_gradients
 from tests.support import torch_device
 
 RANKS, N, K = 2, 12, 64

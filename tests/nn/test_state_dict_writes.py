@@ -14,7 +14,7 @@ from tests.nn.test_quantized_linear import (
     through_safetensors,
     through_torch,
 )
-from tests.ops.test_torch_autograd import whole
+from tests.ops.torch_ops.test_autograd import whole
 
 every_layout = pytest.mark.parametrize(
     ("form", "dtype"),

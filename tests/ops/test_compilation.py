@@ -4,9 +4,13 @@ import itertools
 
 import pytest
 
-from kernelsteps.ops import conv, copy, gemm_extras, gemm_ladder, gemm_tilings, grouped_launch
-from kernelsteps.ops.gemm_ladder import DEPTHS, LADDER, SUM_TYPES
+from kernelsteps.ops.extras import conv
+from kernelsteps.ops.gemm import grouped_launch, other_kernels
+from kernelsteps.ops.gemm import ladder as gemm_ladder
+from kernelsteps.ops.gemm import tilings as gemm_tilings
+from kernelsteps.ops.gemm.ladder import DEPTHS, LADDER, SUM_TYPES
 from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.primitives import copy
 from kernelsteps.runtime import cards, dtypes, nvrtc, sources
 from kernelsteps.runtime.kernel import from_course
 from tests.support import A100, H100, RTX5090, T4, V100
@@ -104,13 +108,13 @@ def test_the_small_kernels(card):
 def test_the_kernels_beside_the_ladder(card):
     half, fused = dtypes.FLOAT16, ("-DEPILOGUE=Fused", "-DACTIVATION=gelu", "-DBIAS=float")
     fused += ("-DBIAS_BY_ROW=0", "-DBIAS_BY_COLUMN=1")
-    tunable = gemm_extras.tunable(half, card)
-    for rung in (*gemm_extras.GEMV_LADDER, tunable, gemm_ladder.choose("test", half, card)):
+    tunable = other_kernels.tunable(half, card)
+    for rung in (*other_kernels.GEMV_LADDER, tunable, gemm_ladder.choose("test", half, card)):
         tiling = rung.tilings[0] if rung.tilings else None
         assert_in_registers(build(rung, half, card, tiling=tiling, more=fused))
 
     tiling = gemm_tilings.WGMMA[0] if card is H100 else tunable.tilings[0]
-    others = conv.CONV2D, conv.CHANNELS_LAST, gemm_extras.SUM_PARTS, *grouped_launch.LADDER
+    others = conv.CONV2D, conv.CHANNELS_LAST, other_kernels.SUM_PARTS, *grouped_launch.LADDER
     for rung in (rung for rung in others if not rung.refuses(half, card)):
         options = tunable.options(half, half, tiling=tiling)
         kernel = from_course(rung.file, rung.name, compiler_for(card), card.architecture, options)

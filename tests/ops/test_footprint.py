@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import kernelsteps as ks
-from kernelsteps.ops import gemm_dispatch
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.runtime.call import watching
 from tests.support import card, imagined_product
 

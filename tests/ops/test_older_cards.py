@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.measure import attention, scaled, w4a8, w4a16
-from kernelsteps.ops.gemm_ladder import LADDER
+from kernelsteps.bench.suites import attention, scaled, w4a8, w4a16
+from kernelsteps.ops.gemm.ladder import LADDER
 from kernelsteps.runtime import call, cards, dtypes, simulator
 from kernelsteps.runtime.kernel import from_course
-from tests.ops.test_attention import inputs
-from tests.ops.test_attention_backward import assert_right as assert_gradients_are_right
+from tests.ops.attention.test_attention import inputs
+from tests.ops.attention.test_backward import assert_right as assert_gradients_are_right
 from tests.support import A100, T4, assert_equal, card, exact, kernel_names, small_integers
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from kernelsteps.measure import optimizers
+from kernelsteps.bench.suites import optimizers
 from kernelsteps.ops.optimizer_launch import Numbers
 
 SHAPE = (64, 65)

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from kernelsteps.ops.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
+from kernelsteps.quant.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
 from tests.support import torch_device
 
 SIZE = 4096 + 256 + 3  # enough for 8 bits, with a short last block that ends inside a vector

@@ -4,10 +4,10 @@ import struct
 
 import pytest
 
-from kernelsteps.ops import gemm_dispatch
-from kernelsteps.ops.gemm_config import GemmConfig
-from kernelsteps.ops.gemm_dispatch import Wishes
-from kernelsteps.ops.product import Product
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
+from kernelsteps.ops.gemm.config import GemmConfig
+from kernelsteps.ops.gemm.dispatch import Wishes
+from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
 from kernelsteps.runtime.plan import Plan

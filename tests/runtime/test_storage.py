@@ -5,8 +5,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import kernelsteps as ks
-from tests.ops.test_no_gradient_is_lost import copied
-from tests.ops.test_torch_autograd import assert_gradients, whole
+from tests.ops.torch_ops.test_autograd import assert_gradients, whole
+from tests.ops.torch_ops.test_no_gradient_is_lost import copied
 
 
 def square():

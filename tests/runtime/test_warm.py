@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.ops import gemm_call
+from kernelsteps.ops.gemm import call as gemm_call
 from kernelsteps.runtime import gpu, warm
 
 pytestmark = pytest.mark.gpu

@@ -3,8 +3,9 @@
 import pytest
 
 import kernelsteps as ks
-from kernelsteps.measure import counts, gemm
-from kernelsteps.ops.gemm_ladder import named
+from kernelsteps.bench import counts
+from kernelsteps.bench.suites import gemm
+from kernelsteps.ops.gemm.ladder import named
 
 BOUNDS, RACE, UNWRITTEN = "access out of bounds", "data race", "read of unwritten shared memory"
 EARLY, DIVERGENT = "asynchronous data used before its wait", "divergent barrier"

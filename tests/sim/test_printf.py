@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from kernelsteps.sim import printf
-from kernelsteps.sim.printout import MOST_CHARACTERS
+from kernelsteps.sim.exec import printf
+from kernelsteps.sim.exec.printout import MOST_CHARACTERS
 from tests.sim.support import kernel
 
 STOP = "\n[printf stops after 100,000 characters: print from fewer threads]\n"

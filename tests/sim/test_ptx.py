@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelsteps.sim import operands, ptx
 from kernelsteps.sim.faults import Unsupported
-from kernelsteps.sim.operands import Address, Name, Pair
+from kernelsteps.sim.ptx import operands, parser
+from kernelsteps.sim.ptx.operands import Address, Name, Pair
 
 many = settings(max_examples=200)
 gaps = st.sampled_from(["", " ", "\t", "\n  ", " /* ; { */ ", " // a; b }\n"])
@@ -41,7 +41,7 @@ opcodes = st.lists(
 
 
 def function(body):
-    return ptx.parse(f".version 8.0\n.visible .entry f()\n{{\n{body}\n}}").functions["f"]
+    return parser.parse(f".version 8.0\n.visible .entry f()\n{{\n{body}\n}}").functions["f"]
 
 
 @many
@@ -105,4 +105,4 @@ def test_lines_follow_inlining_and_skip_line_zero():
     [("_ZZ4gemmE6a_tile", "a_tile"), ("_ZZ1fE2s2_0", "s2"), ("_ZN2ns5tableE", "table"), ("x", "x")],
 )
 def test_plain_names(symbol, name):
-    assert ptx.plain_name(symbol) == name
+    assert parser.plain_name(symbol) == name

@@ -8,8 +8,9 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps import DataType, GemmConfig, Layout
-from kernelsteps.ops import gemm_dispatch, tuned
-from kernelsteps.ops.gemm_dispatch import Wishes
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
+from kernelsteps.ops.gemm import tuned
+from kernelsteps.ops.gemm.dispatch import Wishes
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import watching
 from kernelsteps.tune import candidates

@@ -9,7 +9,8 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps import GemmConfig
-from kernelsteps.ops import gemm_dispatch, tuned
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
+from kernelsteps.ops.gemm import tuned
 from kernelsteps.runtime.call import watching
 from kernelsteps.runtime.dtypes import BFLOAT16
 from tests.support import (

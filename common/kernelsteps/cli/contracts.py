@@ -15,7 +15,7 @@ from kernelsteps.runtime import backends, simulator, sources
 from kernelsteps.sim.printable import PlainStream, printable
 
 if TYPE_CHECKING:
-    from kernelsteps.course.verify_run import Run
+    from kernelsteps.cli.verify_run import Run
 
 
 _Files = Annotated[
@@ -51,8 +51,8 @@ def verify(
 
     This runs each definition's `reference`, which is Python code: verify only files that you trust.
     """
+    from kernelsteps.cli.verify_run import Run
     from kernelsteps.course import verify_report
-    from kernelsteps.course.verify_run import Run
 
     if kernel is not None and solution is not None:
         raise BadInput("--kernel and --solution both say what to run: leave one out")
@@ -88,7 +88,7 @@ def export(
     axis: _Axes = None,
 ) -> None:
     """Write definitions as a dataset for flashinfer-bench, with a workload for each."""
-    from kernelsteps.course.verify_run import Run
+    from kernelsteps.cli.verify_run import Run
     from kernelsteps.definitions import flashinfer
 
     axes, found, written = _axes(axis), Run.of(files), list[Path]()

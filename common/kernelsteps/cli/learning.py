@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from kernelsteps.cli import copy_out
+from kernelsteps.cli.doctor import findings
 from kernelsteps.cli.terminal import BadInput, say, stage_named
-from kernelsteps.course import copy_out
-from kernelsteps.course.doctor import findings
 from kernelsteps.ops.ladders import STAGES
 from kernelsteps.runtime import sources
 

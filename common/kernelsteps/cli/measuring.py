@@ -10,15 +10,15 @@ import rich.progress
 import typer
 
 from kernelsteps.cli.terminal import BadInput, console, print_table, say, stage_named
-from kernelsteps.ops.gemm_ladder import RACED_TYPES
+from kernelsteps.ops.gemm.ladder import RACED_TYPES
 from kernelsteps.ops.ladders import RACED, STAGES
-from kernelsteps.ops.product import MAX_EXTENT
 from kernelsteps.runtime import backends, dtypes, sources
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import TooSlowError
+from kernelsteps.runtime.views import MAX_EXTENT
 
 if TYPE_CHECKING:
-    from kernelsteps.course.run import Job
+    from kernelsteps.bench.run import Job
     from kernelsteps.measure.results import Results
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -74,8 +74,8 @@ def run(
     root = sources.use_nearest(Path.cwd())
     simulated = backends.backend() == "sim"
 
-    from kernelsteps.course import output, report
-    from kernelsteps.course.run import plan
+    from kernelsteps.bench.report import output, page
+    from kernelsteps.bench.run import plan
     from kernelsteps.measure.machine import measuring_card
 
     card = backends.card() if simulated else measuring_card()
@@ -89,10 +89,10 @@ def run(
     results, error = _measure(jobs, out / output.RESULTS)
 
     if results.races:
-        written = report.write(results, out)
+        written = page.write(results, out)
         _print_tables(results, simulated)
         say(f"Wrote {', '.join(map(str, written))}")
-    for line in report.omissions(results):
+    for line in page.omissions(results):
         say(line)
     if results.failures:
         say(f"Wrong results from {', '.join(dict.fromkeys(e.kernel for _, e in results.failures))}")
@@ -118,8 +118,8 @@ def _measure(jobs: Sequence["Job"], path: Path) -> tuple["Results", BaseExceptio
 
     They are saved after every job, so that even a process that is killed leaves them behind.
     """
-    from kernelsteps.course import output
-    from kernelsteps.course.run import measure
+    from kernelsteps.bench.report import output
+    from kernelsteps.bench.run import measure
 
     bar = rich.progress.Progress(
         rich.progress.BarColumn(20),
@@ -148,20 +148,20 @@ def _measure(jobs: Sequence["Job"], path: Path) -> tuple["Results", BaseExceptio
 
 
 def _print_tables(results: "Results", simulated: bool) -> None:
-    from kernelsteps.course import attention_tables, report
+    from kernelsteps.bench.report import attention_tables, page
 
-    for table in report.count_tables(results):
+    for table in page.count_tables(results):
         print_table(table)
     if simulated:
-        times = report.timed(results)
-        shown = [report.stage_table(times), *report.layer_tables(times)[:1]]
-        shown += report.eight_bit_tables(times) + attention_tables.library(times)
+        times = page.timed(results)
+        shown = [page.stage_table(times), *page.layer_tables(times)[:1]]
+        shown += page.eight_bit_tables(times) + attention_tables.library(times)
         if any(table.rows for table in shown):
             say("The simulator has no times. These came with the course:")
     else:
-        shown = report.rung_tables(results) + report.dispatch_tables(results)
-        shown += report.layer_tables(results) + report.eight_bit_tables(results)
-        shown += report.attention_rung_tables(results) + attention_tables.library(results)
+        shown = page.rung_tables(results) + page.dispatch_tables(results)
+        shown += page.layer_tables(results) + page.eight_bit_tables(results)
+        shown += page.attention_rung_tables(results) + attention_tables.library(results)
     for table in shown:
         if table.rows:
             print_table(table)
@@ -180,8 +180,9 @@ def study(
     """
     sources.use_nearest(Path.cwd())
 
-    from kernelsteps.course import output, studies
-    from kernelsteps.course.study_report import Findings
+    from kernelsteps.bench import studies
+    from kernelsteps.bench.report import output
+    from kernelsteps.bench.report.study_report import Findings
 
     try:
         chosen = {name: studies.named("study", name) for name in names or studies.STUDIES}
@@ -230,7 +231,7 @@ def profile(
 
     import torch
 
-    from kernelsteps.course import profiling
+    from kernelsteps.profiling import api as profiling
 
     try:
         say(repr(profiling.profile(rung, dtype=element, shape=sizes, nsight=nsight)))

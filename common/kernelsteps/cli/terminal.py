@@ -14,7 +14,7 @@ from kernelsteps.ops.ladders import STAGES
 from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
-    from kernelsteps.course.tables import Table
+    from kernelsteps.bench.report.tables import Table
 
 
 class PlainConsole(Console):

@@ -1,1 +1,1 @@
-"""What notebooks and the command line call: listings, checks, races, plots and pictures."""
+"""What the notebooks call: listings, checks, races, pictures and exercises."""

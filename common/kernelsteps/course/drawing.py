@@ -1,33 +1,14 @@
-"""A picture, and the strokes that the diagrams share."""
+"""The strokes that the lessons' diagrams share."""
 
-import io
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from kernelsteps.bench.report.picture import Picture as Picture  # for the notebooks
+
 INK, PALE, MARK = "#1f78b4", "#d6e6f2", "#d95f02"
-
-
-@dataclass(frozen=True, repr=False)
-class Picture:
-    """A figure that a notebook shows as a PNG. It needs no display, and leaves pyplot alone."""
-
-    figure: Figure
-
-    def png(self) -> bytes:
-        """The picture's file."""
-        file = io.BytesIO()
-        self.figure.savefig(file, dpi=100, format="png", bbox_inches="tight")
-        return file.getvalue()
-
-    _repr_png_ = png
-
-    def __repr__(self) -> str:
-        return "<picture>"
 
 
 def pastel(index: int) -> Any:

@@ -9,21 +9,13 @@ from pathlib import Path
 from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
-from kernelsteps.course import (
-    assembly,
-    attention_tables,
-    climb,
-    listing,
-    magic,
-    plots,
-    problems,
-    stored,
-    studies,
-    tables,
-    verify_report,
-)
-from kernelsteps.course.drawing import Picture
-from kernelsteps.course.run import (
+from kernelsteps.bench import counts as counting
+from kernelsteps.bench import stored, studies
+from kernelsteps.bench.report import attention_tables, climb, plots, tables
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.study_report import Findings
+from kernelsteps.bench.report.tables import Table
+from kernelsteps.bench.run import (
     LAYER_TOKENS,
     SWEEP_LAYER,
     SWEEP_TOKENS,
@@ -32,18 +24,18 @@ from kernelsteps.course.run import (
     layer_tokens,
     within_reach,
 )
-from kernelsteps.course.study_report import Findings
-from kernelsteps.course.tables import Table
+from kernelsteps.bench.suites import ablation, gemm, problems, small
+from kernelsteps.course import listing, magic, verify_report
 from kernelsteps.definitions import shipped, verifying
 from kernelsteps.definitions.definition import Definition
-from kernelsteps.measure import ablation, gemm, small, timer
-from kernelsteps.measure import counts as counting
+from kernelsteps.measure import timer
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Race, load
-from kernelsteps.ops import gemm_ladder
+from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
-from kernelsteps.ops.rung import find
+from kernelsteps.primitives.rung import find
+from kernelsteps.profiling import assembly
 from kernelsteps.runtime import backends, dtypes, simulator, sources
 from kernelsteps.runtime.call import watching
 from kernelsteps.runtime.errors import SetupError

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from kernelsteps import model
+from kernelsteps.bench.report.markdown import fenced
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.runtime import sources
 from kernelsteps.sim.printable import printable
@@ -21,19 +22,6 @@ def path_of(name: str) -> Path:
     if name not in files:
         raise ValueError(f"{name!r} is neither a header nor one of the rungs {', '.join(files)}")
     return sources.locate(files[name])
-
-
-def fenced(title: str, language: str, lines: list[str]) -> str:
-    """A block of code, which nothing in the code can end."""
-    text = printable("\n".join(lines).rstrip())
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{title}\n\n{fence}{language}\n{text}\n{fence}"
-
-
-def inline(code: str) -> str:
-    """The same within a line."""
-    ticks = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{ticks} {printable(' '.join(code.split()))} {ticks}"
 
 
 def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str:

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 
-from kernelsteps.course.drawing import INK, MARK, Picture, bare, box, pastel
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.course.drawing import INK, MARK, bare, box, pastel
 from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
 
 

@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from numpy.typing import ArrayLike
 
-from kernelsteps.course.drawing import INK, PALE, Picture, bare, box, pastel
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.course.drawing import INK, PALE, bare, box, pastel
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.counting import BANKS, SECTOR_BYTES, WORD, served_together
-from kernelsteps.sim.lanes import WARP
+from kernelsteps.sim.exec.lanes import WARP
+from kernelsteps.sim.timing.counting import BANKS, SECTOR_BYTES, WORD, served_together
 
 
 def _count(number: int, one: str, many: str) -> str:

@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kernelsteps.course import listing
+from kernelsteps.bench.report.markdown import fenced
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError
 
 if TYPE_CHECKING:
-    from kernelsteps.course.tables import Table
+    from kernelsteps.bench.report.tables import Table
     from kernelsteps.definitions.verifying import Outcome
 
 FORMAT = 1  # of what --json prints
@@ -18,7 +18,7 @@ FORMAT = 1  # of what --json prints
 
 def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
     """A row for each. The notes name the rule that matched, or say what went wrong."""
-    from kernelsteps.course.tables import Table
+    from kernelsteps.bench.report.tables import Table
 
     timed, rows, notes = any(one.seconds for one in outcomes), [], []
     for one in outcomes:
@@ -70,6 +70,6 @@ def shown(definition: Definition, file: str) -> str:
         return "{\n" + ",\n".join(parts) + f"\n{indent}}}"
 
     content = definition.to_dict() | {"reference": "…"}
-    text = listing.fenced(f"`{file}`", "json", lines(content, 0, "").splitlines())
+    text = fenced(f"`{file}`", "json", lines(content, 0, "").splitlines())
     source = (definition.reference or "").splitlines()
-    return f"{text}\n\n{listing.fenced('Its `reference`:', 'python', source)}"
+    return f"{text}\n\n{fenced('Its `reference`:', 'python', source)}"

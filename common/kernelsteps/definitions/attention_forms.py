@@ -14,7 +14,7 @@ from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.forms import Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
 from kernelsteps.measure import attention_reference
-from kernelsteps.ops.attention import flash_attention
+from kernelsteps.ops.attention.api import flash_attention
 
 _MASKS = {"no mask": False, "causal": True, "causal from the top left": "top_left"}
 _WANTED = {"...0": 2, "...1": 1, "H": 4, "G": 2, "L": 37, "S": 67, "D": 64, "N": 4}

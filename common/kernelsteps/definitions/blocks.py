@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.formats import BLOCK_SIZE
+from kernelsteps.quant.ggml import BLOCK_SIZE
 
 _HEADER_BYTES = {"q4_0": 2, "q4_1": 4, "q8_0": 2, "q8_1": 4}
 

@@ -23,7 +23,7 @@ from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError, Fault
 from kernelsteps.definitions.forms import ONLY_RULE, Given, Rule
 from kernelsteps.definitions.workloads import Line
-from kernelsteps.measure.gemm import without_tf32
+from kernelsteps.measure.checker import without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.runtime import backends, devices
 

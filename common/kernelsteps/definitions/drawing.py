@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelsteps.definitions import blocks
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.ops.formats import BLOCK_SIZE
+from kernelsteps.quant.ggml import BLOCK_SIZE
 
 
 def offsets(count: int, total: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kernelsteps.ops.formats import FORMATS
+from kernelsteps.quant.ggml import FORMATS
 
 FLOATS = ("float32", "float16", "bfloat16")
 _PLAIN = {

@@ -11,7 +11,7 @@ from kernelsteps.definitions import elements, expressions
 from kernelsteps.definitions.expressions import Expression, Sizes
 from kernelsteps.definitions.sizes import Condition
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS
+from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
 
 _KINDS = {
     "float": elements.FLOATS,

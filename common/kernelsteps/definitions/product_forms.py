@@ -10,11 +10,12 @@ from torch import Tensor
 from kernelsteps.definitions import blocks
 from kernelsteps.definitions.forms import ONLY_RULE, Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.measure import w4a8
-from kernelsteps.ops import gemm, w4a8_ladder, w4a16_ladder
-from kernelsteps.ops.formats import BLOCK_SIZE
-from kernelsteps.ops.linear import linear
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+from kernelsteps.measure.quant_reference import formula_operands
+from kernelsteps.ops.gemm import api as gemm
+from kernelsteps.ops.linear import w4a8_ladder, w4a16_ladder
+from kernelsteps.ops.linear.api import linear
+from kernelsteps.quant.ggml import BLOCK_SIZE
+from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 
 _SCALES = (
     Rule("d = extreme / -8, as ggml", {"rule": "ggml"}),
@@ -86,7 +87,7 @@ def _exact_w4a16(given: Given) -> Tensor:
 def _exact_w4a8(given: Given) -> Tensor:
     x, w = given.values
     x = x if given.inputs[0].element.is_block else blocks.quantize(x, "q8_1", **given.options)
-    left, right = w4a8.formula_operands(x.flatten(1), w.flatten(1))
+    left, right = formula_operands(x.flatten(1), w.flatten(1))
     return gemm.reference(left, right.T)
 
 

@@ -11,11 +11,18 @@ from torch import Tensor
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.forms import ONLY_RULE, Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.measure import small
-from kernelsteps.ops.activations import gelu, silu
-from kernelsteps.ops.rope import STYLES, rope
-from kernelsteps.ops.rope_table import rope_table
-from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.measure.small_reference import (
+    exact_rope_table,
+    expect_gelu,
+    expect_rmsnorm,
+    expect_rope,
+    expect_silu,
+    expect_softmax,
+)
+from kernelsteps.ops.small.activations import gelu, silu
+from kernelsteps.ops.small.rope import STYLES, rope
+from kernelsteps.ops.small.rope_table import rope_table
+from kernelsteps.ops.small.rows import add_rmsnorm, rmsnorm, softmax
 
 _GELUS = Rule("erf", {"approximate": "none"}), Rule("tanh", {"approximate": "tanh"})
 _STYLES = [Rule(style, {"style": style}) for style in STYLES]
@@ -45,7 +52,7 @@ def _with_a_faint_row(values: list[Any], _: Sizes) -> None:
 def _exact_add_rmsnorm(given: Given) -> Any:
     x, residual, *rest = given.values
     total = x.double() + residual.double()
-    return (small.expect_rmsnorm(total, *rest, **given.options).exact, total)[: len(given.outputs)]
+    return (expect_rmsnorm(total, *rest, **given.options).exact, total)[: len(given.outputs)]
 
 
 def _add_rmsnorm(given: Given) -> Callable[[], Any]:
@@ -77,7 +84,7 @@ def _turning(function: Callable[..., Any], tokens_first: bool, given: Given) -> 
 
 
 def _exact_rope(x: Tensor, **options: Any) -> Tensor:
-    return small.expect_rope(x, **options).exact
+    return expect_rope(x, **options).exact
 
 
 def _by_tables(function: Callable[..., Any], given: Given) -> Any:
@@ -113,7 +120,7 @@ FORMS = (
         text="float[...] -> float[...]",
         ladder="silu",
         prepare=lambda given: functools.partial(silu, *given.values),
-        exact=lambda given: small.expect_silu(*given.values).exact,
+        exact=lambda given: expect_silu(*given.values).exact,
         shape_inputs=_spread,
     ),
     Form(
@@ -121,7 +128,7 @@ FORMS = (
         text="float[...] -> float[...]",
         ladder="gelu",
         prepare=lambda given: functools.partial(gelu, *given.values, **given.options),
-        exact=lambda given: small.expect_gelu(*given.values, **given.options).exact,
+        exact=lambda given: expect_gelu(*given.values, **given.options).exact,
         rules=lambda *_: _GELUS,
         shape_inputs=_spread,
     ),
@@ -130,7 +137,7 @@ FORMS = (
         text="float[... K] -> float[... K]",
         ladder="softmax",
         prepare=lambda given: functools.partial(softmax, *given.values, kernel=given.kernel),
-        exact=lambda given: small.expect_softmax(*given.values).exact,
+        exact=lambda given: expect_softmax(*given.values).exact,
         wanted={"K": 301},
         shape_inputs=_spread,
     ),
@@ -139,7 +146,7 @@ FORMS = (
         text="float[... K] float[K] float? -> float[... K]",
         ladder="rmsnorm",
         prepare=lambda given: functools.partial(rmsnorm, *given.values, **given.options),
-        exact=lambda given: small.expect_rmsnorm(*given.values, **given.options).exact,
+        exact=lambda given: expect_rmsnorm(*given.values, **given.options).exact,
         rules=_epsilons,
         wanted={"K": 301},
         shape_inputs=_with_a_faint_row,
@@ -175,7 +182,7 @@ FORMS = (
         "rope_table",
         _by_tables,
         rope_table,
-        small.exact_rope_table,
+        exact_rope_table,
         rules=lambda *_: _STYLES,
     ),
     _rope_form(
@@ -183,7 +190,7 @@ FORMS = (
         "rope_table",
         _by_cache,
         rope_table,
-        small.exact_rope_table,
+        exact_rope_table,
         rules=lambda slots, _: [ONLY_RULE] if slots[4].entries is None else _STYLES,
         needs=["D % 2 == 0", "R % 2 == 0", "R <= D"],
     ),

@@ -10,7 +10,7 @@ from kernelsteps.definitions import elements, expressions, faults, sizes
 from kernelsteps.definitions.expressions import Beyond
 from kernelsteps.definitions.faults import Fault, shown
 from kernelsteps.definitions.sizes import Condition
-from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS
+from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
 
 MOST_ITEMS = 200  # axes, tensors, constraints, or entries of a shape
 

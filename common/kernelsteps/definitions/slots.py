@@ -9,7 +9,7 @@ from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.elements import Element
 from kernelsteps.definitions.expressions import Expression, Sizes
 from kernelsteps.definitions.faults import DefinitionError, Fault
-from kernelsteps.ops.formats import BLOCK_SIZE, FORMATS
+from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
 
 
 @dataclass(frozen=True)

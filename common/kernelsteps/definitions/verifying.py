@@ -15,10 +15,10 @@ from kernelsteps.definitions.code import Code, Failure
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError
 from kernelsteps.definitions.forms import ONLY_RULE, Rule
-from kernelsteps.measure.gemm import without_tf32
-from kernelsteps.ops import gemm_extras
+from kernelsteps.measure.checker import without_tf32
+from kernelsteps.ops.gemm import other_kernels
 from kernelsteps.ops.ladders import LADDERS
-from kernelsteps.ops.rung import Rung, find
+from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.call import watching
 
@@ -48,7 +48,7 @@ class Outcome:
 
 
 def _rungs(ladder: str) -> Sequence[Rung]:
-    return gemm_extras.FORCEABLE if ladder == "gemm" else LADDERS[ladder]
+    return other_kernels.FORCEABLE if ladder == "gemm" else LADDERS[ladder]
 
 
 def require_kernel(kernel: str | None) -> None:

@@ -1,5 +1,6 @@
 """Judge a product against float64, element by element, with a bound that follows from the types."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.gemm import reference
+from kernelsteps.ops.gemm.api import reference
 
 _FP32_ROUNDING = 2.0**-24
 _FP8_ROUNDINGS = 2.0**15  # within 128 terms the tensor cores keep 14 bits, of each term
@@ -161,3 +162,16 @@ def poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | 
     """An output in which an element that was never written fails the check."""
     value = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
     return torch.full(shape, value, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make torch's float32 products real ones."""
+    settings = torch.backends.cuda.matmul
+    name, off = ("fp32_precision", "ieee") if torch.__version__ >= "2.9" else ("allow_tf32", False)
+    before = getattr(settings, name)
+    setattr(settings, name, off)
+    try:
+        yield
+    finally:
+        setattr(settings, name, before)

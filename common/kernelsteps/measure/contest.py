@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelsteps.measure import checker, timer
-from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.gemm import without_tf32
+from kernelsteps.measure.checker import Expectation, Verdict, without_tf32
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.trials import entered, judged, unavailable

@@ -11,7 +11,7 @@ import torch
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Timing
 from kernelsteps.measure.room import needs_room
-from kernelsteps.ops.elementwise import mul
+from kernelsteps.ops.small.elementwise import mul
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 

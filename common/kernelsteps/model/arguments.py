@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sized
 from typing import TYPE_CHECKING, Any
 
 from kernelsteps.model.config import Config
-from kernelsteps.ops import scalars
+from kernelsteps.primitives import scalars
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.errors import ModelError
 
 if TYPE_CHECKING:
-    from kernelsteps.model.tokenizer import Tokenizer
+    from kernelsteps.model.text.tokenizer import Tokenizer
 
 FORMATS = {"float16": "float16", "fp16": "float16", "q4_0": "q4_0", "nf4": "nf4"}
 

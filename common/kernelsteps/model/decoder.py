@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kernelsteps.model.weights import Layer, Matrix, Weights, format_of
-from kernelsteps.ops.attention import flash_attention
-from kernelsteps.ops.decoder_steps import embed, residual_norm, rope_cache, swiglu
-from kernelsteps.ops.linear import linear
+from kernelsteps.ops.attention.api import flash_attention
+from kernelsteps.ops.linear.api import linear
+from kernelsteps.ops.small.decoder_steps import embed, residual_norm, rope_cache, swiglu
 from kernelsteps.runtime import dtypes, simulator
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelsteps.model import memory
 from kernelsteps.model.decoder import Cache, Decoder
-from kernelsteps.ops.decoder_steps import sample
+from kernelsteps.ops.small.decoder_steps import sample
 from kernelsteps.runtime import devices, gpu
 from kernelsteps.runtime.errors import ModelError
 

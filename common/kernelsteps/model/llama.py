@@ -10,9 +10,8 @@ import rich.console
 import rich.progress
 from torch import Tensor
 
-from kernelsteps.model import generation, generation_config, locate
+from kernelsteps.model import generation
 from kernelsteps.model import weights as loading
-from kernelsteps.model.answer import Answer, as_text, until_stop
 from kernelsteps.model.arguments import (
     checked_formats,
     checked_prompt,
@@ -20,15 +19,17 @@ from kernelsteps.model.arguments import (
     checked_tokens,
     tokenizer_of,
 )
-from kernelsteps.model.checkpoint import Checkpoint
 from kernelsteps.model.config import Config
 from kernelsteps.model.decoder import W4A8, Decoder
+from kernelsteps.model.io import generation_config, locate
+from kernelsteps.model.io.checkpoint import Checkpoint
+from kernelsteps.model.text.answer import Answer, as_text, until_stop
 from kernelsteps.model.weights import format_of
-from kernelsteps.ops import scalars
+from kernelsteps.primitives import scalars
 from kernelsteps.runtime.errors import ModelError
 
 if TYPE_CHECKING:
-    from kernelsteps.model.tokenizer import Tokenizer
+    from kernelsteps.model.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
 

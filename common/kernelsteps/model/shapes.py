@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelsteps.model import memory
-from kernelsteps.model.checkpoint import FLOATS, Checkpoint, Stored
 from kernelsteps.model.config import Config
+from kernelsteps.model.io.checkpoint import FLOATS, Checkpoint, Stored
 
 _LLAMA_3 = functools.partial(Config, heads=32, kv_heads=8, vocab=128256, context=8192, theta=5e5)
 LARGE, SMALL = "Llama-3-8B", "Llama-3.2-1B"

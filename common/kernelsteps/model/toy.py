@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kernelsteps.model.config import Config
-from kernelsteps.model.tensor_names import in_safetensors
+from kernelsteps.model.io.tensor_names import in_safetensors
 
 TINY = Config(
     layers=2,

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kernelsteps.model import memory
-from kernelsteps.model.checkpoint import FLOATS, Checkpoint
 from kernelsteps.model.config import Config
-from kernelsteps.ops import w4a16_ladder
-from kernelsteps.ops.decoder_steps import WIDTH
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize, quantize
+from kernelsteps.model.io.checkpoint import FLOATS, Checkpoint
+from kernelsteps.ops.linear import w4a16_ladder
+from kernelsteps.ops.small.decoder_steps import WIDTH
+from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.dtypes import FLOAT16
 from kernelsteps.runtime.errors import ModelError

@@ -10,7 +10,7 @@ from torch import nn
 
 from kernelsteps.nn import adapters, selection, stored
 from kernelsteps.nn.linear import QuantizedLinear
-from kernelsteps.ops.linear import checked_threshold
+from kernelsteps.ops.linear.api import checked_threshold
 
 _NAME = "quantize_model"
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from kernelsteps.nn import adapters, stored
 from kernelsteps.nn.read_only import REFUSAL, ReadOnly, read_only
 from kernelsteps.nn.watched import unwatched, watched
-from kernelsteps.ops import encodings
-from kernelsteps.ops.blockwise import Blockwise
-from kernelsteps.ops.encoding import Encoding
-from kernelsteps.ops.floats import FLOAT_TYPES
-from kernelsteps.ops.formats import BLOCK_SIZE, Format
-from kernelsteps.ops.linear import checked_threshold, linear
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize, is_filled_late, quantize
-from kernelsteps.ops.w4a16_ladder import MMA
+from kernelsteps.ops.linear.api import checked_threshold, linear
+from kernelsteps.ops.linear.w4a16_ladder import MMA
+from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.quant import encodings
+from kernelsteps.quant.blockwise import Blockwise
+from kernelsteps.quant.encoding import Encoding
+from kernelsteps.quant.ggml import BLOCK_SIZE, Format
+from kernelsteps.quant.tensor import QuantizedTensor, dequantize, is_filled_late, quantize
 from kernelsteps.runtime import backends, dtypes
 
 _NAME = "QuantizedLinear"

@@ -8,8 +8,8 @@ from torch import nn
 
 from kernelsteps.nn import adapters
 from kernelsteps.nn.linear import QuantizedLinear
-from kernelsteps.ops.encoding import Encoding
-from kernelsteps.ops.formats import BLOCK_SIZE, Format
+from kernelsteps.quant.encoding import Encoding
+from kernelsteps.quant.ggml import BLOCK_SIZE, Format
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops import encodings, exchange
-from kernelsteps.ops.encoding import Encoding
-from kernelsteps.ops.formats import Format
-from kernelsteps.ops.quantized import QuantizedTensor
+from kernelsteps.quant import encodings, exchange
+from kernelsteps.quant.encoding import Encoding
+from kernelsteps.quant.ggml import Format
+from kernelsteps.quant.tensor import QuantizedTensor
 
 VERSION = 1
 GGML_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 8}  # the formats for weights, by ggml's numbers

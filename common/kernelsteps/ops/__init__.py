@@ -1,1 +1,15 @@
 """The operators: argument checks, ladders, references and the choice of rung."""
+
+from typing import Any
+
+from kernelsteps.primitives import tracing
+
+
+def _through_torch(*call: Any) -> Any:
+    """The operators are registered at the first call that needs one, even while Dynamo traces."""
+    from kernelsteps.ops.torch_ops import run
+
+    return run(*call)
+
+
+tracing.through_torch = _through_torch

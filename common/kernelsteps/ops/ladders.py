@@ -2,49 +2,34 @@
 
 from collections.abc import Mapping, Sequence
 
-from kernelsteps.ops import (
-    activations,
-    attention_backward,
-    attention_ladder,
-    blocked,
-    blockwise,
-    conv,
-    decoder_steps,
-    elementwise,
-    formats,
-    gemm_extras,
-    gemm_ladder,
-    grouped_launch,
-    llm_int8,
-    narrow,
-    optimizer_launch,
-    rope,
-    rope_table,
-    row_int8,
-    rows,
-    scaled_ladder,
-    spmm,
-    w4a8_ladder,
-    w4a16_ladder,
-)
-from kernelsteps.ops.rung import Rung
+from kernelsteps.ops import optimizer_launch
+from kernelsteps.ops.attention import backward as attention_backward
+from kernelsteps.ops.attention import ladder as attention_ladder
+from kernelsteps.ops.extras import conv, spmm
+from kernelsteps.ops.gemm import blocked, grouped_launch, other_kernels
+from kernelsteps.ops.gemm import ladder as gemm_ladder
+from kernelsteps.ops.linear import llm_int8, scaled_ladder, w4a8_ladder, w4a16_ladder
+from kernelsteps.ops.small import activations, decoder_steps, elementwise, rope, rope_table, rows
+from kernelsteps.primitives.fill import FILL
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.quant import blockwise, ggml, narrow, row_int8
 from kernelsteps.runtime import dtypes
 
 LADDERS: Mapping[str, Sequence[Rung]] = {
-    "fill": [elementwise.FILL],
+    "fill": [FILL],
     "arange": [elementwise.ARANGE],
     "mul": [elementwise.MULTIPLY],
     "gemm": gemm_ladder.LADDER,
-    "gemv": gemm_extras.GEMV_LADDER,
-    "sum_parts": [gemm_extras.SUM_PARTS],
-    "gemm_tunable": [gemm_extras.TUNABLE],
+    "gemv": other_kernels.GEMV_LADDER,
+    "sum_parts": [other_kernels.SUM_PARTS],
+    "gemm_tunable": [other_kernels.TUNABLE],
     "grouped_gemm": grouped_launch.LADDER,
     "conv2d": [conv.CONV2D],
     "channels_last": [conv.CHANNELS_LAST],
     "to_layout": [blocked.BLOCK_MATRIX],
-    "quantize": [formats.QUANTIZE],
-    "dequantize": [formats.DEQUANTIZE],
-    "prepare": [formats.REPACK],
+    "quantize": [ggml.QUANTIZE],
+    "dequantize": [ggml.DEQUANTIZE],
+    "prepare": [ggml.REPACK],
     "w4a16": w4a16_ladder.LADDER,
     "quantize_blockwise": [blockwise.QUANTIZE],
     "dequantize_blockwise": [blockwise.DEQUANTIZE],

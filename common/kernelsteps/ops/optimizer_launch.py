@@ -6,9 +6,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelsteps.ops.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
-from kernelsteps.ops.floats import FLOAT_TYPES
-from kernelsteps.ops.rung import Rung
+from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.quant.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8, DType
 from kernelsteps.runtime.kernel import Kernel

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from kernelsteps.ops.optimizer_launch import Numbers, Step
-from kernelsteps.ops.scalars import flag
 from kernelsteps.optim import groups, options, state, stepping
 from kernelsteps.optim.options import SHARED_DEFAULTS, Options, Shared
 from kernelsteps.optim.state import Moment, State
 from kernelsteps.optim.stepping import Job
+from kernelsteps.primitives.scalars import flag
 from kernelsteps.runtime import dtypes
 
 

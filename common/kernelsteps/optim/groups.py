@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from kernelsteps.ops.scalars import is_whole
 from kernelsteps.optim.options import SHARED_DEFAULTS, Options, foreign
+from kernelsteps.primitives.scalars import is_whole
 
 # The format number is in each group, since some of torch's savers keep nothing else.
 PLAIN, GUARDED = 1, 2

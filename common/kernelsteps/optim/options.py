@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import torch
 
 from kernelsteps.ops.optimizer_launch import HISTORY
-from kernelsteps.ops.scalars import flag, is_whole, number, whole
+from kernelsteps.primitives.scalars import flag, is_whole, number, whole
 from kernelsteps.runtime.dtypes import FLOAT32
 
 Options = Mapping[str, Any]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
 from kernelsteps.ops.optimizer_launch import BLOCK_SIZE, HISTORY, Format
-from kernelsteps.ops.scalars import is_whole
 from kernelsteps.optim import paging
 from kernelsteps.optim.options import Options
+from kernelsteps.primitives.scalars import is_whole
+from kernelsteps.quant.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
 from kernelsteps.runtime.tensors import with_storage
 
 SMALLEST_8_BIT = 4096  # elements. Biases and norms have fewer, and there is little to save on them

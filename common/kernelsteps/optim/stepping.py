@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kernelsteps.ops import optimizer_launch
-from kernelsteps.ops.floats import VECTOR_BYTES, describe_floats
 from kernelsteps.ops.optimizer_launch import Arrays, Step, Stepper
 from kernelsteps.optim import paging
 from kernelsteps.optim.state import NORMS, Layout, State
+from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, require_output
 from kernelsteps.runtime.call import Call, calling

@@ -26,7 +26,7 @@ class Declared:
 
     name: str
     pointee: str  # "" unless it is a pointer
-    read_only: bool  # whether it points to const
+    read_only: bool = False  # whether it points to const
 
     def refuses(self, dtype: DType) -> str | None:
         """Why an array of this type is a mistake here, if it is."""

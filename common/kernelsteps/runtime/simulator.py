@@ -17,14 +17,14 @@ from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.gpu import Dim3
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
+from kernelsteps.sim.exec.memory import Memory, Region
+from kernelsteps.sim.exec.tensor_map import TensorMap
 from kernelsteps.sim.faults import Fault, TooSlow, quoted
-from kernelsteps.sim.memory import Memory, Region
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.settings import Settings
-from kernelsteps.sim.tensor_map import TensorMap
 
 if TYPE_CHECKING:
-    from kernelsteps.sim.program import Program
+    from kernelsteps.sim.exec.program import Program
 
 CARD = Card("the simulator", 90, 132, 227 * 1024, 50 << 20)
 REGISTERS = 65536  # of one SM, and so of one block
@@ -95,7 +95,7 @@ def _without_collector() -> Iterator[None]:
 
 @functools.lru_cache(maxsize=128)
 def _program(kernel: Kernel, rehearsal: bool) -> "Program":
-    from kernelsteps.sim.program import Program  # only now: a GPU's user never needs it
+    from kernelsteps.sim.exec.program import Program  # only now: a GPU's user never needs it
 
     variables = _variables.get((kernel.ptx, rehearsal), {})
     with _without_collector():

@@ -137,3 +137,6 @@ def stacks(*views: View) -> Iterator[list[View]]:
             )
             for view, batch in zip(views, batches, strict=True)
         ]
+
+
+MAX_EXTENT = 2**31 - 2**12  # kernels count rows and columns in int, and look a few tiles ahead

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernelsteps.sim import stalls
-from kernelsteps.sim.batch import Batch, Launch
+from kernelsteps.sim.checks import stalls
+from kernelsteps.sim.exec.batch import Batch, Launch
+from kernelsteps.sim.exec.lanes import WARP, Dim3, Geometry
+from kernelsteps.sim.exec.memory import PARAMETERS, Memory, Region, poisoned
+from kernelsteps.sim.exec.printout import Printout
+from kernelsteps.sim.exec.program import Program
+from kernelsteps.sim.exec.scheduler import Outcome, Scheduler
+from kernelsteps.sim.exec.shared import SharedLayout
+from kernelsteps.sim.exec.special import MULTIPROCESSORS
 from kernelsteps.sim.faults import TooSlow
-from kernelsteps.sim.lanes import WARP, Dim3, Geometry
-from kernelsteps.sim.memory import PARAMETERS, Memory, Region, poisoned
-from kernelsteps.sim.printout import Printout
-from kernelsteps.sim.program import Program
 from kernelsteps.sim.report import Report, Tally
-from kernelsteps.sim.scheduler import Outcome, Scheduler
 from kernelsteps.sim.settings import Settings
-from kernelsteps.sim.shared import SharedLayout
-from kernelsteps.sim.special import MULTIPROCESSORS
 
 _LANES = 1 << 14  # in a batch: enough to hide Python's share, and few enough for the CPU's cache
 _BYTES = 1 << 27  # for a batch's shared and local memory, with what the checks keep about it

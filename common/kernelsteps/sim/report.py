@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
-from kernelsteps.sim.lanes import Lanes
-from kernelsteps.sim.step import Block, Kind, Step
+from kernelsteps.sim.exec.lanes import Lanes
+from kernelsteps.sim.exec.step import Block, Kind, Step
 from kernelsteps.sim.trace import Trace
 
 NAMES = (

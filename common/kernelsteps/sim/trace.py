@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.exec.lanes import WARP, Lanes
+from kernelsteps.sim.exec.memory import REGION_BITS, region_of
+from kernelsteps.sim.exec.step import Step
 from kernelsteps.sim.faults import Where
-from kernelsteps.sim.lanes import WARP, Lanes
-from kernelsteps.sim.memory import REGION_BITS, region_of
-from kernelsteps.sim.step import Step
 
 if TYPE_CHECKING:
-    from kernelsteps.sim.batch import Batch
+    from kernelsteps.sim.exec.batch import Batch
 
 MOST_EVENTS = 2000
 

@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kernelsteps.ops import gemm_config, gemm_dispatch, gemm_extras, split_k
-from kernelsteps.ops.gemm_config import GemmConfig
-from kernelsteps.ops.gemm_dispatch import USUAL, Wishes
-from kernelsteps.ops.gemm_tilings import WarpTiling
-from kernelsteps.ops.product import Product
+from kernelsteps.ops.gemm import config as gemm_config
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
+from kernelsteps.ops.gemm import other_kernels, split_k
+from kernelsteps.ops.gemm.config import GemmConfig
+from kernelsteps.ops.gemm.dispatch import USUAL, Wishes
+from kernelsteps.ops.gemm.product import Product
+from kernelsteps.ops.gemm.tilings import WarpTiling
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FP8
 
@@ -34,8 +36,8 @@ def tiles_and_splits(product: Product, card: Card) -> Iterator[GemmConfig]:
     """The first round: every tile, and where a tile leaves SMs idle, K split to fill them."""
     dtype, work = product.a.dtype, product.workload
     rung, _ = gemm_config.rung_for("auto_tune_gemm", USUAL, dtype, card, aligned=True)
-    tilings = rung.tilings_for(dtype) or gemm_extras.block_tilings(dtype, card)
-    if not rung.tilings and gemm_extras.has_mma(dtype, card):
+    tilings = rung.tilings_for(dtype) or other_kernels.block_tilings(dtype, card)
+    if not rung.tilings and other_kernels.has_mma(dtype, card):
         tilings = (*tilings, *_MORE_MMA)
     if dtype in FP8 and not rung.hopper_only:  # it runs as float16, whose tiles are not its own
         return

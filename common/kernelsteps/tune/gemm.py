@@ -15,20 +15,22 @@ from kernelsteps.measure import checker, timer
 from kernelsteps.measure.contest import Contest, Run
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.trials import seeded
-from kernelsteps.ops import blocked, enums, gemm_request, tuned
+from kernelsteps.ops import enums
 from kernelsteps.ops.enums import Architecture, DataType, Layout
-from kernelsteps.ops.gemm_call import compute
-from kernelsteps.ops.gemm_config import GemmConfig
-from kernelsteps.ops.gemm_dispatch import USUAL
-from kernelsteps.ops.gemm_ladder import usual_result
-from kernelsteps.ops.gemm_request import Request
-from kernelsteps.ops.product import MAX_EXTENT, Product
-from kernelsteps.ops.scalars import flag, whole
+from kernelsteps.ops.gemm import blocked, tuned
+from kernelsteps.ops.gemm import request as gemm_request
+from kernelsteps.ops.gemm.call import compute
+from kernelsteps.ops.gemm.config import GemmConfig
+from kernelsteps.ops.gemm.dispatch import USUAL
+from kernelsteps.ops.gemm.ladder import usual_result
+from kernelsteps.ops.gemm.product import Product
+from kernelsteps.ops.gemm.request import Request
+from kernelsteps.primitives.scalars import flag, whole
 from kernelsteps.runtime import backends, devices, dtypes
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT16
 from kernelsteps.runtime.errors import KernelError
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.views import MAX_EXTENT, View
 from kernelsteps.tune import candidates
 
 _ME = "auto_tune_gemm"

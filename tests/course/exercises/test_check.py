@@ -6,12 +6,12 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
+from kernelsteps.cli.copy_out import copy_out
 from kernelsteps.course import exercises, magic
-from kernelsteps.course.copy_out import copy_out
 from kernelsteps.course.exercises import catalogue, files, judge, notebook
 from kernelsteps.runtime import sources
+from tests.cli.test_commands import kernelsteps
 from tests.course.exercises.attempts import attempt
-from tests.test_cli import kernelsteps
 
 ADD_BIAS = catalogue.named("add_bias")
 STORE = "y[row * cols + col] = x[row * cols + col] + bias[col];"

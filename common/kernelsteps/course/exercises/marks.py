@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelsteps.course.exercises.model import Out
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.memory import UNDEFINED
+from kernelsteps.sim.exec.memory import UNDEFINED
 
 RIGHT, WRONG, INFINITE, NAN, UNWRITTEN = range(5)
 NAMES = ("right", "wrong", "infinite", "NaN", "never written")

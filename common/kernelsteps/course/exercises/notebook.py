@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course import traced
-from kernelsteps.course.drawing import Picture, bare
+from kernelsteps.course.drawing import bare
 from kernelsteps.course.exercises import files, wording
 from kernelsteps.course.exercises.judge import Outcome, State
 from kernelsteps.course.exercises.marks import NAMES, Marks

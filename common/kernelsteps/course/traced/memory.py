@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelsteps.course.drawing import Picture
+from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
 from kernelsteps.course.traced.reports import Line, is_at, label, not_found, own_line, report_of
 from kernelsteps.sim.report import Report

@@ -4,7 +4,8 @@ import itertools
 
 from matplotlib.figure import Figure
 
-from kernelsteps.course.drawing import Picture, bare, box
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.course.drawing import bare, box
 from kernelsteps.course.schedule import Flight, Schedule, Step, Warps
 from kernelsteps.course.traced.reports import report_of
 from kernelsteps.sim.report import Report

@@ -13,8 +13,8 @@ Line = int | str  # a number in the kernel's file, or a piece of a line's text
 @in_readers_copy
 def run(kernel: str, dtype: object = None, shape: Sequence[int] | None = None) -> Report:
     """Simulate a rung on a small problem, as `lesson.counts` does."""
-    from kernelsteps.course import problems  # only now, since it needs torch
-    from kernelsteps.measure import counts
+    from kernelsteps.bench import counts
+    from kernelsteps.bench.suites import problems  # only now, since it needs torch
 
     with simulator.recording() as reports:
         counts.count(problems.for_rungs("traced", [kernel], dtype, shape, counted=True), kernel)

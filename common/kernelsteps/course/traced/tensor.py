@@ -5,7 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from kernelsteps.course.drawing import Picture, bare, pastel
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.course.drawing import bare, pastel
 from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.trace import Fragment, Product

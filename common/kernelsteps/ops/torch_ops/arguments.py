@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernelsteps.ops import encodings
 from kernelsteps.ops.enums import Layout
-from kernelsteps.ops.narrow import QUANT_TYPES
-from kernelsteps.ops.prepared import PreparedWeights
-from kernelsteps.ops.quantized import QuantizedTensor
+from kernelsteps.ops.linear.prepared import PreparedWeights
+from kernelsteps.quant import encodings
+from kernelsteps.quant.narrow import QUANT_TYPES
+from kernelsteps.quant.tensor import QuantizedTensor
 from kernelsteps.runtime import dtypes
 
 Fields = tuple[Any, ...]

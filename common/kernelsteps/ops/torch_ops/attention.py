@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops import attention_backward
-from kernelsteps.ops.attention import flash_attention
-from kernelsteps.ops.attention_arguments import NAME, checked
-from kernelsteps.ops.attention_backward import Gradients
-from kernelsteps.ops.copy import contiguous
+from kernelsteps.ops.attention import backward as attention_backward
+from kernelsteps.ops.attention.api import flash_attention
+from kernelsteps.ops.attention.arguments import NAME, checked
+from kernelsteps.ops.attention.backward import Gradients
 from kernelsteps.ops.torch_ops.derivative import Derivative
 from kernelsteps.ops.torch_ops.operator import Operator, require
 from kernelsteps.ops.torch_ops.schema import NAMESPACE
+from kernelsteps.primitives.copy import contiguous
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 

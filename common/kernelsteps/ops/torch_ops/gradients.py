@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.gemm import gemm
-from kernelsteps.ops.gemm_variants import gemm_with_bias
-from kernelsteps.ops.quantized import dequantize
+from kernelsteps.ops.gemm.api import gemm
+from kernelsteps.ops.gemm.variants import gemm_with_bias
 from kernelsteps.ops.torch_ops.derivative import Derivative, Unsaved
 from kernelsteps.ops.torch_ops.schema import Values
+from kernelsteps.quant.tensor import dequantize
 
 _SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": lambda z: z > 0,

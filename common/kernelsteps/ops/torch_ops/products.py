@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.blocked import to_layout
-from kernelsteps.ops.conv import conv2d
 from kernelsteps.ops.enums import Layout
-from kernelsteps.ops.gemm import gemm, matmul
-from kernelsteps.ops.gemm_variants import (
+from kernelsteps.ops.extras.conv import conv2d
+from kernelsteps.ops.extras.spmm import spmm_coo
+from kernelsteps.ops.extras.to_layout import to_layout
+from kernelsteps.ops.gemm.api import gemm, matmul
+from kernelsteps.ops.gemm.variants import (
     gemm_with_activation,
     gemm_with_bias,
     gemv,
     optimized_gemm,
     splitk_gemm,
 )
-from kernelsteps.ops.int8_matmul import int8_matmul
-from kernelsteps.ops.linear import linear
-from kernelsteps.ops.quantized_gemm import quantized_gemm
-from kernelsteps.ops.spmm import spmm_coo
+from kernelsteps.ops.linear.api import linear
+from kernelsteps.ops.linear.int8_matmul import int8_matmul
+from kernelsteps.ops.linear.quantized_gemm import quantized_gemm
 from kernelsteps.ops.torch_ops import gradients
 from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
 

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.activations import gelu, silu
-from kernelsteps.ops.backward.pointwise import activation_backward, multiply_backward
-from kernelsteps.ops.backward.rope_table import rope_angles_backward, rope_table_backward
-from kernelsteps.ops.backward.rows import rmsnorm_backward, softmax_backward
-from kernelsteps.ops.elementwise import mul
-from kernelsteps.ops.quantized import QuantizedTensor, dequantize
-from kernelsteps.ops.rope import rope
-from kernelsteps.ops.rope_table import rope_table
-from kernelsteps.ops.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.ops.small.activations import gelu, silu
+from kernelsteps.ops.small.backward.pointwise import activation_backward, multiply_backward
+from kernelsteps.ops.small.backward.rope_table import rope_angles_backward, rope_table_backward
+from kernelsteps.ops.small.backward.rows import rmsnorm_backward, softmax_backward
+from kernelsteps.ops.small.elementwise import mul
+from kernelsteps.ops.small.rope import rope
+from kernelsteps.ops.small.rope_table import rope_table
+from kernelsteps.ops.small.rows import add_rmsnorm, rmsnorm, softmax
 from kernelsteps.ops.torch_ops import small_gradients
 from kernelsteps.ops.torch_ops.operator import Operator, broadcast, require
+from kernelsteps.quant.tensor import QuantizedTensor, dequantize
 
 
 def _like(x: Tensor, wanted: bool = True) -> Tensor:

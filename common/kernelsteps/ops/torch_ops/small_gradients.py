@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.backward.pointwise import activation_backward, multiply_backward
-from kernelsteps.ops.backward.rope_table import rope_angles_backward, rope_table_backward
-from kernelsteps.ops.backward.rows import rmsnorm_backward, softmax_backward
-from kernelsteps.ops.rope import rope
+from kernelsteps.ops.small.backward.pointwise import activation_backward, multiply_backward
+from kernelsteps.ops.small.backward.rope_table import rope_angles_backward, rope_table_backward
+from kernelsteps.ops.small.backward.rows import rmsnorm_backward, softmax_backward
+from kernelsteps.ops.small.rope import rope
 from kernelsteps.ops.torch_ops.derivative import Derivative, Unsaved
 
 Wanted = Mapping[str, Unsaved]

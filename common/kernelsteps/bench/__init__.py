@@ -1,0 +1,1 @@
+"""The benchmarks: `kernelsteps run`, the studies, and ks.benchmark."""

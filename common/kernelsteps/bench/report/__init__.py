@@ -1,0 +1,1 @@
+"""Show measurements as tables, plots and a page."""

@@ -1,0 +1,143 @@
+"""The studies of a whole model as tables and plots, in tokens a second and in microseconds."""
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.plots import HUES
+from kernelsteps.bench.report.tables import Table, entry_notes
+from kernelsteps.bench.suites.whole_model import PEER, READING
+from kernelsteps.measure.results import Entry, Race, Results
+
+
+def _task(race: Race) -> str:
+    new, total = race.shape
+    return f"Decoding after {total - 1} tokens" if new == 1 else f"Prefill of {new} tokens"
+
+
+def _rate(race: Race, entry: Entry) -> float:
+    return race.shape[0] / entry.seconds.median if entry.seconds else 0
+
+
+def _subject(results: Results) -> str:
+    return f"{results.races[0].layout}'s shapes, on {results.machine.card}"
+
+
+def speeds(results: Results) -> Table:
+    """A row for each rival, and two columns for each task."""
+    found = [{e.kernel: e for e in (*race.entries, race.peer)} for race in results.races]
+    rows = []
+    for name in found[0]:
+        rows.append([name])
+        for race, own in zip(results.races, found, strict=True):
+            if (entry := own.get(name)) and (ratio := race.ratio(entry)):
+                rows[-1] += [f"{_rate(race, entry):,.0f}", f"{ratio:.2f}"]
+            else:
+                rows[-1] += [entry.status if entry else "", ""]
+    header = ["Model", *(name for race in results.races for name in (_task(race), "× torch"))]
+    notes = entry_notes(entry for own in found for entry in own.values())
+    title = f"Tokens a second, for one sequence and {_subject(results)}"
+    return Table(title, header, rows, [*dict.fromkeys(notes), *_limits(results)])
+
+
+def _limits(results: Results) -> list[str]:
+    """How near the first rival comes to the least time and the least memory."""
+    words = []
+    for race in results.races:
+        first, reading = race.entries[0], race.entries[-1]
+        if reading.kernel == READING and reading.counts and first.seconds:
+            share, size = _rate(race, first) / _rate(race, reading), reading.counts["bytes"]
+            words.append(
+                f"{first.kernel} decodes at {share:.0%} of the limit, which is reading "
+                f"{size / 1e9:.2f} GB at {size * _rate(race, reading) / 1e12:.2f} TB/s."
+            )
+    if counts := results.races[-1].entries[0].counts:
+        words.append(
+            f"Answering a prompt of {counts['prompt']} tokens, it holds at most "
+            f"{counts['held'] / counts['needed']:.2f} times the {counts['needed'] / 1e9:.2f} GB of "
+            "its weights and its cache."
+        )
+    return [" ".join(words)] if words else []
+
+
+def speeds_plot(results: Results) -> Picture:
+    """A panel for each task, with the peer as a line."""
+    names = [entry.kernel for entry in results.races[0].entries]
+    figure = Figure((10, 1.5 + 0.36 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(results.races), sharey=True, squeeze=False)[0]
+    for axes, race in zip(panels, results.races, strict=True):
+        rows = [names.index(entry.kernel) for entry in race.entries]
+        rates = [_rate(race, entry) for entry in race.entries]
+        bars = axes.barh(rows, rates, color=[_colour(names[row]) for row in rows])
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        labels = [f"{rate:,.0f}" if rate else "" for rate in rates]
+        axes.bar_label(bars, labels, padding=3, fontsize=9, bbox=backing)
+        axes.axvline(_rate(race, race.peer), color="black", linestyle="--", linewidth=1, zorder=1.5)
+        axes.set_title(_task(race), fontsize=10)
+        axes.set_xlabel(f"tokens a second (the dashed line is {PEER})")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.locator_params(axis="x", nbins=5)
+        axes.margins(x=0.16)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(names)), names)
+    panels[0].invert_yaxis()
+    figure.suptitle(_subject(results), fontsize=11)
+    return Picture(figure)
+
+
+def _colour(name: str) -> object:
+    """A stage has its hue from the ladders' plots."""
+    for number, hue in enumerate(HUES.values(), 1):
+        if name.startswith(f"Step {number}:"):
+            return matplotlib.colormaps[hue](0.6)
+    return "0.7" if name == READING else matplotlib.colormaps["tab10"](0)
+
+
+def parts(results: Results) -> Table:
+    """Each kind of launch, their sum, and the whole step."""
+    race, rows = results.races[0], []
+    whole, total, launches = race.peer.seconds, 0.0, 0
+    for entry in race.entries:
+        if entry.seconds and entry.counts and whole:
+            time, count, size = (
+                entry.seconds.median,
+                entry.counts["launches"],
+                entry.counts["bytes"],
+            )
+            read = [f"{size / 1e6:,.0f}", f"{size / time / 1e12:.2f}"] if size else ["", ""]
+            shares = f"{time * 1e6:,.0f}", f"{time / whole.median:.0%}"
+            rows.append([entry.kernel, str(count), *shares, *read])
+            total, launches = total + time, launches + count
+    if whole:
+        for name, time in (("their sum", total), (race.peer.kernel, whole.median)):
+            rows.append(
+                [name, str(launches), f"{time * 1e6:,.0f}", f"{time / whole.median:.0%}", "", ""]
+            )
+    title = f"{_task(race)} with Q4_0 weights of {_subject(results)}"
+    header = ["Timed alone", "Launches", "µs", "Share", "MB read", "TB/s"]
+    return Table(title, header, rows, entry_notes([race.peer]))
+
+
+def parts_plot(results: Results) -> Picture:
+    """As bars, each with the part of it that the fastest reading would take."""
+    race = results.races[0]
+    timed = [
+        (e.kernel, e.seconds.median * 1e6, e.counts["bytes"])
+        for e in race.entries
+        if e.seconds and e.counts
+    ]
+    names, times, sizes = zip(*timed, strict=True)
+    best = max(size / time for size, time in zip(sizes, times, strict=True))
+    figure = Figure((9, 1.4 + 0.3 * len(names)), layout="constrained")
+    axes, colours = figure.subplots(), matplotlib.colormaps["tab10"]
+    bars = axes.barh(names, times, color=colours(1), label="the rest: starting, waiting, ending")
+    label = f"reading its bytes at {best / 1e6:.1f} TB/s, as the best of them does"
+    axes.barh(names, [size / best for size in sizes], color=colours(0), label=label)
+    axes.bar_label(bars, fmt="%.0f", padding=3, fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.set_xlabel("µs for one token")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False, fontsize=9, reverse=True)
+    figure.suptitle(f"Q4_0 weights of {_subject(results)}", fontsize=11)
+    return Picture(figure)

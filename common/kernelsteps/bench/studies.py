@@ -1,0 +1,199 @@
+"""Studies: the races of the other operators and of a whole model, which lie beside the ladders."""
+
+import datetime
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kernelsteps.bench import stored
+from kernelsteps.bench.report import model_report
+from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.tables import Table
+from kernelsteps.bench.run import MAIN_LAYERS, OTHER_LAYERS
+from kernelsteps.bench.suites import (
+    bitsandbytes_family,
+    host,
+    model_parts,
+    operators,
+    optimizers,
+    small_backward,
+    whole_model,
+)
+from kernelsteps.measure import machine
+from kernelsteps.measure.contest import Contest
+from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.room import NoRoomError as NoRoomError
+from kernelsteps.measure.room import needs_room
+from kernelsteps.measure.trials import seeded
+from kernelsteps.runtime import backends
+from kernelsteps.runtime.errors import ModelError
+from kernelsteps.tune import gemm as tuning
+
+Job = Callable[[str], Race]  # it takes the study's name
+
+
+@dataclass(frozen=True)
+class Study:
+    """Races against one kind of peer."""
+
+    title: str
+    jobs: Sequence[Job]
+    # How it is shown, unless that is as multiples of the peer's speed.
+    table: Callable[[Results], Table] | None = None
+    plot: Callable[[Results], Picture] | None = None
+
+
+def _job(make: Callable[..., Contest], *args: object, **options: object) -> Job:
+    return lambda study: make(seeded(), *args, **options).race(study)
+
+
+_product = functools.partial(_job, operators.product)
+_SQUARES = [(size, size, size) for size in (1024, 1536, 2048, 3072, 4096, 8192)]
+# Channels, the image's side, and the stride.
+_RESNET = (
+    *((64 << level, 56 >> level, 1) for level in range(4)),
+    *((128 << level, 56 >> level, 2) for level in range(3)),
+)
+_PARAMETER_TYPES = torch.float32, torch.bfloat16
+
+STUDIES = {
+    "fp8": Study("fp8 products", [_product(shape, torch.float8_e4m3fn) for shape in _SQUARES]),
+    "epilogues": Study(
+        "Fused epilogues",
+        [_job(operators.epilogues, shape) for shape in ((4096, 4096, 4096), (4096, 4096, 512))],
+    ),
+    "gemv": Study(
+        "One vector",
+        [
+            _product((1, n, k), dtype, layout, kernels=kernels)
+            for dtype, layout, kernels in (
+                (torch.float32, "NN", ["gemm_coalesced"]),
+                (torch.float32, "NT", []),
+                (torch.float16, "NN", []),
+                (torch.float16, "NT", []),
+            )
+            for n, k in MAIN_LAYERS
+        ],
+    ),
+    "few_rows": Study(
+        "2 to 64 rows", [_product((m, n, k)) for n, k in MAIN_LAYERS for m in (2, 8, 16, 32, 64)]
+    ),
+    "split_k": Study(
+        "A small result and a long K",
+        [
+            _product(shape, splits=(1, 4, 16, 64, 256))
+            for shape in ((128, 128, 65536), (64, 64, 262144), (512, 512, 16384))
+        ],
+    ),
+    "grouped": Study(
+        "Grouped products",
+        [
+            _job(operators.grouped, 64, (16, 512), 2048, 2048),
+            _job(operators.grouped, 128, (1, 32), 768, 2048),
+        ],
+    ),
+    "conv2d": Study(
+        "ResNet-50's 3×3 layers on 32 images",
+        [_job(operators.convolution, 32, *layer, last=False) for layer in _RESNET],
+    ),
+    "channels_last": Study(
+        "ResNet-50's 3×3 layers on 32 images, with the channels last",
+        [_job(operators.convolution, 32, *layer, last=True) for layer in _RESNET],
+    ),
+    "tuning": Study(
+        "Tuned products",
+        [
+            _job(tuning.contest, shape)
+            for shape in ((4096, 4096, 4096), (1024, 1024, 8192), (200, 3000, 5000))
+        ],
+    ),
+    "nf4": Study(
+        "NF4 weights",
+        [
+            _job(bitsandbytes_family.nf4_layer, (m, n, k))
+            for n, k in (*MAIN_LAYERS, *OTHER_LAYERS)
+            for m in (1, 8, 16)
+        ],
+    ),
+    "blockwise": Study(
+        "Blockwise conversions",
+        [
+            _job(bitsandbytes_family.conversion, *pair, MAIN_LAYERS[1], back)
+            for back in (False, True)
+            for pair in (
+                ("nf4", torch.float16),
+                ("nf4", torch.float32),
+                ("fp4", torch.bfloat16),
+                ("dynamic8", torch.float16),
+                ("dynamic8", torch.float32),
+            )
+        ],
+    ),
+    "llm_int8": Study(
+        "LLM.int8 with 8 columns of outliers",
+        [
+            _job(bitsandbytes_family.int8_layer, (m, n, k))
+            for n, k in MAIN_LAYERS[1:]
+            for m in (16, 256, 2048)
+        ],
+    ),
+    **{
+        f"adam{bits}": Study(
+            f"A step of Adam with {bits}-bit state",
+            [functools.partial(optimizers.race, bits=bits, dtype=t) for t in _PARAMETER_TYPES],
+        )
+        for bits in (8, 32)
+    },
+    "small_backward": Study(
+        "The small operators' backward passes",
+        [
+            functools.partial(small_backward.race, case=case, dtype=dtype)
+            for dtype in _PARAMETER_TYPES
+            for case in small_backward.CASES
+        ],
+    ),
+    "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
+    "llama": Study(
+        "A whole model",
+        [functools.partial(whole_model.race_formats, new=new) for new in (1, 2048)],
+        model_report.speeds,
+        model_report.speeds_plot,
+    ),
+    "llama_parts": Study(
+        "A token's time", [model_parts.race], model_report.parts, model_report.parts_plot
+    ),
+    "llama_stages": Study(
+        "A whole model on each stage's kernels",
+        [functools.partial(whole_model.race_stages, new=new) for new in (1, 512)],
+        model_report.speeds,
+        model_report.speeds_plot,
+    ),
+}
+
+
+def named(caller: str, name: object) -> Study:
+    """Raises ValueError for a name that none has."""
+    if not isinstance(name, str) or name not in STUDIES:
+        raise ValueError(f"{caller}: there is no study {name!r}: choose from {', '.join(STUDIES)}")
+    return STUDIES[name]
+
+
+def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -> Results:
+    """Run a study on the GPU. The simulator has no times, so there this is the stored one."""
+    if backends.backend() == "sim":
+        return stored.study(name)
+    try:
+        outcomes = tuple(needs_room(job)(name) for job in track(STUDIES[name].jobs))
+    except (NoRoomError, ModelError):  # only its size can fail our model
+        raise NoRoomError(
+            f"the card has too little free memory for the study {name}. If other notebooks or "
+            "programs are using it, close them"
+        ) from None
+    return Results(
+        date=datetime.date.today().isoformat(),
+        commit=machine.commit(),
+        machine=machine.describe(),
+        races=outcomes,
+    )

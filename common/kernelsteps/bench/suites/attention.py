@@ -1,0 +1,239 @@
+"""Check attention's rungs, and race them against the kernels behind torch's own attention."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from kernelsteps.measure import checker, problem, timer
+from kernelsteps.measure.attention_reference import expect, gradients
+from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.problem import Guests, seated
+from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.room import empty_pools, needs_room
+from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
+from kernelsteps.ops.attention.api import flash_attention
+from kernelsteps.runtime.dtypes import FLOAT32
+
+AXES = "batch, heads, heads of K, queries, keys, head size"
+CUDNN, FLASH_2, EFFICIENT = "cuDNN", "FlashAttention-2", "torch's efficient attention"
+OURS = "ks.flash_attention"
+_BACKENDS = {
+    CUDNN: SDPBackend.CUDNN_ATTENTION,
+    FLASH_2: SDPBackend.FLASH_ATTENTION,
+    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
+_Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _torchs(name: str, causal: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(_BACKENDS[name]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it lists why every other backend was not used
+        return peer_attention(q, k, v, causal, takes_gqa=name != EFFICIENT)
+
+
+def peer_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, takes_gqa: bool) -> Tensor:
+    """What `flash_attention` computes, by torch's `scaled_dot_product_attention`.
+
+    torch's efficient backend, its only fused one before SM80, takes no grouped-query attention
+    (GQA). For that, the arrays are viewed so that Q and K have as many heads, with no copy of K.
+    """
+    shape, queries, keys = q.shape, q.shape[2], k.shape[2]
+    causal &= queries > 1  # a single query is the last, and sees every key
+    if q.shape[1] != k.shape[1] and not takes_gqa:
+        if causal:  # each head of K becomes a sequence, whose heads all lie at one address
+            q = q.view(len(k) * k.shape[1], -1, *shape[2:])
+            k, v = (x.flatten(0, 1)[:, None].expand(-1, q.shape[1], -1, -1) for x in (k, v))
+        else:  # the heads that share a key become its queries, so that it is read once
+            q = q.view(*k.shape[:2], -1, shape[3])
+    attend = functools.partial(scaled_dot_product_attention, enable_gqa=q.shape[1] != k.shape[1])
+    if causal and queries != keys:  # `is_causal` would align the mask top-left
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        return attend(q, k, v, causal_lower_right(queries, keys)).reshape(shape)
+    return attend(q, k, v, is_causal=causal).reshape(shape)
+
+
+def ever_larger(k: Tensor) -> Tensor:
+    """Keys whose scores keep rising, so that a softmax in one pass must keep rescaling."""
+    return k * torch.linspace(0, 8, k.shape[2], device=k.device).to(k.dtype)[:, None]
+
+
+@dataclass(frozen=True)
+class Problem(problem.Problem):
+    """The forward pass. Its shape has the six AXES, and its layout is "full" or "causal"."""
+
+    layout: str = "full"
+
+    ladder = "attention"
+    # One of everything; shared heads; ragged and odd; more queries than keys; keys for many steps.
+    check_shapes = (
+        (1, 1, 1, 1, 1, 1),
+        (2, 4, 2, 3, 45, 64),
+        (1, 1, 1, 35, 79, 19),
+        (1, 2, 1, 70, 33, 40),
+        (1, 1, 1, 9, 400, 64),
+    )
+
+    @property
+    def causal(self) -> bool:
+        """Whether there is a mask."""
+        return self.layout == "causal"
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """The first is the one to beat. With one query that is whichever turns out faster."""
+        if self.dtype == FLOAT32 or measuring_card().sm < 80:
+            return (EFFICIENT,)
+        return CUDNN, FLASH_2
+
+    @property
+    def flops(self) -> float:
+        """Of the two products. A causal mask leaves half."""
+        batch, heads, _, queries, keys, dim = self.shape
+        return 4 * batch * heads * queries * keys * dim / (2 if self.causal else 1)
+
+    def inputs(self, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        """Random Q, K and V."""
+        batch, heads, kv_heads, queries, keys, dim = self.shape
+        dtype, device = getattr(torch, self.dtype.name), generator.device
+        q, k, v = (
+            torch.randn(batch, *size, dim, generator=generator, dtype=dtype, device=device)
+            for size in ((heads, queries), (kv_heads, keys), (kv_heads, keys))
+        )
+        return q, k, v
+
+    def _judge(self, kernel: str | None, arrays: Sequence[Tensor]) -> Verdict:
+        q, k, v = arrays
+        o = checker.poisoned(q.shape, q.dtype, q.device)
+        flash_attention(q, k, v, o, causal=self.causal, kernel=kernel)
+        return judged(kernel, expect(q, k, v, self.causal), o)
+
+    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> timer.Rival:
+        return lambda index: attend(*sets[index])
+
+    @property
+    def array_bytes(self) -> int:
+        """Of Q, K, V and O."""
+        batch, heads, kv_heads, queries, keys, dim = self.shape
+        return 2 * batch * (heads * queries + kv_heads * keys) * dim * self.dtype.size
+
+    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+        """The forward pass."""
+        arrays = self.inputs(generator)
+        return functools.partial(flash_attention, *arrays, causal=self.causal, kernel=kernel)
+
+    def attempt(self, kernel: str) -> Verdict:
+        """Into an O of NaNs."""
+        return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
+
+    @needs_room
+    def check(self, kernel: str) -> Verdict:
+        """With a mask and without, and with scores that keep rising, which need rescaling."""
+
+        def cases() -> Iterator[tuple[str, Verdict]]:
+            generator = seeded()
+            for shape in self.check_shapes:
+                for layout in ("full", "causal"):
+                    small = replace(self, shape=shape, layout=layout)
+                    yield (
+                        f"at {AXES} = {shape}, {layout}",
+                        small._judge(kernel, small.inputs(generator)),
+                    )
+            q, k, v = replace(self, shape=self.check_shapes[-1]).inputs(generator)
+            arrays = q, ever_larger(k), v
+            yield "with ever larger keys", replace(self, layout="full")._judge(kernel, arrays)
+
+        return worst(cases())
+
+    @needs_room
+    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+        """A named rung must pass the awkward shapes too."""
+        card, generator = measuring_card(), torch.Generator("cuda").manual_seed(0)
+        sets = [self.inputs(generator)]
+        count = timer.buffer_sets(sum(x.nbytes for x in sets[0]), card.l2_bytes)
+        sets += [self.inputs(generator) for _ in range(count - 1)]
+
+        def trial(kernel: str | None) -> Verdict:
+            verdict = self._judge(kernel, sets[0])
+            edges = self.check(kernel) if kernel and verdict.passed else verdict
+            return verdict if edges.passed else edges
+
+        entries, rivals = [], {}
+        for kernel in [None] if kernels is None else kernels:
+            entries.append(
+                entered("flash_attention", kernel or OURS, functools.partial(trial, kernel))
+            )
+            if entries[-1].status == "ok":
+                attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
+                rivals[kernel or OURS] = self._work(attend, sets)
+        empty_pools()  # cuDNN loads its kernels into memory that torch does not hold
+        peers = []
+        for name in self.peers:
+            rival = self._work(functools.partial(_torchs, name, self.causal), sets)
+            try:
+                rival(0)
+                rivals[name] = rival
+                peers.append(Entry(kernel=name, status="ok"))
+            except RuntimeError as error:
+                peers.append(unavailable(name, error))
+        timings = timer.race(rivals | seated(guests, count), count)
+
+        peer = peers[0]
+        if self.shape[3] == 1 or peer.status != "ok":
+            peer = min(
+                peers, key=lambda e: timings[e.kernel].median if e.status == "ok" else math.inf
+            )
+        others = [entry for entry in peers if entry is not peer]
+        race = self.outcome(
+            "dispatch" if kernels is None else "rungs", entries + others, timings, peer, guests
+        )
+        return race.model_copy(update={"flops": self.flops})
+
+
+@dataclass(frozen=True)
+class Training(Problem):
+    """The forward and the backward pass together, through autograd."""
+
+    ladder = "attention_backward"
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        """The one to beat is FlashAttention-2."""
+        return super().peers[::-1]
+
+    @property
+    def flops(self) -> float:
+        """The backward pass needs five products, whatever a kernel spends."""
+        return 3.5 * super().flops
+
+    def _judge(self, kernel: str | None, arrays: Sequence[Tensor]) -> Verdict:
+        """The gradients of the last head, each within a few roundings of the largest."""
+        attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
+        ours = _gradients(attend, arrays)
+        q, k, v = (x[-1, -1] for x in arrays)
+        exact = gradients(q, k, v, q, self.causal)
+        share = 2 * torch.finfo(arrays[0].dtype).eps + 2e-5
+        return worst(
+            (
+                f"in d{name}",
+                judged(kernel, Expectation(right, share * right.abs().max()), x[-1, -1]),
+            )
+            for name, x, right in zip("QKV", ours, exact, strict=True)
+        )
+
+    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> timer.Rival:
+        return lambda index: _gradients(attend, sets[index])
+
+
+def _gradients(attend: _Attend, arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Q serves as O's gradient too, since it has the shape."""
+    tracked = [x.detach().requires_grad_() for x in arrays]
+    return torch.autograd.grad(attend(*tracked), tracked, arrays[0])

@@ -1,0 +1,83 @@
+"""Where a token's time goes: each kind of launch is timed alone, through all the layers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from kernelsteps.bench.suites import whole_model
+from kernelsteps.measure.results import Entry, Race
+from kernelsteps.model import weights as loading
+from kernelsteps.model.decoder import Cache, Decoder
+from kernelsteps.model.weights import Matrix
+from kernelsteps.ops.attention.api import flash_attention
+from kernelsteps.ops.linear.api import linear
+from kernelsteps.ops.small.decoder_steps import embed, rope_cache, sample, swiglu
+from kernelsteps.runtime.call import watching
+
+WHOLE = "a whole token"
+
+
+class Part(NamedTuple):
+    """All of one token's launches of one kind."""
+
+    run: Callable[[], object]
+    read: int = 0  # bytes of the weights or of the cache
+
+
+def parts(decoder: Decoder, cache: Cache) -> dict[str, Part]:
+    """Between them they launch what a step of decoding does."""
+    weights, config, layers = decoder.weights, decoder.config, decoder.weights.layers
+
+    def row(width: int) -> torch.Tensor:
+        return torch.randn(1, width, dtype=weights.dtype, device=cache.length.device)
+
+    def product(matrices: list[Matrix]) -> Part:
+        x = row(matrices[0].shape[1])
+        return Part(lambda: [linear(x, w) for w in matrices], sum(w.nbytes for w in matrices))
+
+    x, branch = row(config.hidden).float(), row(config.hidden)
+    qkv, gate_up, logits = map(row, (layers[0].qkv.shape[0], 2 * config.intermediate, config.vocab))
+    Q = row(config.heads * config.head_dim).view(config.heads, 1, -1)
+    norms = [w for layer in layers for w in (layer.attention_norm, layer.mlp_norm)] + [weights.norm]
+    token, count, length = torch.zeros_like(cache.length), cache.length.clone(), cache.length
+    return {
+        "product: q, k and v": product([layer.qkv for layer in layers]),
+        "product: o": product([layer.o for layer in layers]),
+        "product: gate and up": product([layer.gate_up for layer in layers]),
+        "product: down": product([layer.down for layer in layers]),
+        "product: the head": product([weights.head]),
+        "attention": Part(
+            lambda: [
+                flash_attention(Q, K, V, causal=True, kv_lengths=length) for K, V in cache.layers
+            ],
+            Cache.bytes_for(weights, int(length)),
+        ),
+        "residual_norm": Part(lambda: [decoder.norm(x, branch, w) for w in norms]),
+        "rope_cache": Part(
+            lambda: [rope_cache(qkv, K, V, length, weights.frequencies) for K, V in cache.layers]  # type: ignore[func-returns-value]
+        ),
+        "swiglu": Part(lambda: [swiglu(gate_up) for _ in layers]),
+        "embed and sample": Part(
+            lambda: (embed(weights.embedding, token, count), sample(logits, token, length, 0.0, 0))  # type: ignore[func-returns-value]
+        ),
+    }
+
+
+def race(study: str) -> Race:
+    """On Q4_0 weights. In the peer's place stands the whole step, which is checked."""
+    checkpoint = whole_model.largest()
+    decoder, task = (
+        Decoder(loading.load(checkpoint, "q4_0")),
+        whole_model.Task.of(checkpoint, 1, whole_model.CONTEXT),
+    )
+    checked: dict[str, whole_model.Run] = {}
+    whole, entries = task.entry(WHOLE, decoder, checked), []
+    runs: dict[str, Callable[[], object]] = dict(checked)
+    for name, part in parts(decoder, task.filled(decoder)).items():
+        with watching() as launches:
+            part.run()
+        counts = {"launches": len(launches), "bytes": part.read}
+        entries.append(Entry(kernel=name, status=whole.status, counts=counts, note=whole.note))
+        runs[name] = part.run
+    return task.outcome(study, checkpoint.name, [*entries, whole], runs if checked else {})

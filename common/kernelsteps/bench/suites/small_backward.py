@@ -1,0 +1,144 @@
+"""Check the small operators' backward passes, and time each beside a copy of as many bytes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kernelsteps.bench.suites.operators import LIBRARY
+from kernelsteps.bench.suites.small import ARRAY_BYTES, ROW_LENGTHS, VOCABULARY
+from kernelsteps.measure import timer
+from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.small_reference import exact_rope_table, expect_rope
+from kernelsteps.measure.trials import entered, judged, seeded, worst
+from kernelsteps.ops.small.activations import gelu, silu
+from kernelsteps.ops.small.elementwise import mul
+from kernelsteps.ops.small.rope import STYLES, rope
+from kernelsteps.ops.small.rope_table import rope_table
+from kernelsteps.ops.small.rows import add_rmsnorm, rmsnorm, softmax
+from kernelsteps.runtime import dtypes
+
+COPY = "a copy"
+_CHECKED_AT_ONCE = 2**22  # elements, since float64 takes much memory
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. Its arguments are `batched` arrays, and then those that the batch shares."""
+
+    name: str
+    ours: Callable[..., Any]
+    plain: Callable[..., Any]  # the same in torch
+    entry: Shape  # of one entry of the batch
+    moved: int  # how many batched arrays the backward pass must read or write
+    batched: int = 1
+    weights: Sequence[Shape] = ()  # shared, with a gradient
+    tables: Sequence[Shape] = ()  # shared, without one
+
+
+def _rmsnorm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def _add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _rmsnorm(x + residual, weight), x + residual
+
+
+def _rope(x: Tensor, style: str) -> Tensor:
+    return expect_rope(x, style=style).exact
+
+
+def _cases() -> Iterator[Case]:
+    for cols in (*ROW_LENGTHS, VOCABULARY):
+        yield Case("softmax", softmax, partial(torch.softmax, dim=-1), (cols,), moved=3)
+    for cols in ROW_LENGTHS:
+        yield Case("rmsnorm", rmsnorm, _rmsnorm, (cols,), moved=3, weights=[(cols,)])
+    row, heads = (4096,), (8, 1024, 128)
+    yield Case("add_rmsnorm", add_rmsnorm, _add_rmsnorm, row, moved=4, batched=2, weights=[row])
+    yield Case("silu", silu, functional.silu, row, moved=3)
+    yield Case("gelu", gelu, functional.gelu, row, moved=3)
+    yield Case("mul", mul, torch.mul, row, moved=5, batched=2)
+    yield Case("mul by a row", mul, torch.mul, row, moved=3, weights=[row])
+    for style in STYLES:
+        ours, plain = (partial(one, style=style) for one in (rope, _rope))
+        yield Case(f"rope, {style}", ours, plain, heads, moved=2)
+        ours, plain = (partial(one, style=style) for one in (rope_table, exact_rope_table))
+        yield Case(f"rope_table, {style}", ours, plain, heads, moved=2, tables=[(1024, 64)] * 2)
+
+
+CASES = tuple(_cases())
+
+
+class Pass:
+    """A case's backward pass, on random arrays whose batch has so many entries."""
+
+    def __init__(self, case: Case, dtype: torch.dtype, batch: int) -> None:
+        generator = seeded()
+        draw = partial(torch.randn, generator=generator, device=generator.device, dtype=dtype)
+        self.case, self.shape = case, (batch, *case.entry)
+        self.batched = [draw(self.shape).requires_grad_() for _ in range(case.batched)]
+        self.weights = [draw(shape).requires_grad_() for shape in case.weights]
+        self.tables = [draw(shape) for shape in case.tables]
+        results = case.ours(*self.batched, *self.weights, *self.tables)
+        self.results = results if isinstance(results, tuple) else (results,)
+        self.incoming = [draw(self.shape) for _ in self.results]
+
+    def run(self) -> Sequence[Tensor]:
+        """The gradients, through autograd, as a training loop gets them."""
+        tracked = *self.batched, *self.weights
+        return torch.autograd.grad(self.results, tracked, self.incoming, retain_graph=True)
+
+    def verdicts(self) -> Iterator[tuple[str, Verdict]]:
+        """Every gradient against torch's in float64, a part of the batch at a time."""
+        found, step = self.run(), max(1, _CHECKED_AT_ONCE // math.prod(self.case.entry))
+        weights = [one.detach().double().requires_grad_() for one in self.weights]
+        for start in range(0, self.shape[0], step):
+            part = slice(start, start + step)
+            inputs = [x.detach()[part].double().requires_grad_() for x in self.batched]
+            results = self.case.plain(*inputs, *weights, *self.tables)
+            torch.autograd.backward(results, [one[part].double() for one in self.incoming])
+            for x, gradient in zip(inputs, found, strict=False):
+                yield f"from entry {start} on", _judged(x.grad, gradient[part])
+        for weight, gradient in zip(weights, found[len(self.batched) :], strict=True):
+            yield "for the weight", _judged(weight.grad, gradient)
+
+    def entry(self) -> Entry:
+        """Checked, on either backend."""
+        return entered("", LIBRARY, lambda: worst(self.verdicts()))
+
+
+def _judged(exact: Any, found: Tensor) -> Verdict:
+    """Terms cancel, so an error is relative to the largest value in its row, or in a usual one."""
+    roundings = 64 if found.dtype == torch.float32 else 2
+    largest = exact.abs().amax(-1, keepdim=True)
+    bound = roundings * torch.finfo(found.dtype).eps * largest.maximum(largest.mean())
+    return judged(LIBRARY, Expectation(exact, bound.expand_as(exact)), found)
+
+
+def race(study: str, case: Case, dtype: torch.dtype) -> Race:
+    """On a GPU."""
+    ours = Pass(case, dtype, ARRAY_BYTES // dtype.itemsize // math.prod(case.entry))
+    entry = ours.entry()
+    source = ours.incoming[0].new_zeros(math.prod(ours.shape) * case.moved // 2)
+    copy = partial(torch.neg, source, out=torch.empty_like(source))
+    rivals: dict[str, Callable[[], object]] = {COPY: copy}
+    if entry.status == "ok":
+        rivals[LIBRARY] = ours.run
+    timings, name = timer.race_directly(rivals), dtypes.of(dtype).name
+    return Race(
+        ladder=study,
+        kind="dispatch",
+        dtype=name,
+        layout=f"{name} {case.name}",
+        shape=ours.shape,
+        peer=Entry(kernel=COPY, status="ok", seconds=timings[COPY]),
+        entries=(entry.model_copy(update={"seconds": timings.get(LIBRARY)}),),
+    )

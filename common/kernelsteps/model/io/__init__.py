@@ -1,0 +1,1 @@
+"""Open a model from a folder, a GGUF file or Hugging Face."""

@@ -1,0 +1,87 @@
+"""From a config.json of transformers to a Config."""
+
+import math
+from dataclasses import replace
+
+from kernelsteps.model.config import Config
+from kernelsteps.model.io.settings import MAX_LAYERS, Settings, check_heads
+from kernelsteps.runtime.errors import ModelError
+
+# For keys that are absent. A null means as many key-value heads as heads, or no window.
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+
+
+def read_config(settings: Settings) -> Config:
+    """What is absent has the value that transformers would give it."""
+    if settings.choice("model_type", ("llama", "mistral")) == "mistral":
+        settings = replace(settings, values={**_MISTRAL, **settings.values})
+    _refuse_variations(settings)
+    # transformers 5 moved rope_theta into rope_scaling, and renamed that.
+    rope = settings.section("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    for place in (settings, rope):
+        place.forbid("partial_rotary_factor", "RoPE on only part of a head", neutral=1)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise ModelError(f"{rope.source}: there is no support for a RoPE for each type of layer")
+    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    config = Config(
+        layers=settings.count("num_hidden_layers", most=MAX_LAYERS),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=settings.count("num_key_value_heads", heads),
+        head_dim=settings.count("head_dim", hidden // heads),
+        intermediate=settings.count("intermediate_size"),
+        vocab=settings.count("vocab_size"),
+        context=settings.count("max_position_embeddings", 2048),
+        eps=settings.number("rms_norm_eps", 1e-6),
+        theta=rope.number("rope_theta", settings.number("rope_theta", 10000.0)),
+        tied=settings.flag("tie_word_embeddings"),
+    )
+    check_heads(settings.source, config)
+    config = replace(config, stretch=_stretch(settings, rope, config))
+    # The cache of transformers forgets what lies beyond either of these, in a Llama too.
+    for key in ("sliding_window", "attention_chunk_size"):
+        if settings.get(key):
+            config = config.within(settings.count(key))
+    return config
+
+
+def _refuse_variations(settings: Settings) -> None:
+    settings.choice("hidden_act", ("silu", "swish"), "silu")
+    settings.forbid("attention_bias", "biases", neutral=False)
+    settings.forbid("mlp_bias", "biases", neutral=False)
+    settings.forbid("rope_interleaved", "RoPE on neighbouring pairs", neutral=False)
+    settings.forbid("is_causal", "attention to later tokens", neutral=True)
+    if settings.get("per_layer_config"):
+        settings.forbid("per_layer_config", "layers that differ from each other")
+    settings.forbid("configuration_files", "settings in another file")
+    settings.forbid(
+        "quantization_config", "quantized safetensors. Use the original model, or a GGUF file of it"
+    )
+
+
+def _stretch(settings: Settings, rope: Settings, config: Config) -> tuple[float, ...]:
+    key = "rope_type" if rope.get("rope_type") else "type"
+    kind = rope.choice(key, ("default", "linear", "llama3"), "default")
+    if kind == "default":
+        return ()
+    if kind == "linear":
+        return (rope.number("factor"),) * (config.head_dim // 2)
+    key = "original_max_position_embeddings"  # at the top level, it wins
+    return _llama3_stretch(rope, config, settings.count(key, rope.count(key, config.context)))
+
+
+def _llama3_stretch(rope: Settings, config: Config, original: int) -> tuple[float, ...]:
+    """Pairs that turned often in the original context keep their speed. Slow ones lose it."""
+    factor = rope.number("factor")
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if many < few:
+        raise rope.wrong("high_freq_factor", f"at least low_freq_factor, which is {few}")
+
+    def stretch(frequency: float) -> float:
+        turns = original * frequency / math.tau
+        if turns >= many:
+            return 1.0
+        kept = (turns - few) / (many - few) if turns > few else 0.0
+        return factor / (1 + kept * (factor - 1))
+
+    return tuple(map(stretch, config.frequencies))

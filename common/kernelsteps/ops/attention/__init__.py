@@ -1,0 +1,1 @@
+"""Attention. `api` has ks.flash_attention, and `ladder` chooses the kernel."""

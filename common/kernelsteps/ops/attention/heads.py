@@ -1,0 +1,155 @@
+"""An attention problem as its kernels see it: the host's side of attention.cuh."""
+
+import struct
+from dataclasses import dataclass, replace
+
+from kernelsteps.primitives.copy import copy_matrices
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.views import View
+
+CLEAR_FILE = "common/kernels/clear_unowned.cu"
+MAX_HEAD_DIM = 256
+MASKS = {False: 0, True: 1, "bottom_right": 1, "top_left": 2}
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """How the queries, or the keys, are divided: a batch of `rows` each, or packed into so many."""
+
+    batches: int
+    rows: int
+    starts: View | None = None
+    lengths: View | None = None
+
+    def tiles(self, size: int) -> int:
+        """How many tiles of so many rows one head has, over all the sequences."""
+        if self.starts:
+            return self.rows // size + self.batches
+        return -(-self.rows // size) * self.batches
+
+    def packed(self) -> bytes:
+        """As an argument."""
+        pointers = (view.pointer if view else 0 for view in (self.starts, self.lengths))
+        return struct.pack("<QQii", *pointers, self.batches, self.rows)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Arrays are (batch, heads, rows, head size). Packed sequences make one batch entry."""
+
+    q: View
+    k: View
+    v: View
+    o: View
+    lse: View | None  # contiguous
+    queries: Sequences
+    keys: Sequences
+    mask: int
+    scale: float
+
+    @property
+    def heads(self) -> int:
+        """Of Q."""
+        return self.q.shape[1]
+
+    @property
+    def group(self) -> int:
+        """How many heads of Q share one of K and V."""
+        return self.heads // self.k.shape[1]
+
+    @property
+    def query_rows(self) -> int:
+        """Over all heads and sequences."""
+        return self.q.leading(1).size
+
+    @property
+    def padded_dim(self) -> int:
+        """The kernels' kDim."""
+        return next(size for size in (64, 128, MAX_HEAD_DIM) if size >= self.q.shape[3])
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """What every attention kernel is compiled with."""
+        return f"-DELEMENT={self.q.dtype.c_name}", f"-DDIM={self.padded_dim}"
+
+    def packed(self) -> bytes:
+        """As an argument."""
+        return b"".join(
+            [
+                *map(heads_argument, (self.q, self.k, self.v, self.o)),
+                struct.pack("<Q", self.lse.pointer if self.lse else 0),
+                self.queries.packed(),
+                self.keys.packed(),
+                struct.pack(
+                    "<4if4x", self.heads, self.group, self.q.shape[3], self.mask, self.scale
+                ),
+            ]
+        )
+
+
+def _steps(view: View) -> tuple[int, ...]:
+    """The strides of the first three axes, with 0 for one that has no second index."""
+    return view.broadcast(view.shape).strides[:3]
+
+
+def heads_argument(view: View) -> bytes:
+    """A Heads struct."""
+    return struct.pack("<Q3q", view.pointer, *_steps(view))
+
+
+def clear_unowned(call: Call, view: View, sequences: Sequences, lse: View | None = None) -> None:
+    """Fill the rows of a packed result that no sequence owns. Only the device knows which."""
+    if not sequences.starts:
+        return
+    options = (f"-DELEMENT={view.dtype.c_name}",)
+    kernel = call.kernel(CLEAR_FILE, "clear_unowned", options, ("kThreads",))
+    _, heads, rows, dim = view.shape
+    arguments = heads_argument(view), lse, sequences.packed(), heads, dim
+    blocks = min(-(-rows // 16), call.card.multiprocessors)
+    call.launch(kernel, (blocks,), (kernel.constants["kThreads"],), arguments)
+
+
+def heads_map(call: Call, view: View, box_rows: int) -> bytes:
+    """A TensorMap for tma_load_rows."""
+    return call.tensor_map(view._replace(strides=(*_steps(view), 1)), box_rows)
+
+
+class Staging:
+    """Stand-ins for arrays that a kernel cannot use in place: aligned, and padded with zeros."""
+
+    def __init__(self, call: Call, in_vectors: bool) -> None:
+        self._call, self._alignment = call, 16 if in_vectors else 1
+        self._outputs: list[tuple[View, View]] = []
+
+    def _stand_in(self, view: View) -> View:
+        unit, dim = max(self._alignment // view.dtype.size, 1), view.shape[3]
+        if (
+            (view.strides[3] == 1 or dim == 1)
+            and view.pointer % self._alignment == dim % unit == 0
+            and all(step % unit == 0 and (step >= 0 or unit == 1) for step in _steps(view))
+        ):
+            return view
+        return self._call.scratch((*view.shape[:3], -(-dim // unit) * unit), view.dtype)
+
+    def input(self, view: View) -> View:
+        """The array itself, or a copy."""
+        if (usable := self._stand_in(view)) is not view:
+            copy_matrices(self._call, view, usable)
+        return usable
+
+    def output(self, view: View) -> View:
+        """The array itself, or one that `finish` copies to it."""
+        if (usable := self._stand_in(view)) is not view:
+            self._outputs.append((usable, view))
+        return usable
+
+    def inputs_of(self, problem: Attention) -> Attention:
+        """With Q, K and V that can be used."""
+        return replace(
+            problem, q=self.input(problem.q), k=self.input(problem.k), v=self.input(problem.v)
+        )
+
+    def finish(self) -> None:
+        """Once the kernels have been launched."""
+        for usable, view in self._outputs:
+            copy_matrices(self._call, usable, view)

@@ -1,0 +1,1 @@
+"""Operators that are built on the products: convolution, sparse products and planned ones."""

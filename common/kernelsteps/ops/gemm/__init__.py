@@ -1,0 +1,1 @@
+"""Dense matrix products. `api` has the functions, and `dispatch` chooses the kernel."""

@@ -1,0 +1,202 @@
+"""ks.to_layout, and the matrices that it stores as blocks of 16 x 16."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kernelsteps.ops import enums
+from kernelsteps.ops.enums import BLOCKED, Layout
+from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
+from kernelsteps.primitives.copy import copy_matrices
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.primitives.scalars import is_whole
+from kernelsteps.runtime.arrays import Array, describe
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.views import MAX_EXTENT, View, stacks
+
+SIDE = 16
+BLOCK_MATRIX = Rung(
+    file="step3_tensor_core/extras/4_block_matrix.cu",
+    idea="store a matrix as blocks of 16 x 16",
+    types=EVERY_TYPE,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockedMatrix:
+    """Matrices of this `shape`, in ZN or NZ. `to_layout` makes one, and turns it back.
+
+    `data` is (..., blocks, blocks, 16, 16) in the order of storage, padded with zeros.
+    """
+
+    data: Any
+    shape: tuple[int, ...]
+    layout: Layout
+
+    @property
+    def dtype(self) -> Any:
+        """That of its data."""
+        return self.data.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether its data is a tensor that autograd tracks."""
+        return bool(getattr(self.data, "requires_grad", False))
+
+
+def _stored_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+    down, across = (-(-length // SIDE) for length in shape[-2:])
+    return *shape[:-2], *((down, across) if layout is Layout.ZN else (across, down)), SIDE, SIDE
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument that is a plain array or a BlockedMatrix."""
+
+    array: Array  # what is stored
+    shape: tuple[int, ...]  # what that stands for
+    blocks: Layout | None = None
+
+    @property
+    def dtype(self) -> DType:
+        """Of its elements."""
+        return self.array.view.dtype
+
+    def plain(self, call: Call, view: View, read: bool = True) -> View:
+        """The array's `view` as strided matrices: itself, or scratch memory."""
+        if not self.blocks:
+            return view
+        matrices = call.scratch(self.shape, self.dtype)
+        if read:
+            convert(call, matrices, view, self.blocks, to_blocks=False)
+        return matrices
+
+    def read(self, call: Call, layout: Layout | None = None) -> View:
+        """As strided matrices on the device, in this layout if there is one."""
+        return stored_as(call, self.plain(call, call.view(self.array)), layout)
+
+    @contextlib.contextmanager
+    def writing(self, call: Call, view: View, read: bool = False) -> Iterator[View]:
+        """Strided matrices for kernels to fill. By the end they are in the array's `view`."""
+        yield (matrices := self.plain(call, view, read))
+        if self.blocks:
+            convert(call, matrices, view, self.blocks, to_blocks=True)
+
+
+def operand(operator: str, name: str, value: Any) -> Operand:
+    """The argument `name`."""
+    if not isinstance(value, BlockedMatrix):
+        return Operand(array := describe(operator, name, value), array.view.shape)
+    array, given = describe(operator, name, value.data), value.shape
+    if not isinstance(given, tuple | list) or not all(is_whole(n) and n >= 0 for n in given):
+        raise ValueError(f"{operator}: {name}'s shape is {given!r}, but must be a tuple of sizes")
+    shape = tuple(map(int, given))
+    layout = enums.required_layout(operator, f"{name}'s layout", value.layout)
+    if layout not in BLOCKED or len(shape) < 2 or array.view.shape != _stored_shape(shape, layout):
+        raise ValueError(
+            f"{operator}: {name}'s data is {array.view.shape}, which does not hold {shape} in "
+            "blocks: make it with `to_layout`"
+        )
+    if not array.view.is_contiguous and array.view.size:
+        raise ValueError(f"{operator}: {name}'s data has gaps, but must be contiguous")
+    return Operand(array, shape, layout)
+
+
+def imagined(name: str, shape: tuple[int, int], dtype: DType, layout: Layout | None) -> Operand:
+    """A matrix that lies without gaps in this layout, for planning. It has no memory."""
+    blocks = layout if layout in BLOCKED else None
+    if layout is Layout.COLUMN_MAJOR:
+        view = View.contiguous(0, shape[::-1], dtype).transposed()
+    else:
+        view = View.contiguous(0, _stored_shape(shape, blocks) if blocks else shape, dtype)
+    return Operand(Array(name, None, "NumPy", None, view), shape, blocks)
+
+
+class Result:
+    """The one that was `given`, or a new one in this layout. Kernels fill `target`'s `view`."""
+
+    def __init__(
+        self,
+        call: Call,
+        shape: tuple[int, ...],
+        dtype: DType,
+        layout: Layout | None,
+        given: Operand | None = None,
+    ) -> None:
+        self.turned = layout is Layout.COLUMN_MAJOR and not given
+        if given:
+            self.target = given
+        elif layout in BLOCKED:
+            self.target = Operand(call.new(_stored_shape(shape, layout), dtype), shape, layout)
+        else:
+            stored = (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
+            self.target = Operand(call.new(stored, dtype), shape)
+        view = call.view(self.target.array)
+        self.view = view.transposed() if self.turned else view
+
+    @property
+    def value(self) -> Any:
+        """What the caller gets, of a new one."""
+        owner, blocks = self.target.array.owner, self.target.blocks
+        if blocks:
+            return BlockedMatrix(owner, self.target.shape, blocks)
+        return owner.swapaxes(-1, -2) if self.turned else owner
+
+
+def convert(call: Call, plain: View, blocks: View, layout: Layout, to_blocks: bool) -> None:
+    """Copy one to the other."""
+    if not plain.size:
+        return
+    options = f"-DELEMENT={plain.dtype.c_name}", f"-DTO_BLOCKS={int(to_blocks)}"
+    kernel = call.kernel(BLOCK_MATRIX.file, BLOCK_MATRIX.name, options)
+    count = math.prod(blocks.shape[-4:-2])
+    flat = View.contiguous(blocks.pointer, (*plain.shape[:-2], count, SIDE * SIDE), blocks.dtype)
+    for one, stored in stacks(plain if layout is Layout.ZN else plain.transposed(), flat):
+        arguments = struct.pack("<Q5q", one.pointer, *one.strides, *one.shape[1:]), stored
+        grid = (one.shape[0] * count,)
+        call.launch(kernel, grid, (SIDE * SIDE,), (*arguments, stored.strides[0]))
+
+
+def is_stored_as(view: View, layout: Layout) -> bool:
+    """Whether a strided matrix's rows, or its columns, are contiguous."""
+    axis = -1 if layout is Layout.ROW_MAJOR else -2
+    return view.strides[axis] == 1 or view.shape[axis] == 1 or not view.size
+
+
+def stored_as(call: Call, view: View, layout: Layout | None) -> View:
+    """The matrices in this layout, if it is a strided one: themselves, or a copy."""
+    if layout is None or layout in BLOCKED or is_stored_as(view, layout):
+        return view
+    source = view if layout is Layout.ROW_MAJOR else view.transposed()
+    copy_matrices(call, source, result := call.scratch(source.shape, source.dtype))
+    return result if layout is Layout.ROW_MAJOR else result.transposed()
+
+
+def require_layout(operator: str, c: Operand, layout: Layout | None) -> None:
+    """A result that was passed in keeps its storage, so `layout_c` must agree with that."""
+    if layout is None or layout is c.blocks:
+        return
+    if c.blocks or layout in BLOCKED or not is_stored_as(c.array.view, layout):
+        raise ValueError(
+            f"{operator}: layout_c is {layout.name}, but {c.array.name} is not stored so: leave "
+            "layout_c out"
+        )
+
+
+def require_matrices(operator: str, matrices: Operand) -> None:
+    """Refuse too few axes, and too many rows or columns."""
+    name, shape = matrices.array.name, matrices.shape
+    if len(shape) < 2:
+        raise ValueError(
+            f"{operator}: {name} is {shape}, but must have at least two axes: write a vector as "
+            "x[None, :] or x[:, None]"
+        )
+    if max(shape[-2:]) > MAX_EXTENT:
+        raise ValueError(
+            f"{operator}: {name} is {shape}, but a matrix has at most {MAX_EXTENT} rows or "
+            "columns: split it"
+        )

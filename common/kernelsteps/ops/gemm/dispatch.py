@@ -1,0 +1,143 @@
+"""The one dispatcher: for a product, choose the rung, its stages and its parts of K, and run it."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kernelsteps.ops.enums import Architecture, capped
+from kernelsteps.ops.gemm import config as gemm_config
+from kernelsteps.ops.gemm import launch as gemm_launch
+from kernelsteps.ops.gemm import other_kernels, split_k, tuned
+from kernelsteps.ops.gemm import tilings as gemm_tilings
+from kernelsteps.ops.gemm.config import GemmConfig
+from kernelsteps.ops.gemm.ladder import GemmRung, Signature
+from kernelsteps.ops.gemm.other_kernels import GEMV_COLUMNS, GEMV_ROWS, TUNABLE
+from kernelsteps.ops.gemm.product import Product
+from kernelsteps.primitives.copy import copy_matrices
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FLOAT16, FP8
+from kernelsteps.runtime.views import View
+
+USUAL = GemmConfig()
+_LEAST_PART = 1024  # bytes of K; a shorter part spends its time starting and ending
+_LEAST_VECTOR = 512  # bytes, which is one load for each lane of a warp
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the caller has said about how a product is to be computed."""
+
+    rung: GemmRung | None = None
+    config: GemmConfig | None = None  # without one, a tuned choice may apply
+    arch: Architecture | None = None
+
+
+NO_WISHES = Wishes()
+
+
+class Method(NamedTuple):
+    """How it will be."""
+
+    product: Product  # as the rung is to see it
+    rung: GemmRung
+    stages: int | None
+    parts: int
+
+
+def choose(operator: str, product: Product, card: Card, wishes: Wishes = NO_WISHES) -> Method:
+    """Raises ValueError if the wishes cannot be met."""
+    card, dtype, config = capped(card, wishes.arch), product.a.dtype, wishes.config
+    product = product.folded() if product.alpha else product.along_k(0, 0)
+    if rung := wishes.rung:
+        rung.require(operator, dtype, card)
+        if rung is TUNABLE:
+            rung = other_kernels.tunable(dtype, card)
+        if rung in other_kernels.GEMV_LADDER and product.c.shape[-1] == 1:
+            product = product.transposed()
+        return Method(product, rung, (config or USUAL).stages, (config or USUAL).split_k or 1)
+    if config is None and (remembered := tuned.recall(card, product)):
+        with contextlib.suppress(ValueError):  # as after an edit of the file
+            return _following(operator, product, card, remembered)
+    return _following(operator, product, card, config or USUAL)
+
+
+def _following(operator: str, product: Product, card: Card, config: GemmConfig) -> Method:
+    dtype = product.a.dtype
+    free = replace(config, split_k=None, enable_padding=True) == USUAL
+    if free and (vector := _as_vector(product)):
+        rung = GEMV_COLUMNS if gemm_launch.reads_in_place(GEMV_COLUMNS, vector) else GEMV_ROWS
+        if config.enable_padding or gemm_launch.reads_in_place(rung, vector):
+            return Method(vector, rung, None, config.split_k or _vector_parts(rung, vector, card))
+
+    aligned = config.enable_padding or all(map(_is_aligned, (product.a, product.b, product.c)))
+    rung, stages = gemm_config.rung_for(operator, config, dtype, card, aligned)
+    if dtype in FP8 and aligned and not rung.hopper_only:  # float16 holds every value exactly
+        rung, stages = gemm_config.rung_for(operator, config, FLOAT16, card, aligned)
+        rung = replace(rung, types={FLOAT16: rung.types[FLOAT16]})
+    return Method(product, rung, stages, config.split_k or _parts(rung, product, card))
+
+
+def _is_aligned(view: View) -> bool:
+    return any(gemm_launch.usable(TUNABLE, one) for one in (view, view.transposed()))
+
+
+def _as_vector(product: Product) -> Product | None:
+    """With M = 1, if M or N is, and there is enough to keep a GEMV's threads busy."""
+    if 1 not in product.c.shape[-2:] or product.workload.k_bytes < _LEAST_VECTOR:
+        return None
+    return product if product.c.shape[-2] == 1 else product.transposed()
+
+
+def _split(product: Product, blocks: int, room: int, least_bytes: int) -> int:
+    """As many parts as there is room for, if at least half of it would stay empty without."""
+    most = min(room // max(blocks, 1), product.workload.k_bytes // least_bytes)
+    return split_k.evenest(product.a.shape[-1], product.a.dtype, most) if most > 1 else 1
+
+
+def _vector_parts(rung: GemmRung, product: Product, card: Card) -> int:
+    work, size = product.workload, product.a.dtype.size
+    if rung is GEMV_ROWS:
+        return _split(product, work.batches * -(-work.n // 4), 4 * card.multiprocessors, 16384)
+    blocks = work.batches * -(-work.n * size // 128)
+    return _split(product, blocks, card.multiprocessors // 2, 2048 * size)
+
+
+def _parts(rung: GemmRung, product: Product, card: Card) -> int:
+    """Even the rung's smallest tile may leave SMs idle."""
+    work = product.workload
+    if rung.signature is Signature.POINTERS or work.k_bytes < 4 * _LEAST_PART:
+        return 1
+    if rung.hopper_only:
+        return _hopper_parts(rung, product, card)
+    m, n = min(((t.m, t.n) for t in rung.tilings), key=lambda s: s[0] * s[1], default=(128, 128))
+    return _split(product, work.waves(m, n, 1), card.multiprocessors, _LEAST_PART)
+
+
+def _hopper_parts(rung: GemmRung, product: Product, card: Card) -> int:
+    """Of the splits that fill the SMs, or half of them, with some tile: the cheapest, or none."""
+    work, tilings = product.workload, rung.tilings_for(product.a.dtype)
+    tiles = {work.waves(t.m, t.n, 1) * share for t in tilings if t.n <= 128 for share in (1, 2)}
+    splits = {_split(product, count, card.multiprocessors, _LEAST_PART) for count in tiles}
+    return min(sorted({1, *splits}), key=lambda n: gemm_tilings.split_cost(tilings, work, card, n))
+
+
+def run(operator: str, call: Call, product: Product, wishes: Wishes = NO_WISHES) -> Method:
+    """Compute the product, and say how."""
+    method = choose(operator, product, call.card, wishes)
+    product, rung, stages, parts = method
+    if not product.c.size:
+        return method
+    if product.a.dtype not in rung.types:
+        product = replace(product, a=_halves(call, product.a), b=_halves(call, product.b))
+    if parts > 1 or (product.is_fused and not (rung.epilogue or rung.fused)):
+        split_k.run(call, rung, product, stages, parts)
+    else:
+        gemm_launch.run(call, rung, product, stages)
+    return method
+
+
+def _halves(call: Call, view: View) -> View:
+    distinct = view.without_repeats(len(view.shape) - 2)
+    copy_matrices(call, distinct, wide := call.scratch(distinct.shape, FLOAT16))
+    return wide.broadcast(view.shape)

@@ -1,0 +1,68 @@
+"""The GEMM kernels that stand beside the ladder: for one vector, and for any type and tile."""
+
+from dataclasses import replace
+
+from kernelsteps.ops.gemm import ladder as gemm_ladder
+from kernelsteps.ops.gemm import tilings as gemm_tilings
+from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Geometry, Signature
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
+
+EVERY_TYPE = dict.fromkeys(SUM_TYPES, 70)
+_MMA_SINCE = {FLOAT16: 75, BFLOAT16: 80, INT8: 75}
+
+GEMV_ROWS = GemmRung(
+    file="step1_fp32_gemm/extras/4_gemv_rows.cu",
+    idea="a warp for each row of the matrix",
+    types=EVERY_TYPE,
+    signature=Signature.MATRICES,
+    dependent=True,
+    fused=True,
+    single_stores=True,
+)
+GEMV_COLUMNS = replace(
+    GEMV_ROWS,
+    file="step1_fp32_gemm/extras/5_gemv_columns.cu",
+    idea="neighbouring threads take neighbouring outputs",
+    b_along_k=False,
+)
+GEMV_LADDER = (GEMV_ROWS, GEMV_COLUMNS)
+
+SUM_PARTS = Rung(
+    file="step2_tiled/extras/2_sum_parts.cu", idea="add split-K's parts in order", types=EVERY_TYPE
+)
+TUNABLE = GemmRung(
+    file="step7_pipeline/extras/1_gemm_tunable.cu",
+    idea="every size, and the order, is a macro",
+    types=EVERY_TYPE,
+    signature=Signature.MATRICES,
+    geometry=Geometry(shared_bytes="sizeof(Shared)"),
+    pipelined=True,
+    fused=True,
+)
+FORCEABLE = (*gemm_ladder.LADDER, *GEMV_LADDER, TUNABLE)
+
+
+def has_mma(dtype: DType, card: Card) -> bool:
+    """Whether block_product.cuh multiplies this type on the tensor cores."""
+    return dtype in _MMA_SINCE and card.sm >= _MMA_SINCE[dtype]
+
+
+def block_tilings(dtype: DType, card: Card) -> tuple[gemm_tilings.WarpTiling, ...]:
+    """Those that the library picks from, for a kernel built on block_product.cuh."""
+    return gemm_tilings.MMA if has_mma(dtype, card) else gemm_tilings.PLAIN
+
+
+def block_macros(dtype: DType, card: Card) -> tuple[tuple[str, int], ...]:
+    """And the instructions that it may use."""
+    return ("TENSOR_CORES", int(has_mma(dtype, card))), ("ASYNC_COPIES", int(card.sm >= 80))
+
+
+def tunable(dtype: DType, card: Card, aligned: bool = True) -> GemmRung:
+    """TUNABLE for this type. Unless `aligned`, it takes rows on any boundary, in both layouts."""
+    rung = replace(TUNABLE, tilings=block_tilings(dtype, card), macros=block_macros(dtype, card))
+    if aligned:
+        return rung
+    macros = (*rung.macros, ("ALIGNED", 0))
+    return replace(rung, alignment=1, any_layout=True, macros=macros)

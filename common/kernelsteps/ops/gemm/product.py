@@ -1,0 +1,130 @@
+"""One GEMM problem with its epilogue: what every variant describes, and the dispatcher runs."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelsteps.ops.gemm.ladder import SUM_TYPES
+from kernelsteps.ops.gemm.tilings import Workload
+from kernelsteps.primitives.copy import contiguous
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.views import MAX_EXTENT, View, collapse, stacks
+
+ACTIVATIONS = ("none", "relu", "gelu", "swish")
+
+
+class Scales(NamedTuple):
+    """Contiguous float32, for each row of a result and for each column. None stands for ones."""
+
+    rows: View | None
+    cols: View | None
+
+    def starting_at(self, top: int, left: int) -> "Scales":
+        """Those of the part of the result that has this corner."""
+        pairs = zip(self, (top, left), strict=True)
+        return Scales(*(view and view.narrowed(0, first, view.size) for view, first in pairs))
+
+    def packed(self) -> bytes:
+        """A Scales argument: see epilogue.cuh."""
+        lists = ((view.pointer, view.size) if view else (0, 0) for view in self)
+        return b"".join(struct.pack("<Qi4x", *one) for one in lists)
+
+
+@dataclass(frozen=True)
+class Product:
+    """c = activation(alpha * a * b^T + beta * c + bias), for views with the same batch axes."""
+
+    a: View  # (..., M, K)
+    b: View  # (..., N, K)
+    c: View  # (..., M, N)
+    alpha: float = 1
+    beta: float = 0
+    scales: Scales | None = None  # in place of all the rest, for a rung with an Epilogue
+    bias: View | None = None  # broadcast to c's shape
+    activation: str = "none"
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether its epilogue is more than a Blend."""
+        return self.bias is not None or self.activation != "none"
+
+    @property
+    def workload(self) -> Workload:
+        """What the choice of tile depends on."""
+        size, (m, n) = self.a.dtype.size, self.c.shape[-2:]
+        whole_lines = not any(max(view.strides[-2:]) * size % 128 for view in (self.a, self.b))
+        return Workload(math.prod(self.c.shape[:-2]), m, n, self.a.shape[-1] * size, whole_lines)
+
+    def transposed(self) -> "Product":
+        """The same work, seen as c^T = b * a^T."""
+        scales = self.scales and Scales(self.scales.cols, self.scales.rows)
+        bias = self.bias and self.bias.transposed()
+        return replace(self, a=self.b, b=self.a, c=self.c.transposed(), scales=scales, bias=bias)
+
+    def along_k(self, first: int, length: int) -> "Product":
+        """With only these terms of each sum."""
+        a, b = (view.narrowed(-1, first, length) for view in (self.a, self.b))
+        return replace(self, a=a, b=b)
+
+    def folded(self) -> "Product":
+        """Many matrices times one are a single taller product, if their rows are evenly spaced."""
+        b, tall = self.b, [self.a, self.c, *([self.bias] if self.bias else [])]
+        if len(b.shape) == 2 or any(collapse(b.leading(2))[0].strides):
+            return self
+        rows = [one.broadcast(one.shape or (1,)) for one in collapse(*(v.leading(1) for v in tall))]
+        if len(rows[0].shape) != 1 or rows[0].size > MAX_EXTENT or rows[0].strides == (0,):
+            return self
+        a, c, *bias = (
+            v._replace(shape=(*own.shape, v.shape[-1]), strides=(*own.strides, v.strides[-1]))
+            for v, own in zip(tall, rows, strict=True)
+        )
+        one_b = b._replace(shape=b.shape[-2:], strides=b.strides[-2:])
+        return replace(self, a=a, b=one_b, c=c, bias=bias[0] if bias else None)
+
+    def pieces(self, most_batches: int, most_rows: int) -> Iterator["Product"]:
+        """Parts with one batch axis, and with at most so many matrices and rows."""
+        for stack in stacks(self.a, self.b, self.c, *([self.bias] if self.bias else [])):
+            batches, m, _ = stack[2].shape
+            starts = range(0, batches, most_batches), range(0, m, most_rows)
+            for first, top in itertools.product(*starts):
+                a, b, c, *bias = (view.narrowed(0, first, most_batches) for view in stack)
+                a, c, *bias = (view.narrowed(1, top, most_rows) for view in (a, c, *bias))
+                scales = self.scales and self.scales.starting_at(top, 0)
+                yield replace(self, a=a, b=b, c=c, scales=scales, bias=bias[0] if bias else None)
+
+    def with_readable_bias(self, call: Call) -> "Product":
+        """Kernels need a bias's columns to be neighbours, or all the same."""
+        if not self.bias or self.bias.strides[-1] in (0, 1):
+            return self
+        distinct = self.bias.without_repeats(len(self.bias.shape))
+        return replace(self, bias=contiguous(call, distinct).broadcast(self.bias.shape))
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The compiler options that choose the epilogue."""
+        if self.scales:
+            return ("-DEPILOGUE=Scales",)
+        if not self.is_fused:
+            return ()
+        options = ["-DEPILOGUE=Fused", f"-DACTIVATION={self.activation}"]
+        if self.bias:
+            by_row, by_column = (int(step != 0) for step in self.bias.strides[-2:])
+            options += [f"-DBIAS={self.bias.dtype.c_name}", f"-DBIAS_BY_ROW={by_row}"]
+            options += [f"-DBIAS_BY_COLUMN={by_column}"]
+        return tuple(options)
+
+    def packed_blend(self) -> bytes:
+        """A Blend argument: see fragments.cuh."""
+        with np.errstate(over="ignore"):
+            return np.array([self.alpha, self.beta], SUM_TYPES[self.a.dtype].numpy).tobytes()
+
+    def packed_fused(self) -> bytes:
+        """For one of `pieces`, a Fused argument: see fused.cuh."""
+        bias = self.bias
+        fields = (bias.pointer, bias.strides[1], bias.strides[0]) if bias else (0, 0, 0)
+        return self.packed_blend() + struct.pack("<Qqq", *fields)

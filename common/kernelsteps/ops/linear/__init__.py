@@ -1,0 +1,1 @@
+"""Products with quantized weights. `api` has ks.linear, and chooses the kernel."""

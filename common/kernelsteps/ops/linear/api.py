@@ -1,0 +1,227 @@
+"""ks.linear: its arguments, and the way to the kernel that suits them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from kernelsteps.ops.gemm.call import require_simulable
+from kernelsteps.ops.linear import llm_int8, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
+from kernelsteps.ops.linear.layer import Layer, LinearRung
+from kernelsteps.ops.linear.prepared import PreparedWeights
+from kernelsteps.primitives import scalars
+from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.primitives.rung import find
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.quant.ggml import Q4_0, Q8_1
+from kernelsteps.quant.row_int8 import ROW_INT8
+from kernelsteps.quant.tensor import QuantizedTensor, require_matrix
+from kernelsteps.runtime import backends, dtypes, warm
+from kernelsteps.runtime.arrays import Array, describe, require_together
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import FLOAT32, DType
+from kernelsteps.runtime.views import MAX_EXTENT, View
+
+
+@traceable
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activations: str | None = None,
+    outlier_threshold: float | None = None,
+    kernel: str | None = None,
+    stream: object = None,
+) -> Any:
+    """x @ w.T + bias, for `x` of (..., K), `w` of (N, K) and `bias` of (N,).
+
+    `x` is float16, bfloat16 or float32, and so are `bias` and the result, (..., N). `w` is an
+    array of that type, or a QuantizedTensor: for full speed, one in Q4_0, NF4 or FP4 from
+    `prepare()`. Sums are float32. With many rows each weight is first rounded to the type of `x`,
+    so it must fit that. So are a code book's values, with any number of rows. `kernel` forces one
+    of `rungs("w4a16")`.
+
+    With `activations="q8_1"`, `x` is quantized on the way, `w` must be in Q4_0, and `kernel` is
+    one of `rungs("w4a8")`. Each pair of blocks gives d_w * (d_a * sumi - 8 * s_a). Or `x` is a
+    QuantizedTensor in Q8_1 already, and then `bias` and the result are float32.
+
+    With an `outlier_threshold` the product is LLM.int8's, and `w` must be in "int8". Columns of `x`
+    that hold a magnitude of at least that are multiplied as floats, and the rest is rounded to
+    int8, row by row. The usual threshold is 6, and with 0 everything is rounded.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> w = ks.quantize(np.full((3, 64), 0.5, np.float16), "q4_0").prepare()
+    >>> ks.linear(np.ones((1, 64), np.float16), w, np.float16([0, 1, 2])).tolist()
+    [[32.0, 33.0, 34.0]]
+    >>> ks.linear(ks.quantize(np.ones((1, 64), np.float16), "q8_1"), w).tolist()
+    [[32.0, 32.0, 32.0]]
+    """
+    quantized = w if isinstance(w, QuantizedTensor) else None
+    form = (quantized._form, quantized.shape, quantized._packed) if quantized else ()
+    key = "linear", activations, outlier_threshold, kernel, *form
+    arrays = x, quantized._storage if quantized else w, *([] if bias is None else [bias])
+    if (repeated := warm.replay(key, arrays, None, stream)) is not None:
+        return repeated
+
+    inputs, weights = _stored("x", x), _stored("w", w)
+    offsets = [] if bias is None else [describe("linear", "bias", bias)]
+    require_together("linear", inputs, weights, *offsets)
+    eight_bits = _takes_eight_bits(x, quantized, activations)
+    m, n, k = _sizes(tuple(x.shape), tuple(w.shape), offsets)
+    threshold = _threshold(outlier_threshold, quantized, kernel)
+    dtype = _result_type(x, inputs, [*offsets, *([] if quantized else [weights])])
+    forced = None if kernel is None else _forced(kernel, quantized, dtype, eight_bits)
+    if backends.backend() == "sim":
+        require_simulable("linear", dtype, (m, n), k)
+
+    def work(call: Call, views: Sequence[View]) -> None:
+        rows, stored = contiguous(call, views[0], 16), replace(weights, view=views[1])
+        layer = Layer(
+            View.contiguous(rows.pointer, (m, rows.shape[-1]), rows.dtype),
+            contiguous(call, views[2], dtype.size) if offsets else None,
+            View.contiguous(views[-1].pointer, (m, n), dtype),
+        )
+        if k == 0:
+            empty = Layer(call.scratch((m, 0), dtype), layer.bias, layer.y)
+            w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
+        elif not quantized:
+            w4a16_launch.dense(call, layer, stored.view)
+        elif m and n and threshold is not None:
+            llm_int8.run(call, layer, quantized._blocks(call, stored), threshold)
+        elif m and n:
+            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, stored, forced)
+
+    with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
+        if forced:
+            forced.require("linear", dtype, call.card)
+        result = call.new((*x.shape[:-1], n), dtype)
+        work(call, views := [*map(call.view, (inputs, weights, *offsets, result))])
+        if m and n and (not quantized or quantized._packed):
+            warm.offer(key, arrays, None, result.owner, call, views, work)
+    return result.owner
+
+
+def _w4a16(
+    call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
+) -> None:
+    shape, dtype = (layer.x.shape[0], w.shape[0], w.shape[1]), layer.x.dtype
+    rung = forced or w4a16_ladder.choose(shape, dtype, w._form, w._packed, call.card)
+    if rung is None:
+        w4a16_launch.expanded(call, layer, w._form, w._blocks(call, stored))
+    else:
+        weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
+        w4a16_launch.run(call, rung, layer, w._form, weights)
+
+
+def _w4a8(
+    call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
+) -> None:
+    shape = layer.x.shape[0], w.shape[0], w.shape[1]
+    rung = forced or w4a8_ladder.choose(shape, w._packed, call.card)
+    weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
+    w4a8_launch.run(call, rung, layer, weights, shape[2])
+
+
+def _stored(name: str, operand: Any) -> Array:
+    if isinstance(operand, QuantizedTensor):
+        return operand._array("linear", name)
+    if isinstance(operand, PreparedWeights):
+        raise TypeError(
+            f"linear: {name} was prepared for {operand.quant_type}: use `quantized_gemm`"
+        )
+    return describe("linear", name, operand)
+
+
+def _takes_eight_bits(x: Any, w: QuantizedTensor | None, activations: object) -> bool:
+    """Whether the product is W4A8. Refuses formats that no kernel multiplies."""
+    if activations is not None and not (
+        isinstance(activations, str) and activations.lower() == Q8_1.name
+    ):
+        raise ValueError(
+            f"linear: activations is {activations!r}, but must be None or 'q8_1'. For int8, give "
+            "an outlier_threshold"
+        )
+    if isinstance(x, QuantizedTensor) and x._form != Q8_1:
+        raise TypeError(
+            f"linear: x is in {x.format}, but activations must be plain floats, or in q8_1"
+        )
+    eight_bits = activations is not None or isinstance(x, QuantizedTensor)
+    if eight_bits and (w is None or w._form != Q4_0):
+        raise TypeError(
+            f"linear: w is {f'in {w.format}' if w else 'dense'}, but q8_1 activations need weights "
+            "in q4_0: quantize them to that"
+        )
+    if w and w._form == Q8_1:
+        raise TypeError("linear: w is in q8_1, which is for activations: use q8_0 for weights")
+    return eight_bits
+
+
+def _threshold(given: object, w: QuantizedTensor | None, kernel: str | None) -> float | None:
+    if (threshold := checked_threshold("linear", given, w.format if w else "dense")) is None:
+        return None
+    if kernel is not None:
+        raise TypeError(
+            "linear: LLM.int8's product has no rungs to choose from: leave `kernel` out"
+        )
+    if w and w.shape[1] > llm_int8.MOST_TERMS:
+        raise ValueError(
+            f"linear: K is {w.shape[1]}, but beyond {llm_int8.MOST_TERMS} an int32 sum can overflow"
+        )
+    return threshold
+
+
+def checked_threshold(operator: str, given: object, format: str) -> float | None:
+    """An `outlier_threshold`, for weights in this format."""
+    if given is None:
+        return None
+    if not (threshold := scalars.number(operator, "outlier_threshold", given, FLOAT32)) >= 0:
+        raise ValueError(f"{operator}: outlier_threshold is {given}, but must be 0 or more")
+    if format != ROW_INT8.name:
+        raise TypeError(
+            f"{operator}: the weights are {format}, but an outlier_threshold needs them in int8: "
+            "quantize them to that"
+        )
+    return threshold
+
+
+def _sizes(x: tuple[int, ...], w: tuple[int, ...], bias: list[Array]) -> tuple[int, int, int]:
+    require_matrix("linear", w)
+    if x[-1:] != w[1:]:
+        raise ValueError(f"linear: x is {x} and w is {w}, but their last axes must be equal")
+    if bias and bias[0].view.shape != w[:1]:
+        raise ValueError(
+            f"linear: bias is {bias[0].view.shape}, but w is {w}, so it must be {w[:1]}"
+        )
+    if math.prod(x[:-1]) > MAX_EXTENT:
+        raise ValueError(f"linear: x is {x}, but may have at most {MAX_EXTENT} rows: split it")
+    return math.prod(x[:-1]), w[0], w[1]
+
+
+def _result_type(x: Any, stored: Array, others: list[Array]) -> DType:
+    in_blocks = isinstance(x, QuantizedTensor)
+    dtype = FLOAT32 if in_blocks else stored.view.dtype
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"linear: x is {dtype}, but must be {dtypes.listed(list(FLOAT_TYPES))}")
+    for other in others:
+        if other.view.dtype != dtype:
+            subject = "the result of q8_1 activations" if in_blocks else "x"
+            raise TypeError(
+                f"linear: {subject} is {dtype} and {other.name} is {other.view.dtype}, but they "
+                f"must have one type: convert {other.name}"
+            )
+    return dtype
+
+
+def _forced(kernel: str, w: QuantizedTensor | None, dtype: DType, eight_bits: bool) -> LinearRung:
+    rung = find("linear", kernel, [*w4a16_ladder.LADDER, *w4a8_ladder.LADDER])
+    if w is None:
+        raise TypeError(f"linear: {kernel} takes quantized weights, and w is dense: quantize it")
+    if rung in w4a8_ladder.LADDER and not eight_bits:
+        raise TypeError(f"linear: {kernel} takes q8_1 activations: pass activations='q8_1'")
+    if rung in w4a16_ladder.LADDER and eight_bits:
+        raise TypeError(f"linear: {kernel} takes no q8_1 activations: choose from rungs('w4a8')")
+    if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form, w.shape):
+        raise TypeError(f"linear: {reason}. Leave `kernel` out")
+    return rung

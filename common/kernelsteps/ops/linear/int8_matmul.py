@@ -1,0 +1,81 @@
+"""ks.int8_matmul."""
+
+from typing import Any
+
+from kernelsteps.ops.gemm import blocked
+from kernelsteps.ops.gemm import request as gemm_request
+from kernelsteps.ops.gemm.call import require_simulable
+from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.linear.llm_int8 import MOST_TERMS
+from kernelsteps.primitives.floats import as_float32, describe_scales
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime.arrays import Array, require_together
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import INT8, INT32
+from kernelsteps.runtime.views import View
+
+SATURATE_FILE = "common/kernels/saturate.cu"
+_NAME = "int8_matmul"
+
+
+@traceable
+def int8_matmul(
+    A: Any,
+    B: Any,
+    row_scale: Any = None,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    dtype: object = None,
+    kernel: str | None = None,
+    stream: object = None,
+    device_id: int | None = None,
+) -> Any:
+    """op(A) @ op(B) for int8 arrays, as int32, or with `dtype` as int8.
+
+    Shapes and options are those of `gemm`, so leading axes are a batch. `row_scale` has a float for
+    each of the M rows. Each exact sum is multiplied by it and rounded, halves to even. A result
+    beyond its type's range becomes the nearest that it has.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> A, B = np.int8([[100, 100], [1, 2]]), np.int8([[3], [2]])
+    >>> ks.int8_matmul(A, B).tolist()
+    [[500], [7]]
+    >>> ks.int8_matmul(A, B, np.float32([1, 0.5]), dtype="int8").tolist()
+    [[127], [4]]
+    """
+    a, b = blocked.operand(_NAME, "A", A), blocked.operand(_NAME, "B", B)
+    for one in (a, b):
+        if one.dtype != INT8:
+            raise TypeError(f"{_NAME}: {one.array.name} is {one.dtype}, but must be int8")
+    result_type = INT32 if dtype is None else dtypes.parse(_NAME, dtype)
+    if result_type not in (INT32, INT8):
+        raise TypeError(f"{_NAME}: dtype is {result_type}, but must be int32 or int8")
+    request = Request(_NAME, 1, 0, trans_a, trans_b, kernel=kernel)
+    checked = gemm_request.check(request, a, b, None, None)
+    shape, k = checked.shape, a.shape[-2 if trans_a else -1]
+    if k > MOST_TERMS:
+        raise ValueError(f"{_NAME}: K is {k}, but beyond {MOST_TERMS} an int32 sum can overflow")
+    factors = describe_scales(_NAME, "row_scale", row_scale, (shape[-2], 1), "row of the result")
+    read: list[Array] = [a.array, b.array, *filter(None, [factors])]
+    require_together(_NAME, *read)
+    if backends.backend() == "sim":
+        require_simulable(_NAME, INT8, shape, k)
+
+    with calling(_NAME, read, stream=stream, device_id=device_id) as call:
+        result = call.new(shape, result_type)
+        is_plain = result_type == INT32 and not factors
+        sums = call.view(result) if result_type == INT32 else call.scratch(shape, INT32)
+        checked.run(blocked.Operand(result, shape), call, [*map(call.view, read[:2]), sums])
+        if not is_plain:
+            scales = as_float32(call, call.view(factors)) if factors else None
+            _saturate(call, sums, scales, call.view(result))
+    return result.owner
+
+
+def _saturate(call: Call, sums: View, factors: View | None, y: View) -> None:
+    kernel = call.kernel(SATURATE_FILE, "saturate", (f"-DOUTPUT={y.dtype.c_name}",), ("kThreads",))
+    threads = kernel.constants["kThreads"]
+    arguments = sums, factors, y, y.size, *y.shape[-2:]
+    call.launch(kernel, (-(-y.size // threads),), (threads,), arguments)

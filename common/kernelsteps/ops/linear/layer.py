@@ -1,0 +1,104 @@
+"""What the ladders of a linear layer share: its operands, its kind of rung, and its tilings."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.quant.encoding import Encoding
+from kernelsteps.quant.ggml import BLOCK_SIZE, Format
+from kernelsteps.runtime.call import MAX_GRID, Call
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.runtime.views import View
+
+Shape = tuple[int, ...]  # M, N, K
+_WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All but the weights. Each is row-major and aligned."""
+
+    x: View  # (M, K), or the bytes of so many rows of Q8_1
+    bias: View | None  # (N,)
+    y: View  # (M, N)
+
+    def pieces(self, tokens: int) -> Iterator["Layer"]:
+        """One for each launch, if a block takes so many tokens. A grid's y stops at 65535."""
+        most = MAX_GRID[1] * tokens
+        for first in range(0, self.y.shape[0], most):
+            x, y = self.x.narrowed(0, first, most), self.y.narrowed(0, first, most)
+            yield replace(self, x=x, y=y)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A variant of a rung: the tokens and the rows of weights that one block takes."""
+
+    tokens: int
+    rows: int
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the kernel is compiled with: every field that is a whole number."""
+        return {name.upper(): value for name, value in vars(self).items() if isinstance(value, int)}
+
+    def tiles(self, shape: Shape) -> int:
+        """How many it takes to cover the result."""
+        return math.ceil(shape[0] / self.tokens) * math.ceil(shape[1] / self.rows)
+
+
+@dataclass(frozen=True)
+class MmaTiling(Tiling):
+    """Of a rung whose warps divide K."""
+
+    warps: int
+    blocks: int  # that an SM holds
+
+
+def in_one_wave(tilings: Sequence[MmaTiling], shape: Shape, card: Card) -> MmaTiling:
+    """The first with tokens enough whose blocks all run at once: a second wave wastes time."""
+    tokens = next((one.tokens for one in tilings if one.tokens >= shape[0]), tilings[-1].tokens)
+    fitting = [tiling for tiling in tilings if tiling.tokens == tokens]
+    at_once = (one for one in fitting if one.tiles(shape) <= one.blocks * card.multiprocessors)
+    return next(at_once, fitting[-1])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LinearRung(Rung):
+    """A rung of y = x * W^T + bias. Its file has kThreads, and the kRows and kTokens of a block."""
+
+    packed: bool = False  # whether it reads repacked tiles, and then it is launched as a dependent
+    tilings: Sequence[Tiling] = ()
+    tiling: Callable[[Shape, Card], Tiling] | None = None  # picks one of those
+    more_constants: tuple[str, ...] = ()
+
+    @property
+    def constants(self) -> tuple[str, ...]:
+        """The C++ expressions that a launch needs."""
+        return "kThreads", "kRows", "kTokens", *self.more_constants
+
+    def options(self, shape: Shape, card: Card) -> tuple[str, ...]:
+        """The compiler options for the tiling that suits this shape."""
+        macros = self.tiling(shape, card).macros if self.tiling else {}
+        return tuple(f"-D{name}={value}" for name, value in macros.items())
+
+    def refuses_format(self, form: Encoding, shape: Shape) -> str | None:
+        """Why it cannot take N x K weights in this format, if it cannot."""
+        if self.packed:
+            needed = form.refuses_tiles(shape)
+        else:
+            needed = None if isinstance(form, Format) else f"ggml's formats, not {form.name}"
+        return needed and f"{self.name} takes {needed}"
+
+
+def tiles_map(call: Call, tiles: View, box: tuple[int, int]) -> bytes:
+    """A TensorMap argument for a grid of tiles, of which one copy brings `box`, unswizzled."""
+    words = View.contiguous(tiles.pointer, (*tiles.shape[:2], tiles.shape[2] // 4), INT32)
+    return call.plain_tensor_map(words, (*box, words.shape[2]))
+
+
+def word_option(blocks: View, form: Format, k: int) -> str:
+    """For a rung that copies runs of blocks: the widest type on which all of their rows start."""
+    return f"-DWORD={_WORDS[math.gcd(16, blocks.pointer, k // BLOCK_SIZE * form.block_bytes)]}"

@@ -1,0 +1,55 @@
+"""The W4A16 ladder: every rung, declared once, and the choice among them."""
+
+from kernelsteps.ops.linear import w4a16_tilings
+from kernelsteps.ops.linear.layer import LinearRung, Shape
+from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.quant.encoding import Encoding
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
+
+LADDER = NAIVE, WARP, MMA, WGMMA = (
+    LinearRung(
+        file="step4_quant_w4a16/3_w4a16_naive.cu",
+        idea="one thread per output decodes the weights as it goes",
+        types=FLOAT_TYPES,
+    ),
+    LinearRung(
+        file="step4_quant_w4a16/4_w4a16_warp.cu",
+        idea="a warp per row, with wide loads",
+        types=FLOAT_TYPES,
+    ),
+    LinearRung(
+        file="step4_quant_w4a16/6_w4a16_mma.cu",
+        idea="repacked weights, decoded by a bit trick for tensor cores",
+        types={FLOAT16: 75, BFLOAT16: 80},
+        packed=True,
+        tilings=w4a16_tilings.MMA,
+        tiling=w4a16_tilings.for_mma,
+    ),
+    LinearRung(
+        file="step7_pipeline/7_w4a16_wgmma.cu",
+        idea="wgmma takes the weights from registers, for many tokens",
+        types={FLOAT16: 90, BFLOAT16: 90},
+        hopper_only=True,
+        more_constants=("sizeof(Shared)", "kDepth", "kSplit"),
+        packed=True,
+        tilings=w4a16_tilings.WGMMA,
+        tiling=w4a16_tilings.for_wgmma,
+    ),
+)
+
+
+def choose(
+    shape: Shape, dtype: DType, form: Encoding, packed: bool, card: Card
+) -> LinearRung | None:
+    """The fastest rung. With None, it is faster to expand the weights for a GEMM rung."""
+    tokens, n, k = shape
+    by_warps = not WARP.refuses_format(form, (n, k))
+    if MMA.refuses(dtype, card) or MMA.refuses_format(form, (n, k)):
+        return WARP if by_warps and tokens <= 4 else None
+    if by_warps and not packed and tokens <= 2:  # repacking would take longer than the product
+        return WARP
+    if WGMMA.refuses(dtype, card):
+        return MMA if tokens <= 64 else None
+    # Up to 16 tokens, wgmma pays only once there are rows enough to fill the SMs with its tiles.
+    return MMA if tokens <= (16 if n <= 32 * card.multiprocessors else 8) else WGMMA

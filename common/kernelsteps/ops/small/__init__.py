@@ -1,0 +1,1 @@
+"""The operators that multiply no matrices: softmax, norms, activations and RoPE."""

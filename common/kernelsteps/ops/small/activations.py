@@ -1,0 +1,53 @@
+"""SiLU and GELU."""
+
+from typing import Any
+
+from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.runtime.call import calling
+
+_EXTRAS = "step1_fp32_gemm/extras"
+SILU = Rung(file=f"{_EXTRAS}/1_silu.cu", idea="16 bytes to a load", types=FLOAT_TYPES)
+GELU = Rung(file=f"{_EXTRAS}/2_gelu.cu", idea="exact, or by tanh", types=FLOAT_TYPES)
+CONSTANTS = ("kThreads", "kThreads * kWidth")
+
+
+def _apply(rung: Rung, x: Any, stream: object, *options: str) -> Any:
+    array = describe_floats(rung.name, "x", x)
+    dtype = array.view.dtype
+    with calling(rung.name, [array], stream=stream) as call:
+        result = call.new(array.view.shape, dtype)
+        options = f"-DELEMENT={dtype.c_name}", *options
+        kernel = call.kernel(rung.file, rung.name, options, CONSTANTS)
+        count, (threads, each) = array.view.size, kernel.constants.values()
+        arguments = contiguous(call, call.view(array), VECTOR_BYTES), call.view(result), count
+        call.launch(kernel, (-(-count // each),), (threads,), arguments)
+    return result.owner
+
+
+@traceable
+def silu(x: Any, *, stream: object = None) -> Any:
+    """x * sigmoid(x), element by element, for float32, float16 or bfloat16 of any shape.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> [round(y, 3) for y in ks.silu(np.float32([-1, 0, 1])).tolist()]
+    [-0.269, 0.0, 0.731]
+    """
+    return _apply(SILU, x, stream)
+
+
+@traceable
+def gelu(x: Any, approximate: str = "none", *, stream: object = None) -> Any:
+    """x times the normal distribution function of x, for float32, float16 or bfloat16.
+
+    `approximate="tanh"` gives GPT-2's approximation instead, as it does in torch.
+
+    >>> import numpy as np, kernelsteps as ks
+    >>> [round(y, 3) for y in ks.gelu(np.float32([-1, 0, 1])).tolist()]
+    [-0.159, 0.0, 0.841]
+    """
+    if not isinstance(approximate, str) or approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate is {approximate!r}, but must be 'none' or 'tanh'")
+    return _apply(GELU, x, stream, f"-DTANH={int(approximate == 'tanh')}")

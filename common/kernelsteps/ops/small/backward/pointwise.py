@@ -1,0 +1,90 @@
+"""The backward passes of SiLU, GELU and the product of two arrays."""
+
+import math
+from typing import Any
+
+from kernelsteps.ops.small import activations
+from kernelsteps.ops.small.backward.sums import sum_rows
+from kernelsteps.primitives.copy import contiguous, type_options
+from kernelsteps.primitives.fill import clear
+from kernelsteps.primitives.floats import VECTOR_BYTES
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import FLOAT32, FLOAT64
+from kernelsteps.runtime.views import View
+
+ACTIVATION_FILE = "common/kernels/activation_backward.cu"
+MULTIPLY_FILE = "common/kernels/multiply_backward.cu"
+_THREADS_ON_SM = 1024  # enough to keep memory busy
+
+
+@traceable
+def activation_backward(x: Any, d_y: Any, *, activation: str) -> Any:
+    """The gradient of x. `activation` is "silu", "gelu" or "tanh_gelu"."""
+    me = "activation_backward"
+    arrays = [describe(me, "x", x), describe(me, "the gradient", d_y)]
+    view = arrays[0].view
+    with calling(me, arrays) as call:
+        d_x = call.new(view.shape, view.dtype)
+        options = f"-DELEMENT={view.dtype.c_name}", f"-DSLOPE={activation}_slope"
+        kernel = call.kernel(ACTIVATION_FILE, me, options, activations.CONSTANTS)
+        threads, each = (kernel.constants[name] for name in activations.CONSTANTS)
+        inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
+        arguments = *inputs, call.view(d_x), view.size
+        call.launch(kernel, (-(-view.size // each),), (threads,), arguments)
+    return d_x.owner
+
+
+@traceable
+def multiply_backward(d_c: Any, a: Any = None, b: Any = None) -> tuple[Any, Any]:
+    """The gradients of a and b, for c = a * b.
+
+    `d_c` and a are (batches, rows, cols), and b is (batches, 1, cols). Each gradient needs the
+    other factor, and is wanted if that is given.
+    """
+    me = "multiply_backward"
+    given = {"the gradient": d_c, "a": a, "b": b}
+    arrays = {name: describe(me, name, one) for name, one in given.items() if one is not None}
+    (batches, rows, cols), dtype = d_c.shape, arrays["the gradient"].view.dtype
+    with calling(me, list(arrays.values())) as call:
+        d_a = call.new((batches, rows, cols) if "b" in arrays else (0,), dtype)
+        d_b = call.new((batches, 1, cols) if "a" in arrays else (0,), dtype)
+        if batches * rows * cols:
+            views = {
+                name: contiguous(call, call.view(one), VECTOR_BYTES) for name, one in arrays.items()
+            }
+            factors, results = (views.get("a"), views.get("b")), (call.view(d_a), call.view(d_b))
+            _launch_multiply(call, views["the gradient"], *factors, *results)
+        else:
+            clear(call, call.view(d_b))
+    return d_a.owner, d_b.owner
+
+
+def _launch_multiply(
+    call: Call, d_c: View, a: View | None, b: View | None, d_a: View, d_b: View
+) -> None:
+    (batches, rows, cols), dtype = d_c.shape, d_c.dtype
+    scalar = cols == 1
+    width = math.gcd(VECTOR_BYTES // dtype.size, rows if scalar else cols)
+    if scalar:  # each vector of a matrix counts as a row
+        rows, cols = rows // width, width
+
+    # More parts give more threads, and more partial sums to write and read again. A scalar's cost
+    # next to nothing, and a warp's loads are neighbours only if it has a part for each lane.
+    enough = call.card.multiprocessors * _THREADS_ON_SM
+    parts = max(enough // (batches * cols // width), -(-rows // 4) if scalar else 1)
+    parts = min(parts, rows)
+    sums = d_b
+    if a and parts > 1:
+        shape = batches, parts, d_b.shape[-1]
+        sums = call.scratch(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32, "the partial sums")
+
+    options = *type_options(dtype, sums.dtype), f"-DWIDTH={width}", f"-DSCALAR={int(scalar)}"
+    kernel = call.kernel(MULTIPLY_FILE, "multiply_backward", options, ("kThreads",))
+    threads, count = kernel.constants["kThreads"], batches * parts * cols // width
+    results = d_a if b else None, sums if a else None
+    arguments = a, b, d_c, *results, batches, rows, cols, parts
+    call.launch(kernel, (-(-count // threads),), (threads,), arguments)
+    if sums is not d_b:
+        sum_rows(call, sums, d_b)

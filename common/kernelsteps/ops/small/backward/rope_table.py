@@ -1,0 +1,125 @@
+"""The backward pass of rope_table. That of rope is rope itself, by the opposite angles."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fill import clear
+from kernelsteps.primitives.floats import VECTOR_BYTES
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.runtime.arrays import Array, describe
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.runtime.views import View
+
+X_FILE = "common/kernels/rope_table_backward.cu"
+TABLES_FILE = "common/kernels/rope_angles_backward.cu"
+_WARP_SIZE = 32
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The host's side of rope_pairs.cuh."""
+
+    x: View  # only the shapes and types of these two count
+    table: View
+    positions: View | None
+    interleaved: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Batches, heads, length and the size of a head."""
+        return *(*self.x.shape[:-2], 1, 1)[:2], *self.x.shape[-2:]
+
+    @property
+    def turned(self) -> int:
+        """How many pairs of a head are turned."""
+        return min(self.table.shape[-1], self.x.shape[-1] // 2)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """What both kernels are compiled with."""
+        return (
+            f"-DELEMENT={self.x.dtype.c_name}",
+            f"-DINTERLEAVED={int(self.interleaved)}",
+            f"-DBY_ELEMENT={int(self.table.shape[-1] == self.x.shape[-1])}",
+            f"-DTABLE={self.table.dtype.c_name}",
+            f"-DPOSITION={(self.positions.dtype if self.positions else INT32).c_name}",
+        )
+
+    def packed(self) -> bytes:
+        """The struct Problem."""
+        length, positions = self.shape[2], self.positions
+        stride = length if positions and positions.size > length else 0
+        tables = (1, *self.table.shape)[-3:]
+        return struct.pack(
+            "<Q8q", positions.pointer if positions else 0, stride, *self.shape, *tables
+        )
+
+
+def _problem(call: Call, x: Array, table: Array, positions: list[Array], style: str) -> _Problem:
+    places = contiguous(call, call.view(positions[0])) if positions else None
+    return _Problem(x.view, table.view, places, style == "interleaved")
+
+
+def _strided(call: Call, array: Array, width: int) -> bytes:
+    """The struct Strided, for the array or a copy that can be read in vectors of this width."""
+    view = call.view(array).broadcast(array.view.shape)
+    if (
+        view.strides[-1] != 1
+        or math.gcd(view.pointer // view.dtype.size, *view.strides[:-1]) % width
+    ):
+        view = contiguous(call, view, VECTOR_BYTES)
+    return struct.pack("<Q3q", view.pointer, *(*view.strides[:-2], 0, 0)[:2], view.strides[-2])
+
+
+@traceable
+def rope_table_backward(d_y: Any, cos: Any, sin: Any, positions: Any = None, *, style: str) -> Any:
+    """The gradient of x."""
+    me = "rope_table_backward"
+    gradient = describe(me, "the gradient", d_y)
+    tables = [describe(me, "cos", cos), describe(me, "sin", sin)]
+    given = [] if positions is None else [describe(me, "positions", positions)]
+    with calling(me, [gradient, *tables, *given]) as call:
+        d_x = call.new(gradient.view.shape, gradient.view.dtype)
+        if d_x.view.size:
+            problem = _problem(call, gradient, tables[0], given, style)
+            batches, heads, length, dim = problem.shape
+            # No vector may hold both elements that are turned and others.
+            together = math.gcd(problem.turned, dim // 2) * (2 if problem.interleaved else 1)
+            width = math.gcd(VECTOR_BYTES // problem.x.dtype.size, together)
+            options = *problem.options, f"-DWIDTH={width}"
+            kernel = call.kernel(X_FILE, me, options, ("kThreads", "kHeads", "kPairs"))
+            sizes = kernel.constants
+            count = batches * -(-heads // sizes["kHeads"]) * length * (dim // 2 // sizes["kPairs"])
+            angles = [contiguous(call, call.view(table), VECTOR_BYTES) for table in tables]
+            arguments = _strided(call, gradient, width), *angles, call.view(d_x), problem.packed()
+            call.launch(kernel, (-(-count // sizes["kThreads"]),), (sizes["kThreads"],), arguments)
+    return d_x.owner
+
+
+@traceable
+def rope_angles_backward(
+    x: Any, d_y: Any, cos: Any, positions: Any = None, *, style: str
+) -> tuple[Any, Any]:
+    """The gradients of cos and sin. Of `cos`, only the shape and the type count."""
+    me = "rope_angles_backward"
+    arrays = [describe(me, "x", x), describe(me, "the gradient", d_y)]
+    table = describe(me, "cos", cos)
+    given = [] if positions is None else [describe(me, "positions", positions)]
+    with calling(me, [*arrays, *given]) as call:
+        d_cos, d_sin = (call.new(table.view.shape, table.view.dtype) for _ in range(2))
+        results = call.view(d_cos), call.view(d_sin)
+        if arrays[0].view.size:
+            problem = _problem(call, arrays[0], table, given, style)
+            kernel = call.kernel(TABLES_FILE, me, problem.options, ("kThreads",))
+            threads = kernel.constants["kThreads"]
+            warps = math.prod(table.view.shape[:-1]) * -(-problem.turned // _WARP_SIZE)
+            arguments = *(_strided(call, one, 1) for one in arrays), *results, problem.packed()
+            call.launch(kernel, (-(-warps * _WARP_SIZE // threads),), (threads,), arguments)
+        else:
+            for result in results:
+                clear(call, result)
+    return d_cos.owner, d_sin.owner

@@ -1,0 +1,122 @@
+"""The backward passes of softmax and RMSNorm."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsteps.ops.small.backward.sums import sum_rows
+from kernelsteps.ops.small.rows import CONSTANTS, MOST_BLOCKS, Team
+from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fill import clear
+from kernelsteps.primitives.floats import VECTOR_BYTES
+from kernelsteps.primitives.tracing import traceable
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.dtypes import FLOAT32, DType
+from kernelsteps.runtime.views import View
+
+SOFTMAX_FILE = "common/kernels/softmax_backward.cu"
+RMSNORM_FILE = "common/kernels/rmsnorm_backward.cu"
+_RMSNORM_THREADS = 512  # on an SM, with up to 128 registers each
+
+
+def _team(cols: int, dtype: DType, card: Card, most_vectors: int, most_threads: int) -> Team:
+    """The smallest team that holds a row, with at most so many vectors a thread.
+
+    One block is best, since a cluster's barrier is slow.
+    """
+    width = VECTOR_BYTES // dtype.size
+    ragged = cols % width > 0
+    # A row's first vector may begin with some elements of the row before.
+    vectors = -(-(cols + width - math.gcd(cols, width)) // width)
+    shapes = [(2**power, 1) for power in range(2, most_threads.bit_length())]
+    if card.sm >= 90:
+        shapes += [(512, blocks) for blocks in (2, 4, MOST_BLOCKS) if 512 * blocks > most_threads]
+        shapes.append((most_threads, MOST_BLOCKS))
+    for threads, blocks in shapes:
+        each = -(-vectors // (threads * blocks))
+        if each <= most_vectors:
+            return Team(threads * blocks, each, ragged, long_rows=False, blocks=blocks)
+    return Team(threads * blocks, 2, ragged, long_rows=True, blocks=blocks)
+
+
+def softmax_team(cols: int, dtype: DType, card: Card) -> Team:
+    """Four vectors of each of two arrays take half of a thread's 64 registers."""
+    return _team(cols, dtype, card, most_vectors=4, most_threads=1024)
+
+
+def rmsnorm_team(cols: int, dtype: DType, weights: DType, card: Card) -> Team:
+    """A thread also holds a sum for each column, and a weight, in at most 48 KB for the block."""
+    return _team(cols, dtype, card, 4 if weights == dtype else 3, _RMSNORM_THREADS)
+
+
+@traceable
+def softmax_backward(y: Any, d_y: Any) -> Any:
+    """The gradient of softmax's input, from its result and the gradient of that."""
+    me = "softmax_backward"
+    arrays = [describe(me, "the result", y), describe(me, "the gradient", d_y)]
+    shape, dtype = arrays[0].view.shape, arrays[0].view.dtype
+    with calling(me, arrays) as call:
+        d_x = call.new(shape, dtype)
+        if d_x.view.size:
+            rows, cols = math.prod(shape[:-1]), shape[-1]
+            team = softmax_team(cols, dtype, call.card)
+            options = f"-DELEMENT={dtype.c_name}", *team.options
+            kernel = call.kernel(SOFTMAX_FILE, me, options, CONSTANTS)
+            threads, each = kernel.constants["kThreads"], kernel.constants["kRows"]
+            inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
+            grid = (-(-rows // each) * team.blocks,)
+            call.launch(kernel, grid, (threads,), (*inputs, call.view(d_x), rows, cols))
+    return d_x.owner
+
+
+@traceable
+def rmsnorm_backward(
+    x: Any, weight: Any, d_y: Any, d_residual: Any = None, *, eps: float, for_weight: bool
+) -> tuple[Any, Any]:
+    """The gradients of x and of the weight.
+
+    For `add_rmsnorm`, x is the sum that it gave, and `d_residual` is the gradient of that result.
+    """
+    me = "rmsnorm_backward"
+    given = {"x": x, "weight": weight, "the gradient": d_y, "the sum's gradient": d_residual}
+    arrays = [describe(me, name, one) for name, one in given.items() if one is not None]
+    rows, weights = arrays[0].view, arrays[1].view
+    with calling(me, arrays) as call:
+        d_x = call.new(rows.shape, rows.dtype)
+        d_weight = call.new(weights.shape if for_weight else (0,), weights.dtype)
+        if rows.size:
+            inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
+            _launch_rmsnorm(call, inputs, call.view(d_x), call.view(d_weight), eps)
+        else:
+            clear(call, call.view(d_weight))
+    return d_x.owner, d_weight.owner
+
+
+def _launch_rmsnorm(
+    call: Call, inputs: Sequence[View], d_x: View, d_weight: View, eps: float
+) -> None:
+    x, weight, d_y, *residual = inputs
+    rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
+    team = rmsnorm_team(cols, x.dtype, weight.dtype, call.card)
+    types = f"-DELEMENT={x.dtype.c_name}", f"-DWEIGHT={weight.dtype.c_name}"
+    options = *types, f"-DRESIDUAL={len(residual)}", *team.options
+    kernel = call.kernel(RMSNORM_FILE, "rmsnorm_backward", options, CONSTANTS)
+    threads, teams_in_block = kernel.constants["kThreads"], kernel.constants["kRows"]
+
+    # One wave of blocks, since each team costs a row of partial sums. A cluster must find its room
+    # among neighbouring SMs, which come in pairs, so larger ones leave some unused.
+    room = call.card.multiprocessors * (_RMSNORM_THREADS // threads)
+    wave = (room if team.blocks <= 2 else room * 7 // 8) // team.blocks
+    multiple = max(VECTOR_BYTES // x.dtype.size // teams_in_block, 1) if team.ragged else 1
+    needed = -(-rows // (teams_in_block * multiple))
+    clusters = multiple * max(min(needed, wave // multiple), 1)
+
+    shape = 1, clusters * teams_in_block, cols
+    parts = call.scratch(shape, FLOAT32, "the partial sums") if d_weight.size else None
+    arguments = x, weight, d_y, residual[0] if residual else None, d_x, parts, rows, cols, eps
+    weight_bytes = threads * team.vectors * VECTOR_BYTES // x.dtype.size * weight.dtype.size
+    call.launch(kernel, (clusters * team.blocks,), (threads,), arguments, weight_bytes)
+    if parts:
+        sum_rows(call, parts, d_weight)

@@ -1,0 +1,1 @@
+"""What every operator and format is built from: argument checks, copies, rungs, and tracing."""

@@ -1,0 +1,1 @@
+"""ks.profile: what limits a kernel, what to try next, and its PTX and SASS."""

@@ -1,0 +1,109 @@
+"""Whole-number weights of four or eight bits: the kernels that check, store and widen them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelsteps.primitives.copy import contiguous, copy_matrices
+from kernelsteps.primitives.first_bad import FirstBad
+from kernelsteps.primitives.rung import Rung
+from kernelsteps.runtime.arrays import Array
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.cards import OLDEST_SM
+from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
+from kernelsteps.runtime.views import View
+
+EXTRAS = "step5_w4a8_compensation/extras"
+NARROW = Rung(file=f"{EXTRAS}/1_narrow.cu", idea="two weights a byte", types={INT8: OLDEST_SM})
+WIDEN = Rung(
+    file=f"{EXTRAS}/2_widen.cu",
+    idea="weights in the activations' type",
+    types=dict.fromkeys((INT8, FLOAT16, BFLOAT16), OLDEST_SM),
+)
+ROW_UNIT = 128  # bytes. A stored row is padded with zeros to whole cache lines.
+
+
+@dataclass(frozen=True)
+class QuantType:
+    """The bits of a weight, and of an activation."""
+
+    weight_bits: int
+    activation_bits: int
+
+    def __str__(self) -> str:
+        return f"w{self.weight_bits}a{self.activation_bits}"
+
+    @property
+    def activation_types(self) -> tuple[DType, ...]:
+        """Those that A may have."""
+        return (FLOAT16, BFLOAT16) if self.activation_bits == 16 else (INT8,)
+
+    def stored_shape(self, n: int, k: int) -> tuple[int, int]:
+        """Of the bytes of N rows of K weights."""
+        return n, -(-k * self.weight_bits // (8 * ROW_UNIT)) * ROW_UNIT
+
+
+QUANT_TYPES = {
+    str(one): one
+    for one in (QuantType(*bits) for bits in ((8, 16), (8, 8), (4, 16), (4, 8), (4, 4)))
+}
+
+
+def named(operator: str, name: object) -> QuantType:
+    """The quant_type with this name, in either case."""
+    if isinstance(name, str) and name.lower() in QUANT_TYPES:
+        return QUANT_TYPES[name.lower()]
+    raise ValueError(
+        f"{operator}: quant_type is {name!r}, but must be one of {', '.join(QUANT_TYPES)}"
+    )
+
+
+def require_four_bits(operator: str, call: Call, matrix: Array, quant_type: QuantType) -> None:
+    """Refuse a value outside -8 to 7. This waits for the GPU, so graph capture leaves it out."""
+    view, first_bad = call.view(matrix), FirstBad(call, wanted=True)
+    if not first_bad.view:
+        return
+    by_columns = not view.is_contiguous and view.transposed().is_contiguous
+    values = contiguous(call, view.transposed() if by_columns else view)
+    kernel = call.kernel("common/kernels/find_wide.cu", "find_wide", (), ("kThreads", "kValues"))
+    threads, each = kernel.constants.values()
+    call.launch(kernel, (-(-view.size // each),), (threads,), (values, view.size, first_bad.view))
+    if (index := first_bad.index()) is not None:
+        row, col = np.unravel_index(index, view.shape, "F" if by_columns else "C")
+        raise ValueError(
+            f"{operator}: {matrix.name}[{row}, {col}] lies outside -8 to 7, which is all that the "
+            f"four bits of {quant_type} hold: clip it, or choose a quant_type with eight"
+        )
+
+
+def store(call: Call, bits: int, weights: View, stored: View) -> None:
+    """Fill `stored`, as narrow.cuh describes it, from int8 weights of (N, K)."""
+    if bits == 8:
+        copy_matrices(call, weights, stored._replace(dtype=INT8))
+        return
+    padded = call.scratch((stored.shape[0], 2 * stored.shape[1]), INT8)
+    copy_matrices(call, weights, padded)
+    kernel = call.kernel(NARROW.file, NARROW.name, (), ("kThreads",))
+    words, threads = stored.size // 4, kernel.constants["kThreads"]
+    call.launch(kernel, (-(-words // threads),), (threads,), (padded, stored, words))
+
+
+def widened(call: Call, bits: int, stored: View, k: int, room: View | None) -> View:
+    """The N x K weights in the type of `room`, which has space for their padding too."""
+    if room is None:  # int8 needs none
+        return stored._replace(dtype=INT8).narrowed(1, 0, k)
+    options = f"-DELEMENT={room.dtype.c_name}", f"-DBITS={bits}"
+    kernel = call.kernel(WIDEN.file, WIDEN.name, options, ("kThreads", "kThreads * kVectors"))
+    wide, (threads, each) = room.narrowed(0, 0, stored.shape[0]), kernel.constants.values()
+    count = wide.size * wide.dtype.size // 16
+    call.launch(
+        kernel, (-(-count // each),), (threads,), (stored, wide, count), 0, call.card.sm >= 90
+    )
+    return wide.narrowed(1, 0, k)
+
+
+def room_for(call: Call, bits: int, shape: tuple[int, ...], dtype: DType) -> View | None:
+    """For `widened`, if the stored bytes have this shape."""
+    if bits == 8 * dtype.size:
+        return None
+    return call.scratch((shape[0], shape[1] * 8 // bits), dtype, "the widened weights")

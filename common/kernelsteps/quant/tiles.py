@@ -1,0 +1,28 @@
+"""The tiles of packed.cuh, in which the fast rungs read 4-bit weights."""
+
+from kernelsteps.quant.encoding import Shape, part
+from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.dtypes import UINT8
+from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.views import View
+
+PACKED_ROWS, PACKED_K, PACKED_BYTES = 16, 64, 576  # a PackedTile
+
+
+def packed_shape(n: int, k: int) -> tuple[int, int, int]:
+    """Of the bytes of a repacked N x K matrix."""
+    return -(-n // PACKED_ROWS), -(-k // PACKED_K), PACKED_BYTES
+
+
+def tiles_in(packed: View, shape: Shape) -> View:
+    """The tiles with which a repacked matrix's storage starts."""
+    return part(packed, 0, packed_shape(*shape), UINT8)
+
+
+def repack(call: Call, kernel: Kernel, plain: tuple[object, ...], tiles: View, *sizes: int) -> None:
+    """Launch a kernel that gives each tile a warp. `sizes` start with N and K."""
+    count, (threads, each) = tiles.size // PACKED_BYTES, kernel.constants.values()
+    call.launch(kernel, (-(-count // each),), (threads,), (*plain, tiles, *sizes))
+    # A dependent launch reads tiles without waiting for the kernel before it. So let that be one
+    # with no rows, which as an ordinary launch starts only once the tiles are visible.
+    call.launch(kernel, (1,), (threads,), (*plain, tiles, 0, PACKED_K, *sizes[2:]))

@@ -1,0 +1,1 @@
+"""The diagnoses: races, divergent barriers, deadlocks and endless loops."""

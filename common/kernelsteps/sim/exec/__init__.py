@@ -1,0 +1,1 @@
+"""The simulated machine: threads, registers, memory, and the scheduler that runs them."""

@@ -1,0 +1,221 @@
+"""cp.async.bulk: TMA's copies of boxes, and of plain runs of bytes."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelsteps.sim.arrays import CELLS, Array
+from kernelsteps.sim.checks.races import Touch
+from kernelsteps.sim.exec import tensor_map
+from kernelsteps.sim.exec.batch import Batch
+from kernelsteps.sim.exec.decoder import Decoder
+from kernelsteps.sim.exec.lanes import Lanes, at, compact
+from kernelsteps.sim.exec.memory import poisoned
+from kernelsteps.sim.exec.step import Action
+from kernelsteps.sim.exec.tensor_map import TensorMap
+from kernelsteps.sim.isa.loads import SHARED_SPACES, drop_cache_hints
+from kernelsteps.sim.ptx.operands import Address, Operand
+from kernelsteps.sim.ptx.types import S32, S64, TYPES
+
+_CHUNK = CELLS[16]
+_POISON = poisoned(16).view(_CHUNK)
+
+
+@dataclass(frozen=True)
+class _Far:
+    """One copy's end in global memory. `overlap(bytes)` pairs that with the bytes that move."""
+
+    size: int
+    swizzle: int
+    overlap: Callable[[Array], tuple[Array, Array]]
+
+
+_Finder = Callable[[Batch, tuple[int, int]], _Far]
+
+
+def _box(decoder: Decoder, operand: Operand) -> _Finder:
+    rank = int(decoder.need("1d", "2d", "3d", "4d", "5d")[0])
+    decoder.take("tile")
+    if not isinstance(operand, Address) or len(operand.coordinates) != rank:
+        raise decoder.refusal("this form of address in")
+    address = decoder.read(operand.base, S64)
+    coordinates = [decoder.read(one, S32) for one in operand.coordinates]
+
+    def find(batch: Batch, lane: tuple[int, int]) -> _Far:
+        content = batch.memory.bytes_from(at(address(batch), lane))[: tensor_map.SIZE].tobytes()
+        found = TensorMap.decoded(content)
+        if not found or len(found.shape) != rank:
+            cure = (
+                "Pass the map as a `const __grid_constant__` parameter, and give TMA its address."
+            )
+            deed = f"gives TMA something that is not a tensor map of {rank} axes"
+            raise batch.fault("invalid operation", lane, deed, cure)
+        corner = tuple(at(read(batch), lane) for read in coordinates)
+        if corner[0] * found.item % 16:
+            cure = "A box must start a multiple of 16 bytes along its rows."
+            raise batch.fault("misaligned access", lane, f"asks for the box at {corner}", cure)
+        memory = batch.memory.bytes_from(found.pointer)
+        size = math.prod(found.box) * found.item
+        return _Far(size, found.swizzle, lambda box: found.overlap(memory, box, corner))
+
+    return find
+
+
+def _run_of_bytes(decoder: Decoder, operand: Operand, verb: str) -> _Finder:
+    address, length = decoder.address(operand), decoder.read(decoder.operands[2], S32)
+
+    def find(batch: Batch, lane: tuple[int, int]) -> _Far:
+        start, size = at(address(batch), lane), at(length(batch), lane)
+        if size < 0 or size % 16:
+            cure = "A bulk copy's size must be a multiple of 16 bytes."
+            raise batch.fault("misaligned access", lane, f"copies {size} bytes", cure)
+        for end in (start, start + size - 16) if size else ():
+            batch.memory.locate(batch, np.array([[end]]), end, end, 16, verb)
+        return _Far(size, 0, lambda moved: (batch.memory.bytes_from(start)[:size], moved))
+
+    return find
+
+
+@dataclass(frozen=True)
+class _Copies:
+    """What one thread asks for, in some rows. In shared memory they are all alike."""
+
+    rows: slice
+    column: int
+    ends: list[_Far]
+
+    @property
+    def size(self) -> int:
+        return self.ends[0].size
+
+    def touch(self, offset: int) -> Touch:
+        """The chunks in shared memory, in the order in which they lie in global memory."""
+        offsets = tensor_map.swizzled(
+            np.arange(offset, offset + self.size, 16), self.ends[0].swizzle
+        )
+        return Touch(self.rows, np.full(len(offsets), self.column), offsets, 16)
+
+
+def _each_thread(batch: Batch, find: _Finder, *shared: Array) -> Iterator[_Copies]:
+    """Each in turn, made active. It stands for every row if those agree on the `shared` values."""
+    mask = batch.lanes.mask
+    for column in np.flatnonzero(mask.any(0)).tolist():
+        only = np.arange(batch.width) == column
+        rows = np.flatnonzero(np.broadcast_to(mask[:, column], batch.rows)).tolist()
+        with batch.narrowed(Lanes(mask & only, batch.rows)):
+            ends = [find(batch, (row, column)) for row in rows]
+            alike = all(len(compact(x[:, column % x.shape[1], None])) == 1 for x in shared)
+            if alike and len(rows) == batch.rows and len({(e.size, e.swizzle) for e in ends}) == 1:
+                yield _Copies(slice(None), column, ends)
+                continue
+        for row, end in zip(rows, ends, strict=True):
+            with batch.narrowed(Lanes((np.arange(batch.rows) == row)[:, None] & only, batch.rows)):
+                yield _Copies(slice(row, row + 1), column, [end])
+
+
+def _offset(batch: Batch, address: Array, size: int, verb: str, alignment: int) -> int:
+    return at(batch.shared.offsets(address, size, verb, alignment), batch.lanes.first())
+
+
+def _deliver(batch: Batch, copies: _Copies, places: list[tuple[Array, int]], time: int) -> None:
+    for row, end in zip(batch.shared.data[copies.rows], copies.ends, strict=True):
+        moved = np.zeros(end.size, np.uint8)
+        far, near = end.overlap(moved)
+        near[...] = far
+        for chunks, _ in places:
+            row.view(_CHUNK)[chunks] = moved.view(_CHUNK)
+    for _, barrier in places:
+        batch.mbarriers.at(barrier).land(copies.rows, copies.size, time)
+
+
+def _load(decoder: Decoder, find: _Finder, alignment: int) -> Action:
+    multicast = decoder.take("multicast::cluster")
+    to, report = (
+        decoder.address(decoder.operands[0]),
+        decoder.address(decoder.operands[-1 - bool(multicast)]),
+    )
+    blocks = decoder.read(decoder.operands[-1] if multicast else 0, TYPES["u16"])
+
+    def run(batch: Batch) -> None:
+        shared, block_bytes = batch.shared, batch.shared.layout.size
+        for copies in _each_thread(batch, find, to(batch), report(batch), blocks(batch)):
+            offset = _offset(batch, to(batch), copies.size, "copies to", alignment)
+            barrier = _offset(batch, report(batch), 8, "uses an mbarrier in", 8)
+            chosen, own = at(blocks(batch), batch.lanes.first()), offset // block_bytes
+            if chosen >> batch.geometry.ranks:
+                deed, cure = "multicasts to a block outside its cluster", "Check the mask."
+                raise batch.fault("invalid operation", batch.lanes.first(), deed, cure)
+            places = []
+            for rank in [rank for rank in range(16) if chosen >> rank & 1] if multicast else [own]:
+                shift = (rank - own) * block_bytes
+                touch, counter = copies.touch(offset + shift), batch.mbarriers.at(barrier + shift)
+                counter.require_initialized()
+                if shared.races and copies.size:
+                    shared.races.write(touch, agent=batch.clocks.agent(counter))
+                places.append((touch.offsets // 16, counter.offset))
+                shared.data.view(_CHUNK)[copies.rows, places[-1][0]] = _POISON
+            batch.count("bulk_load_bytes", copies.size * len(copies.ends))
+            if batch.tracer:
+                batch.tracer.note("copy", batch.lanes, barrier)
+            delivery = functools.partial(_deliver, batch, copies, places, batch.clocks.now)
+            batch.mbarriers.transfers.append(delivery)
+
+    return run
+
+
+def _send(
+    batch: Batch, copies: _Copies, chunks: Array, agent: int, time: int, lanes: Lanes
+) -> None:
+    waited = np.broadcast_to(lanes.mask[:, copies.column], batch.rows)[copies.rows]
+    for row, end, due in zip(batch.shared.data[copies.rows], copies.ends, waited, strict=True):
+        if due:
+            far, near = end.overlap(row.view(_CHUNK)[chunks].view(np.uint8))
+            far[...] = near
+    batch.clocks.learn(batch.warps_of(lanes), agent, time)
+    batch.events += 1
+
+
+def _store(decoder: Decoder, find: _Finder, alignment: int) -> Action:
+    origin = decoder.address(decoder.operands[1])
+
+    def run(batch: Batch) -> None:
+        for copies in _each_thread(batch, find, origin(batch)):
+            touch = copies.touch(_offset(batch, origin(batch), copies.size, "copies", alignment))
+            agent = batch.clocks.agent(("stores", copies.column))
+            if batch.shared.races and copies.size:
+                batch.shared.races.read(touch, agent=agent)
+            batch.count("bulk_store_bytes", copies.size * len(copies.ends))
+            send = functools.partial(
+                _send, batch, copies, touch.offsets // 16, agent, batch.clocks.now
+            )
+            batch.stores.begin(batch, send)
+
+    return run
+
+
+def decode(decoder: Decoder) -> Action | None:
+    """After `cp.async.bulk`."""
+    if decoder.take("prefetch"):
+        decoder.modifiers = []
+        return None
+    if name := decoder.take("commit_group", "wait_group"):
+        decoder.step.kind = "barrier"
+        if name == "commit_group":
+            return lambda batch: batch.stores.commit(batch.lanes)
+        decoder.take("read")
+        newest = decoder.literal(decoder.expect(1)[0])
+        return lambda batch: batch.stores.wait(batch.lanes, newest)
+
+    drop_cache_hints(decoder)
+    loads = decoder.need("mbarrier::complete_tx::bytes", "bulk_group") != "bulk_group"
+    decoder.need("global")
+    decoder.need(*SHARED_SPACES)
+    far = decoder.expect(2, 5)[loads]
+    if decoder.take("tensor"):
+        find, alignment = _box(decoder, far), 128
+    else:
+        find, alignment = _run_of_bytes(decoder, far, "reads" if loads else "writes"), 16
+    return (_load if loads else _store)(decoder, find, alignment)

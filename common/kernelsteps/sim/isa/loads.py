@@ -1,0 +1,117 @@
+"""ld and st, in every address space."""
+
+from kernelsteps.sim.arrays import CELLS, join, split
+from kernelsteps.sim.checks.races import STRONG
+from kernelsteps.sim.exec import access
+from kernelsteps.sim.exec.batch import Batch
+from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.step import Action
+from kernelsteps.sim.ptx.operands import Address, Operand
+from kernelsteps.sim.ptx.types import Type
+
+SCOPES = ("cta", "cluster", "gpu", "sys")
+SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
+_CACHE_HINTS = frozenset(
+    [
+        "ca",
+        "cg",
+        "cs",
+        "lu",
+        "cv",
+        "wb",
+        "wt",
+        "nc",
+        "weak",
+        "L1::no_allocate",
+        "L2::64B",
+        "L2::128B",
+        "L2::256B",
+    ]
+    + [
+        f"L{level}::evict_{when}"
+        for level in "12"
+        for when in ("normal", "unchanged", "first", "last")
+    ]
+)
+
+
+def space_of(decoder: Decoder, address: Operand) -> str:
+    """Consume the address space, and name it as `access` does."""
+    space = decoder.take(
+        *SHARED_SPACES, "global", "local", "const", "param", "param::entry", "param::func"
+    )
+    space = space.partition("::")[0] or "generic"
+    if space == "param" and isinstance(address, Address):
+        symbols = decoder.symbols
+        if decoder.find(address.base) in symbols.in_frame or not symbols.function.is_kernel:
+            return "local"
+    return space
+
+
+def drop_cache_hints(decoder: Decoder) -> None:
+    """There are no caches here. A policy is the last operand."""
+    decoder.ignore(_CACHE_HINTS)
+    if decoder.take("L2::cache_hint"):
+        decoder.operands = decoder.operands[:-1]
+
+
+def vector_length(decoder: Decoder) -> int:
+    """Consume .v2, .v4 or .v8. Without one it is 1."""
+    return int((decoder.take("v2", "v4", "v8") or "v1")[1:])
+
+
+def _form(decoder: Decoder) -> tuple[Type, int, str]:
+    """The type, the bytes that move, and the ordering that is asked for."""
+    drop_cache_hints(decoder)
+    decoder.ignore(SCOPES)
+    ordering = decoder.take("volatile", "relaxed", "acquire", "release")
+    count, kind = vector_length(decoder), decoder.type()
+    if count * kind.size not in CELLS:
+        raise decoder.refusal("the width of")
+    return kind, count * kind.size, ordering
+
+
+@instruction("memory", "ld ldu")
+def _load(decoder: Decoder) -> Action:
+    uncached = not {"cg", "cv"}.isdisjoint(decoder.modifiers)
+    kind, width, ordering = _form(decoder)
+    target, source = decoder.expect(2)
+    space, address = space_of(decoder, source), decoder.address(source)
+    flags = STRONG * bool(ordering)
+    writers = [decoder.write(one, kind) for one in decoder.vector(target)]
+
+    def run(batch: Batch) -> None:
+        cells = access.load(batch, space, address(batch), width, flags)
+        if len(writers) == 1:
+            writers[0](batch, cells)
+        else:
+            parts = split(cells, kind.storage).transpose(2, 0, 1).copy()
+            for write, part in zip(writers, parts, strict=True):
+                write(batch, part)
+        if uncached:
+            batch.look()
+
+    return run
+
+
+@instruction("memory", "st")
+def _store(decoder: Decoder) -> Action:
+    kind, width, ordering = _form(decoder)
+    target, source = decoder.expect(2)
+    space, address = space_of(decoder, target), decoder.address(target)
+    flags = STRONG * bool(ordering)
+    readers = [decoder.read(one, kind) for one in decoder.vector(source)]
+
+    def run(batch: Batch) -> None:
+        if ordering == "release":
+            access.publish(batch)
+        values = join([read(batch) for read in readers], CELLS[width])
+        access.store(batch, space, address(batch), values, flags)
+
+    return run
+
+
+@instruction("memory", "prefetch prefetchu applypriority createpolicy")
+def _hint(decoder: Decoder) -> None:
+    """Whatever their modifiers, these only advise the caches."""
+    decoder.modifiers = []

@@ -1,0 +1,1 @@
+"""Parse PTX: its modules, its operands and its types."""

@@ -1,0 +1,128 @@
+"""`ks.benchmark` in the simulator, and its paths for a GPU with the timer mocked."""
+
+import pytest
+import torch
+
+import kernelsteps as ks
+from kernelsteps.bench import contender
+from tests.bench.pretence import SECONDS, pretend_gpu
+from tests.course import kernels
+from tests.course.kernels import OPERATIONS
+
+SHAPE = (64, 96, 32)
+NO_GUARD = "if (col >= N) return;", ""
+
+
+@pytest.fixture(autouse=True)
+def _simulated():
+    with ks.use_backend("sim"):
+        yield
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_without_a_gpu_it_is_counted_beside_the_ladder(operation):
+    make, shape, rung = OPERATIONS[operation]
+    found = ks.benchmark(make(), operation, shape=shape)
+    assert rung in [entry.kernel for entry in found.race.entries[:-1]]
+    assert all(entry.counts["instructions"] and not entry.seconds for entry in found.race.entries)
+    assert "(yours) |" in found._repr_markdown_() and "µs" not in repr(found)
+    assert found.plot().png().startswith(b"\x89PNG")
+
+
+def test_the_counts_are_of_the_real_shape():
+    found = ks.benchmark(kernels.gemm(), shape=(1024, 1024, 1024), rungs=["gemm_coalesced"])
+    sectors = [entry.counts["global_load_sectors"] for entry in found.race.entries]
+    assert sectors == [5 * 1024**3 // 32] * 2
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_on_a_gpu_it_is_in_one_race_with_the_rungs_and_the_peer(monkeypatch, operation):
+    make, shape, rung = OPERATIONS[operation]
+    races = pretend_gpu(monkeypatch)
+    found = ks.benchmark(make(), operation, shape=shape, rungs=[rung])
+    assert len(races) == 1 and {rung, found.yours.kernel} <= set(races[0])
+    assert found.yours.kernel.endswith("(yours)") and found.yours.seconds.median == SECONDS
+    assert "at this size on the GPU" in repr(found) and found.plot().png()
+
+
+@pytest.mark.parametrize(
+    ("operation", "edit", "error", "text"),
+    [
+        ("gemm", NO_GUARD, ks.KernelError, r"shape \(1, 1, 1\)(?s:.*)out of bounds(?s:.*)ragged"),
+        ("gemm", ("k * N + col", "col * K + k"), AssertionError, r"wrong at the shape \(35,"),
+        ("gemm", ("] = sum", "] += sum"), AssertionError, "gave nan"),
+        ("gemm", ("] = sum", "] = sum; if (N == 1) *(float*)A = 0"), AssertionError, "input A"),
+        ("gemm", ("] = sum", "+ (N == 96)] = sum"), ks.KernelError, r"shape \(96, 96, 64\)"),
+        ("gemm", ("float sum", "flot sum"), ks.CompileError, "kernel.cu:4"),
+        ("attention", ("sum * shrink", "sum"), AssertionError, "wrong at the shape"),
+        ("w4a16", ("token * K + ", ""), AssertionError, "wrong at the shape"),
+        ("w4a8", (" - 8 * a.sum()", ""), AssertionError, "wrong at the shape"),
+    ],
+)
+def test_a_broken_kernel_never_reaches_the_gpu(monkeypatch, operation, edit, error, text):
+    make, shape, _ = OPERATIONS[operation]
+    races = pretend_gpu(monkeypatch)
+    monkeypatch.setattr("kernelsteps.bench.benchmark.measuring_card", pytest.fail)
+    with pytest.raises(error, match=text):
+        ks.benchmark(make(*edit), operation, shape=(96, 96, 64) if operation == "gemm" else shape)
+    assert not races
+
+
+def test_a_kernel_that_is_wrong_only_at_the_real_size_is_not_timed(monkeypatch):
+    races = pretend_gpu(monkeypatch)
+    with pytest.raises(AssertionError, match=r"shape \(64, 96, 32\)"):
+        ks.benchmark(kernels.gemm("sum = 0", "sum = N == 96"), shape=SHAPE)
+    assert not races
+
+
+@pytest.mark.parametrize("choice", [{"ragged": False}, {"check_shapes": [(3, 64, 5)]}])
+def test_a_kernel_for_whole_tiles_may_leave_ragged_shapes_out(choice):
+    assert ks.benchmark(kernels.gemm(*NO_GUARD), shape=SHAPE, rungs=[], **choice).yours.counts
+    with pytest.raises(ks.KernelError, match=r"shape \(64, 90, 32\)") as caught:
+        ks.benchmark(kernels.gemm(*NO_GUARD), shape=(64, 90, 32), rungs=[], **choice)
+    assert caught.value.diagnosis == "access out of bounds"
+
+
+def test_b_can_be_transposed():
+    launch = kernels.gemm("k * N + col", "col * K + k")
+    assert "layout is NT" in repr(ks.benchmark(launch, shape=SHAPE, rungs=[], trans_b=True))
+
+
+def test_attention_can_be_causal():
+    keywords = {"shape": (1, 2, 2, 64, 64, 32), "rungs": ["attention_flash"], "causal": True}
+    found = ks.benchmark(kernels.attention(causal=True), "attention", **keywords)
+    assert found.race.layout == "causal"
+    with pytest.raises(AssertionError, match="wrong"):
+        ks.benchmark(kernels.attention(), "attention", **keywords)
+
+
+def test_small_shapes_keep_what_a_kernel_may_be_written_for():
+    decoding = contender.attention.Problem((1, 32, 8, 1, 8192, 128), None)
+    for _, heads, kv_heads, queries, _, dim in contender.small_shapes(decoding, ragged=True):
+        assert (heads // kv_heads, queries, dim) == (4, 1, 128)
+
+
+@pytest.mark.parametrize(
+    ("launch", "keywords", "text"),
+    [
+        (ks.RawKernel(kernels.GEMM, "mine"), {}, r"function of \(A, B, C\)"),
+        (lambda a, b: None, {}, r"launch takes \(a, b\)"),
+        (lambda a, b, c: c.copy_(a @ b), {}, "started no kernel"),
+        (None, {"operation": "softmax"}, "one of gemm, attention, w4a16, w4a8"),
+        (None, {"dtype": "float64"}, "dtype is float64"),
+        (None, {"shape": 64}, "three sizes"),
+        (None, {"shape": (10**5,) * 3}, "choose a smaller one"),
+        (None, {"rungs": "gemm_naive"}, "list of rungs"),
+        (None, {"rungs": ["gemm_mma"]}, "gemm_mma takes float16"),
+        (None, {"rungs": ["w4a16_mma"]}, "must be one of gemm_naive"),
+        (None, {"causal": True}, "causal is for attention"),
+        (None, {"ragged": 0}, "True or False"),
+        (None, {"check_shapes": []}, "must list some shapes"),
+        (None, {"check_shapes": (8, 8, 8)}, "check_shapes: shape is 8"),
+        (None, {"check_shapes": [torch.tensor([8, 8, 8])]}, "must be three sizes"),
+        (None, {"check_shapes": [(10**5,) * 3]}, "choose a smaller one"),
+    ],
+)
+def test_bad_arguments_are_named(launch, keywords, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        ks.benchmark(launch or kernels.gemm(), **keywords)

@@ -1,0 +1,155 @@
+"""kernelsteps generate, on a toy model."""
+
+import shutil
+import warnings
+
+import pytest
+import torch
+
+import kernelsteps as ks
+from kernelsteps.cli import main
+from kernelsteps.model import toy
+from kernelsteps.model.text.tokenizer import Tokenizer
+from tests.model.samples import edit_json, edit_tensors
+from tests.model.to_gguf import convert
+from tests.support import simulated
+
+HOSTILE, SPELLED = "\x1b]0;a\x07\x9b\u202e", r"\x1b]0;a\x07\x9b\u202e"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return toy.write(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def generate(folder, monkeypatch, capsys):
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # to put it back
+
+    def run(*arguments):
+        monkeypatch.setattr(
+            "sys.argv", ["kernelsteps", "generate", "--model", str(folder), *arguments]
+        )
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "loading", "options"),
+    [
+        ("", {}, {}),
+        ("--raw --temperature 2 --seed 3", {}, {"raw": True, "temperature": 2, "seed": 3}),
+        ("--weights q4_0 --activations q8_1", {"weights": "q4_0", "activations": "q8_1"}, {}),
+    ],
+)
+def test_the_answer_alone_is_on_the_standard_output(generate, folder, flags, loading, options):
+    status, out, err = generate("Why [b]blue[/b]?", "--max-tokens", "4", *flags.split())
+    pieces = ks.Llama.load(folder, **loading).generate("Why [b]blue[/b]?", max_tokens=4, **options)
+    assert (status, out) == (0, "".join(pieces) + "\n")
+    assert ("simulator" in err) == simulated()
+    assert "Loading the layers" in err
+    assert "wrote 4" in err
+    assert "Stopped by --max-tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["a", "--max-tokens", "0"], "--max-tokens is 0"),
+        (["a", "--temperature", "-1"], "--temperature is -1"),
+        (["a", "--seed", "-1"], "--seed is -1"),
+        (["a", "--weights", "q3"], "--weights is 'q3'"),
+        (["a", "--activations", "q3"], "--activations is 'q3'"),
+        (["a", "--activations", "q8_1"], "need weights in q4_0"),
+        (["a", "--model", "./nowhere.gguf"], "nowhere.gguf"),
+        ([""], "the prompt is empty"),
+        (["", "--raw"], "no tokens"),
+        (["~" * 3000], "context holds 2,048"),
+        (["~" * 10**6], "over 2,048 tokens in its 1,000,000 characters"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_nothing_is_loaded(generate, arguments, text):
+    status, out, err = generate(*arguments)
+    assert (status, out) == (2, "")
+    assert text in err.splitlines()[-1]
+    assert "Loading" not in err
+
+
+@pytest.mark.parametrize(
+    ("terminal", "expected"),
+    [(True, "a\ufffd[2J\ufffd\ufffd\tb\n"), (False, "a\x1b[2J\r\x9b\tb\n")],
+)
+def test_a_models_text_cannot_steer_the_terminal(generate, monkeypatch, terminal, expected):
+    monkeypatch.setattr(Tokenizer, "stream", lambda *_: iter(["a\x1b[2J", "\r\x9b\tb"]))
+    monkeypatch.setattr("sys.stdout.isatty", lambda: terminal)
+    assert generate("a")[:2] == (0, expected)
+
+
+def in_the_name(copy):
+    edit_json(copy / "generation_config.json", repetition_penalty=1.1)  # whose warning names it
+    return copy.rename(copy.with_name(HOSTILE))
+
+
+def in_the_config(copy):
+    edit_json(copy / "config.json", model_type=HOSTILE)
+
+
+def in_a_key(copy):
+    edit_json(copy / "added_tokens.json", **{HOSTILE: "no number"})
+
+
+def in_a_tensors_name(copy):
+    edit_tensors(copy, {HOSTILE: torch.ones(1)})
+
+
+def in_the_templates_error(copy):
+    (copy / "chat_template.jinja").write_text(f"{{{{ raise_exception('{HOSTILE}') }}}}", "utf-8")
+
+
+def in_the_tokenizer(copy):
+    edit_json(copy / "tokenizer.json", version=HOSTILE)
+
+
+def in_gguf_metadata(copy):
+    return convert(copy, copy / "toy.gguf", metadata={"general.architecture": HOSTILE})
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        in_the_name,
+        in_the_config,
+        in_a_key,
+        in_a_tensors_name,
+        in_the_templates_error,
+        in_the_tokenizer,
+        in_gguf_metadata,
+    ],
+)
+def test_nor_can_its_files(generate, folder, tmp_path, plant):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    status, _, err = generate("a", "--max-tokens", "1", "--model", str(plant(copy) or copy))
+    assert status == (0 if plant is in_the_name else 2)
+    assert SPELLED in err
+    assert not set(err) & set("\x1b\x07\x9b\u202e")
+
+
+def test_what_changes_the_answer_is_said_once(generate, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    edit_json(copy / "config.json", model_type="mistral", sliding_window=3)
+    edit_json(copy / "generation_config.json", repetition_penalty=1.1)
+    status, _, err = generate("a", "--raw", "--model", str(copy))
+    assert (status, err.count("recommends repetition_penalty"), err.count("cut short")) == (0, 1, 1)
+    assert err.endswith("only within its sliding window, which holds 3 tokens.\n")
+
+
+@pytest.mark.parametrize("closed", ["stdout", "stderr"])
+def test_a_closed_stream_is_no_error(generate, monkeypatch, closed):
+    with monkeypatch.context() as patch:
+        patch.setattr(f"sys.{closed}", None)
+        status, out, _ = generate("a", "--raw", "--max-tokens", "1")
+    assert status == 0
+    assert "Running" not in out
