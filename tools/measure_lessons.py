@@ -5,7 +5,7 @@ Usage: python tools/measure_lessons.py, on the card whose results `course/stored
 
 from kernelsteps.bench import run, stored
 from kernelsteps.bench.suites import ablation, gemm, small
-from kernelsteps.bench.suites.gemm import Problem
+from kernelsteps.bench.suites.gemm import GemmProblem
 from kernelsteps.measure import timer
 from kernelsteps.ops.ladders import rungs
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
@@ -15,16 +15,17 @@ def main() -> None:
     """A test fails if a lesson has a race that is missing here."""
     hopper = "gemm_warp_specialized", "gemm_persistent", "gemm_cluster"
     races = (
-        gemm.race(Problem((4096, 4096, 4096), FLOAT16, "NT"), ["gemm_cp_async"], (2, 3, 4)),
-        gemm.race(Problem((512, 512, 512), FLOAT32, "NN"), ["gemm_warp_tiles"]),
+        gemm.race(GemmProblem((4096, 4096, 4096), FLOAT16, "NT"), ["gemm_cp_async"], (2, 3, 4)),
+        gemm.race(GemmProblem((512, 512, 512), FLOAT32, "NN"), ["gemm_warp_tiles"]),
         gemm.race(
-            Problem((1024, 1024, 1024), FLOAT32, "NN"), ["gemm_warp_tiles", "gemm_fp32_pipelined"]
+            GemmProblem((1024, 1024, 1024), FLOAT32, "NN"),
+            ["gemm_warp_tiles", "gemm_fp32_pipelined"],
         ),
         *(
-            gemm.race(Problem(shape, FLOAT16, "NT"), hopper)
+            gemm.race(GemmProblem(shape, FLOAT16, "NT"), hopper)
             for shape in ((4096, 4096, 512), (1024, 1024, 1024), (4096, 4096, 4096 + 8))
         ),
-        *(ablation.race(Problem((size,) * 3, FLOAT16, "NT")) for size in (4096, 1024)),
+        *(ablation.race(GemmProblem((size,) * 3, FLOAT16, "NT")) for size in (4096, 1024)),
     )
     rates = {"bandwidths": timer.bandwidths(), "operators": small.softmax_rates(rungs("softmax"))}
     results = run.measure([]).model_copy(update={"races": races, **rates})

@@ -33,7 +33,7 @@ def _study_text(runs: dict[str, Results], said: str) -> list[str]:
         for run in own:
             if (origin := report.provenance(run)) != said:
                 sections.append(said := origin)
-            sections.append(study_report.Findings(run).table().markdown())
+            sections.append(study_report.StudyReport(run).table().markdown())
     return sections
 
 

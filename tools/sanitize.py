@@ -27,7 +27,7 @@ from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import LADDER, GemmRung, usual_result
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder, w4a16_launch
-from kernelsteps.ops.linear.layer import Layer, LinearRung
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
 from kernelsteps.ops.small import decoder_steps, rows
 from kernelsteps.quant.ggml import FORMATS, Q4_0
 from kernelsteps.quant.narrow import QUANT_TYPES
@@ -69,7 +69,9 @@ def layer(rung: LinearRung, shape: tuple[int, int, int]) -> None:
     arrays = [describe("sanitize", "an array", one) for one in (x, bias, y)]
     stored = describe("sanitize", "w", q._storage if rung.packed else q.data)
     with calling("sanitize", [*arrays, stored], arrays[2:]) as call:
-        w4a16_launch.run(call, rung, Layer(*map(call.view, arrays)), Q4_0, call.view(stored))
+        w4a16_launch.run(
+            call, rung, LinearOperands(*map(call.view, arrays)), Q4_0, call.view(stored)
+        )
     if not np.array_equal(y, x.astype(np.float32) @ ks.dequantize(q).T + bias):
         raise SystemExit(f"{rung.name} is wrong at {shape}")
 

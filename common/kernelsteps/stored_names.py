@@ -41,7 +41,7 @@ _PUBLIC = {
 }
 _OTHERS = {
     ("quantized", "_restore"): tensor._restore,
-    ("gemm_request", "Request"): request.Request,  # inside a GemmOperation
+    ("gemm_request", "Request"): request.GemmRequest,  # inside a GemmOperation
     ("code_books", "UNSIGNED_DYNAMIC8"): code_books.UNSIGNED_DYNAMIC8,  # in a copy's notebook
 }
 

@@ -31,7 +31,9 @@ def efficient(monkeypatch):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_peer_without_gqa_computes_the_same(efficient, shape, causal):
-    arrays = [x.double() for x in attention.Problem(shape, FLOAT16).inputs(torch.Generator())]
+    arrays = [
+        x.double() for x in attention.AttentionProblem(shape, FLOAT16).inputs(torch.Generator())
+    ]
     found = attention.peer_attention(*arrays, causal, takes_gqa=False)
     torch.testing.assert_close(found, reference(*arrays, causal)[0])
 
@@ -40,7 +42,7 @@ def test_a_t4s_decoding_table_has_a_peer(efficient, monkeypatch):
     pretend_gpu(monkeypatch)
     monkeypatch.setattr(attention, "measuring_card", lambda: T4)
     with ks.use_backend("sim"):
-        race = attention.Problem(SHAPES[0], FLOAT16).race()
+        race = attention.AttentionProblem(SHAPES[0], FLOAT16).race()
     (table,) = attention_tables.library(stored.whole().model_copy(update={"races": (race,)}))
     assert "as a multiple of torch's efficient attention's speed" in table.title
     assert table.rows == [["float16, batch 2", "1.00", "1.00"], ["Geometric mean", "1.00", "1.00"]]
@@ -51,6 +53,8 @@ def test_a_t4s_decoding_table_has_a_peer(efficient, monkeypatch):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_efficient_backend_itself_takes_the_views(shape, causal):
-    arrays = attention.Problem(shape, FLOAT16).inputs(torch.Generator("cuda").manual_seed(0))
+    arrays = attention.AttentionProblem(shape, FLOAT16).inputs(
+        torch.Generator("cuda").manual_seed(0)
+    )
     found = attention._torchs(attention.EFFICIENT, causal, *arrays)
     torch.testing.assert_close(found.double(), expect(*arrays, causal).exact, rtol=0, atol=5e-3)

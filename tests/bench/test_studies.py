@@ -8,7 +8,7 @@ import torch
 import kernelsteps as ks
 from kernelsteps import cli
 from kernelsteps.bench import stored, studies
-from kernelsteps.bench.report.study_report import Findings
+from kernelsteps.bench.report.study_report import StudyReport
 from kernelsteps.bench.suites import bitsandbytes_family, operators, small_backward
 from kernelsteps.course import lesson
 from kernelsteps.measure.results import Entry
@@ -74,7 +74,7 @@ def test_a_table_says_what_a_card_lacks():
     results = stored.study("fp8")
     peer = Entry(kernel="torch._scaled_mm", status="unavailable", note="needs SM89")
     races = [race.model_copy(update={"peer": peer}) for race in results.races]
-    table = Findings(results.model_copy(update={"races": races})).table()
+    table = StudyReport(results.model_copy(update={"races": races})).table()
     assert table.rows[0][1] == "unavailable"
     assert table.rows[0][2].endswith(" µs")
     assert table.notes == ["torch._scaled_mm is unavailable: needs SM89"]

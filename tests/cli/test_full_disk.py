@@ -11,7 +11,7 @@ import kernelsteps as ks
 from kernelsteps.cli.copy_out import copy_out, course_files
 from kernelsteps.course.exercises import catalogue, files
 from kernelsteps.definitions import flashinfer, shipped
-from kernelsteps.definitions.case import Case
+from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.files import write_atomically
 from tests.definitions.test_commands import command
@@ -48,7 +48,7 @@ def test_traces_keep_whole_lines(tmp_path, ending):
 
 
 def test_an_export_leaves_no_workload_without_its_tensors(tmp_path):
-    case = Case(ks.Definition.load(shipped.named("gemm_q4_0_q8_1")), {})
+    case = DefinitionCase(ks.Definition.load(shipped.named("gemm_q4_0_q8_1")), {})
     *others, tensors = map(len, flashinfer.files(case).values())
     assert max(others) < tensors
     with no_room_beyond(tensors - 1, "safetensors"):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from kernelsteps import cli
 from kernelsteps.definitions import shipped
-from kernelsteps.definitions.case import Case
+from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.definitions.definition import Definition
 from tests.definitions.examples import content, course
 from tests.definitions.test_verifying import STRUCTS
@@ -212,7 +212,7 @@ def test_flashinfer_bench_loads_and_runs_our_export_and_we_read_it_back(folder, 
         result = names["run"](*gen_inputs(definition, line.workload, "cpu", stored))
         assert [list(result.shape)] == definition.get_output_shapes(line.workload.axes)
         assert [result.dtype] == definition.torch_output_dtypes
-        assert Case(Definition.from_dict(definition.model_dump(mode="json")), {}).match
+        assert DefinitionCase(Definition.from_dict(definition.model_dump(mode="json")), {}).match
 
 
 def test_flashinfer_bench_accepts_each_kind_of_failure(folder, bench):

@@ -9,7 +9,7 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.definitions import blocks, code, comparing, shipped
-from kernelsteps.definitions.case import Case
+from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.runtime import sources
 from tests.definitions.examples import course, define, outcome
@@ -41,9 +41,9 @@ def test_the_library_meets_it(path):
 @every_definition
 def test_it_states_what_the_ladders_reference_does(path):
     own = ks.Definition.load(path)
-    built_in = Case(own.model_copy(update={"reference": None}), {})
+    built_in = DefinitionCase(own.model_copy(update={"reference": None}), {})
     rule = next(one for one in built_in.rules() if one.name in ("", outcome(path).rule))
-    results = (case.expected(rule).results for case in (Case(own, {}), built_in))
+    results = (case.expected(rule).results for case in (DefinitionCase(own, {}), built_in))
     assert comparing.compare(*results, built_in.outputs).verdict.worst < 0.5
 
 

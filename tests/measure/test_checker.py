@@ -88,7 +88,7 @@ def test_a_broken_kernel_fails(edit, kernel, dtype, file, old, new):
     edit(file, old, new)
     assert not gemm.check(kernel, dtype).passed
     measure = counts.survey if simulated() else gemm.race
-    (entry,) = measure(gemm.Problem((64, 64, 64), dtype, "NN"), [kernel]).entries
+    (entry,) = measure(gemm.GemmProblem((64, 64, 64), dtype, "NN"), [kernel]).entries
     assert (entry.status, entry.seconds, entry.counts) == ("wrong", None, None)
 
 
@@ -96,8 +96,8 @@ def expectations():
     """One of each kind, on ragged shapes."""
     generator = torch.Generator().manual_seed(0)
     a, b = operands(torch.float16, 50)
-    x, w = w4a16.Problem((21, 37, 96), FLOAT16).stand_ins(generator)
-    blocks, _ = w4a8.Problem((21, 37, 96), FLOAT16).stand_ins(generator)
+    x, w = w4a16.W4A16Problem((21, 37, 96), FLOAT16).stand_ins(generator)
+    blocks, _ = w4a8.W4A8Problem((21, 37, 96), FLOAT16).stand_ins(generator)
     bias = torch.randn(40, generator=generator)
     q, k, v = (
         torch.randn(2, *size, 8, generator=generator) for size in ((4, 35), (2, 29), (2, 29))
@@ -106,7 +106,7 @@ def expectations():
         expect(a, torch.stack([b, -b]), a.dtype, bias, 2, -3),
         w4a16.expect(x, w4a16.reference_weights(w.data), bias[:37]),
         w4a8.expect(blocks.data, w.data, torch.float32, bias[:37]),
-        scaled.Problem((21, 37, 96), INT8).inputs(generator).expect(torch.float16),
+        scaled.ScaledProblem((21, 37, 96), INT8).inputs(generator).expect(torch.float16),
         *(attention_reference.expect(q, k, v, causal) for causal in (False, True, "top_left")),
     ]
 

@@ -86,8 +86,8 @@ def test_a_lessons_race_and_a_benchmark_on_a_full_card(monkeypatch):
 @pytest.mark.parametrize(
     "problem",
     [
-        gemm.Problem((8192, 8192, 8192), FLOAT32, "NN"),
-        attention.Problem((16, 16, 16, 1024, 1024, 128), FLOAT16),
+        gemm.GemmProblem((8192, 8192, 8192), FLOAT32, "NN"),
+        attention.AttentionProblem((16, 16, 16, 1024, 1024, 128), FLOAT16),
         attention.Training((1, 16, 16, 16384, 16384, 128), FLOAT16, "causal"),
     ],
     ids=lambda problem: problem.ladder,

@@ -60,7 +60,7 @@ def test_the_quantized_rungs_that_it_has(older, ladder, kernel, dtype):
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
 def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
     dtype = dtypes.INT8 if quant_type == "w4a8" else dtypes.FLOAT16
-    assert scaled.Problem((150, 141, 100), dtype, quant_type).attempt(None).passed
+    assert scaled.ScaledProblem((150, 141, 100), dtype, quant_type).attempt(None).passed
 
 
 @pytest.mark.thorough

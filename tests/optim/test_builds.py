@@ -3,7 +3,7 @@
 import pytest
 
 from kernelsteps.ops import optimizer_launch
-from kernelsteps.ops.optimizer_launch import CLIP, LIMITS, STEP, Format
+from kernelsteps.ops.optimizer_launch import CLIP, LIMITS, STEP, StateFormat
 from kernelsteps.runtime import cards, nvrtc
 from kernelsteps.runtime.dtypes import BFLOAT16
 from kernelsteps.runtime.kernel import from_course
@@ -13,7 +13,9 @@ from tests.support import A100, H100, RTX5090, T4, V100
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
 def test_no_spills(card):
     compiler = nvrtc.find(cards.cuda_majors(card.sm, 13))
-    greediest = optimizer_launch.options("AdEMAMix", Format.BLOCK_WISE, BFLOAT16, preview=False)
+    greediest = optimizer_launch.options(
+        "AdEMAMix", StateFormat.BLOCK_WISE, BFLOAT16, preview=False
+    )
     for rung, options in ((STEP, greediest), (LIMITS, ()), (CLIP, ())):
         kernel = from_course(rung.file, rung.name, compiler, card.architecture, options)
         assert "warning #" not in kernel.log

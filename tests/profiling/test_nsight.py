@@ -10,7 +10,7 @@ import pytest
 from kernelsteps.profiling import nsight, replay
 from kernelsteps.runtime import sources
 
-JOB = replay.Job(functools.partial(print, "the job ran"), 0, sources.BUNDLED)
+JOB = replay.ReplayJob(functools.partial(print, "the job ran"), 0, sources.BUNDLED)
 
 
 @pytest.fixture

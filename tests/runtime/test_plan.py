@@ -11,16 +11,19 @@ from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
 from kernelsteps.runtime.plan import Plan
-from kernelsteps.runtime.recorder import Boxes, Recorder
+from kernelsteps.runtime.recorder import RecordedTensorMap, Recorder
 from kernelsteps.runtime.views import View
 from tests.support import H100
 
 
 def patched(plan, pointers):
     for launch, addresses in zip(plan.launches, plan.addresses, strict=True):
-        arguments = [None if isinstance(one, Boxes) else bytearray(one) for one in launch.arguments]
+        arguments = [
+            None if isinstance(one, RecordedTensorMap) else bytearray(one)
+            for one in launch.arguments
+        ]
         for index, byte, array, offset in addresses:
-            if isinstance(boxes := launch.arguments[index], Boxes):
+            if isinstance(boxes := launch.arguments[index], RecordedTensorMap):
                 arguments[index] = boxes.stack._replace(pointer=pointers[array] + offset)
             else:
                 struct.pack_into("<Q", arguments[index], byte, pointers[array] + offset)

@@ -84,7 +84,7 @@ def test_mutant(edit, expected, kernel, header, old, new):
     with pytest.raises(ks.KernelError) as caught, ks.use_backend("sim"):
         gemm.check(kernel, dtype)
         counts.count(
-            gemm.Problem(counts.usual_shape(dtype), dtype, gemm.usual_layout(dtype)), kernel
+            gemm.GemmProblem(counts.usual_shape(dtype), dtype, gemm.usual_layout(dtype)), kernel
         )
     assert caught.value.diagnosis == expected, str(caught.value)
     assert rung.file.rpartition("/")[2] in str(caught.value)

@@ -58,5 +58,5 @@ def test_what_fits_is_how_the_whole_field_starts(letter, flags):
         for sizes in ("", "9", "9.0", "9.3", "40", "5000", ".5000", "5010.5000", "5400.5000"):
             template = f"%{flags}{sizes}{letter}"
             ctypes.CDLL(None).snprintf(whole, len(whole), template.encode(), c_type(value))
-            arguments = printf.Arguments(struct.pack(code, value), str)
+            arguments = printf.PrintfArguments(struct.pack(code, value), str)
             assert printf.formatted(template, arguments, room) == whole.value.decode()[:room]

@@ -66,7 +66,7 @@ def roof_of(race: Race) -> Roof:
 def _measured(device: int, shape: tuple[int, ...]) -> Ceilings:
     @functools.cache
     def roof(dtype: DType) -> Roof:
-        return roof_of(gemm.Problem(shape, dtype, gemm.usual_layout(dtype)).race())
+        return roof_of(gemm.GemmProblem(shape, dtype, gemm.usual_layout(dtype)).race())
 
     rates = timer.bandwidths()
     return Ceilings(

@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 ARGUMENTS = {"gemm": "ABC", "attention": "QKVO", "w4a16": "xWy", "w4a8": "xWy"}
 
 
-class Arrays(NamedTuple):
+class ProblemArrays(NamedTuple):
     """Contiguous ones."""
 
     inputs: tuple[Tensor, ...]
@@ -33,26 +33,28 @@ class Arrays(NamedTuple):
     shared: int = 0  # the first so many inputs are the same in every call of a race
 
 
-def arrays_for(problem: Problem, generator: torch.Generator, rising: bool = False) -> Arrays:
+def arrays_for(problem: Problem, generator: torch.Generator, rising: bool = False) -> ProblemArrays:
     """Random inputs. `rising` gives attention ever larger keys."""
     device = generator.device
-    if isinstance(problem, gemm.Problem):
+    if isinstance(problem, gemm.GemmProblem):
         a, b = problem.inputs(generator)
         c, stored = problem.output(device.type), (a, b.T if problem.layout == "NT" else b)
-        return Arrays(stored, c, lambda: checker.expect(a, b, c.dtype))
-    if isinstance(problem, attention.Problem):
+        return ProblemArrays(stored, c, lambda: checker.expect(a, b, c.dtype))
+    if isinstance(problem, attention.AttentionProblem):
         q, k, v = problem.inputs(generator)
         k, causal = attention.ever_larger(k) if rising else k, problem.causal
         o = checker.poisoned(q.shape, q.dtype, device)
-        return Arrays((q, k, v), o, lambda: attention_reference.expect(q, k, v, causal))
-    if isinstance(problem, w4a16.Problem):
+        return ProblemArrays((q, k, v), o, lambda: attention_reference.expect(q, k, v, causal))
+    if isinstance(problem, w4a16.W4A16Problem):
         x, w = problem.stand_ins(generator)
         y = checker.poisoned(problem.shape[:2], x.dtype, device)
-        return Arrays((x, w.data), y, lambda: w4a16.expect(x, w4a16.reference_weights(w.data)), 1)
-    assert isinstance(problem, w4a8.Problem)
+        return ProblemArrays(
+            (x, w.data), y, lambda: w4a16.expect(x, w4a16.reference_weights(w.data)), 1
+        )
+    assert isinstance(problem, w4a8.W4A8Problem)
     blocks, weights = (one.data for one in problem.stand_ins(generator))
     y = checker.poisoned(problem.shape[:2], torch.float32, device)
-    return Arrays((blocks, weights), y, lambda: w4a8.expect(blocks, weights, y.dtype), 1)
+    return ProblemArrays((blocks, weights), y, lambda: w4a8.expect(blocks, weights, y.dtype), 1)
 
 
 def small_shapes(problem: Problem, ragged: bool) -> list[Shape]:

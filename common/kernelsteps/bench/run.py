@@ -45,8 +45,8 @@ OTHER_LAYERS: Sequence[tuple[int, int]] = (
 )
 # The library's own choices: for each way to store the operands, the numbers of tokens to try.
 LAYER_TOKENS = {
-    w4a16.Problem.layout: (1, 8, 16, 64, 256, 2048),
-    w4a8.Problem.layout: (1, 8, 16, 64, 512, 2048),
+    w4a16.W4A16Problem.layout: (1, 8, 16, 64, 256, 2048),
+    w4a8.W4A8Problem.layout: (1, 8, 16, 64, 512, 2048),
     **dict.fromkeys(("w8a8", "w4a8", "w8a16", "w4a16"), (1, 16, 256, 2048)),
 }
 # Every W4A16 and W4A8 rung is followed on one layer, through more numbers of tokens.
@@ -61,7 +61,7 @@ MOST_TOKENS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class RaceJob:
     """One race: these rungs, or with None the library's own choice."""
 
     problem: Problem
@@ -95,8 +95,10 @@ def within_reach(kernels: Iterable[str], tokens: int) -> tuple[str, ...]:
 def layer_problem(layout: str, shape: Shape) -> Problem:
     """In one of the layouts of LAYER_TOKENS, on float16 activations unless it says otherwise."""
     if kind := QUANT_TYPES.get(layout):
-        return scaled.Problem(shape, kind.activation_types[0], layout)
-    return (w4a16.Problem if layout == w4a16.Problem.layout else w4a8.Problem)(shape, FLOAT16)
+        return scaled.ScaledProblem(shape, kind.activation_types[0], layout)
+    return (w4a16.W4A16Problem if layout == w4a16.W4A16Problem.layout else w4a8.W4A8Problem)(
+        shape, FLOAT16
+    )
 
 
 def layer_tokens(layout: str, card: Card) -> Sequence[int]:
@@ -106,33 +108,35 @@ def layer_tokens(layout: str, card: Card) -> Sequence[int]:
 
 def _layer_jobs(
     card: Card, stages: Sequence[str], dtype: DType, shapes: Sequence[Shape]
-) -> list[Job]:
+) -> list[RaceJob]:
     """The rungs with weights in blocks."""
     jobs, simulated = [], card is simulator.CARD
     usual = [counts.LAYER_SHAPE] if simulated else [(m, *SWEEP_LAYER) for m in SWEEP_TOKENS]
     for problem, ladder in (
-        (w4a16.Problem, w4a16_ladder.LADDER),
-        (w4a8.Problem, w4a8_ladder.LADDER),
+        (w4a16.W4A16Problem, w4a16_ladder.LADDER),
+        (w4a8.W4A8Problem, w4a8_ladder.LADDER),
     ):
         for shape in shapes or usual:
             names = within_reach((rung.name for rung in ladder if rung.stage in stages), shape[0])
             if names and shape[2] % BLOCK_SIZE == 0:
-                jobs.append(Job(problem(shape, dtype), names))
+                jobs.append(RaceJob(problem(shape, dtype), names))
     return jobs
 
 
-def _scaled_jobs(card: Card, types: Sequence[DType], shapes: Sequence[Shape]) -> list[Job]:
+def _scaled_jobs(card: Card, types: Sequence[DType], shapes: Sequence[Shape]) -> list[RaceJob]:
     """`quantized_gemm`'s own rung, and on a GPU the library's choice for given shapes."""
     simulated, few = card is simulator.CARD, scaled_ladder.FEW_ROWS
     usual = counts.LAYER_SHAPE if simulated else (1, *SWEEP_LAYER)
     taken = [t for t in types if t in few.types and (t != BFLOAT16 or FLOAT16 not in types)]
-    problems = [scaled.Problem(shape, dtype) for dtype in taken for shape in shapes or [usual]]
+    problems = [
+        scaled.ScaledProblem(shape, dtype) for dtype in taken for shape in shapes or [usual]
+    ]
     if simulated or not shapes:
-        return [Job(problem, (few.name,)) for problem in problems]
-    return [Job(problem, None) for problem in problems if not few.refuses(problem.dtype, card)]
+        return [RaceJob(problem, (few.name,)) for problem in problems]
+    return [RaceJob(problem, None) for problem in problems if not few.refuses(problem.dtype, card)]
 
 
-def _chosen_layer_jobs(card: Card, stages: Sequence[str], types: Sequence[DType]) -> list[Job]:
+def _chosen_layer_jobs(card: Card, stages: Sequence[str], types: Sequence[DType]) -> list[RaceJob]:
     """The library's own choices, for steps 4 and 5."""
     layers = (*MAIN_LAYERS, *(OTHER_LAYERS if _is_large(card) else ()))
     problems: list[Problem] = []
@@ -141,25 +145,25 @@ def _chosen_layer_jobs(card: Card, stages: Sequence[str], types: Sequence[DType]
             t for t in (FLOAT16, BFLOAT16) if t in types and not w4a16_ladder.MMA.refuses(t, card)
         ]
         for dtype, some in zip(halves, (layers, [SWEEP_LAYER]), strict=False):
-            tokens = layer_tokens(w4a16.Problem.layout, card)
-            problems += [w4a16.Problem((m, n, k), dtype) for n, k in some for m in tokens]
+            tokens = layer_tokens(w4a16.W4A16Problem.layout, card)
+            problems += [w4a16.W4A16Problem((m, n, k), dtype) for n, k in some for m in tokens]
     if w4a8_ladder.MMA.stage in stages and not w4a8_ladder.MMA.refuses(FLOAT16, card):
         for layout in list(LAYER_TOKENS)[1:]:
             some = MAIN_LAYERS if layout in QUANT_TYPES else layers
             sizes = ((m, n, k) for n, k in some for m in layer_tokens(layout, card))
             problems += [p for shape in sizes if (p := layer_problem(layout, shape)).dtype in types]
-    return [Job(problem, None) for problem in problems]
+    return [RaceJob(problem, None) for problem in problems]
 
 
 def _product_jobs(
     card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
-) -> list[Job]:
+) -> list[RaceJob]:
     """Race the stages' rungs. On a GPU the last stage also brings the library's own choices."""
     jobs, simulated = [], card is simulator.CARD
     for dtype in types:
         if names := tuple(r.name for r in LADDER if r.stage in stages and dtype in r.types):
             for shape in shapes or [counts.usual_shape(dtype) if simulated else ladder_shape(card)]:
-                jobs.append(Job(gemm.Problem(shape, dtype, usual_layout(dtype)), names))
+                jobs.append(RaceJob(gemm.GemmProblem(shape, dtype, usual_layout(dtype)), names))
     if simulated or LADDER[-1].stage not in stages:
         return jobs
 
@@ -170,13 +174,13 @@ def _product_jobs(
         for layout in [usual_layout(dtype)] if dtype == INT8 else LAYOUTS:
             for shape in shapes or usual:
                 if shapes or shape in MAIN_SHAPES or layout == usual_layout(dtype):
-                    jobs.append(Job(gemm.Problem(shape, dtype, layout), None))
+                    jobs.append(RaceJob(gemm.GemmProblem(shape, dtype, layout), None))
     return jobs
 
 
 def plan(
     card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
-) -> list[Job]:
+) -> list[RaceJob]:
     """All that these stages have to show, on these types, and on these shapes if any are given."""
     jobs = _product_jobs(card, stages, types, shapes)
     if half := next((dtype for dtype in (FLOAT16, BFLOAT16) if dtype in types), None):
@@ -186,16 +190,18 @@ def plan(
     if shapes:  # which are those of products
         return jobs
     simulated = card is simulator.CARD
-    jobs += [Job(*race) for race in attention_jobs.rung_races(stages, types, simulated)]
+    jobs += [RaceJob(*race) for race in attention_jobs.rung_races(stages, types, simulated)]
     if not simulated:
         jobs += _chosen_layer_jobs(card, stages, types)
     if not simulated and attention_ladder.STAGE in stages:
         usable = [dtype for dtype in types if not attention_ladder.MMA.refuses(dtype, card)]
-        jobs += [Job(one, None) for one in attention_jobs.library_races(usable, _is_large(card))]
+        jobs += [
+            RaceJob(one, None) for one in attention_jobs.library_races(usable, _is_large(card))
+        ]
     return jobs
 
 
-def _with_race(job: Job, results: Results) -> Results:
+def _with_race(job: RaceJob, results: Results) -> Results:
     if backends.backend() == "sim":
         race = counts.survey(job.problem, job.kernels or ())
     else:
@@ -211,7 +217,7 @@ def _with_operators(results: Results) -> Results:
     return results.model_copy(update={"operators": small.bandwidths()})
 
 
-def _steps(jobs: Sequence[Job]) -> list[tuple[str, Callable[[Results], Results]]]:
+def _steps(jobs: Sequence[RaceJob]) -> list[tuple[str, Callable[[Results], Results]]]:
     """The races, and the bandwidths that go with them. Each has a label, and adds to results."""
     steps: list[tuple[str, Callable[[Results], Results]]]
     steps = [(job.label, functools.partial(_with_race, job)) for job in jobs]
@@ -224,7 +230,7 @@ def _steps(jobs: Sequence[Job]) -> list[tuple[str, Callable[[Results], Results]]
 
 
 def measure(
-    jobs: Sequence[Job], keep: Callable[[Results], object] = lambda results: None
+    jobs: Sequence[RaceJob], keep: Callable[[Results], object] = lambda results: None
 ) -> Results:
     """Time the jobs, or in the simulator count them. One that does not fit the card is skipped.
 

@@ -18,7 +18,7 @@ from kernelsteps.runtime.errors import TooSlowError
 from kernelsteps.runtime.views import MAX_EXTENT
 
 if TYPE_CHECKING:
-    from kernelsteps.bench.run import Job
+    from kernelsteps.bench.run import RaceJob
     from kernelsteps.measure.results import Results
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -113,7 +113,7 @@ def run(
     raise typer.Exit(1 if results.failures else 0)
 
 
-def _measure(jobs: Sequence["Job"], path: Path) -> tuple["Results", BaseException | None]:
+def _measure(jobs: Sequence["RaceJob"], path: Path) -> tuple["Results", BaseException | None]:
     """The results, and the error or the interrupt that ended the run early, if there was one.
 
     They are saved after every job, so that even a process that is killed leaves them behind.
@@ -182,7 +182,7 @@ def study(
 
     from kernelsteps.bench import studies
     from kernelsteps.bench.report import output
-    from kernelsteps.bench.report.study_report import Findings
+    from kernelsteps.bench.report.study_report import StudyReport
 
     try:
         chosen = {name: studies.named("study", name) for name in names or studies.STUDIES}
@@ -200,7 +200,7 @@ def study(
         except studies.NoRoomError as error:
             unfit.append(str(error))
             continue
-        print_table(Findings(results).table())
+        print_table(StudyReport(results).table())
         right &= not results.failures
         if not simulated:
             output.save(results, path := out / f"{name}.json")

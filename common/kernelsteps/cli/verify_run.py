@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from kernelsteps.definitions import collection, faults, jsonfile
 from kernelsteps.definitions.collection import Item
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.definitions.workloads import Line
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.files import append_line
 
 if TYPE_CHECKING:  # these need torch, and validating does not
-    from kernelsteps.definitions.case import Case
+    from kernelsteps.definitions.case import DefinitionCase
     from kernelsteps.definitions.verifying import Outcome
 
 
@@ -50,11 +50,11 @@ class Run:
     def each_case(
         self,
         axes: Mapping[str, int],
-        visit: Callable[[Item, "Case"], None],
+        visit: Callable[[Item, "DefinitionCase"], None],
         say: Callable[[str], None],
     ) -> None:
         """A fault ends only its own case."""
-        from kernelsteps.definitions.case import Case
+        from kernelsteps.definitions.case import DefinitionCase
 
         cases = list(self._cases())
         for index, (item, line) in enumerate(cases, 1):
@@ -63,19 +63,21 @@ class Run:
             try:
                 visit(
                     item,
-                    Case(item.definition, {**(line.workload.axes if line else {}), **own}, line),
+                    DefinitionCase(
+                        item.definition, {**(line.workload.axes if line else {}), **own}, line
+                    ),
                 )
             except DefinitionError as error:
                 where = (
                     f" (for line {line.number} of {line.file})" if line and not error.file else ""
                 )
-                found = (Fault(fault.place, fault.message + where) for fault in error.faults)
+                found = (FileFault(fault.place, fault.message + where) for fault in error.faults)
                 self.errors.append(DefinitionError(found, error.file or str(item.file)))
             except SetupError:
                 raise
             except (MemoryError, RuntimeError) as error:  # as on a GPU that a kernel has broken
                 why = str(error).partition("\n")[0] or type(error).__name__
-                fault = Fault(
+                fault = FileFault(
                     "", f"could not be checked ({why}): try it alone, or with smaller axes"
                 )
                 self.errors.append(DefinitionError([fault], str(item.file)))
@@ -96,7 +98,7 @@ class Run:
         own, here = None if solution is None else code.solution(solution), machine.describe()
         self.card = here.card
 
-        def visit(item: Item, case: "Case") -> None:
+        def visit(item: Item, case: "DefinitionCase") -> None:
             for outcome in verifying.outcomes(case, kernel, own):
                 self.outcomes.append((str(item.file), outcome))
                 if traces and outcome.status != "skipped":

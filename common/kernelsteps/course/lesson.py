@@ -13,7 +13,7 @@ from kernelsteps.bench import counts as counting
 from kernelsteps.bench import stored, studies
 from kernelsteps.bench.report import attention_tables, climb, plots, tables
 from kernelsteps.bench.report.picture import Picture
-from kernelsteps.bench.report.study_report import Findings
+from kernelsteps.bench.report.study_report import StudyReport
 from kernelsteps.bench.report.tables import Table
 from kernelsteps.bench.run import (
     LAYER_TOKENS,
@@ -214,7 +214,7 @@ def race(
     """
     problem = problems.for_rungs("race", kernels, dtype, shape, counted=False)
     if not _simulated():
-        if isinstance(problem, gemm.Problem):
+        if isinstance(problem, gemm.GemmProblem):
             outcome = gemm.race(problem, kernels, stages)
         else:
             outcome = problem.race(kernels)
@@ -228,7 +228,7 @@ def race(
 def changes(shape: Shape | None = None) -> Standings:
     """Race `gemm_persistent` against `gemm_cluster`'s four changes, added one at a time."""
     sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
-    problem = gemm.Problem(sizes.shape, sizes.dtype, sizes.layout)
+    problem = gemm.GemmProblem(sizes.shape, sizes.dtype, sizes.layout)
     if _simulated():
         instead = "4096³ and 1024³ are stored"
         return _stored_race("changes", [ablation.BEFORE, *ablation.CHANGES], problem, instead)
@@ -322,7 +322,7 @@ def attention_results(which: str) -> Table:
 
 
 @in_readers_copy
-def study(name: str) -> Findings:
+def study(name: str) -> StudyReport:
     """Check and time one of the studies. Without a GPU that has room, show the stored one."""
     studies.named("study", name)
     try:
@@ -332,7 +332,7 @@ def study(name: str) -> Findings:
         results = stored.study(name)
     for outcome in results.races:
         _require_right(outcome)
-    return Findings(results)
+    return StudyReport(results)
 
 
 @in_readers_copy

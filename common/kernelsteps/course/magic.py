@@ -15,7 +15,7 @@ from kernelsteps.runtime.sources import in_readers_copy
 from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
-    from kernelsteps.course.exercises.notebook import Checked
+    from kernelsteps.course.exercises.notebook import ExerciseReport
 
 _USAGE = "%%cuda takes --exercise NAME, or else --unguarded and NVRTC's options, such as -DTILE=16"
 
@@ -41,13 +41,13 @@ def _save(exercise: Exercise, cell: str) -> str:
     return f"Your {exercise.name}.cu is left as it is, and your progress goes by that file."
 
 
-def _exercise(name: str, cell: str) -> "Checked":
-    from kernelsteps.course.exercises.notebook import Checked
+def _exercise(name: str, cell: str) -> "ExerciseReport":
+    from kernelsteps.course.exercises.notebook import ExerciseReport
 
     exercise = catalogue.named(name)
     outcome = judge.judge(exercise, f"\n{cell}", CELL)
     note = _save(exercise, cell) if outcome.state == "passed" else ""
-    return Checked(outcome, note, _with_task=False)
+    return ExerciseReport(outcome, note, _with_task=False)
 
 
 def kernels(cell: str, options: list[str], guarded: bool) -> dict[str, RawKernel]:
@@ -67,7 +67,7 @@ def register(shell: Any) -> None:
     from IPython.core.error import UsageError
 
     @in_readers_copy
-    def cuda(line: str, cell: str) -> "Checked | None":
+    def cuda(line: str, cell: str) -> "ExerciseReport | None":
         """Compile the cell, and make each of its kernels a variable of the same name.
 
         Call one as `kernel(grid, block, args)`, or `kernel.simulate(grid, block, args)`. On a GPU,

@@ -16,7 +16,7 @@ _ALTERNATING = ({"load", "stash"}, {"load", "fma"}, {"load", "store"}, {"fma", "
 
 
 @dataclass
-class Step:
+class TimelineStep:
     """Something that a row of warps does, once or many times running."""
 
     activities: list[str]
@@ -68,7 +68,7 @@ class Schedule:
     def __init__(self, events: Sequence[Event]) -> None:
         if any(event.activity in ("mma", "wgmma") for event in events):  # a few scalings are noise
             events = [event for event in events if event.activity != "fma"]
-        self.rows: dict[Warps, list[Step]] = {warps: [] for warps in _rows(events)}
+        self.rows: dict[Warps, list[TimelineStep]] = {warps: [] for warps in _rows(events)}
         self.flights: list[Flight] = []
         self._groups = {"copy": _Groups(), "wgmma": _Groups()}
         self._owners: dict[str, Warps] = {}  # the row whose groups are followed
@@ -93,7 +93,7 @@ class Schedule:
                 return steps[-1].time
         counts = name.startswith("wait") and event.mbarrier is None
         newest = max(event.newest, 0) if counts else None
-        steps.append(Step([name], max(self._now(row), earliest), newest))
+        steps.append(TimelineStep([name], max(self._now(row), earliest), newest))
         return steps[-1].time
 
     def _begin(self, kind: str, time: int) -> Flight:

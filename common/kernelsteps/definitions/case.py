@@ -20,7 +20,7 @@ from kernelsteps.definitions import (
     slots,
 )
 from kernelsteps.definitions.definition import Definition
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.definitions.forms import ONLY_RULE, Given, Rule
 from kernelsteps.definitions.workloads import Line
 from kernelsteps.measure.checker import without_tf32
@@ -38,7 +38,7 @@ class Expected(NamedTuple):
     again: Callable[[], Any] | None  # None for the built-in one
 
 
-class Case:
+class DefinitionCase:
     """Raises DefinitionError for sizes that the definition, or the memory, does not allow."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Case:
             found, unmet = sizes.solve(conditions, self._fixed, wanted)
         except sizes.GaveUp:
             unmet = [
-                Fault("constraints", "are too tangled to find sizes for: give them with --axis")
+                FileFault("constraints", "are too tangled to find sizes for: give them with --axis")
             ]
         if unmet:
             raise DefinitionError(unmet)
@@ -77,7 +77,7 @@ class Case:
                 f"were met only by {empty[0]} = 0, with which any kernel passes: change them, or "
                 "give a size with --axis"
             )
-            raise DefinitionError([Fault("constraints", message)])
+            raise DefinitionError([FileFault("constraints", message)])
         return found
 
     def _suit(self, match: forms.Match) -> None:
@@ -107,7 +107,7 @@ class Case:
                 f"with {own}, a check needs about {needed >> 30:,} GB of memory, and there are "
                 f"{total / 2**30:,.0f}: choose smaller ones"
             )
-            raise DefinitionError([Fault("axes", message)])
+            raise DefinitionError([FileFault("axes", message)])
 
     def lack(self) -> str | None:
         """Why no operator fits, if none does."""
@@ -179,12 +179,14 @@ class Case:
             except code.Failure as error:
                 place = f"reference, line {error.line}" if error.line else "reference"
                 cure = "mend it, or the shapes and types that it is given and must give"
-                raise DefinitionError([Fault(place, f"{error}: {cure}")]) from None
+                raise DefinitionError([FileFault(place, f"{error}: {cure}")]) from None
         return self._expected[key]
 
     def _built_in(self, given: Given) -> Expected:
         if not self.match:
-            raise DefinitionError([Fault("reference", f"is missing, and {self.lack()}: add one")])
+            raise DefinitionError(
+                [FileFault("reference", f"is missing, and {self.lack()}: add one")]
+            )
         with code.guarded(""):
             found = self.match.form.exact(given)
         return Expected(found if isinstance(found, tuple) else [found], None)

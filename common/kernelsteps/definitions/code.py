@@ -55,7 +55,7 @@ def guarded(file: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Code:
+class UserFunction:
     """A function of the inputs. It returns the outputs, or takes them as further arguments."""
 
     name: str
@@ -115,9 +115,9 @@ def _executed(source: str | bytes, file: str) -> types.ModuleType:
     return module
 
 
-def reference(source: str) -> Code:
+def reference(source: str) -> UserFunction:
     """Runs the source, and gives its `run`."""
-    return Code("reference", _executed(source, "<reference>").run, "<reference>")
+    return UserFunction("reference", _executed(source, "<reference>").run, "<reference>")
 
 
 def numbers_in(source: str) -> list[float]:
@@ -137,11 +137,11 @@ def _importing_from(folder: str) -> Iterator[None]:
         sys.path.remove(folder)
 
 
-def solution(given: str | Callable[..., Any]) -> Code:
+def solution(given: str | Callable[..., Any]) -> UserFunction:
     """A function, or "file.py::function", where `run` may be left out. Raises ValueError."""
     if callable(given):
         file = getattr(getattr(given, "__code__", None), "co_filename", "")
-        return Code(getattr(given, "__name__", "solution"), given, file)
+        return UserFunction(getattr(given, "__name__", "solution"), given, file)
     file, _, name = given.rpartition("::") if "::" in given else (given, "", "run")
     path = Path(file)
     try:
@@ -157,7 +157,7 @@ def solution(given: str | Callable[..., Any]) -> Code:
     if not callable(function):
         message = f"the solution {file} has no function {name}: name one, as {file}::run"
         raise ValueError(printable(message))
-    return Code(f"{path.name}::{name}", _importing_from(folder)(function), file)
+    return UserFunction(f"{path.name}::{name}", _importing_from(folder)(function), file)
 
 
 def _tensor(value: Any, slot: Slot) -> Tensor:

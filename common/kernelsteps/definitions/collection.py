@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelsteps.definitions import workloads
 from kernelsteps.definitions.definition import Definition
-from kernelsteps.definitions.faults import DefinitionError, Fault, shown
+from kernelsteps.definitions.faults import DefinitionError, FileFault, shown
 from kernelsteps.definitions.workloads import Line
 
 
@@ -39,7 +39,9 @@ def _within(folder: Path) -> list[Path]:
 def _files(paths: Sequence[Path], errors: list[DefinitionError]) -> Iterator[Path]:
     for path in paths:
         if not (own := _within(path) if os.path.isdir(path) else [path]):  # noqa: PTH112
-            errors.append(DefinitionError([Fault("", "has no .json or .jsonl files")], str(path)))
+            errors.append(
+                DefinitionError([FileFault("", "has no .json or .jsonl files")], str(path))
+            )
         yield from own
 
 
@@ -71,7 +73,7 @@ def _attach(file: Path, items: list[Item]) -> None:
     """Give each good line to its definition, and then raise the others' faults."""
     found, lacking = [], set()
     for line in (lines := list(workloads.read(file))):
-        if isinstance(line, Fault):
+        if isinstance(line, FileFault):
             found.append(line)
         elif line.definition not in lacking:
             if not (own := [item for item in items if item.definition.name == line.definition]):
@@ -82,10 +84,10 @@ def _attach(file: Path, items: list[Item]) -> None:
                 message = (
                     f"no valid definition is called {shown(line.definition)}: name its file too"
                 )
-                found.append(Fault(f"line {line.number}", message))
+                found.append(FileFault(f"line {line.number}", message))
             for item in own:
                 found += (misfits := list(line.misfits(item.definition)))
                 if not misfits:
                     item.lines.append(line)
     if found or not lines:
-        raise DefinitionError(found or [Fault("", "has no workloads: write one on each line")])
+        raise DefinitionError(found or [FileFault("", "has no workloads: write one on each line")])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from kernelsteps.definitions import faults, jsonfile, rules
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.definitions.schema import Axis, FormatSpec, Formula, Name, Part, Tensor
 from kernelsteps.runtime.files import write_atomically
 
@@ -53,10 +53,10 @@ class Definition(Part):
         """
         if not isinstance(content, dict):
             message = f"is {faults.shown(content)}, but a definition is one JSON object, {{…}}"
-            raise DefinitionError([Fault("", message)])
+            raise DefinitionError([FileFault("", message)])
         if type(version := content.get("kernelsteps_format")) is int and version > FORMAT:
             message = f"is {version}, and this version reads up to {FORMAT}: upgrade kernelsteps"
-            raise DefinitionError([Fault("kernelsteps_format", message)])
+            raise DefinitionError([FileFault("kernelsteps_format", message)])
         found = list(jsonfile.oddities(content))
         try:
             definition = cls.model_validate(content)
@@ -75,7 +75,7 @@ class Definition(Part):
         }
 
     @property
-    def warnings(self) -> tuple[Fault, ...]:
+    def warnings(self) -> tuple[FileFault, ...]:
         """What is accepted but worth knowing, such as a constraint that is not checked."""
         return tuple(rules.examine(self.to_dict()).warnings)
 

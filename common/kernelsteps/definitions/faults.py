@@ -23,7 +23,7 @@ _CURES = {
 }
 
 
-class Fault(NamedTuple):
+class FileFault(NamedTuple):
     """A place, such as `inputs.A.shape[1]` or `line 3`, and a message that ends with the cure."""
 
     place: str
@@ -36,7 +36,7 @@ class Fault(NamedTuple):
 class DefinitionError(ValueError):
     """A definition or a workload cannot be used. `faults` has all that was found."""
 
-    def __init__(self, faults: Iterable[Fault], file: str = "") -> None:
+    def __init__(self, faults: Iterable[FileFault], file: str = "") -> None:
         self.faults, self.file = tuple(faults), file
         super().__init__(self.faults, file)
 
@@ -45,13 +45,13 @@ class DefinitionError(ValueError):
         return "\n".join(f"{start}{fault}" for fault in self.faults)
 
 
-def at(path: Path, message: str) -> Fault:
+def at(path: Path, message: str) -> FileFault:
     """The fault at this path."""
     steps = (
         f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{shown(step)}]"
         for step in path
     )
-    return Fault("".join(steps).removeprefix("."), message)
+    return FileFault("".join(steps).removeprefix("."), message)
 
 
 def shown(value: Any) -> str:
@@ -68,7 +68,7 @@ def choices(given: object, known: Iterable[str]) -> str:
     return f"use one of {listed}" + (f". Perhaps {close[0]}?" if close else "")
 
 
-def of_model(error: ValidationError) -> list[Fault]:
+def of_model(error: ValidationError) -> list[FileFault]:
     """pydantic's findings, in our words."""
     faults = []
     for one in error.errors():

@@ -12,9 +12,9 @@ import safetensors.torch
 from torch import Tensor
 
 from kernelsteps.definitions import jsonfile, shipped
-from kernelsteps.definitions.case import Case
+from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.definitions.definition import Definition
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.definitions.slots import Slot
 from kernelsteps.definitions.verifying import Outcome
 from kernelsteps.measure.results import Machine
@@ -55,7 +55,7 @@ def _unsigned(slot: Slot) -> int:
     return slot.element.size * (in_bytes and slot.entries is not None)
 
 
-def _reference(case: Case) -> str:
+def _reference(case: DefinitionCase) -> str:
     source = case.definition.reference or _borrowed_reference(case)
     inputs = ["bytes" if slot.element.is_struct else _unsigned(slot) for slot in case.inputs]
     outputs = list(map(_unsigned, case.outputs))
@@ -64,22 +64,24 @@ def _reference(case: Case) -> str:
     return source.rstrip() + _ADAPTER.format(inputs=inputs, outputs=outputs)
 
 
-def _borrowed_reference(case: Case) -> str:
+def _borrowed_reference(case: DefinitionCase) -> str:
     """That of one of the course's definitions with the same tensors."""
 
-    def kinds(one: Case) -> list[Any]:
+    def kinds(one: DefinitionCase) -> list[Any]:
         slots = (*one.inputs, *one.outputs)
         return [one.match and one.match.form, *((s.element, len(s.entries or ())) for s in slots)]
 
     for other in map(Definition.load, shipped.paths()):
-        if other.op_type == case.definition.op_type and kinds(Case(other, {})) == kinds(case):
+        if other.op_type == case.definition.op_type and kinds(DefinitionCase(other, {})) == kinds(
+            case
+        ):
             return str(other.reference)
     raise DefinitionError(
-        [Fault("reference", "is missing, and flashinfer-bench needs it: add one")]
+        [FileFault("reference", "is missing, and flashinfer-bench needs it: add one")]
     )
 
 
-def converted(case: Case) -> tuple[dict[str, Any], dict[str, int]]:
+def converted(case: DefinitionCase) -> tuple[dict[str, Any], dict[str, int]]:
     """The definition in flashinfer-bench's terms, and the case's sizes for its var axes."""
     content, sizes = case.definition.to_dict(), dict(case.sizes)
     axes, constraints, made = content["axes"], content.get("constraints", []), dict[str, str]()
@@ -126,7 +128,7 @@ def _uuid(name: str, axes: dict[str, int]) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, repr((name, axes))))
 
 
-def files(case: Case) -> dict[Path, bytes]:
+def files(case: DefinitionCase) -> dict[Path, bytes]:
     """A dataset's files for one definition, with one workload, by their path from its top.
 
     Blocks and indices are stored, since random bytes would not be valid ones.
@@ -160,13 +162,13 @@ def files(case: Case) -> dict[Path, bytes]:
     }
 
 
-def export(case: Case, folder: Path) -> Sequence[Path]:
+def export(case: DefinitionCase, folder: Path) -> Sequence[Path]:
     """Write all of `files` there, or none. Raises DefinitionError if one would be lost."""
     contents = {folder / path: content for path, content in files(case).items()}
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
             message = f"{path} exists and differs: move it away, or choose another --out"
-            raise DefinitionError([Fault("", message)])
+            raise DefinitionError([FileFault("", message)])
     for path in contents:
         path.parent.mkdir(parents=True, exist_ok=True)
     write_together(contents)
@@ -180,7 +182,7 @@ def json_number(value: float | None) -> float | str | None:
     return "NaN" if math.isnan(value) else "Infinity"
 
 
-def trace(case: Case, outcome: Outcome, machine: Machine) -> dict[str, Any]:
+def trace(case: DefinitionCase, outcome: Outcome, machine: Machine) -> dict[str, Any]:
     """For an outcome that passed or failed."""
     if case.line:
         workload = case.line.workload.model_dump(exclude_unset=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kernelsteps.definitions import faults
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 
 MOST_BYTES, MOST_LEVELS = 16 << 20, 100
-_TOO_DEEP = Fault("", f"is nested over {MOST_LEVELS} levels deep: flatten it")
+_TOO_DEEP = FileFault("", f"is nested over {MOST_LEVELS} levels deep: flatten it")
 
 
 class _Object(dict[str, Any]):
@@ -29,16 +29,16 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise DefinitionError([Fault("", f"cannot be read: {error.strerror}")]) from None
+        raise DefinitionError([FileFault("", f"cannot be read: {error.strerror}")]) from None
     if len(content) > MOST_BYTES:
         message = f"is over {MOST_BYTES >> 20} MB: keep tensors in safetensors files, or split it"
-        raise DefinitionError([Fault("", message)])
+        raise DefinitionError([FileFault("", message)])
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         message = f"is not {error.encoding.upper()}: save the file as UTF-8"
-        raise DefinitionError([Fault(f"line {line}", message)]) from None
+        raise DefinitionError([FileFault(f"line {line}", message)]) from None
 
 
 def parse(text: str, first_line: int = 1) -> Any:
@@ -48,15 +48,15 @@ def parse(text: str, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         cure = "mend it. JSON has double quotes, no comments, no last comma, and \\n in text"
-        fault = Fault(place, f"is not JSON ({error.msg.removesuffix(' at')}): {cure}")
+        fault = FileFault(place, f"is not JSON ({error.msg.removesuffix(' at')}): {cure}")
     except RecursionError:
         fault = _TOO_DEEP
     except ValueError:
-        fault = Fault("", "has a number of thousands of digits: shorten it")
+        fault = FileFault("", "has a number of thousands of digits: shorten it")
     raise DefinitionError([fault])
 
 
-def oddities(value: Any, path: faults.Path = ()) -> Iterator[Fault]:
+def oddities(value: Any, path: faults.Path = ()) -> Iterator[FileFault]:
     """Repeated keys, and numbers that are not finite. Raises DefinitionError for deep nesting."""
     if isinstance(value, dict | list):
         if len(path) >= MOST_LEVELS:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelsteps.definitions import elements, expressions, faults, sizes
 from kernelsteps.definitions.expressions import Beyond
-from kernelsteps.definitions.faults import Fault, shown
+from kernelsteps.definitions.faults import FileFault, shown
 from kernelsteps.definitions.sizes import Condition
 from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
 
@@ -16,11 +16,11 @@ MOST_ITEMS = 200  # axes, tensors, constraints, or entries of a shape
 
 
 @dataclass
-class Findings:
+class RuleFindings:
     """With the conditions that the sizes must meet."""
 
-    faults: list[Fault] = field(default_factory=list)
-    warnings: list[Fault] = field(default_factory=list)
+    faults: list[FileFault] = field(default_factory=list)
+    warnings: list[FileFault] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
 
 
@@ -30,9 +30,9 @@ def _part(owner: Any, key: str, kind: type) -> Any:
     return found if isinstance(found, kind) else kind()
 
 
-def examine(content: Mapping[str, Any]) -> Findings:
+def examine(content: Mapping[str, Any]) -> RuleFindings:
     """Nothing in `content` is run."""
-    found = Findings()
+    found = RuleFindings()
     axes, inputs, outputs = (_part(content, key, dict) for key in ("axes", "inputs", "outputs"))
     constraints = _part(content, "constraints", list)
     lists = {("axes",): axes, ("constraints",): constraints}
@@ -53,14 +53,14 @@ def examine(content: Mapping[str, Any]) -> Findings:
     found.faults += _format_faults(_part(content, "quantization_spec", dict))
     if (reference := content.get("reference")) is None:
         message = "is missing, so the operator's built-in reference stands in"
-        found.warnings.append(Fault("reference", message))
+        found.warnings.append(FileFault("reference", message))
     elif isinstance(reference, str):
         found.faults += _reference_faults(reference, len(inputs))
     return found
 
 
 def _add(
-    found: Findings,
+    found: RuleFindings,
     path: faults.Path,
     text: str,
     axes: Mapping[str, Any],
@@ -82,7 +82,9 @@ def _add(
             found.warnings.append(faults.at(path, f"{what}, so it is unchecked"))
 
 
-def _examine_tensor(found: Findings, path: faults.Path, tensor: Any, axes: dict[str, Any]) -> None:
+def _examine_tensor(
+    found: RuleFindings, path: faults.Path, tensor: Any, axes: dict[str, Any]
+) -> None:
     shape, dtype = _part(tensor, "shape", list), _part(tensor, "dtype", str)
     if len(shape) > 25:
         found.faults.append(faults.at((*path, "shape"), "has over 25 entries: merge some"))
@@ -96,7 +98,7 @@ def _examine_tensor(found: Findings, path: faults.Path, tensor: Any, axes: dict[
         found.faults.append(faults.at((*path, "shape"), message))
 
 
-def _examine_sizes(found: Findings, axes: Mapping[str, Any]) -> None:
+def _examine_sizes(found: RuleFindings, axes: Mapping[str, Any]) -> None:
     fixed, free = {}, []
     for name, axis in axes.items():
         value = axis.get("value") if _part(axis, "type", str) == "const" else None
@@ -108,10 +110,10 @@ def _examine_sizes(found: Findings, axes: Mapping[str, Any]) -> None:
         found.faults += sizes.solve(found.conditions, fixed, sizes.usual(free))[1]
     except sizes.GaveUp:
         message = "are too tangled to find sizes for: give those with --axis"
-        found.warnings.append(Fault("constraints", message))
+        found.warnings.append(FileFault("constraints", message))
 
 
-def _format_faults(specs: Mapping[str, Any]) -> Iterator[Fault]:
+def _format_faults(specs: Mapping[str, Any]) -> Iterator[FileFault]:
     for name, spec in specs.items():
         path, form = ("quantization_spec", name), FORMATS.get(str(name).lower())
         right = {"block_size": BLOCK_SIZE, "bytes_per_block": form.block_bytes} if form else {}
@@ -132,18 +134,18 @@ def reference_tree(source: str) -> ast.Module:
         return ast.parse(source)
 
 
-def _reference_faults(source: str, inputs: int) -> Iterator[Fault]:
+def _reference_faults(source: str, inputs: int) -> Iterator[FileFault]:
     try:
         body = reference_tree(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line, why = getattr(error, "lineno", None), getattr(error, "msg", type(error).__name__)
-        yield Fault(
+        yield FileFault(
             f"reference, line {line}" if line else "reference", f"is not Python ({why}): mend it"
         )
         return
     runs = [node.args for node in body if isinstance(node, ast.FunctionDef) and node.name == "run"]
     if not runs:
-        yield Fault("reference", "has no function `run` at its top level: define one")
+        yield FileFault("reference", "has no function `run` at its top level: define one")
         return
     most = len(runs[-1].posonlyargs) + len(runs[-1].args)
     if inputs and (
@@ -152,4 +154,4 @@ def _reference_faults(source: str, inputs: int) -> Iterator[Fault]:
         message = (
             f"`run` takes {most} arguments, and there are {inputs} inputs: give it one for each"
         )
-        yield Fault("reference", message)
+        yield FileFault("reference", message)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kernelsteps.definitions import faults
 from kernelsteps.definitions.expressions import Expression, Sizes
-from kernelsteps.definitions.faults import Fault, shown
+from kernelsteps.definitions.faults import FileFault, shown
 
 MOST_SIZE = 2**63 - 1
 _NEARBY = 260  # sizes on from the wanted one: enough to meet any remainder of a small number
@@ -36,7 +36,7 @@ class Condition:
             return False
         return value.denominator == 1 and 0 <= value <= MOST_SIZE if self.is_size else bool(value)
 
-    def fault(self, sizes: Sizes) -> Fault:
+    def fault(self, sizes: Sizes) -> FileFault:
         """For sizes with which it does not hold."""
         own = ", ".join(f"{name} = {sizes[name]}" for name in sorted(self.expression.names))
         try:
@@ -59,7 +59,7 @@ def usual(names: Sequence[str]) -> dict[str, int]:
 
 def solve(
     conditions: Sequence[Condition], fixed: Sizes, wanted: Sizes
-) -> tuple[dict[str, int], list[Fault]]:
+) -> tuple[dict[str, int], list[FileFault]]:
     """Every axis's size, near the `wanted` one where that will not do; and what cannot be met."""
     sizes, found = {**wanted, **fixed}, []
     for names, own in _groups(conditions, [name for name in wanted if name not in fixed]):
@@ -72,7 +72,9 @@ def solve(
     return sizes, found
 
 
-def _unmet(names: Sequence[str], own: Sequence[Condition], fixed: Sizes, wanted: Sizes) -> Fault:
+def _unmet(
+    names: Sequence[str], own: Sequence[Condition], fixed: Sizes, wanted: Sizes
+) -> FileFault:
     """The first condition that cannot be met together with those before it."""
     firsts = (own[:count] for count in range(1, len(own) + 1))
     *others, culprit = next(some for some in firsts if _search(names, some, fixed, wanted) is None)

@@ -8,7 +8,7 @@ from kernelsteps.definitions import elements, expressions, faults
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.elements import Element
 from kernelsteps.definitions.expressions import Expression, Sizes
-from kernelsteps.definitions.faults import DefinitionError, Fault
+from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
 
 
@@ -47,7 +47,7 @@ def fixed(definition: Definition, given: Sizes) -> dict[str, int]:
     constants = {name: axis.value for name, axis in axes.items() if axis.value is not None}
     for name, size in given.items():
         if name not in axes:
-            found.append(Fault("axes", f"has no {name}: {faults.choices(name, axes)}"))
+            found.append(FileFault("axes", f"has no {name}: {faults.choices(name, axes)}"))
         elif constants.get(name, size) != size:
             message = f'is const at {constants[name]}, so it cannot be {size}: make it "var"'
             found.append(faults.at(("axes", name), message))

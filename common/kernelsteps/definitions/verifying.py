@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 
 from kernelsteps.definitions import code, comparing, sizes, timing
-from kernelsteps.definitions.case import FORMS, Case
-from kernelsteps.definitions.code import Code, Failure
+from kernelsteps.definitions.case import FORMS, DefinitionCase
+from kernelsteps.definitions.code import Failure, UserFunction
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError
 from kernelsteps.definitions.forms import ONLY_RULE, Rule
@@ -92,12 +92,16 @@ def verify(
         loaded = Definition.load(definition)
     own = None if solution is None else code.solution(solution)
     try:
-        return list(outcomes(Case(loaded, {k: int(v) for k, v in axes.items()}), kernel, own))
+        return list(
+            outcomes(DefinitionCase(loaded, {k: int(v) for k, v in axes.items()}), kernel, own)
+        )
     except DefinitionError as error:
         raise DefinitionError(error.faults, file) from None
 
 
-def outcomes(case: Case, kernel: str | None, solution: Code | None) -> Iterator[Outcome]:
+def outcomes(
+    case: DefinitionCase, kernel: str | None, solution: UserFunction | None
+) -> Iterator[Outcome]:
     """Raises DefinitionError if the reference fails."""
     free = {name: case.sizes[name] for name in case.free}
     skipped = Outcome(case.definition.name, free, solution.name if solution else "", "skipped")
@@ -121,7 +125,7 @@ def outcomes(case: Case, kernel: str | None, solution: Code | None) -> Iterator[
             rules.sort(key=lambda rule: rule.name != outcome.rule)
 
 
-def _able(case: Case, rungs: Sequence[Rung]) -> Sequence[str | None]:
+def _able(case: DefinitionCase, rungs: Sequence[Rung]) -> Sequence[str | None]:
     """Those that take the first input's type, or else the library's own choice."""
     element = case.inputs[0].element
     dtype = None if element.is_block else dtypes.of(getattr(torch, element.name))
@@ -131,12 +135,12 @@ def _able(case: Case, rungs: Sequence[Rung]) -> Sequence[str | None]:
 _Attempt = tuple[Sequence[torch.Tensor], Callable[[], Any], str]  # results, the call, the kernel
 
 
-def _finish(case: Case) -> None:
+def _finish(case: DefinitionCase) -> None:
     if case.device == "cuda":  # so that a fault is put down to this kernel
         torch.cuda.synchronize()
 
 
-def _operator(case: Case, kernel: str | None, rule: Rule) -> _Attempt:
+def _operator(case: DefinitionCase, kernel: str | None, rule: Rule) -> _Attempt:
     assert case.match
     form, given = case.match.form, case.given(rule, kernel)
     with code.guarded(""):
@@ -156,7 +160,7 @@ def _operator(case: Case, kernel: str | None, rule: Rule) -> _Attempt:
         raise Failure("", f"the operator {error}") from None
 
 
-def _solution(case: Case, solution: Code, rule: Rule) -> _Attempt:
+def _solution(case: DefinitionCase, solution: UserFunction, rule: Rule) -> _Attempt:
     call, changed = solution.bind(case.given(rule).values, case.inputs, case.outputs, case.sizes)
     with code.guarded(solution.file):
         results = [x.clone() for x in code.results(call(), case.outputs, case.sizes)]
@@ -167,7 +171,10 @@ def _solution(case: Case, solution: Code, rule: Rule) -> _Attempt:
 
 
 def _judge(
-    case: Case, outcome: Outcome, rules: Sequence[Rule], attempt: Callable[[Rule], _Attempt]
+    case: DefinitionCase,
+    outcome: Outcome,
+    rules: Sequence[Rule],
+    attempt: Callable[[Rule], _Attempt],
 ) -> Outcome:
     """The first rule that matches, or else the one that comes closest."""
     misses = []

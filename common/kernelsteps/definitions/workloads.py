@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from kernelsteps.definitions import faults, jsonfile, rules, slots
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.expressions import Sizes
-from kernelsteps.definitions.faults import DefinitionError, Fault, shown
+from kernelsteps.definitions.faults import DefinitionError, FileFault, shown
 from kernelsteps.definitions.schema import Name, Part, Size
 from kernelsteps.definitions.sizes import GaveUp, solve, usual
 from kernelsteps.definitions.slots import Slot
@@ -57,13 +57,13 @@ class Line(NamedTuple):
     definition: str
     workload: Workload
 
-    def fault(self, path: faults.Path, message: str) -> Fault:
+    def fault(self, path: faults.Path, message: str) -> FileFault:
         """At this path within the workload."""
         return _on_line(self.number, faults.at(("workload", *path), message))
 
-    def misfits(self, definition: Definition) -> Iterator[Fault]:
+    def misfits(self, definition: Definition) -> Iterator[FileFault]:
         """Where it disagrees with its definition. No tensor is read."""
-        conditions, unmet = rules.examine(definition.to_dict()).conditions, list[Fault]()
+        conditions, unmet = rules.examine(definition.to_dict()).conditions, list[FileFault]()
         free = [name for name, axis in definition.axes.items() if axis.type == "var"]
         try:
             fixed = slots.fixed(definition, self.workload.axes)
@@ -110,16 +110,16 @@ def root(file: Path) -> Path:
     return next((f.parent for f in folders if f.name in ("workloads", "traces")), file.parent)
 
 
-def _on_line(number: int, fault: Fault) -> Fault:
-    return Fault(", ".join(filter(None, (f"line {number}", fault.place))), fault.message)
+def _on_line(number: int, fault: FileFault) -> FileFault:
+    return FileFault(", ".join(filter(None, (f"line {number}", fault.place))), fault.message)
 
 
-def read(file: Path) -> Iterator[Line | Fault]:
+def read(file: Path) -> Iterator[Line | FileFault]:
     """Each line that is not empty, or its faults. Raises DefinitionError if none can be read."""
     for number, text in enumerate(jsonfile.read_text(file).split("\n"), 1):
         if not text.strip():
             continue
-        found: list[Fault] = []
+        found: list[FileFault] = []
         try:
             found += jsonfile.oddities(content := jsonfile.parse(text, number))
             trace = _Trace.model_validate(content)
@@ -128,5 +128,5 @@ def read(file: Path) -> Iterator[Line | Fault]:
         except ValidationError as error:
             found += faults.of_model(error)
         except DefinitionError as error:
-            found += (Fault(at, f"{why}. A workload is one line") for at, why in error.faults)
+            found += (FileFault(at, f"{why}. A workload is one line") for at, why in error.faults)
         yield from (f if f.place.startswith("line ") else _on_line(number, f) for f in found)

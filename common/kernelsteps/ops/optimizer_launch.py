@@ -37,7 +37,7 @@ def maps() -> bytes:
     return b"".join(book.raw + book.tree for book in (DYNAMIC8, UNSIGNED_DYNAMIC8))
 
 
-class Format(enum.Enum):
+class StateFormat(enum.Enum):
     """How a state is stored: see optimizer_state.cuh."""
 
     FLOATS = "kFloats"
@@ -68,11 +68,11 @@ class Numbers(NamedTuple):
         return array.array("f", self.keep + unused + self.take + unused + rule + common).tobytes()
 
 
-class Step(NamedTuple):
+class StepOptions(NamedTuple):
     """What is to be done to a parameter."""
 
     rule: str  # a struct of update_rules.cuh
-    format: Format
+    format: StateFormat
     dtype: DType
     numbers: bytes
     number: int = 1  # of the step
@@ -80,7 +80,7 @@ class Step(NamedTuple):
     max_unorm: float = 0
 
 
-class Arrays(NamedTuple):
+class StepAddresses(NamedTuple):
     """The addresses of contiguous arrays, on 16-byte boundaries."""
 
     parameters: int
@@ -92,7 +92,7 @@ class Arrays(NamedTuple):
     history: int = 0  # of the gradient's squared norm
 
 
-def options(rule: str, form: Format, dtype: DType, preview: bool) -> tuple[str, ...]:
+def options(rule: str, form: StateFormat, dtype: DType, preview: bool) -> tuple[str, ...]:
     """For the compiler."""
     chosen = f"-DRULE={rule}", f"-DFORMAT={form.value}", f"-DELEMENT={dtype.c_name}"
     return *chosen, f"-DPREVIEW={int(preview)}"
@@ -109,11 +109,11 @@ class Stepper:
         self._call = call
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def run(self, step: Step, arrays: Arrays) -> None:
+    def run(self, step: StepOptions, arrays: StepAddresses) -> None:
         """One launch. Clipping adds two, and a static scale or a cap adds two."""
         clip = self._clip(step, arrays) if step.percentile < HISTORY else 0
         cap, old_scales = 0, arrays.scales
-        if step.max_unorm or step.format is Format.STATIC:
+        if step.max_unorm or step.format is StateFormat.STATIC:
             cap, old_scales = self._limits(step, arrays, clip)
         self._pass(step, arrays, old_scales, clip, cap, preview=False)
 
@@ -124,8 +124,8 @@ class Stepper:
 
     def _pass(
         self,
-        step: Step,
-        arrays: Arrays,
+        step: StepOptions,
+        arrays: StepAddresses,
         old_scales: Sequence[int],
         clip: int,
         cap: int,
@@ -151,20 +151,22 @@ class Stepper:
     def _floats(self, count: int, name: str) -> View:
         return self._call.scratch((count,), FLOAT32, name)
 
-    def _clip(self, step: Step, arrays: Arrays) -> int:
+    def _clip(self, step: StepOptions, arrays: StepAddresses) -> int:
         """The address of the gradient's factor."""
-        descent = Step("Descent", Format.FLOATS, step.dtype, Numbers(rate=0).packed())
-        alone = Arrays(arrays.gradients, arrays.gradients, arrays.size)
+        descent = StepOptions("Descent", StateFormat.FLOATS, step.dtype, Numbers(rate=0).packed())
+        alone = StepAddresses(arrays.gradients, arrays.gradients, arrays.size)
         findings = self._pass(descent, alone, (), 0, 0, preview=True)
         clip = self._floats(1, "the gradient's factor")
         self._one_block(CLIP, *findings, arrays.history, step.number, step.percentile, clip)
         return clip.pointer
 
-    def _limits(self, step: Step, arrays: Arrays, clip: int) -> tuple[int, Sequence[int]]:
+    def _limits(
+        self, step: StepOptions, arrays: StepAddresses, clip: int
+    ) -> tuple[int, Sequence[int]]:
         """The addresses of the direction's factor, and of the scales with which to decode."""
         findings = self._pass(step, arrays, arrays.scales, clip, 0, preview=True)
         cap, old = self._floats(1, "the cap"), self._floats(MOST_STATES, "the old scales")
-        static = arrays.scales if step.format is Format.STATIC else ()
+        static = arrays.scales if step.format is StateFormat.STATIC else ()
         scales = struct.pack("<3Q", *_three(static))
         self._one_block(LIMITS, *findings, step.max_unorm, cap, scales, old)
         moved = [old.pointer + k * FLOAT32.size for k in range(len(static))]

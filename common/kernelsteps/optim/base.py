@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from kernelsteps.ops.optimizer_launch import Numbers, Step
+from kernelsteps.ops.optimizer_launch import Numbers, StepOptions
 from kernelsteps.optim import groups, options, state, stepping
 from kernelsteps.optim.options import SHARED_DEFAULTS, Options, Shared
 from kernelsteps.optim.state import Moment, State
-from kernelsteps.optim.stepping import Job
+from kernelsteps.optim.stepping import ParameterStep
 from kernelsteps.primitives.scalars import flag
 from kernelsteps.runtime import dtypes
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     """A struct of update_rules.cuh, and its states in order."""
 
     name: str
@@ -51,7 +51,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         super().__init__(params, defaults | {"format": groups.PLAIN})
 
     @abc.abstractmethod
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         """It raises ValueError for options that make no sense together."""
 
     @abc.abstractmethod
@@ -66,7 +66,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
     def _me(self) -> str:
         return type(self).__name__
 
-    def _checked(self, group: Options) -> tuple[Options, Rule]:
+    def _checked(self, group: Options) -> tuple[Options, UpdateRule]:
         plain = options.checked(self._me, group, self._names)
         return plain, self._rule(plain)
 
@@ -86,7 +86,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
     @torch._disable_dynamo  # type: ignore[attr-defined]
     @torch.no_grad()
     def _step(self) -> None:
-        by_device: dict[torch.device, list[Job]] = {}
+        by_device: dict[torch.device, list[ParameterStep]] = {}
         for job in self._jobs():
             by_device.setdefault(job.parameter.device, []).append(job)
         for device in by_device:
@@ -97,7 +97,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 job.state["step"] = job.step.number
                 self.state[job.parameter] = job.state
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[ParameterStep]:
         """It changes nothing: a new state joins the optimizer only after its first step."""
         seen: set[int] = set()
         for group_index, group in enumerate(self.param_groups):
@@ -117,8 +117,10 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 if (number := int(own["step"]) + 1) not in numbers:
                     numbers[number] = self._all_numbers(plain, number).packed()
                 dtype = dtypes.of(parameter.dtype)
-                step = Step(rule.name, layout.format, dtype, numbers[number], number, *limits)
-                yield Job(parameter, gradient, own, layout, step)
+                step = StepOptions(
+                    rule.name, layout.format, dtype, numbers[number], number, *limits
+                )
+                yield ParameterStep(parameter, gradient, own, layout, step)
 
     def _all_numbers(self, options: Options, step: int) -> Numbers:
         decay, decoupled = options["weight_decay"], self._decouples(options)
@@ -129,7 +131,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
             skip_zeros=options["skip_zeros"],
         )
 
-    def _state_of(self, name: str, parameter: Tensor, layout: state.Layout) -> State:
+    def _state_of(self, name: str, parameter: Tensor, layout: state.StateLayout) -> State:
         device = parameter.device
         own: State | None = self.state.get(parameter)
         if not own:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from torch.optim.optimizer import ParamsT
 
 from kernelsteps.ops.optimizer_launch import Numbers
-from kernelsteps.optim.base import Optimizer, Rule
+from kernelsteps.optim.base import Optimizer, UpdateRule
 from kernelsteps.optim.options import Options, Shared
 from kernelsteps.optim.state import Moment
 
@@ -69,9 +69,9 @@ class Adam(Optimizer):
         more = {"amsgrad": amsgrad, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, own | more, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         _require_betas(self._me, options, 2)
-        return Rule("Adam", (_MEAN, _SQUARES))
+        return UpdateRule("Adam", (_MEAN, _SQUARES))
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         return _averages(options, options["betas"], step)
@@ -123,9 +123,9 @@ class AdEMAMix(Optimizer):
         more = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
         super().__init__(params, own | more, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         _require_betas(self._me, options, 3)
-        return Rule("AdEMAMix", (_MEAN, _SQUARES, Moment("exp_avg_slow")))
+        return UpdateRule("AdEMAMix", (_MEAN, _SQUARES, Moment("exp_avg_slow")))
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         fast, second, slow = options["betas"]
@@ -156,9 +156,9 @@ class Lion(Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         _require_betas(self._me, options, 2)
-        return Rule("Lion", (_MEAN,))
+        return UpdateRule("Lion", (_MEAN,))
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         mix, beta = options["betas"]
@@ -184,12 +184,16 @@ class SGD(Optimizer):
         own = {"lr": lr, "momentum": momentum, "dampening": dampening}
         super().__init__(params, own | {"weight_decay": weight_decay, "nesterov": nesterov}, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         for name in ("momentum", "dampening"):
             _require_share(self._me, options, name)
         if options["nesterov"] and (options["dampening"] or not options["momentum"]):
             raise ValueError(f"{self._me}: nesterov needs a momentum above 0, and no dampening")
-        return Rule("Momentum", (_MOMENTUM,)) if options["momentum"] else Rule("Descent", ())
+        return (
+            UpdateRule("Momentum", (_MOMENTUM,))
+            if options["momentum"]
+            else UpdateRule("Descent", ())
+        )
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         momentum, take = options["momentum"], 1 if step == 1 else 1 - options["dampening"]
@@ -213,13 +217,13 @@ class RMSprop(Optimizer):
         own = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, own | {"momentum": momentum, "centered": centered}, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         for name in ("alpha", "momentum"):
             _require_share(self._me, options, name)
         squares = Moment("square_avg", squares=True)
         if options["momentum"]:
-            return Rule("RmsPropMomentum", (squares, _MOMENTUM))
-        return Rule("RmsProp", (squares,))
+            return UpdateRule("RmsPropMomentum", (squares, _MOMENTUM))
+        return UpdateRule("RmsProp", (squares,))
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         keep, take = (options["alpha"], options["momentum"]), (1 - options["alpha"], 1)
@@ -243,9 +247,9 @@ class Adagrad(Optimizer):
         own["initial_accumulator_value"] = initial_accumulator_value
         super().__init__(params, own, shared)
 
-    def _rule(self, options: Options) -> Rule:
+    def _rule(self, options: Options) -> UpdateRule:
         start = options["initial_accumulator_value"]
-        return Rule("RmsProp", (Moment("sum", squares=True, start=start),))
+        return UpdateRule("RmsProp", (Moment("sum", squares=True, start=start),))
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         rate = options["lr"] / (1 + (step - 1) * options["lr_decay"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernelsteps.ops.optimizer_launch import BLOCK_SIZE, HISTORY, Format
+from kernelsteps.ops.optimizer_launch import BLOCK_SIZE, HISTORY, StateFormat
 from kernelsteps.optim import paging
 from kernelsteps.optim.options import Options
 from kernelsteps.primitives.scalars import is_whole
@@ -28,7 +28,7 @@ class Moment(NamedTuple):
     start: float = 0
 
 
-class Form(NamedTuple):
+class TensorForm(NamedTuple):
     """Of one tensor."""
 
     shape: tuple[int, ...]
@@ -36,39 +36,41 @@ class Form(NamedTuple):
     start: float
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     """Of one parameter's state."""
 
-    format: Format
-    forms: Mapping[str, Form]
+    format: StateFormat
+    forms: Mapping[str, TensorForm]
     moments: tuple[str, ...]  # names, in the kernel's order
     scales: tuple[str, ...]
 
 
-def layout_of(parameter: Tensor, moments: tuple[Moment, ...], options: Options) -> Layout:
+def layout_of(parameter: Tensor, moments: tuple[Moment, ...], options: Options) -> StateLayout:
     """What these options call for."""
-    form = Format.FLOATS
+    form = StateFormat.FLOATS
     if moments and options["state_bits"] == 8 and parameter.numel() >= SMALLEST_8_BIT:
-        form = Format.BLOCK_WISE if options["block_wise"] else Format.STATIC
+        form = StateFormat.BLOCK_WISE if options["block_wise"] else StateFormat.STATIC
     return _layout(parameter.shape, moments, form, options["percentile_clipping"] < HISTORY)
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(shape: torch.Size, moments: tuple[Moment, ...], form: Format, clips: bool) -> Layout:
+def _layout(
+    shape: torch.Size, moments: tuple[Moment, ...], form: StateFormat, clips: bool
+) -> StateLayout:
     forms, scales = {}, {}
-    blocks = -(-shape.numel() // BLOCK_SIZE) if form is Format.BLOCK_WISE else 1
+    blocks = -(-shape.numel() // BLOCK_SIZE) if form is StateFormat.BLOCK_WISE else 1
     for name, squares, start in moments:
-        if form is Format.FLOATS:
-            forms[name] = Form(tuple(shape), torch.float32, start)
+        if form is StateFormat.FLOATS:
+            forms[name] = TensorForm(tuple(shape), torch.float32, start)
         else:  # the code for 0 or for 1, times the scale
             values = (UNSIGNED_DYNAMIC8 if squares else DYNAMIC8).values.tolist()
-            forms[name] = Form(tuple(shape), torch.uint8, values.index(1 if start else 0))
-            scales[f"{name}_scales"] = Form((blocks,), torch.float32, start)
-    history = {NORMS: Form((HISTORY,), torch.float32, 0)} if clips else {}
-    return Layout(form, forms | scales | history, tuple(forms), tuple(scales))
+            forms[name] = TensorForm(tuple(shape), torch.uint8, values.index(1 if start else 0))
+            scales[f"{name}_scales"] = TensorForm((blocks,), torch.float32, start)
+    history = {NORMS: TensorForm((HISTORY,), torch.float32, 0)} if clips else {}
+    return StateLayout(form, forms | scales | history, tuple(forms), tuple(scales))
 
 
-def fresh(layout: Layout, device: torch.device, paged: bool) -> State:
+def fresh(layout: StateLayout, device: torch.device, paged: bool) -> State:
     """Before the first step."""
     return {"step": 0} | {
         name: paging.empty(shape, dtype, device, paged).fill_(start)
@@ -93,7 +95,7 @@ def in_memory(me: str, name: str, state: State) -> State:
     }
 
 
-def fault(state: object, layout: Layout) -> str | None:
+def fault(state: object, layout: StateLayout) -> str | None:
     """Why this is no state of this layout, if it is not."""
     if not isinstance(state, dict):
         return f"is of type {type(state).__name__}, but must be a dict"

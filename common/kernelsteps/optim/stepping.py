@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kernelsteps.ops import optimizer_launch
-from kernelsteps.ops.optimizer_launch import Arrays, Step, Stepper
+from kernelsteps.ops.optimizer_launch import StepAddresses, StepOptions, Stepper
 from kernelsteps.optim import paging
-from kernelsteps.optim.state import NORMS, Layout, State
+from kernelsteps.optim.state import NORMS, State, StateLayout
 from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, require_output
@@ -20,14 +20,14 @@ from kernelsteps.runtime.tensors import has_storage, with_storage
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
-class Job(NamedTuple):
+class ParameterStep(NamedTuple):
     """One parameter's step, checked and ready."""
 
     parameter: Tensor
     gradient: Tensor
     state: State
-    layout: Layout
-    step: Step
+    layout: StateLayout
+    step: StepOptions
 
 
 def _is_aligned_row(tensor: Tensor) -> bool:
@@ -80,7 +80,7 @@ def _direct(tensor: Tensor) -> Tensor:
     )
 
 
-def _in_turn(jobs: Sequence[Job]) -> Iterator[Job]:
+def _in_turn(jobs: Sequence[ParameterStep]) -> Iterator[ParameterStep]:
     """Each job with tensors that a kernel can use. The caller launches it before taking the next.
 
     Parameters may share memory, so a copy is made only after the steps before it, and goes back
@@ -95,7 +95,7 @@ def _in_turn(jobs: Sequence[Job]) -> Iterator[Job]:
             job.parameter.copy_(parameter)
 
 
-def run(me: str, jobs: Sequence[Job]) -> None:
+def run(me: str, jobs: Sequence[ParameterStep]) -> None:
     """Step parameters that are on one device. A strided one goes by way of a copy."""
     maps = _maps(jobs[0].parameter.device)
     if maps.is_cuda and backends.backend() == "gpu":  # where describing each would only cost time
@@ -107,7 +107,7 @@ def run(me: str, jobs: Sequence[Job]) -> None:
             _launch_on_copies(me, job, maps)
 
 
-def _launch_on_copies(me: str, job: Job, maps: Tensor) -> None:
+def _launch_on_copies(me: str, job: ParameterStep, maps: Tensor) -> None:
     read = {
         maps: describe(me, "the maps", maps),
         job.gradient: describe(me, "the gradient", job.gradient),
@@ -120,12 +120,12 @@ def _launch_on_copies(me: str, job: Job, maps: Tensor) -> None:
 
 
 def _launch(
-    call: Call, jobs: Iterable[Job], maps: Tensor, address: Callable[[Tensor], int]
+    call: Call, jobs: Iterable[ParameterStep], maps: Tensor, address: Callable[[Tensor], int]
 ) -> None:
     stepper = Stepper(call)
     for parameter, gradient, state, layout, step in jobs:
         paging.prefetch(state[name] for name in layout.forms)
-        arrays = Arrays(
+        arrays = StepAddresses(
             address(parameter),
             address(gradient),
             parameter.numel(),

@@ -89,7 +89,7 @@ def _reading(wanted: bool, kernel: str, run: Callable[[], object]) -> Reading:
     if not wanted:
         return Reading()
     torch.cuda.empty_cache()  # the child needs memory too
-    return nsight.read(kernel, replay.Job(run, gpu.current_device(), sources.roots()[0]))
+    return nsight.read(kernel, replay.ReplayJob(run, gpu.current_device(), sources.roots()[0]))
 
 
 def _of_rung(problem: Problem, kernel: str, with_nsight: bool) -> Profile:

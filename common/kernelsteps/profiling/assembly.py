@@ -24,7 +24,7 @@ MOST = 60  # instructions that are shown, unless more are asked for
 _COMMONEST = 6
 
 
-class Instruction(NamedTuple):
+class ListedInstruction(NamedTuple):
     """Or a label, which has no opcode."""
 
     text: str
@@ -32,7 +32,7 @@ class Instruction(NamedTuple):
     lines: tuple[int, ...]  # in the kernel's file: its own, then those that it was inlined into
 
 
-def _without_registers(one: Instruction) -> str:
+def _without_registers(one: ListedInstruction) -> str:
     """Its opcode, or all of it if its operands are constants, as those of a wait are."""
     return one.opcode if re.search(r"%\w|\bU?R\d", one.text) else one.text
 
@@ -42,7 +42,7 @@ class Assembly:
     """Instructions in the order in which they stand. A notebook shows them as a listing."""
 
     title: str
-    instructions: Sequence[Instruction] = ()
+    instructions: Sequence[ListedInstruction] = ()
     source: Sequence[str] = ()
     most: int | None = MOST
 
@@ -56,7 +56,7 @@ class Assembly:
         chosen = (one for one in self.instructions if one.opcode.startswith(opcodes))
         lines = []
         for text, run in itertools.groupby(chosen, _without_registers):
-            lines.append(Instruction(f"{len(list(run)):3} × {text}", "", ()))
+            lines.append(ListedInstruction(f"{len(list(run)):3} × {text}", "", ()))
         return Assembly(self.title, lines)
 
     def _summary(self) -> str:
@@ -116,7 +116,7 @@ def _file(kernel: Kernel) -> str:
     return PurePath(next(iter(kernel.sources))).name
 
 
-def _read_ptx(kernel: Kernel) -> Iterator[Instruction]:
+def _read_ptx(kernel: Kernel) -> Iterator[ListedInstruction]:
     module = parse(kernel.ptx)
     own = {number for number, path in module.files.items() if PurePath(path).name == _file(kernel)}
     helpers = [one for one in module.functions.values() if not one.is_kernel]
@@ -127,11 +127,11 @@ def _read_ptx(kernel: Kernel) -> Iterator[Instruction]:
                 if isinstance(target, int):
                     labels[target].append(name)
         for index, one in enumerate(function.instructions):
-            yield from (Instruction(f"{name}:", "", ()) for name in labels[index])
+            yield from (ListedInstruction(f"{name}:", "", ()) for name in labels[index])
             guard = f"@{one.guard} " if one.guard else ""
             text = " ".join(f"{guard}{one.opcode} {one.operands}".split())
             lines = tuple(line for file, line in one.positions if file in own)
-            yield Instruction(f"{text};", one.opcode, lines)
+            yield ListedInstruction(f"{text};", one.opcode, lines)
 
 
 _SECTION = re.compile(r"\s*\.section\s+\.text\.([\w$]+)")
@@ -139,7 +139,7 @@ _PLACE = re.compile(r'"([^"]*)", line (\d+)')
 _SASS = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?([A-Z][\w.]*).*?)\s*;")
 
 
-def _read_sass(kernel: Kernel) -> Iterator[Instruction]:
+def _read_sass(kernel: Kernel) -> Iterator[ListedInstruction]:
     """Comments give the source line of what follows them, with one comment for each inlining."""
     inside, commenting = False, False
     lines: tuple[int, ...] = ()
@@ -152,9 +152,9 @@ def _read_sass(kernel: Kernel) -> Iterator[Instruction]:
             ]
             lines = (*(lines if commenting else ()), *found)
         elif inside and (match := _SASS.match(row)) and match[2] != "NOP":
-            yield Instruction(f"{match[1]};", match[2], lines)
+            yield ListedInstruction(f"{match[1]};", match[2], lines)
         elif inside and re.fullmatch(r"(?!\.text)[\w$.]+:", row):
-            yield Instruction(row, "", ())
+            yield ListedInstruction(row, "", ())
         commenting = "//## File" in row
 
 
@@ -177,7 +177,7 @@ def _line_number(
 
 
 def _listed(
-    caller: str, kernel: Kernel, every: Sequence[Instruction], line: object, most: object
+    caller: str, kernel: Kernel, every: Sequence[ListedInstruction], line: object, most: object
 ) -> Assembly:
     if not (most is None or (isinstance(most, int) and most > 0)):
         raise ValueError(f"{caller}: most is {most!r}, but must be a number above 0, or None")

@@ -104,7 +104,7 @@ def _parsed(output: str) -> Reading:
     return Reading(excuse=f"Nsight Compute is installed, but gave no counters. It said: {said}")
 
 
-def read(kernel: str, job: replay.Job) -> Reading:
+def read(kernel: str, job: replay.ReplayJob) -> Reading:
     """Run the job in a child process, and count its first launch of this kernel."""
     if not (ncu := shutil.which("ncu")):
         return Reading(excuse=MISSING)

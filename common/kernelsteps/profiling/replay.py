@@ -98,7 +98,7 @@ def run_rung(problem: "Problem", kernel: str) -> None:
     problem.runner(kernel, seeded())()
 
 
-class Job(NamedTuple):
+class ReplayJob(NamedTuple):
     """What a child process is to run, on which device, and with whose copy of the course."""
 
     run: Callable[[], object]
@@ -107,7 +107,7 @@ class Job(NamedTuple):
 
 
 def _main(file: Path) -> None:
-    job: Job = pickle.loads(file.read_bytes())
+    job: ReplayJob = pickle.loads(file.read_bytes())
     if job.course != sources.BUNDLED:
         sources.use_nearest(job.course)
     runtime = gpu.cupy().cuda.runtime

@@ -13,7 +13,7 @@ from kernelsteps.runtime import cards, gpu
 from kernelsteps.runtime.call import Call, unwatched
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.nvrtc import Nvrtc
-from kernelsteps.runtime.recorder import Boxes, Recorded, Recorder
+from kernelsteps.runtime.recorder import Recorded, RecordedTensorMap, Recorder
 from kernelsteps.runtime.views import View
 
 Work = Callable[[Call, Sequence[View]], Any]
@@ -24,7 +24,7 @@ _SECOND_TIME = 1 << 62
 _SLOT = 64  # every argument starts on such a boundary, as a tensor map must
 
 
-class Address(NamedTuple):
+class Relocation(NamedTuple):
     """One that a launch needs."""
 
     argument: int
@@ -53,17 +53,17 @@ class Plan:
         self.launches, self.workspace_bytes = first.launches, first.workspace_bytes
         self.addresses = list(map(self._addresses, first.launches, second.launches))
 
-    def _addresses(self, launch: Recorded, again: Recorded) -> list[Address]:
+    def _addresses(self, launch: Recorded, again: Recorded) -> list[Relocation]:
         found = []
         for index, (one, other) in enumerate(zip(launch.arguments, again.arguments, strict=True)):
-            if isinstance(one, Boxes):
+            if isinstance(one, RecordedTensorMap):
                 places = {0: one.stack.pointer}
             else:
                 differing = (i for i in range(0, len(one), 8) if one[i : i + 8] != other[i : i + 8])
                 places = {i: struct.unpack_from("<Q", one, i)[0] for i in differing}
             for byte, pointer in places.items():
                 array = pointer // _STRETCH
-                found.append(Address(index, byte, array, pointer - self._bases[array]))
+                found.append(Relocation(index, byte, array, pointer - self._bases[array]))
         return found
 
 
@@ -71,7 +71,11 @@ class _Step:
     """One launch, in the driver's own structures."""
 
     def __init__(
-        self, launch: Recorded, addresses: Sequence[Address], device: int, pointers: Sequence[int]
+        self,
+        launch: Recorded,
+        addresses: Sequence[Relocation],
+        device: int,
+        pointers: Sequence[int],
     ) -> None:
         self.name, arguments = launch.kernel.name, list(launch.arguments)
         self.config = gpu.launch_config(
@@ -86,7 +90,7 @@ class _Step:
         self.words: list[tuple[ctypes.c_uint64, int, int]] = []
         self.maps: list[tuple[int, int, int]] = []
         for index, byte, array, offset in addresses:
-            if isinstance(boxes := launch.arguments[index], Boxes):
+            if isinstance(boxes := launch.arguments[index], RecordedTensorMap):
                 stack = boxes.stack._replace(pointer=pointers[array] + offset)
                 arguments[index] = gpu.tensor_map(stack, boxes.box, boxes.swizzled)
                 self.maps.append((base + starts[index], array, offset))

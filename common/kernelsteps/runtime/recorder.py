@@ -12,7 +12,7 @@ from kernelsteps.runtime.views import View
 _ALIGNMENT = 256
 
 
-class Boxes(bytes):
+class RecordedTensorMap(bytes):
     """Stands for a tensor map, and keeps what is needed to make it."""
 
     stack: View
@@ -55,7 +55,7 @@ class Recorder:
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """The driver makes the real one, once the address is known."""
-        boxes = Boxes(128)
+        boxes = RecordedTensorMap(128)
         boxes.stack, boxes.box, boxes.swizzled = stack, box, swizzled
         return boxes
 

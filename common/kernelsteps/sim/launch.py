@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernelsteps.sim.checks import stalls
-from kernelsteps.sim.exec.batch import Batch, Launch
-from kernelsteps.sim.exec.lanes import WARP, Dim3, Geometry
+from kernelsteps.sim.exec.batch import Batch, SimulatedLaunch
+from kernelsteps.sim.exec.lanes import WARP, Dim3, LaunchShape
 from kernelsteps.sim.exec.memory import PARAMETERS, Memory, Region, poisoned
 from kernelsteps.sim.exec.printout import Printout
 from kernelsteps.sim.exec.program import Program
-from kernelsteps.sim.exec.scheduler import Outcome, Scheduler
+from kernelsteps.sim.exec.scheduler import Scheduler, StopReason
 from kernelsteps.sim.exec.shared import SharedLayout
 from kernelsteps.sim.exec.special import MULTIPROCESSORS
 from kernelsteps.sim.faults import TooSlow
@@ -32,7 +32,7 @@ _SAMPLE_SECONDS = 0.5  # the least from which the whole launch's time is estimat
 Progress = Callable[[float, float, int], None]
 
 
-def _cluster_bytes(launch: Launch) -> int:
+def _cluster_bytes(launch: SimulatedLaunch) -> int:
     """About what its shared and local memory take, with what the checks keep about them."""
     geometry, program = launch.geometry, launch.program
     stamps = 2 * (geometry.padded // WARP + 2) if launch.check else 0  # for each shared byte
@@ -40,7 +40,7 @@ def _cluster_bytes(launch: Launch) -> int:
     return geometry.ranks * launch.layout.size * (1 + stamps) + geometry.width * stack
 
 
-def _inner(geometry: Geometry) -> list[int]:
+def _inner(geometry: LaunchShape) -> list[int]:
     """The numbers of the clusters at a third and at two thirds of every axis of the grid."""
     x, y, z = geometry.clusters
     return [n * x // 3 + x * (n * y // 3 + y * (n * z // 3)) for n in (1, 2)]
@@ -49,7 +49,7 @@ def _inner(geometry: Geometry) -> list[int]:
 class _Grid:
     """A batch whose threads may be waiting for other blocks stays resident while those start."""
 
-    def __init__(self, launch: Launch, settings: Settings, progress: Progress) -> None:
+    def __init__(self, launch: SimulatedLaunch, settings: Settings, progress: Progress) -> None:
         self._launch, self._max_seconds, self._progress = launch, settings.max_seconds, progress
         width, size = launch.geometry.width, _cluster_bytes(launch)
         # These all count clusters.
@@ -82,11 +82,11 @@ class _Grid:
             outcome = scheduler.run()
         finally:
             sys.stdout.write(self._launch.printout.take())
-        if outcome is Outcome.STUCK:
+        if outcome is StopReason.STUCK:
             if not scheduler.polling:
                 raise stalls.deadlock(scheduler)
             return batch.events != events
-        if outcome is Outcome.FINISHED:
+        if outcome is StopReason.FINISHED:
             self._resident.remove(scheduler)
             self._done += batch.rows
             if self._done < self._total:
@@ -123,10 +123,13 @@ def run(
 ) -> Report:
     """Raises a Fault, or TooSlow."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
-    geometry, layout = Geometry(grid, block, (x, y, z)), SharedLayout(program.spans, shared_bytes)
+    geometry, layout = (
+        LaunchShape(grid, block, (x, y, z)),
+        SharedLayout(program.spans, shared_bytes),
+    )
     choices = settings.check, settings.rehearsal, settings.max_steps
     records = Tally(), Printout(silent=settings.rehearsal)
-    launch = Launch(program, geometry, memory, layout, *choices, *records)
+    launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records)
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
 

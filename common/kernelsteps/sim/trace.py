@@ -51,7 +51,7 @@ _BY_OPCODE: dict[str, Activity] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class MemoryRequest:
     """The first time that one instruction went to shared memory, or to one global array."""
 
     where: Where
@@ -72,7 +72,7 @@ class Fragment:
 
 
 @dataclass(frozen=True)
-class Product:
+class TracedMma:
     """The first time that one tensor-core instruction ran. An operand in memory is left out."""
 
     where: Where
@@ -94,8 +94,8 @@ class Event:
 class Trace:
     """`events` are in an order in which a GPU could have run them, and end at MOST_EVENTS."""
 
-    requests: list[Request] = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+    requests: list[MemoryRequest] = field(default_factory=list)
+    products: list[TracedMma] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
 
@@ -158,10 +158,10 @@ class Tracer:
             span = layout.nearest(lowest % layout.size)
             name, start = span.name, lowest - lowest % layout.size + span.start
         offsets = np.where(mask, own - start, -1)
-        request = Request(batch.step.where, space, writes, name, width, offsets, pairs_merge)
+        request = MemoryRequest(batch.step.where, space, writes, name, width, offsets, pairs_merge)
         self._trace.requests.append(request)
 
     def product(self, fragments: dict[str, Fragment]) -> None:
         """The current step has multiplied."""
         step = self._batch.step
-        self._trace.products.append(Product(step.where, step.instruction.opcode, fragments))
+        self._trace.products.append(TracedMma(step.where, step.instruction.opcode, fragments))

@@ -24,7 +24,7 @@ from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.dispatch import USUAL
 from kernelsteps.ops.gemm.ladder import usual_result
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.primitives.scalars import flag, whole
 from kernelsteps.runtime import backends, devices, dtypes
 from kernelsteps.runtime.cards import Card
@@ -144,7 +144,7 @@ class Bench:
 
     def run(self, config: GemmConfig, index: int, c: Tensor) -> Any:
         """On one set of inputs."""
-        return compute(Request(_ME, arch=self.arch, config=config), self.sets[index], c, None)
+        return compute(GemmRequest(_ME, arch=self.arch, config=config), self.sets[index], c, None)
 
     def search(self, product: Product, card: Card) -> GemmConfig:
         """In two rounds, since all the combinations would be hundreds."""

@@ -132,4 +132,4 @@ def test_every_tile_on_hopper_with_either_compiler():
 def test_a_broken_kernel_fails_its_check(edit, rung, file, old, new):
     require(rung)
     edit(file, old, new)
-    assert not attention.Problem((1,) * 6, dtypes.FLOAT16).check(rung.name).passed
+    assert not attention.AttentionProblem((1,) * 6, dtypes.FLOAT16).check(rung.name).passed

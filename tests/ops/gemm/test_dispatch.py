@@ -6,7 +6,7 @@ import kernelsteps as ks
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.dispatch import Wishes
 from kernelsteps.ops.gemm.ladder import named
-from kernelsteps.ops.gemm.tilings import Workload
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, INT8, UINT8
 from tests.support import A100, H100, RTX5090, T4, V100, imagined_product
 
@@ -83,7 +83,7 @@ def test_a_depth_is_followed_on_a_card_without_a_pipelined_rung():
 @pytest.mark.parametrize("kernel", ["gemm_fp32_pipelined", "gemm_cluster"])
 def test_the_tile_keeps_most_sms_busy_at_any_size(kernel):
     for size in range(768, 9000, 64):
-        work = Workload(1, size, size, 2 * size, whole_lines=True)
+        work = TilingProblem(1, size, size, 2 * size, whole_lines=True)
         tiling = named("gemm", kernel).tiling(work, H100)
         paid_for = work.waves(tiling.m, tiling.n, 132) * 132 * tiling.m * tiling.n
         assert size * size / paid_for > 0.5, size

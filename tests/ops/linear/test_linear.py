@@ -56,7 +56,7 @@ def whole_weights(n, k, form="q4_0", seed=1):
 )
 def test_random_values_are_within_their_bound(rung, dtype):
     require(rung, dtype)
-    verdict = w4a16.Problem((1, 1, 32), dtype).check(rung.name)
+    verdict = w4a16.W4A16Problem((1, 1, 32), dtype).check(rung.name)
     assert verdict.passed, verdict.detail
 
 
@@ -233,7 +233,7 @@ def test_refused(x, form, options, error, text):
 def test_a_broken_kernel_fails_its_check(edit, file, old, new):
     require(MMA)
     edit(file, old, new)
-    assert not w4a16.Problem((1, 1, 32), dtypes.FLOAT16).check(MMA.name).passed
+    assert not w4a16.W4A16Problem((1, 1, 32), dtypes.FLOAT16).check(MMA.name).passed
 
 
 @pytest.mark.gpu

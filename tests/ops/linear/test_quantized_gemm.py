@@ -52,7 +52,7 @@ def product(a, b, scales_a, scales_b):
 )
 def test_random_values_are_within_their_bound(rung, dtype):
     require(rung, dtype)
-    problem = scaled.Problem((37, 141, 301), dtype)
+    problem = scaled.ScaledProblem((37, 141, 301), dtype)
     verdict = problem.check(rung.name) if rung is FEW_ROWS else problem.attempt(rung.name)
     assert verdict.passed, verdict.detail
 
@@ -244,7 +244,7 @@ def test_a_sum_that_could_overflow_is_refused():
 )
 def test_a_broken_kernel_fails_the_check(edit, file, old, new):
     edit(file, old, new)
-    assert not scaled.Problem((1, 1, 1), dtypes.INT8).check(FEW_ROWS.name).passed
+    assert not scaled.ScaledProblem((1, 1, 1), dtypes.INT8).check(FEW_ROWS.name).passed
 
 
 def test_dispatch():

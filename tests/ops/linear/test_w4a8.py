@@ -58,7 +58,7 @@ def formula(x, w):
 )
 def test_random_values_are_within_their_bound(rung, dtype):
     require(rung)
-    verdict = w4a8.Problem((1, 1, 32), dtype).check(rung.name)
+    verdict = w4a8.W4A8Problem((1, 1, 32), dtype).check(rung.name)
     assert verdict.passed, verdict.detail
 
 
@@ -246,7 +246,7 @@ def test_blocks_of_another_length_are_refused():
 def test_a_broken_kernel_fails_its_check(edit, rung, file, old, new):
     require(rung)
     edit(file, old, new)
-    assert not w4a8.Problem((1, 1, 32), dtypes.FLOAT16).check(rung.name).passed
+    assert not w4a8.W4A8Problem((1, 1, 32), dtypes.FLOAT16).check(rung.name).passed
 
 
 @pytest.mark.gpu

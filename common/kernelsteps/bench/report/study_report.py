@@ -14,7 +14,7 @@ from kernelsteps.measure.results import Race, Results
 
 
 @dataclass(frozen=True, repr=False)
-class Findings:
+class StudyReport:
     """One study's results. A notebook shows them as a table."""
 
     results: Results

@@ -38,7 +38,7 @@ def _multiply(rung: GemmRung, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return c
 
 
-def _rival(problem: gemm.Problem, name: str, sets: int) -> Rival:
+def _rival(problem: gemm.GemmProblem, name: str, sets: int) -> Rival:
     rung, generator = CHANGES[name], seeded()
     arrays = [
         (*problem.inputs(generator), problem.output(generator.device.type)) for _ in range(sets)
@@ -50,7 +50,7 @@ def _rival(problem: gemm.Problem, name: str, sets: int) -> Rival:
     return lambda index: _multiply(rung, *arrays[index])
 
 
-def race(problem: gemm.Problem) -> Race:
+def race(problem: gemm.GemmProblem) -> Race:
     """Of the rung before, each of CHANGES, and the peer. Raises AssertionError if one is wrong."""
     return problem.race(
         [BEFORE], {name: functools.partial(_rival, problem, name) for name in CHANGES}

@@ -67,7 +67,7 @@ def ever_larger(k: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Problem(problem.Problem):
+class AttentionProblem(problem.Problem):
     """The forward pass. Its shape has the six AXES, and its layout is "full" or "causal"."""
 
     layout: str = "full"
@@ -199,7 +199,7 @@ class Problem(problem.Problem):
 
 
 @dataclass(frozen=True)
-class Training(Problem):
+class Training(AttentionProblem):
     """The forward and the backward pass together, through autograd."""
 
     ladder = "attention_backward"

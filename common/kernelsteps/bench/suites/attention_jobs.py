@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from kernelsteps.bench.suites.attention import Problem, Training
+from kernelsteps.bench.suites.attention import AttentionProblem, Training
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.attention.ladder import DECODE, FLASH, MMA
 from kernelsteps.runtime.dtypes import FLOAT32, DType
@@ -28,7 +28,7 @@ def usual_shape(kernels: Sequence[str], dtype: DType, counted: bool) -> Shape:
 
 def rung_races(
     stages: Sequence[str], types: Sequence[DType], counted: bool
-) -> list[tuple[Problem, tuple[str, ...]]]:
+) -> list[tuple[AttentionProblem, tuple[str, ...]]]:
     """Those on CUDA cores in float32. The rest, and decoding, in the first 16-bit type."""
     rungs = [rung for rung in attention_ladder.LADDER if rung.stage in stages]
     half = [dtype for dtype in types if dtype in MMA.types][:1]
@@ -41,16 +41,16 @@ def rung_races(
         *((t, [r for r in rungs if r in (MMA, DECODE)]) for t in half),
     ]
     named = ((dtype, tuple(rung.name for rung in field)) for dtype, field in fields if field)
-    return [(Problem(usual_shape(names, t, counted), t), names) for t, names in named]
+    return [(AttentionProblem(usual_shape(names, t, counted), t), names) for t, names in named]
 
 
-def library_races(types: Sequence[DType], large: bool) -> list[Problem]:
+def library_races(types: Sequence[DType], large: bool) -> list[AttentionProblem]:
     """Forward, forward and backward, and decoding. A small card leaves out the longest."""
     lengths, halves = LENGTHS if large else LENGTHS[:-1], [t for t in types if t in MMA.types]
-    problems: list[Problem] = []
+    problems: list[AttentionProblem] = []
     for kind, dtype, dim, layout, length in itertools.product(
-        (Problem, Training), halves, (64, 128), ("full", "causal"), lengths
+        (AttentionProblem, Training), halves, (64, 128), ("full", "causal"), lengths
     ):
         heads = HIDDEN // dim
         problems.append(kind((TOKENS // length, heads, heads, length, length, dim), dtype, layout))
-    return problems + [Problem(shape, dtype) for dtype in halves for shape in DECODING]
+    return problems + [AttentionProblem(shape, dtype) for dtype in halves for shape in DECODING]

@@ -10,8 +10,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.checker import Expectation, Verdict, without_tf32
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, seated
-from kernelsteps.measure.problem import Problem as AnyProblem
+from kernelsteps.measure.problem import Guests, Problem, seated
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.room import empty_pools, needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
@@ -32,7 +31,7 @@ SMALL_SHAPES = ((1, 1, 1), (35, 79, 19), (131, 141, 35), (144, 272, 48), (34, 40
 
 
 @dataclass(frozen=True)
-class Problem(AnyProblem):
+class GemmProblem(Problem):
     """An M x K matrix times a K x N one. A "T" in the layout marks one stored transposed."""
 
     ladder = "gemm"
@@ -119,7 +118,7 @@ def check(kernel: str | None, dtype: DType, stages: int | None = None) -> Verdic
 def _cases(kernel: str | None, dtype: DType, stages: int | None) -> Iterator[tuple[str, Verdict]]:
     generator, simulated = seeded(), backends.backend() == "sim"
     for shape in SMALL_SHAPES if simulated and dtype == FLOAT32 else CHECK_SHAPES:
-        problem = Problem(shape, dtype, usual_layout(dtype))
+        problem = GemmProblem(shape, dtype, usual_layout(dtype))
         a, b = problem.inputs(generator)
         for alpha, beta in ((1, 0), (2, -3)):
             c = problem.output(generator.device.type)
@@ -133,7 +132,7 @@ def _cases(kernel: str | None, dtype: DType, stages: int | None) -> Iterator[tup
 
 @needs_room
 def race(
-    problem: Problem,
+    problem: GemmProblem,
     kernels: Sequence[str] | None = None,
     depths: Sequence[int | None] = (None,),
     guests: Guests | None = None,

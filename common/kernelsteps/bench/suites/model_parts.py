@@ -18,23 +18,25 @@ from kernelsteps.runtime.call import watching
 WHOLE = "a whole token"
 
 
-class Part(NamedTuple):
+class LaunchGroup(NamedTuple):
     """All of one token's launches of one kind."""
 
     run: Callable[[], object]
     read: int = 0  # bytes of the weights or of the cache
 
 
-def parts(decoder: Decoder, cache: Cache) -> dict[str, Part]:
+def parts(decoder: Decoder, cache: Cache) -> dict[str, LaunchGroup]:
     """Between them they launch what a step of decoding does."""
     weights, config, layers = decoder.weights, decoder.config, decoder.weights.layers
 
     def row(width: int) -> torch.Tensor:
         return torch.randn(1, width, dtype=weights.dtype, device=cache.length.device)
 
-    def product(matrices: list[Matrix]) -> Part:
+    def product(matrices: list[Matrix]) -> LaunchGroup:
         x = row(matrices[0].shape[1])
-        return Part(lambda: [linear(x, w) for w in matrices], sum(w.nbytes for w in matrices))
+        return LaunchGroup(
+            lambda: [linear(x, w) for w in matrices], sum(w.nbytes for w in matrices)
+        )
 
     x, branch = row(config.hidden).float(), row(config.hidden)
     qkv, gate_up, logits = map(row, (layers[0].qkv.shape[0], 2 * config.intermediate, config.vocab))
@@ -47,18 +49,18 @@ def parts(decoder: Decoder, cache: Cache) -> dict[str, Part]:
         "product: gate and up": product([layer.gate_up for layer in layers]),
         "product: down": product([layer.down for layer in layers]),
         "product: the head": product([weights.head]),
-        "attention": Part(
+        "attention": LaunchGroup(
             lambda: [
                 flash_attention(Q, K, V, causal=True, kv_lengths=length) for K, V in cache.layers
             ],
             Cache.bytes_for(weights, int(length)),
         ),
-        "residual_norm": Part(lambda: [decoder.norm(x, branch, w) for w in norms]),
-        "rope_cache": Part(
+        "residual_norm": LaunchGroup(lambda: [decoder.norm(x, branch, w) for w in norms]),
+        "rope_cache": LaunchGroup(
             lambda: [rope_cache(qkv, K, V, length, weights.frequencies) for K, V in cache.layers]  # type: ignore[func-returns-value]
         ),
-        "swiglu": Part(lambda: [swiglu(gate_up) for _ in layers]),
-        "embed and sample": Part(
+        "swiglu": LaunchGroup(lambda: [swiglu(gate_up) for _ in layers]),
+        "embed and sample": LaunchGroup(
             lambda: (embed(weights.embedding, token, count), sample(logits, token, length, 0.0, 0))  # type: ignore[func-returns-value]
         ),
     }

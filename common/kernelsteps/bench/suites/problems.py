@@ -14,9 +14,9 @@ from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, DType
 
 _LAYERS: dict[str, Callable[[tuple[int, ...], DType], Problem]] = {
-    "w4a16": w4a16.Problem,
-    "w4a8": w4a8.Problem,
-    "quantized_gemm": scaled.Problem,
+    "w4a16": w4a16.W4A16Problem,
+    "w4a8": w4a8.W4A8Problem,
+    "quantized_gemm": scaled.ScaledProblem,
 }
 
 
@@ -60,14 +60,14 @@ def for_rungs(
                 f"{caller}: shape is {shape!r}, but the heads must be a multiple of K's, and the "
                 f"head size at most {MAX_HEAD_DIM}"
             )
-        return attention.Problem(sizes, element)
+        return attention.AttentionProblem(sizes, element)
     if shape is None and ladder == "gemm":
         shape = counts.usual_shape(element) if counted else ladder_shape(backends.card())
     elif shape is None:
         shape = counts.LAYER_SHAPE if counted else (1, *SWEEP_LAYER)
     sizes = _sizes(caller, shape, 3, "three sizes, (M, N, K)")
     if ladder == "gemm":
-        return gemm.Problem(sizes, element, gemm.usual_layout(element))
+        return gemm.GemmProblem(sizes, element, gemm.usual_layout(element))
     if ladder != "quantized_gemm" and sizes[2] % BLOCK_SIZE:
         raise ValueError(f"{caller}: shape is {shape!r}, but K must be a multiple of {BLOCK_SIZE}")
     return _LAYERS[ladder](sizes, element)

@@ -45,7 +45,7 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem(problem.Problem):
+class ScaledProblem(problem.Problem):
     """Its layout is a quant_type, and its type that of A."""
 
     layout: str = ""

@@ -31,7 +31,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Case:
+class BackwardCase:
     """One call. Its arguments are `batched` arrays, and then those that the batch shares."""
 
     name: str
@@ -56,22 +56,26 @@ def _rope(x: Tensor, style: str) -> Tensor:
     return expect_rope(x, style=style).exact
 
 
-def _cases() -> Iterator[Case]:
+def _cases() -> Iterator[BackwardCase]:
     for cols in (*ROW_LENGTHS, VOCABULARY):
-        yield Case("softmax", softmax, partial(torch.softmax, dim=-1), (cols,), moved=3)
+        yield BackwardCase("softmax", softmax, partial(torch.softmax, dim=-1), (cols,), moved=3)
     for cols in ROW_LENGTHS:
-        yield Case("rmsnorm", rmsnorm, _rmsnorm, (cols,), moved=3, weights=[(cols,)])
+        yield BackwardCase("rmsnorm", rmsnorm, _rmsnorm, (cols,), moved=3, weights=[(cols,)])
     row, heads = (4096,), (8, 1024, 128)
-    yield Case("add_rmsnorm", add_rmsnorm, _add_rmsnorm, row, moved=4, batched=2, weights=[row])
-    yield Case("silu", silu, functional.silu, row, moved=3)
-    yield Case("gelu", gelu, functional.gelu, row, moved=3)
-    yield Case("mul", mul, torch.mul, row, moved=5, batched=2)
-    yield Case("mul by a row", mul, torch.mul, row, moved=3, weights=[row])
+    yield BackwardCase(
+        "add_rmsnorm", add_rmsnorm, _add_rmsnorm, row, moved=4, batched=2, weights=[row]
+    )
+    yield BackwardCase("silu", silu, functional.silu, row, moved=3)
+    yield BackwardCase("gelu", gelu, functional.gelu, row, moved=3)
+    yield BackwardCase("mul", mul, torch.mul, row, moved=5, batched=2)
+    yield BackwardCase("mul by a row", mul, torch.mul, row, moved=3, weights=[row])
     for style in STYLES:
         ours, plain = (partial(one, style=style) for one in (rope, _rope))
-        yield Case(f"rope, {style}", ours, plain, heads, moved=2)
+        yield BackwardCase(f"rope, {style}", ours, plain, heads, moved=2)
         ours, plain = (partial(one, style=style) for one in (rope_table, exact_rope_table))
-        yield Case(f"rope_table, {style}", ours, plain, heads, moved=2, tables=[(1024, 64)] * 2)
+        yield BackwardCase(
+            f"rope_table, {style}", ours, plain, heads, moved=2, tables=[(1024, 64)] * 2
+        )
 
 
 CASES = tuple(_cases())
@@ -80,7 +84,7 @@ CASES = tuple(_cases())
 class Pass:
     """A case's backward pass, on random arrays whose batch has so many entries."""
 
-    def __init__(self, case: Case, dtype: torch.dtype, batch: int) -> None:
+    def __init__(self, case: BackwardCase, dtype: torch.dtype, batch: int) -> None:
         generator = seeded()
         draw = partial(torch.randn, generator=generator, device=generator.device, dtype=dtype)
         self.case, self.shape = case, (batch, *case.entry)
@@ -123,7 +127,7 @@ def _judged(exact: Any, found: Tensor) -> Verdict:
     return judged(LIBRARY, Expectation(exact, bound.expand_as(exact)), found)
 
 
-def race(study: str, case: Case, dtype: torch.dtype) -> Race:
+def race(study: str, case: BackwardCase, dtype: torch.dtype) -> Race:
     """On a GPU."""
     ours = Pass(case, dtype, ARRAY_BYTES // dtype.itemsize // math.prod(case.entry))
     entry = ours.entry()

@@ -106,7 +106,7 @@ class Copies:
 
 
 @dataclass(frozen=True)
-class Problem(problem.Problem):
+class W4A16Problem(problem.Problem):
     """M tokens times N x K weights in Q4_0."""
 
     layout: str = "Q4_0"
@@ -151,7 +151,7 @@ class Problem(problem.Problem):
         def cases() -> Iterator[tuple[str, Verdict]]:
             generator = seeded()
             for shape in self.check_shapes:
-                x, w = Problem(shape, self.dtype).inputs(generator)
+                x, w = W4A16Problem(shape, self.dtype).inputs(generator)
                 for bias in (None, x.new_empty(shape[1]).normal_(generator=generator)):
                     case = f"at M, N, K = {shape} {'without' if bias is None else 'with'} a bias"
                     yield (

@@ -52,21 +52,21 @@ def _judge(
 
 
 @dataclass(frozen=True)
-class Problem(problem.Problem):
+class W4A8Problem(problem.Problem):
     """M tokens in Q8_1, which were `dtype`, times N x K weights in Q4_0."""
 
     layout: str = "Q4_0 x Q8_1"
 
     ladder = "w4a8"
-    check_shapes = w4a16.Problem.check_shapes
+    check_shapes = w4a16.W4A16Problem.check_shapes
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
         """Random x, not yet quantized, and weights."""
-        return w4a16.Problem(self.shape, self.dtype).inputs(generator)
+        return w4a16.W4A16Problem(self.shape, self.dtype).inputs(generator)
 
     def stand_ins(self, generator: torch.Generator) -> tuple[QuantizedTensor, QuantizedTensor]:
         """Random x in Q8_1, and weights, made without a kernel."""
-        x, w = w4a16.Problem(self.shape, self.dtype).stand_ins(generator)
+        x, w = w4a16.W4A16Problem(self.shape, self.dtype).stand_ins(generator)
         values = x.float().unflatten(1, (-1, BLOCK_SIZE))
         scales = values.abs().amax(-1, keepdim=True) / 127
         codes = (values / scales).round()
@@ -97,7 +97,7 @@ class Problem(problem.Problem):
         def cases() -> Iterator[tuple[str, Verdict]]:
             generator = seeded()
             for shape in self.check_shapes:
-                x, w = Problem(shape, self.dtype).inputs(generator)
+                x, w = W4A8Problem(shape, self.dtype).inputs(generator)
                 x[1:2, -BLOCK_SIZE:] += 2100
                 bias = x.new_empty(shape[1]).normal_(generator=generator)
                 yield f"at M, N, K = {shape} on Q8_1", _judge(kernel, x, w, False)

@@ -6,18 +6,20 @@ from kernelsteps.course.exercises import catalogue, files, judge, terminal
 from kernelsteps.runtime.sources import in_readers_copy
 
 if TYPE_CHECKING:
-    from kernelsteps.course.exercises.notebook import Checked
+    from kernelsteps.course.exercises.notebook import ExerciseReport
 
 __all__ = ["check", "edit", "progress"]
 
 
 @in_readers_copy
-def check(name: str) -> "Checked":
+def check(name: str) -> "ExerciseReport":
     """Judge the exercise's file, in the simulator. A wrong kernel raises nothing."""
-    from kernelsteps.course.exercises.notebook import Checked  # a terminal needs no matplotlib
+    from kernelsteps.course.exercises.notebook import (
+        ExerciseReport,  # a terminal needs no matplotlib
+    )
 
     exercise = catalogue.named(name)
-    return Checked(judge.judge(exercise, files.current(exercise)))
+    return ExerciseReport(judge.judge(exercise, files.current(exercise)))
 
 
 @in_readers_copy

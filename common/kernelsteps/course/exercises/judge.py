@@ -13,11 +13,11 @@ from kernelsteps.course.exercises.marks import Marks, blank
 from kernelsteps.course.exercises.model import (
     TOO_SLOW,
     WRONG_OUTPUT,
-    Boxes,
     Case,
     Exercise,
     Goal,
     Out,
+    TensorMapArgument,
     View,
 )
 from kernelsteps.runtime import backends, simulator
@@ -36,7 +36,7 @@ _LARGEST_CONSTANT = 2**18  # more than any block has bytes of shared memory
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome:
+class ExerciseOutcome:
     """`reason` is why it fails, even if it is not started."""
 
     exercise: Exercise
@@ -71,14 +71,16 @@ def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
     for name, value in case.arguments.items():
         if isinstance(value, Out):
             data[name] = blank(value)
-        elif isinstance(given := value.matrix if isinstance(value, Boxes) else value, np.ndarray):
+        elif isinstance(
+            given := value.matrix if isinstance(value, TensorMapArgument) else value, np.ndarray
+        ):
             data[name] = given.copy()
     arrays = {name: describe(kernel.name, f"`{name}`", array) for name, array in data.items()}
     listed = list(arrays.values())
     with simulator.recording() as reports, calling(kernel.name, listed, listed) as call:
         values: list[object] = []
         for name, value in case.arguments.items():
-            if isinstance(value, Boxes):
+            if isinstance(value, TensorMapArgument):
                 view = call.view(arrays[name])
                 stack = view.contiguous(view.pointer, (1, *view.shape), view.dtype)
                 values.append(call.tensor_map(stack, value.rows))
@@ -88,10 +90,10 @@ def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
     return reports[0], data
 
 
-def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
-    def wrong(reason: str, evidence: str, marks: Marks | None = None) -> Outcome:
+def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
+    def wrong(reason: str, evidence: str, marks: Marks | None = None) -> ExerciseOutcome:
         launch = f"With {case.label}, a grid of {case.grid} and blocks of {case.block}:"
-        return Outcome(exercise, "wrong", reason, f"{launch}\n\n{evidence}", marks=marks)
+        return ExerciseOutcome(exercise, "wrong", reason, f"{launch}\n\n{evidence}", marks=marks)
 
     try:
         report, arrays = _launch(kernel, case)
@@ -111,7 +113,7 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> Outcome:
             return wrong("changes an input", f"The kernel changed {name}, which it may only read.")
         if isinstance(given, Out) and (marks := Marks.of(name, given, arrays[name])).marks.any():
             return wrong(WRONG_OUTPUT, marks.words(), marks)
-    return Outcome(exercise, "passed", report=report)
+    return ExerciseOutcome(exercise, "passed", report=report)
 
 
 def _standing(goal: Goal, report: Report) -> str:
@@ -131,11 +133,11 @@ def _shortened(printed: str) -> str:
     return "\n".join(lines[:_MOST_PRINTED_LINES] + [f"(and {more:,} more lines)"] * (more > 0))
 
 
-def _run(exercise: Exercise, code: str, filename: str) -> Outcome:
+def _run(exercise: Exercise, code: str, filename: str) -> ExerciseOutcome:
     try:
         kernel = _compiled(exercise, code, filename)
     except CompileError as error:
-        return Outcome(exercise, "wrong", "does not compile", str(error))
+        return ExerciseOutcome(exercise, "wrong", "does not compile", str(error))
     cases = list(exercise.cases(kernel.constants))
     for case in cases:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -159,7 +161,7 @@ def _run(exercise: Exercise, code: str, filename: str) -> Outcome:
     return outcome
 
 
-def judge(exercise: Exercise, code: str, filename: str = "") -> Outcome:
+def judge(exercise: Exercise, code: str, filename: str = "") -> ExerciseOutcome:
     """Whatever the code does, this returns. Messages call it `filename`, or by the exercise."""
     with backends.use_backend("sim", check=True, max_steps=MAX_STEPS, max_seconds=MAX_SECONDS):
         outcome = _run(exercise, code.removeprefix("\ufeff"), filename or f"{exercise.name}.cu")

@@ -31,7 +31,7 @@ class Out:
 
 
 @dataclass(frozen=True, eq=False)
-class Boxes:
+class TensorMapArgument:
     """A matrix that arrives as a TensorMap, in swizzled boxes of `rows` rows by 128 bytes."""
 
     matrix: Array
@@ -45,7 +45,7 @@ class Case:
     label: str  # such as "n = 1000"
     grid: tuple[int, ...]
     block: tuple[int, ...]
-    arguments: Mapping[str, object]  # input arrays, numbers, `Out` and `Boxes`
+    arguments: Mapping[str, object]  # input arrays, numbers, `Out` and `TensorMapArgument`
     shared_bytes: int = 0
 
 

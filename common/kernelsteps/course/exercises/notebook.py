@@ -17,7 +17,7 @@ from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course import traced
 from kernelsteps.course.drawing import bare
 from kernelsteps.course.exercises import files, wording
-from kernelsteps.course.exercises.judge import Outcome, State
+from kernelsteps.course.exercises.judge import ExerciseOutcome, State
 from kernelsteps.course.exercises.marks import NAMES, Marks
 from kernelsteps.course.exercises.model import Exercise
 
@@ -64,10 +64,10 @@ def _hints(exercise: Exercise) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Checked:
+class ExerciseReport:
     """What `exercises.check` found. A notebook shows the verdict, a picture and the hints."""
 
-    _outcome: Outcome
+    _outcome: ExerciseOutcome
     _note: str = ""
     _with_task: bool = True  # a cell has it in its own first lines
 

@@ -8,13 +8,13 @@ import numpy as np
 from kernelsteps.course.exercises.model import (
     TOO_SLOW,
     WRONG_OUTPUT,
-    Boxes,
     Case,
     Constants,
     Exercise,
     Goal,
     Out,
     Slip,
+    TensorMapArgument,
     ceil_div,
     normal,
     whole,
@@ -85,7 +85,7 @@ def _tma_transpose(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
     for rows, cols in ((32, 32), (64, 96), (35, 76), (1, 4)):
         x = whole(0, rows, cols, most=99)
-        arguments = {"x": Boxes(x, tile), "y": Out(x.T), "rows": rows, "cols": cols}
+        arguments = {"x": TensorMapArgument(x, tile), "y": Out(x.T), "rows": rows, "cols": cols}
         grid, block = (ceil_div(cols, tile), ceil_div(rows, tile)), (constants["kThreads"],)
         yield Case(f"x of {rows} × {cols}", grid, block, arguments)
 
@@ -94,7 +94,12 @@ def _stage_release(constants: Constants) -> Iterator[Case]:
     tall = constants["kRows"]
     for rows, cols in ((64, 64), (1, 4), (64, 256), (70, 300)):
         x = whole(0, rows, cols)
-        arguments = {"x": Boxes(x, tall), "sums": Out(x.sum(1)), "rows": rows, "cols": cols}
+        arguments = {
+            "x": TensorMapArgument(x, tall),
+            "sums": Out(x.sum(1)),
+            "rows": rows,
+            "cols": cols,
+        }
         grid, block = (ceil_div(rows, tall),), (constants["kThreads"],)
         yield Case(f"x of {rows} × {cols}", grid, block, arguments)
 
@@ -106,7 +111,7 @@ def _wgmma_decode(constants: Constants) -> Iterator[Case]:
         arguments = {
             "codes": codes,
             "scales": scales,
-            "x": Boxes(x.astype(np.float16), constants["kTokens"]),
+            "x": TensorMapArgument(x.astype(np.float16), constants["kTokens"]),
             "y": Out(scales[:, None] * codes @ x.T),
             "rows": rows,
             "tokens": tokens,
@@ -119,8 +124,8 @@ def _exp_overlap(constants: Constants) -> Iterator[Case]:
         q, k = normal(0, queries, 64, dtype=np.float16) / 8, normal(1, keys, 64, dtype=np.float16)
         totals = np.exp2(q.astype(np.float64) @ k.astype(np.float64).T).sum(1)
         arguments = {
-            "Q": Boxes(q, 64),
-            "K": Boxes(k, constants["kMostKeys"]),
+            "Q": TensorMapArgument(q, 64),
+            "K": TensorMapArgument(k, constants["kMostKeys"]),
             "totals": Out(totals, bound=1e-4 * totals),
             "queries": queries,
             "keys": keys,

@@ -5,7 +5,7 @@ import os
 import textwrap
 
 from kernelsteps.course.exercises import catalogue, files, judge, wording
-from kernelsteps.course.exercises.judge import Outcome
+from kernelsteps.course.exercises.judge import ExerciseOutcome
 from kernelsteps.course.exercises.model import Exercise
 
 
@@ -15,7 +15,7 @@ def _wrapped(text: str) -> str:
     )
 
 
-def outcome(found: Outcome) -> str:
+def outcome(found: ExerciseOutcome) -> str:
     """The verdict, its evidence, and what to do next."""
     exercise = found.exercise
     parts = [f"{exercise.name}: {wording.verdict(found)}"]

@@ -3,7 +3,7 @@
 import os
 
 from kernelsteps.course.exercises import files
-from kernelsteps.course.exercises.judge import Outcome
+from kernelsteps.course.exercises.judge import ExerciseOutcome
 from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import sources
 
@@ -28,7 +28,7 @@ def missing_file(exercise: Exercise) -> str:
     return ""
 
 
-def verdict(outcome: Outcome) -> str:
+def verdict(outcome: ExerciseOutcome) -> str:
     """Such as "wrong: data race"."""
     if outcome.state == "wrong" and not outcome.reason.startswith("wrong"):
         return f"wrong: {outcome.reason}"
@@ -37,12 +37,12 @@ def verdict(outcome: Outcome) -> str:
     return outcome.reason if outcome.state == "wrong" else outcome.state
 
 
-def shows_evidence(outcome: Outcome) -> bool:
+def shows_evidence(outcome: ExerciseOutcome) -> bool:
     """Lines that are still blank need no diagnosis."""
     return outcome.state != "not started" or outcome.exercise.kind != "fill in"
 
 
-def evidence(outcome: Outcome, with_map: bool) -> str:
+def evidence(outcome: ExerciseOutcome, with_map: bool) -> str:
     """What the check found."""
     parts = [outcome.evidence]
     if outcome.state == "not started":

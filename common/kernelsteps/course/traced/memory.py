@@ -9,18 +9,20 @@ from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
 from kernelsteps.course.traced.reports import Line, is_at, label, not_found, own_line, report_of
 from kernelsteps.sim.report import Report
-from kernelsteps.sim.trace import Request
+from kernelsteps.sim.trace import MemoryRequest
 
 MOST_PANELS = 6
 _Cost = Callable[[WarpRequest], float]
 
 
-def _name(request: Request) -> str:
+def _name(request: MemoryRequest) -> str:
     """Such as x, for "argument 0 (`x`)"."""
     return " and ".join(re.findall("`(.*?)`", request.array)) or request.array
 
 
-def _costliest(report: Report, requests: list[Request], warp: int, cost: _Cost) -> WarpRequest:
+def _costliest(
+    report: Report, requests: list[MemoryRequest], warp: int, cost: _Cost
+) -> WarpRequest:
     """Of one line's instructions, the one that costs this warp most. An idle warp passes it on."""
     candidates = []
     for request in requests:
@@ -40,7 +42,7 @@ def _chosen(
 ) -> list[WarpRequest]:
     report = report_of(caller, given)
     requests = [request for request in report.trace.requests if request.space == space]
-    groups: dict[tuple[int, bool, str], list[Request]] = {}
+    groups: dict[tuple[int, bool, str], list[MemoryRequest]] = {}
     for wanted in lines or [None]:
         found = [one for one in requests if wanted is None or is_at(report, one.where, wanted)]
         if not found:

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.drawing import bare, box
-from kernelsteps.course.schedule import Flight, Schedule, Step, Warps
+from kernelsteps.course.schedule import Flight, Schedule, TimelineStep, Warps
 from kernelsteps.course.traced.reports import report_of
 from kernelsteps.sim.report import Report
 
@@ -28,7 +28,7 @@ _LOOKS = {
 _ROW, _BAR = 1.0, 0.26  # inches
 
 
-def _label(step: Step) -> str:
+def _label(step: TimelineStep) -> str:
     text = "\n".join(_LOOKS[name][0] for name in step.activities)
     return text if step.newest is None else f"{text} {step.newest}"
 

@@ -9,7 +9,7 @@ from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.drawing import bare, pastel
 from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
 from kernelsteps.sim.report import Report
-from kernelsteps.sim.trace import Fragment, Product
+from kernelsteps.sim.trace import Fragment, TracedMma
 
 # A wgmma's sums go on in the same pattern, for 64 rows and up to 256 columns.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_SUMS = 32, 32, 16
@@ -50,7 +50,7 @@ def _draw(axes: Axes, name: str, fragment: Fragment, lane: int | None, values: b
     bare(axes, title + " (a corner)" * (holders.shape != fragment.holders.shape))
 
 
-def _stacked(product: Product) -> Figure:
+def _stacked(product: TracedMma) -> Figure:
     """Values need the whole width."""
     heights = [min(len(one.holders), _MOST_ROWS) for one in product.fragments.values()]
     figure = Figure((9, 0.16 * sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
@@ -58,7 +58,7 @@ def _stacked(product: Product) -> Figure:
     return figure
 
 
-def _side_by_side(product: Product) -> Figure:
+def _side_by_side(product: TracedMma) -> Figure:
     widths = [
         _BOX * one.holders[_corner(name)].shape[1] / _run(one, values=False)
         for name, one in product.fragments.items()

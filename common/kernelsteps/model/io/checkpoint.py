@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelsteps.model.config import Config
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,4 +34,6 @@ class Checkpoint:
     tensors: Mapping[str, Stored]
     tokenizer: "Tokenizer | None" = None
     stops: frozenset[int] = frozenset()  # ends of an answer, beside any that the tokenizer knows
-    generation: Settings | None = None  # a folder's generation_config.json, or else its config.json
+    generation: FileSettings | None = (
+        None  # a folder's generation_config.json, or else its config.json
+    )

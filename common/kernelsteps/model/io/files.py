@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 from kernelsteps.runtime.errors import ModelError
 
 # From the name of one of a model's files to its path, if it has that file. This may download it.
@@ -53,7 +53,7 @@ def read_text(path: Path) -> str:
         raise unreadable(path, f"is not UTF-8 at byte {error.start}. Save it as UTF-8") from error
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path) -> FileSettings:
     """The object that a JSON file holds."""
     text = read_text(path)
     try:
@@ -62,10 +62,10 @@ def read_settings(path: Path) -> Settings:
         raise unreadable(path, f"is not JSON ({error}). Mend it, or download it again") from error
     if not isinstance(values, dict):
         raise ModelError(f"{path} must hold a JSON object, in braces")
-    return Settings(str(path), values)
+    return FileSettings(str(path), values)
 
 
-def optional_settings(find: Find, file: str) -> Settings:
+def optional_settings(find: Find, file: str) -> FileSettings:
     """The object that one of a model's JSON files holds, which is empty if the model lacks it."""
     path = find(file)
-    return read_settings(path) if path else Settings(file, {})
+    return read_settings(path) if path else FileSettings(file, {})

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from kernelsteps.model.config import Config
-from kernelsteps.model.io.settings import MAX_LAYERS, Settings, check_heads
+from kernelsteps.model.io.settings import MAX_LAYERS, FileSettings, check_heads
 from kernelsteps.runtime.errors import ModelError
 
 # For keys that are absent. A null means as many key-value heads as heads, or no window.
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 
 
-def read_config(settings: Settings) -> Config:
+def read_config(settings: FileSettings) -> Config:
     """What is absent has the value that transformers would give it."""
     if settings.choice("model_type", ("llama", "mistral")) == "mistral":
         settings = replace(settings, values={**_MISTRAL, **settings.values})
@@ -45,7 +45,7 @@ def read_config(settings: Settings) -> Config:
     return config
 
 
-def _refuse_variations(settings: Settings) -> None:
+def _refuse_variations(settings: FileSettings) -> None:
     settings.choice("hidden_act", ("silu", "swish"), "silu")
     settings.forbid("attention_bias", "biases", neutral=False)
     settings.forbid("mlp_bias", "biases", neutral=False)
@@ -59,7 +59,7 @@ def _refuse_variations(settings: Settings) -> None:
     )
 
 
-def _stretch(settings: Settings, rope: Settings, config: Config) -> tuple[float, ...]:
+def _stretch(settings: FileSettings, rope: FileSettings, config: Config) -> tuple[float, ...]:
     key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.choice(key, ("default", "linear", "llama3"), "default")
     if kind == "default":
@@ -70,7 +70,7 @@ def _stretch(settings: Settings, rope: Settings, config: Config) -> tuple[float,
     return _llama3_stretch(rope, config, settings.count(key, rope.count(key, config.context)))
 
 
-def _llama3_stretch(rope: Settings, config: Config, original: int) -> tuple[float, ...]:
+def _llama3_stretch(rope: FileSettings, config: Config, original: int) -> tuple[float, ...]:
     """Pairs that turned often in the original context keep their speed. Slow ones lose it."""
     factor = rope.number("factor")
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")

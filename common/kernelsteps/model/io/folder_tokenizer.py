@@ -5,7 +5,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from kernelsteps.model.io.files import Find, optional_settings, read_text, unreadable
 from kernelsteps.model.io.folder_tokens import declared_tokens
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 from kernelsteps.model.text.chat import Template
 from kernelsteps.model.text.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ _DEFAULT_ROLES = {
 
 
 def read_tokenizer(
-    name: str, find: Find, config: Settings, vocab: int, stops: frozenset[int]
+    name: str, find: Find, config: FileSettings, vocab: int, stops: frozenset[int]
 ) -> Tokenizer | None:
     """None for a model without tokenizer.json. `config` is its config.json.
 
@@ -67,7 +67,7 @@ def read_tokenizer(
     return Tokenizer(name, core, vocab=vocab, start=start, stops=stops, template=template)
 
 
-def _class_name(settings: Settings, config: Settings, byte_level: bool) -> str:
+def _class_name(settings: FileSettings, config: FileSettings, byte_level: bool) -> str:
     """The class that transformers 5 would take, or "" where it takes tokenizer.json as it is."""
     declared = settings.get("tokenizer_class") or config.get("tokenizer_class", "")
     kind = str(declared).removesuffix("Fast")
@@ -76,7 +76,7 @@ def _class_name(settings: Settings, config: Settings, byte_level: bool) -> str:
     return kind
 
 
-def _sentencepiece(model: models.BPE, settings: Settings, kind: str) -> tokenizers.Tokenizer:
+def _sentencepiece(model: models.BPE, settings: FileSettings, kind: str) -> tokenizers.Tokenizer:
     """For Llama's classes, transformers takes only the vocabulary and the merges from the file."""
     model.byte_fallback, model.fuse_unk, model.ignore_merges = True, True, False
     model.dropout = None
@@ -99,7 +99,7 @@ def _start(core: tokenizers.Tokenizer) -> list[int]:
     return list(sample.ids[: added.index(0) if 0 in added else None])
 
 
-def _template(find: Find, settings: Settings) -> str:
+def _template(find: Find, settings: FileSettings) -> str:
     if path := find("chat_template.jinja"):
         return read_text(path)
     source = settings.get("chat_template", "")

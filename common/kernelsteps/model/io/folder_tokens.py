@@ -9,14 +9,14 @@ from typing import NamedTuple
 from tokenizers import AddedToken
 
 from kernelsteps.model.io.files import Find, optional_settings
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 
 _LISTED = "added_tokens_decoder"
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
-class Declared(NamedTuple):
+class DeclaredTokens(NamedTuple):
     """The tokens that a tokenizer finds in a text before it cuts that into words."""
 
     added: list[AddedToken]  # one that the vocabulary lacks gets the next free number
@@ -24,15 +24,15 @@ class Declared(NamedTuple):
 
 
 def declared_tokens(
-    find: Find, settings: Settings, own: Mapping[int, AddedToken], defaults: Mapping[str, str]
-) -> Declared:
+    find: Find, settings: FileSettings, own: Mapping[int, AddedToken], defaults: Mapping[str, str]
+) -> DeclaredTokens:
     """From tokenizer_config.json's `settings`, tokenizer.json's `own` tokens and older files.
 
     `defaults` are the tokens for roles that no file mentions.
     """
     modern = _LISTED in settings.values  # then the older files are ignored
     older = {} if modern else optional_settings(find, "special_tokens_map.json").values
-    settings = Settings(settings.source, {**defaults, **settings.values, **older})
+    settings = FileSettings(settings.source, {**defaults, **settings.values, **older})
     roles, extras = _roles(settings), _extras(settings)
     special = {token.content: token for token in [*roles.values(), *extras]}
     numbered = _listed(settings) if modern else _in_added_tokens_json(find, special) | dict(own)
@@ -41,10 +41,12 @@ def declared_tokens(
         added.setdefault(token.content, token).special = True
     for token in extras:
         added.setdefault(token.content, token)
-    return Declared(list(added.values()), {role: token.content for role, token in roles.items()})
+    return DeclaredTokens(
+        list(added.values()), {role: token.content for role, token in roles.items()}
+    )
 
 
-def _roles(settings: Settings) -> dict[str, AddedToken]:
+def _roles(settings: FileSettings) -> dict[str, AddedToken]:
     """The usual ones, and any that the model has invented, such as `eot_token`."""
     values = {role: settings.get(role) for role in _ROLES}
     for key, value in settings.values.items():
@@ -59,7 +61,7 @@ def _roles(settings: Settings) -> dict[str, AddedToken]:
     }
 
 
-def _extras(settings: Settings) -> list[AddedToken]:
+def _extras(settings: FileSettings) -> list[AddedToken]:
     """Special tokens without a role. transformers 5 renamed their list."""
     for key in ("extra_special_tokens", "additional_special_tokens"):
         if (values := settings.get(key)) and isinstance(values, list):
@@ -67,7 +69,7 @@ def _extras(settings: Settings) -> list[AddedToken]:
     return []
 
 
-def _listed(settings: Settings) -> dict[int, AddedToken]:
+def _listed(settings: FileSettings) -> dict[int, AddedToken]:
     listed = settings.section(_LISTED)
     if not all(key.isdecimal() and len(key) < 10 for key in listed.values):
         raise settings.wrong(_LISTED, "an object whose keys are tokens' numbers")
@@ -84,9 +86,9 @@ def _in_added_tokens_json(find: Find, special: Mapping[str, object]) -> dict[int
     return tokens
 
 
-def _token(settings: Settings, key: str, value: object, special: bool = False) -> AddedToken:
+def _token(settings: FileSettings, key: str, value: object, special: bool = False) -> AddedToken:
     """`value`, which was found under `key`, is a token's text, or an object with its flags too."""
-    fields = Settings(settings.source, value if isinstance(value, dict) else {"content": value})
+    fields = FileSettings(settings.source, value if isinstance(value, dict) else {"content": value})
     text = fields.get("content")
     if not isinstance(text, str):
         raise settings.wrong(key, "a token's text")

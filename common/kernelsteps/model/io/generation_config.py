@@ -5,7 +5,7 @@ The arguments of `generate` and `stream` stand in for its length and its way to 
 
 import warnings
 
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 
 # Rules that make an answer without them a wrong one.
 _RULES = {
@@ -33,7 +33,7 @@ _ADVICE = {
 }
 
 
-def read_stops(settings: Settings) -> frozenset[int]:
+def read_stops(settings: FileSettings) -> frozenset[int]:
     """The tokens that end an answer, from a config.json or a generation_config.json."""
     value = settings.get("eos_token_id", [])
     stops = value if isinstance(value, list) else [value]
@@ -42,14 +42,14 @@ def read_stops(settings: Settings) -> frozenset[int]:
     return frozenset(stops)
 
 
-def refuse_rules(settings: Settings) -> None:
+def refuse_rules(settings: FileSettings) -> None:
     """Raise ModelError if the model bans or forces tokens, or ends its answers at a text."""
     for key, feature in _RULES.items():
         if settings.get(key) not in ([], {}) and settings.get(key) is not False:
             settings.forbid(key, f"{feature}. To do without, use a copy of the model without it")
 
 
-def warn_of_advice(settings: Settings) -> None:
+def warn_of_advice(settings: FileSettings) -> None:
     """Name the penalties and searches that the model recommends, since none is applied."""
     if keys := [key for key, neutral in _ADVICE.items() if settings.get(key, neutral) != neutral]:
         warnings.warn(

@@ -11,9 +11,9 @@ from gguf import GGMLQuantizationType as Type
 
 from kernelsteps.model.config import Config
 from kernelsteps.model.io.checkpoint import FLOATS, Checkpoint, Stored
-from kernelsteps.model.io.gguf_header import Entry, read_header
+from kernelsteps.model.io.gguf_header import TensorInfo, read_header
 from kernelsteps.model.io.gguf_tokenizer import read_tokenizer
-from kernelsteps.model.io.settings import MAX_LAYERS, Settings, check_heads
+from kernelsteps.model.io.settings import MAX_LAYERS, FileSettings, check_heads
 from kernelsteps.model.io.tensor_names import check_names, check_shape, in_gguf
 from kernelsteps.runtime.errors import ModelError
 
@@ -44,7 +44,7 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     return Checkpoint(name, config, tensors, read_tokenizer(name, settings, config.vocab))
 
 
-def _refuse_variations(settings: Settings) -> None:
+def _refuse_variations(settings: FileSettings) -> None:
     if settings.get("split.count", 0) not in (0, 1):
         raise ModelError(
             f"{settings.source} is one part of a split model. "
@@ -57,7 +57,7 @@ def _refuse_variations(settings: Settings) -> None:
     settings.forbid("llama.rope.scaling.attn_factor", "another scale of attention", neutral=1)
 
 
-def _config(settings: Settings, entries: dict[str, Entry]) -> Config:
+def _config(settings: FileSettings, entries: dict[str, TensorInfo]) -> Config:
     hidden = settings.count("llama.embedding_length")
     heads = settings.count("llama.attention.head_count")
     head_dim = settings.count("llama.attention.key_length", hidden // heads)
@@ -80,7 +80,7 @@ def _config(settings: Settings, entries: dict[str, Entry]) -> Config:
 
 
 def _stretch(
-    path: Path, settings: Settings, config: Config, entry: Entry | None
+    path: Path, settings: FileSettings, config: Config, entry: TensorInfo | None
 ) -> tuple[float, ...]:
     """llama.cpp has one factor for all pairs and, for Llama 3's scaling, one for each."""
     pairs, factor = config.head_dim // 2, 1.0
@@ -95,7 +95,7 @@ def _stretch(
     return tuple((factor * factors).tolist())
 
 
-def _stored(path: Path, key: str, entry: Entry, shape: tuple[int, ...]) -> Stored:
+def _stored(path: Path, key: str, entry: TensorInfo, shape: tuple[int, ...]) -> Stored:
     check_shape(str(path), key, entry.shape, shape)
     if entry.type in _FLOATS:
         return Stored(FLOATS, partial(_read_floats, path, entry))
@@ -111,7 +111,7 @@ def _stored(path: Path, key: str, entry: Entry, shape: tuple[int, ...]) -> Store
     return Stored(FLOATS, partial(_read_converted, path, entry))
 
 
-def _read_rows(path: Path, entry: Entry, first: int, count: int) -> torch.Tensor:
+def _read_rows(path: Path, entry: TensorInfo, first: int, count: int) -> torch.Tensor:
     start = entry.offset + first * entry.row_bytes
     try:
         data = np.fromfile(path, np.uint8, count * entry.row_bytes, offset=start)
@@ -120,11 +120,11 @@ def _read_rows(path: Path, entry: Entry, first: int, count: int) -> torch.Tensor
         raise ModelError(f"{path} was cut short or removed after it was opened") from error
 
 
-def _read_floats(path: Path, entry: Entry) -> torch.Tensor:
+def _read_floats(path: Path, entry: TensorInfo) -> torch.Tensor:
     return _read_rows(path, entry, 0, entry.rows).view(_FLOATS[entry.type]).reshape(entry.shape)
 
 
-def _read_converted(path: Path, entry: Entry) -> torch.Tensor:
+def _read_converted(path: Path, entry: TensorInfo) -> torch.Tensor:
     result = torch.empty(entry.rows, entry.shape[-1], dtype=torch.float16)
     step = max(1, _SLAB // entry.shape[-1])
     for first in range(0, entry.rows, step):

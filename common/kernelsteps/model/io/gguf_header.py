@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 from kernelsteps.runtime.errors import ModelError
 
 # From GGUF's number for a type to its code in `struct`.
@@ -22,7 +22,7 @@ _MOST_ITEMS = 2**21  # the longest real lists are those of merges, with some 500
 _MOST_BYTES = 2**27  # and the longest real headers have some 16 MB
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """One tensor."""
 
     type: GGMLQuantizationType
@@ -41,13 +41,13 @@ class Entry(NamedTuple):
         return math.prod(self.shape[:-1])
 
 
-def read_header(path: Path) -> tuple[Settings, dict[str, Entry]]:
+def read_header(path: Path) -> tuple[FileSettings, dict[str, TensorInfo]]:
     """The metadata and the tensors, whose offsets are from the start of the file and within it."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         cursor = _Cursor(path, data)
         _check_version(path, cursor.take(8)[4:])
         tensors, values = cursor.count(), cursor.count()
-        settings = Settings(str(path), dict(cursor.pair() for _ in range(values)))
+        settings = FileSettings(str(path), dict(cursor.pair() for _ in range(values)))
         entries = dict(cursor.entry() for _ in range(tensors))
         size = len(data)
     alignment = settings.count("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -112,7 +112,7 @@ class _Cursor:
             return key, self.values(self.integer(4), self.count())
         return key, self.values(kind, 1)[0]
 
-    def entry(self) -> tuple[str, Entry]:
+    def entry(self) -> tuple[str, TensorInfo]:
         name, dimensions = self.string(), self.integer(4)
         if not 1 <= dimensions <= 4:
             raise self.damaged(f"a tensor has {dimensions} dimensions")
@@ -126,4 +126,4 @@ class _Cursor:
         kind = GGMLQuantizationType(number)
         if shape[-1] % GGML_QUANT_SIZES[kind][0]:
             raise self.damaged(f"rows of {shape[-1]} are not whole blocks of {kind.name}")
-        return name, Entry(kind, shape, offset)
+        return name, TensorInfo(kind, shape, offset)

@@ -8,7 +8,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from kernelsteps.model.io import gguf_stops
-from kernelsteps.model.io.settings import Settings
+from kernelsteps.model.io.settings import FileSettings
 from kernelsteps.model.text.chat import Template
 from kernelsteps.model.text.tokenizer import Tokenizer
 from kernelsteps.runtime.errors import ModelError
@@ -52,7 +52,7 @@ _NAMES = {
 SPLITTINGS = {name: splitting for splitting, names in _NAMES.items() for name in names.split()}
 
 
-def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | None:
+def read_tokenizer(name: str, settings: FileSettings, vocab: int) -> Tokenizer | None:
     """None for a file without a vocabulary."""
     if settings.get(_KEY + "model") in (None, "none", "no_vocab"):
         return None
@@ -83,7 +83,7 @@ def read_tokenizer(name: str, settings: Settings, vocab: int) -> Tokenizer | Non
     )
 
 
-def _roles(settings: Settings, size: int, sentencepiece: bool) -> dict[str, int]:
+def _roles(settings: FileSettings, size: int, sentencepiece: bool) -> dict[str, int]:
     roles = {}
     defaults = {"unknown": 0, "bos": 1, "eos": 2} if sentencepiece else {}
     for role in ("bos", "unknown", "padding", *gguf_stops.ROLES):
@@ -96,7 +96,7 @@ def _roles(settings: Settings, size: int, sentencepiece: bool) -> dict[str, int]
     return roles
 
 
-def _template(name: str, settings: Settings, roles: dict[str, str]) -> Template | None:
+def _template(name: str, settings: FileSettings, roles: dict[str, str]) -> Template | None:
     source = settings.get("tokenizer.chat_template", "")
     if not isinstance(source, str):
         raise settings.wrong("tokenizer.chat_template", "a string")
@@ -106,7 +106,7 @@ def _template(name: str, settings: Settings, roles: dict[str, str]) -> Template 
 
 
 def _byte_level(
-    settings: Settings, ids: dict[str, int], splitting: _Splitting
+    settings: FileSettings, ids: dict[str, int], splitting: _Splitting
 ) -> tokenizers.Tokenizer:
     merges = []
     for merge in settings.items(_KEY + "merges", str):
@@ -126,7 +126,7 @@ def _byte_level(
 
 
 def _sentencepiece(
-    settings: Settings, ids: dict[str, int], kinds: list[int]
+    settings: FileSettings, ids: dict[str, int], kinds: list[int]
 ) -> tokenizers.Tokenizer:
     """It joins the neighbours that make the token of the best score, so scores give the merges."""
     scores = settings.items(_KEY + "scores", float, len(kinds))
@@ -151,7 +151,7 @@ def _sentencepiece(
 
 
 def _add_whole_tokens(
-    core: tokenizers.Tokenizer, settings: Settings, ids: dict[str, int], kinds: list[int]
+    core: tokenizers.Tokenizer, settings: FileSettings, ids: dict[str, int], kinds: list[int]
 ) -> None:
     """These are found in a text before it is cut into words."""
     special = (TokenType.CONTROL, TokenType.UNKNOWN)

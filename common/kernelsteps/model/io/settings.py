@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class FileSettings:
     """A null counts as absent, and a value without a default is required."""
 
     source: str
@@ -68,12 +68,12 @@ class Settings:
             raise self.wrong(key, f"{length} long")
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "FileSettings":
         """A nested object, which is empty if it is absent."""
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.wrong(key, "an object, in braces")
-        return Settings(f"{self.source}, in {key}", value)
+        return FileSettings(f"{self.source}, in {key}", value)
 
     def forbid(self, key: str, feature: str, neutral: object = None) -> None:
         """Refuse a value that asks for a `feature` that the decoder lacks."""

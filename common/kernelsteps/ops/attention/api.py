@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.attention import launch as attention_launch
-from kernelsteps.ops.attention.arguments import NAME, Arguments, checked
+from kernelsteps.ops.attention.arguments import NAME, AttentionArguments, checked
 from kernelsteps.ops.attention.ladder import AttentionRung
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.ladder import DEPTHS
@@ -94,7 +94,7 @@ def flash_attention(
     return (o.owner, lse.owner) if lse else o.owner
 
 
-def _output(array: Any, arguments: Arguments) -> Array:
+def _output(array: Any, arguments: AttentionArguments) -> Array:
     o, q = describe(NAME, "O", array), arguments.q
     require_together(NAME, q, o)
     if o.view.dtype != q.view.dtype:
@@ -107,7 +107,9 @@ def _output(array: Any, arguments: Arguments) -> Array:
     return o
 
 
-def _forced_rung(kernel: str | None, stages: object, arguments: Arguments) -> AttentionRung | None:
+def _forced_rung(
+    kernel: str | None, stages: object, arguments: AttentionArguments
+) -> AttentionRung | None:
     if stages is not None and (not isinstance(stages, numbers.Integral) or stages not in DEPTHS):
         raise ValueError(f"{NAME}: stages is {stages!r}, but must be 2, 3 or 4")
     if kernel is None:

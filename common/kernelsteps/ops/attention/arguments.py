@@ -23,7 +23,7 @@ _LEAST_SCALE = 1e-30  # stands in for 0, which would make a NaN of a hidden scor
 
 
 @dataclass(frozen=True)
-class Arguments:
+class AttentionArguments:
     """Checked, but not yet on a device."""
 
     q: Array
@@ -88,7 +88,7 @@ def checked(
     kv_lengths: Any,
     cu_seqlens_q: Any,
     cu_seqlens_k: Any,
-) -> Arguments:
+) -> AttentionArguments:
     """Raises ValueError or TypeError for anything that no kernel may be given."""
     q, k, v = (describe(NAME, name, array) for name, array in zip("QKV", (Q, K, V), strict=True))
     require_together(NAME, q, k, v)
@@ -109,7 +109,7 @@ def checked(
             )
         batches = starts[0].view.size - 1
     lengths = None if kv_lengths is None else _lengths(kv_lengths, k, batches, starts and starts[1])
-    return Arguments(q, k, v, lengths, starts, _mask(causal), _scale(softmax_scale, dim))
+    return AttentionArguments(q, k, v, lengths, starts, _mask(causal), _scale(softmax_scale, dim))
 
 
 def _require_types(q: Array, k: Array, v: Array) -> None:

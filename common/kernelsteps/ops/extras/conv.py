@@ -12,7 +12,7 @@ from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.ladder import SUM_TYPES
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
-from kernelsteps.ops.gemm.tilings import Workload
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.primitives.scalars import whole
@@ -30,7 +30,7 @@ CONV2D = Rung(file=f"{_EXTRAS}/3_conv2d.cu", idea="an implicit GEMM", types=EVER
 _MOST_STEP = 2**15  # for a stride, a padding or a dilation, so that coordinates fit an int
 
 
-class Axis(NamedTuple):
+class ConvAxis(NamedTuple):
     """As in the kernel."""
 
     inputs: int
@@ -124,7 +124,7 @@ def _pair(name: str, given: object, least: int) -> list[int]:
 
 def _axes(
     x: tuple[int, ...], w: tuple[int, ...], stride: object, padding: object, dilation: object
-) -> list[Axis]:
+) -> list[ConvAxis]:
     steps = _pair("stride", stride, 1), _pair("padding", padding, 0), _pair("dilation", dilation, 1)
     axes = []
     for inputs, taps, step, margin, spread in zip(x[2:], w[2:], *steps, strict=True):
@@ -134,7 +134,7 @@ def _axes(
                 f"{_ME}: input is {x} and weight is {w}, but a filter reaches over {reach} pixels, "
                 f"and with its padding the image has {room}"
             )
-        axes.append(Axis(inputs, (room - reach) // step + 1, taps, step, margin, spread))
+        axes.append(ConvAxis(inputs, (room - reach) // step + 1, taps, step, margin, spread))
     return axes
 
 
@@ -143,7 +143,7 @@ def _padded(channels: int, view: View) -> int:
     return -(-channels // unit) * unit
 
 
-def _require_countable(x: View, w: View, axes: Sequence[Axis], groups: int) -> None:
+def _require_countable(x: View, w: View, axes: Sequence[ConvAxis], groups: int) -> None:
     """The kernels count pixels, chunks and K in 32 bits."""
     pixels = x.shape[0] * math.prod(axis.inputs + 2 * axis.padding for axis in axes)
     channels = _padded(w.shape[1], w)
@@ -174,7 +174,7 @@ def _channels_last(call: Call, x: View, groups: int) -> View:
 
 
 def _run(
-    call: Call, x: View, w: View, bias: View | None, y: View, axes: Sequence[Axis], groups: int
+    call: Call, x: View, w: View, bias: View | None, y: View, axes: Sequence[ConvAxis], groups: int
 ) -> None:
     dtype, (images, all_filters, *_), filters = x.dtype, y.shape, y.shape[1] // groups
     pixel_steps = collapse(View(0, y.shape[2:], y.strides[2:], y.dtype))[0].strides or (1,)
@@ -190,7 +190,7 @@ def _run(
     rung = other_kernels.tunable(dtype, call.card)
     hopper = call.card.sm == 90 and other_kernels.has_mma(dtype, call.card)
     tilings = gemm_tilings.WGMMA if hopper else rung.tilings
-    tiling = gemm_tilings.best(tilings, Workload(groups, filters, count, 0, True), call.card)
+    tiling = gemm_tilings.best(tilings, TilingProblem(groups, filters, count, 0, True), call.card)
     options = (*rung.options(dtype, y.dtype, tiling=tiling), f"-DOFFSET={(bias or y).dtype.c_name}")
     kernel = call.kernel(CONV2D.file, CONV2D.name, options, ("kThreads", "sizeof(Shared)"))
     threads, shared_bytes = kernel.constants.values()

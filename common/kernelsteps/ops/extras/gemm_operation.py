@@ -14,7 +14,7 @@ from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.dispatch import USUAL
 from kernelsteps.ops.gemm.ladder import SUM_TYPES, usual_result
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.primitives.scalars import whole
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends, devices, dtypes, warm
@@ -67,7 +67,7 @@ class GemmOperation:
         if not isinstance(config, GemmConfig | None):
             raise TypeError(f"{_ME}: config is {config!r}, but must be a ks.GemmConfig")
         arch = enums.architecture(_ME, arch)
-        self._request = Request(
+        self._request = GemmRequest(
             _ME, layouts=(a, b, c), dtype=self._types[2], arch=arch, config=config
         )
 
@@ -88,7 +88,7 @@ class GemmOperation:
         forms = zip(names, self._shapes, self._types, layouts, strict=True)
         return [blocked.imagined(*form) for form in forms]
 
-    def _settled(self) -> tuple[Request, Plan]:
+    def _settled(self) -> tuple[GemmRequest, Plan]:
         """The request with a config, so that later tuning changes nothing, and its plan."""
         request = self._request
         # Blocks are multiplied as row-major matrices.
@@ -104,7 +104,7 @@ class GemmOperation:
                 return self._planned(request._replace(config=remembered))
         return self._planned(request._replace(config=request.config or USUAL))
 
-    def _planned(self, request: Request) -> tuple[Request, Plan]:
+    def _planned(self, request: GemmRequest) -> tuple[GemmRequest, Plan]:
         a, b, c = self._imagined(request.layouts)
         work = functools.partial(gemm_request.check(request, a, b, None, None).run, c)
         views = [one.array.view for one in (a, b, c)]

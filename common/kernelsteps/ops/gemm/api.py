@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.gemm.call import compute
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.primitives.tracing import traceable
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def gemm(
     """
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id, stages
-    return compute(Request("gemm", *options), (A, B), C, stream)
+    return compute(GemmRequest("gemm", *options), (A, B), C, stream)
 
 
 @traceable
@@ -83,7 +83,7 @@ def matmul(
     """
     layouts = layout_a, layout_b, layout_c
     options = 1, 0, trans_a, trans_b, layouts, dtype, kernel, device_id, stages
-    return compute(Request("matmul", *options), (A, B), None, stream)
+    return compute(GemmRequest("matmul", *options), (A, B), None, stream)
 
 
 def reference(

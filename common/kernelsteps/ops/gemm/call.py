@@ -6,21 +6,21 @@ from typing import Any
 
 from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm import request as gemm_request
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.runtime import backends, simulator, warm
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FP8, INT8, DType
 
 
-def compute(request: Request, inputs: tuple[Any, ...], C: Any, stream: object) -> Any:
+def compute(request: GemmRequest, inputs: tuple[Any, ...], C: Any, stream: object) -> Any:
     """`inputs` are A, B and perhaps a bias."""
     result = warm.replay(request, inputs, C, stream)
     return compute_afresh(request, inputs, C, stream) if result is None else result
 
 
 def compute_afresh(
-    request: Request,
+    request: GemmRequest,
     inputs: tuple[Any, ...],
     C: Any,
     stream: object,

@@ -10,7 +10,7 @@ from kernelsteps.ops.gemm import other_kernels
 from kernelsteps.ops.gemm import tilings as gemm_tilings
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE, TUNABLE
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.gemm.tilings import Workload
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import copy_matrices, type_options
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.call import Call
@@ -101,7 +101,7 @@ def _run_wgmma(call: Call, products: Sequence[Product], along_k: Sequence[bool])
 def _run_any(call: Call, products: Sequence[Product]) -> None:
     dtype, count = products[0].a.dtype, len(products)
     m, n = (-(-sum(p.c.shape[axis] for p in products) // count) for axis in range(2))
-    typical = Workload(count, m, n, 0, True)
+    typical = TilingProblem(count, m, n, 0, True)
     tiling = gemm_tilings.best(other_kernels.block_tilings(dtype, call.card), typical, call.card)
     rung = replace(TUNABLE, macros=other_kernels.block_macros(dtype, call.card))
     options = rung.options(dtype, products[0].c.dtype, tiling=tiling)

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from kernelsteps.ops.gemm import tilings as gemm_tilings
-from kernelsteps.ops.gemm.tilings import Tiling, Workload
+from kernelsteps.ops.gemm.tilings import Tiling, TilingProblem
 from kernelsteps.primitives.copy import type_options
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.runtime.cards import Card
@@ -90,7 +90,7 @@ class GemmRung(Rung):
         narrowed = dtype in FP8 and self.tilings is gemm_tilings.HOPPER
         return gemm_tilings.FP8 if narrowed else self.tilings
 
-    def tiling(self, work: Workload, card: Card, dtype: DType | None = None) -> Tiling | None:
+    def tiling(self, work: TilingProblem, card: Card, dtype: DType | None = None) -> Tiling | None:
         """The tile sizes expected to be fastest, for a rung that has a choice."""
         tilings = self.tilings_for(dtype)
         return gemm_tilings.best(tilings, work, card) if tilings else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelsteps.ops.gemm.ladder import SUM_TYPES
-from kernelsteps.ops.gemm.tilings import Workload
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.views import MAX_EXTENT, View, collapse, stacks
@@ -54,11 +54,13 @@ class Product:
         return self.bias is not None or self.activation != "none"
 
     @property
-    def workload(self) -> Workload:
+    def workload(self) -> TilingProblem:
         """What the choice of tile depends on."""
         size, (m, n) = self.a.dtype.size, self.c.shape[-2:]
         whole_lines = not any(max(view.strides[-2:]) * size % 128 for view in (self.a, self.b))
-        return Workload(math.prod(self.c.shape[:-2]), m, n, self.a.shape[-1] * size, whole_lines)
+        return TilingProblem(
+            math.prod(self.c.shape[:-2]), m, n, self.a.shape[-1] * size, whole_lines
+        )
 
     def transposed(self) -> "Product":
         """The same work, seen as c^T = b * a^T."""

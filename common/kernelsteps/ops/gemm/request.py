@@ -25,7 +25,7 @@ from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8,
 from kernelsteps.runtime.views import View
 
 
-class Request(NamedTuple):
+class GemmRequest(NamedTuple):
     """The arguments as they came, unchecked. It is also the key of a warm call."""
 
     operator: str
@@ -46,10 +46,10 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedGemm:
     """A request that suits its arrays, ready to run on any that lie as they do."""
 
-    request: Request
+    request: GemmRequest
     a: Operand
     b: Operand
     shape: tuple[int, ...]  # of the result
@@ -75,8 +75,8 @@ class Checked:
 
 
 def check(
-    request: Request, a: Operand, b: Operand, c: Operand | None, bias: View | None
-) -> Checked:
+    request: GemmRequest, a: Operand, b: Operand, c: Operand | None, bias: View | None
+) -> CheckedGemm:
     """Raises ValueError or TypeError. It looks at shapes and types alone."""
     operator, name = request.operator, request.names[2]
     element = element_type(operator, a, b)
@@ -97,7 +97,7 @@ def check(
         raise ValueError(
             f"{operator}: beta is {beta}, but there is no {name} for it to scale: pass one"
         )
-    return Checked(request, a, b, shape, output, alpha, beta, layouts, wishes)
+    return CheckedGemm(request, a, b, shape, output, alpha, beta, layouts, wishes)
 
 
 def checked_layouts(operator: str, given: Sequence[object]) -> list[Layout | None]:
@@ -151,7 +151,7 @@ def result_type(
     return asked
 
 
-def _result_shape(request: Request, a: Operand, b: Operand) -> tuple[int, ...]:
+def _result_shape(request: GemmRequest, a: Operand, b: Operand) -> tuple[int, ...]:
     operator = request.operator
     trans_a = flag(operator, "trans_a", request.trans_a)
     trans_b = flag(operator, "trans_b", request.trans_b)
@@ -170,7 +170,7 @@ def _result_shape(request: Request, a: Operand, b: Operand) -> tuple[int, ...]:
         raise ValueError(f"{both}, but their leading axes must be equal, or broadcast") from None
 
 
-def _wishes(request: Request, element: DType) -> Wishes:
+def _wishes(request: GemmRequest, element: DType) -> Wishes:
     operator, stages, config = request.operator, request.stages, request.config
     if not isinstance(config, GemmConfig | None):
         raise TypeError(f"{operator}: config is {config!r}, but must be a ks.GemmConfig")
@@ -197,7 +197,7 @@ def _wishes(request: Request, element: DType) -> Wishes:
     return Wishes(rung, config, arch)
 
 
-def _require_activation(request: Request, element: DType) -> None:
+def _require_activation(request: GemmRequest, element: DType) -> None:
     operator, activation = request.operator, request.activation
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(
@@ -227,7 +227,7 @@ def require_bias_type(operator: str, bias: DType, element: DType) -> None:
         )
 
 
-def _require_bias(request: Request, bias: View, element: DType, shape: tuple[int, ...]) -> None:
+def _require_bias(request: GemmRequest, bias: View, element: DType, shape: tuple[int, ...]) -> None:
     operator = request.operator
     axis = whole(operator, "bias_axis", request.bias_axis, 0, 1)
     require_bias_type(operator, bias.dtype, element)

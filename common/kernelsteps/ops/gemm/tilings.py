@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kernelsteps.runtime.cards import Card
 
 
-class Workload(NamedTuple):
+class TilingProblem(NamedTuple):
     """What the choice of tile depends on."""
 
     batches: int
@@ -48,7 +48,7 @@ class Fp32Tiling:
             "THREAD_N": self.thread_n,
         }
 
-    def cost(self, work: Workload, card: Card) -> float:
+    def cost(self, work: TilingProblem, card: Card) -> float:
         """The busiest SM's share of the work."""
         return work.waves(self.m, self.n, card.multiprocessors) * self.m * self.n / self.efficiency
 
@@ -66,7 +66,7 @@ class HopperTiling:
         """What the kernel is compiled with."""
         return {"TILE_M": self.m, "TILE_N": self.n, "CLUSTER": self.cluster}
 
-    def cost(self, work: Workload, card: Card) -> float:
+    def cost(self, work: TilingProblem, card: Card) -> float:
         """Roughly, clock cycles. A step waits for the slower of its product and its loads."""
         rows = self.m + self.n / self.cluster  # of 128 bytes, that one block fetches for a step
         product = self.m * self.n / 32
@@ -95,7 +95,7 @@ class WarpTiling:
         macros = dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "DEPTH"), sizes, strict=True))
         return macros | {"WARPGROUPS": 1} if self.wgmma else macros
 
-    def cost(self, work: Workload, card: Card) -> float:
+    def cost(self, work: TilingProblem, card: Card) -> float:
         """The busiest SM's share of the work."""
         return work.waves(self.m, self.n, card.multiprocessors) * self.m * self.n / self.efficiency
 
@@ -127,12 +127,12 @@ PLAIN = (WarpTiling(64, 64, 32, 32), WarpTiling(32, 32, 16, 16, efficiency=0.6))
 
 
 @functools.lru_cache(maxsize=1024)
-def best(tilings: tuple[Tiling, ...], work: Workload, card: Card) -> Tiling:
+def best(tilings: tuple[Tiling, ...], work: TilingProblem, card: Card) -> Tiling:
     """The one expected to be fastest."""
     return min(tilings, key=lambda tiling: tiling.cost(work, card))
 
 
-def split_cost(tilings: tuple[Tiling, ...], work: Workload, card: Card, parts: int) -> float:
+def split_cost(tilings: tuple[Tiling, ...], work: TilingProblem, card: Card, parts: int) -> float:
     """Hopper's cycles with K in so many parts. Where the DRAM is the limit, more SMs add little."""
     each = work._replace(batches=work.batches * parts, k_bytes=work.k_bytes // parts)
     blocks = best(tilings, each, card).cost(each, card)

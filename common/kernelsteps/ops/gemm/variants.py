@@ -7,7 +7,7 @@ from kernelsteps.ops.enums import Architecture, Layout
 from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm.call import compute
 from kernelsteps.ops.gemm.config import GemmConfig
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.primitives.scalars import flag, whole
 from kernelsteps.primitives.tracing import traceable
 
@@ -54,7 +54,7 @@ def optimized_gemm(
     config = None if pads and preloads else _config(enable_padding=pads, enable_preload=preloads)
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
-    return compute(Request(me, *options, arch=arch, config=config), (A, B), C, stream)
+    return compute(GemmRequest(me, *options, arch=arch, config=config), (A, B), C, stream)
 
 
 @traceable
@@ -89,7 +89,7 @@ def splitk_gemm(
     config = _config(split_k=whole("splitk_gemm", "split_k", split_k, 1, 65535))
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
-    return compute(Request("splitk_gemm", *options, config=config), (A, B), C, stream)
+    return compute(GemmRequest("splitk_gemm", *options, config=config), (A, B), C, stream)
 
 
 @traceable
@@ -124,7 +124,7 @@ def gemm_with_bias(
     """
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
-    request = Request("gemm_with_bias", *options, activation=activation, bias_axis=bias_axis)
+    request = GemmRequest("gemm_with_bias", *options, activation=activation, bias_axis=bias_axis)
     return compute(request, (A, B, bias), C, stream)
 
 
@@ -158,7 +158,7 @@ def gemm_with_activation(
     """
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
-    request = Request("gemm_with_activation", *options, activation=activation)
+    request = GemmRequest("gemm_with_activation", *options, activation=activation)
     return compute(request, (A, B), C, stream)
 
 
@@ -196,7 +196,9 @@ def gemv(
         None if y is None else _column("y", y, rows, shape),
     )
     options = alpha, beta, trans, False, (layout_a, None, None), dtype, kernel, device_id
-    product = compute(Request("gemv", *options, names=("A", "x", "y")), (A, column), result, stream)
+    product = compute(
+        GemmRequest("gemv", *options, names=("A", "x", "y")), (A, column), result, stream
+    )
     return product[:, 0] if y is None else y
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.linear import llm_int8, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
-from kernelsteps.ops.linear.layer import Layer, LinearRung
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
 from kernelsteps.ops.linear.prepared import PreparedWeights
 from kernelsteps.primitives import scalars
 from kernelsteps.primitives.copy import contiguous
@@ -78,13 +78,13 @@ def linear(
 
     def work(call: Call, views: Sequence[View]) -> None:
         rows, stored = contiguous(call, views[0], 16), replace(weights, view=views[1])
-        layer = Layer(
+        layer = LinearOperands(
             View.contiguous(rows.pointer, (m, rows.shape[-1]), rows.dtype),
             contiguous(call, views[2], dtype.size) if offsets else None,
             View.contiguous(views[-1].pointer, (m, n), dtype),
         )
         if k == 0:
-            empty = Layer(call.scratch((m, 0), dtype), layer.bias, layer.y)
+            empty = LinearOperands(call.scratch((m, 0), dtype), layer.bias, layer.y)
             w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
             w4a16_launch.dense(call, layer, stored.view)
@@ -104,7 +104,7 @@ def linear(
 
 
 def _w4a16(
-    call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
+    call: Call, layer: LinearOperands, w: QuantizedTensor, stored: Array, forced: LinearRung | None
 ) -> None:
     shape, dtype = (layer.x.shape[0], w.shape[0], w.shape[1]), layer.x.dtype
     rung = forced or w4a16_ladder.choose(shape, dtype, w._form, w._packed, call.card)
@@ -116,7 +116,7 @@ def _w4a16(
 
 
 def _w4a8(
-    call: Call, layer: Layer, w: QuantizedTensor, stored: Array, forced: LinearRung | None
+    call: Call, layer: LinearOperands, w: QuantizedTensor, stored: Array, forced: LinearRung | None
 ) -> None:
     shape = layer.x.shape[0], w.shape[0], w.shape[1]
     rung = forced or w4a8_ladder.choose(shape, w._packed, call.card)

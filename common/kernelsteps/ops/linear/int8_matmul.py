@@ -5,7 +5,7 @@ from typing import Any
 from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.call import require_simulable
-from kernelsteps.ops.gemm.request import Request
+from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.ops.linear.llm_int8 import MOST_TERMS
 from kernelsteps.primitives.floats import as_float32, describe_scales
 from kernelsteps.primitives.tracing import traceable
@@ -52,7 +52,7 @@ def int8_matmul(
     result_type = INT32 if dtype is None else dtypes.parse(_NAME, dtype)
     if result_type not in (INT32, INT8):
         raise TypeError(f"{_NAME}: dtype is {result_type}, but must be int32 or int8")
-    request = Request(_NAME, 1, 0, trans_a, trans_b, kernel=kernel)
+    request = GemmRequest(_NAME, 1, 0, trans_a, trans_b, kernel=kernel)
     checked = gemm_request.check(request, a, b, None, None)
     shape, k = checked.shape, a.shape[-2 if trans_a else -1]
     if k > MOST_TERMS:

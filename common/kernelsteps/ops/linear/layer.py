@@ -17,14 +17,14 @@ _WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t"}
 
 
 @dataclass(frozen=True)
-class Layer:
+class LinearOperands:
     """All but the weights. Each is row-major and aligned."""
 
     x: View  # (M, K), or the bytes of so many rows of Q8_1
     bias: View | None  # (N,)
     y: View  # (M, N)
 
-    def pieces(self, tokens: int) -> Iterator["Layer"]:
+    def pieces(self, tokens: int) -> Iterator["LinearOperands"]:
         """One for each launch, if a block takes so many tokens. A grid's y stops at 65535."""
         most = MAX_GRID[1] * tokens
         for first in range(0, self.y.shape[0], most):

@@ -2,7 +2,7 @@
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.linear.layer import Layer
+from kernelsteps.ops.linear.layer import LinearOperands
 from kernelsteps.primitives.fill import zeros
 from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
@@ -35,7 +35,7 @@ def _outlier_mask(call: Call, x: View, threshold: float) -> View:
     return mask
 
 
-def run(call: Call, layer: Layer, stored: View, threshold: float) -> None:
+def run(call: Call, layer: LinearOperands, stored: View, threshold: float) -> None:
     """`stored` are int8 weights. With a threshold of 0, nothing is an outlier."""
     x, (m, n), k = layer.x, layer.y.shape, layer.x.shape[1]
     weights, weight_scales = ROW_INT8.parts(stored, (n, k))

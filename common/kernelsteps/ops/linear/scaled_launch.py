@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import GemmRung
 from kernelsteps.ops.gemm.product import Product, Scales
-from kernelsteps.ops.linear.layer import Layer, LinearRung
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
 from kernelsteps.ops.linear.w4a16_launch import slab_rows
 from kernelsteps.primitives.copy import contiguous, copy_matrices, type_options
 from kernelsteps.quant import narrow
@@ -35,7 +35,7 @@ def few_rows(call: Call, rung: LinearRung, product: Scaled, bits: int, stored: V
     options = *type_options(a.dtype, c.dtype), f"-DBITS={bits}", *rung.options((m, n, k), call.card)
     kernel = call.kernel(rung.file, rung.name, options, rung.constants)
     (threads, rows, tokens), top = kernel.constants.values(), 0
-    for piece in Layer(x, None, y).pieces(tokens):
+    for piece in LinearOperands(x, None, y).pieces(tokens):
         count, scales = piece.y.shape[0], product.scales.starting_at(top, 0).packed()
         arguments = piece.x, stored, piece.y, count, n, chunks, stored.shape[1] // 16, scales
         grid = -(-n // rows), -(-count // tokens)

@@ -2,7 +2,7 @@
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.linear.layer import Layer, LinearRung, tiles_map, word_option
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map, word_option
 from kernelsteps.ops.linear.w4a16_ladder import WARP
 from kernelsteps.quant.encoding import Encoding
 from kernelsteps.quant.ggml import Format
@@ -14,7 +14,7 @@ from kernelsteps.runtime.views import View
 EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
 
 
-def run(call: Call, rung: LinearRung, layer: Layer, form: Encoding, weights: View) -> None:
+def run(call: Call, rung: LinearRung, layer: LinearOperands, form: Encoding, weights: View) -> None:
     """`weights` are tiles for a packed rung, and blocks for any other."""
     (m, n), k = layer.y.shape, layer.x.shape[1]
     options: tuple[str, ...] = form.decoder(layer.x.dtype), f"-DELEMENT={layer.x.dtype.c_name}"
@@ -38,7 +38,7 @@ def run(call: Call, rung: LinearRung, layer: Layer, form: Encoding, weights: Vie
         call.launch(kernel, grid, (threads,), arguments, shared_bytes, dependent)
 
 
-def dense(call: Call, layer: Layer, weights: View, first: int = 0) -> None:
+def dense(call: Call, layer: LinearOperands, weights: View, first: int = 0) -> None:
     """The columns of y from `first` on that these rows of weights give."""
     y = layer.y.narrowed(1, first, weights.shape[0])
     bias = layer.bias and layer.bias.narrowed(0, first, weights.shape[0]).broadcast(y.shape)
@@ -50,7 +50,7 @@ def slab_rows(n: int, k: int, dtype: DType) -> int:
     return min(n, max(EXPANDED_BYTES // max(k * dtype.size, 1) // 256, 1) * 256)
 
 
-def expanded(call: Call, layer: Layer, form: Encoding, blocks: View) -> None:
+def expanded(call: Call, layer: LinearOperands, form: Encoding, blocks: View) -> None:
     """Dequantize the weights, a slab of rows at a time, and multiply each as a dense matrix."""
     n, k = layer.y.shape[1], layer.x.shape[1]
     rows = slab_rows(n, k, layer.x.dtype)

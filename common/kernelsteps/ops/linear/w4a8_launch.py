@@ -1,6 +1,6 @@
 """Run one W4A8 rung, after putting the activations into the form that it reads."""
 
-from kernelsteps.ops.linear.layer import Layer, LinearRung, tiles_map, word_option
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map, word_option
 from kernelsteps.ops.linear.w4a8_ladder import DP4A, PACK_TOKENS
 from kernelsteps.quant.ggml import BLOCK_SIZE, Q4_0, Q8_1
 from kernelsteps.quant.tiles import PACKED_K, PACKED_ROWS
@@ -31,7 +31,7 @@ def _tiles(call: Call, x: View, tokens: int, k: int) -> View:
     return tiles
 
 
-def run(call: Call, rung: LinearRung, layer: Layer, weights: View, k: int) -> None:
+def run(call: Call, rung: LinearRung, layer: LinearOperands, weights: View, k: int) -> None:
     """`weights` are Q4_0: tiles for a packed rung, and blocks for any other."""
     m, n = layer.y.shape
     options = f"-DOUTPUT={layer.y.dtype.c_name}", *rung.options((m, n, k), call.card)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.comments import without_comments
 from kernelsteps.sim.exec.lanes import Lanes
-from kernelsteps.sim.exec.step import Code, Step
+from kernelsteps.sim.exec.step import DecodedFunction, Step
 from kernelsteps.sim.faults import Fault, SourceLine, quoted
 
 if TYPE_CHECKING:
@@ -52,7 +52,9 @@ def _fault(batch: "Batch", barrier: Step, waiting: Lanes, others: Array, deed: s
 class Divergence:
     """What has to be known about one kernel's code."""
 
-    def __init__(self, codes: Sequence[Code], texts: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, codes: Sequence[DecodedFunction], texts: Mapping[str, Sequence[str]]
+    ) -> None:
         self._codes, self._texts = codes, texts
         self._may_return = functools.cache(self._returns)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.step import Block, Code, Step
+from kernelsteps.sim.exec.step import Block, DecodedFunction, Step
 
 _Selection = tuple[Step, int, bool]  # the step, its predicate, and the value that takes the load
 
@@ -99,7 +99,7 @@ def _postpone_speculation(block: Block) -> None:
                 _narrow(step, *one, last=one is selections[-1])
 
 
-def find(code: Code) -> None:
+def find(code: DecodedFunction) -> None:
     """Mark them in a function."""
     _excuse_first_guesses([step for block in code.blocks for step in block.steps])
     for block in code.blocks:

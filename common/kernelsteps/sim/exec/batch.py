@@ -11,14 +11,14 @@ import numpy as np
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.checks.clocks import Clocks
 from kernelsteps.sim.exec.barriers import Barriers
-from kernelsteps.sim.exec.lanes import WARP, Geometry, Lanes, at, compact, coordinates
+from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape, at, compact, coordinates
 from kernelsteps.sim.exec.mbarriers import Mbarriers
 from kernelsteps.sim.exec.memory import LocalMemory, Memory
 from kernelsteps.sim.exec.printout import Printout
 from kernelsteps.sim.exec.queues import Queue
 from kernelsteps.sim.exec.registers import BLANK
 from kernelsteps.sim.exec.shared import SharedLayout, SharedMemory
-from kernelsteps.sim.exec.step import Code, Step
+from kernelsteps.sim.exec.step import DecodedFunction, Step
 from kernelsteps.sim.faults import Diagnosis, Fault, quoted
 from kernelsteps.sim.report import Tally
 from kernelsteps.sim.timing.caches import Fetched
@@ -32,18 +32,18 @@ if TYPE_CHECKING:
 class Frame:
     """A function's registers and local memory, for all threads that are this many calls deep."""
 
-    code: Code
+    code: DecodedFunction
     depth: int
     base: int  # of its part of a thread's local memory
     registers: list[Any]
 
 
 @dataclass(frozen=True)
-class Launch:
+class SimulatedLaunch:
     """What all of a launch's batches have in common."""
 
     program: "Program"
-    geometry: Geometry
+    geometry: LaunchShape
     memory: Memory
     layout: SharedLayout
     check: bool
@@ -61,14 +61,14 @@ class Batch:
     frame: Frame
     registers: list[Any]
 
-    def __init__(self, launch: Launch, first: int, rows: int) -> None:
+    def __init__(self, launch: SimulatedLaunch, first: int, rows: int) -> None:
         self.launch, self.geometry, self.memory = launch, launch.geometry, launch.memory
         self.rows, self.width = rows, launch.geometry.width
         self.cluster = np.arange(first, first + rows)[:, None]
         self.present = self.geometry.thread < math.prod(self.geometry.block)
         self.alive, self.exits = self.present, False
 
-        self._frames: dict[tuple[Code, int], Frame] = {}
+        self._frames: dict[tuple[DecodedFunction, int], Frame] = {}
         self.lanes = Lanes(self.alive, rows)
         self.keep: Container[int] = ()  # the registers that idle threads still need
 
@@ -94,7 +94,7 @@ class Batch:
         first, later = (-(-size // 64) * 64 for size in (program.entry.local_bytes, room))
         return first + (depth - 1) * later if depth else 0
 
-    def use_frame(self, code: Code, depth: int) -> None:
+    def use_frame(self, code: DecodedFunction, depth: int) -> None:
         """Work in this function's registers."""
         if (code, depth) not in self._frames:
             frame = Frame(code, depth, self.frame_base(depth), [BLANK] * code.registers)

@@ -37,7 +37,7 @@ class _Thread:
 
 def _printf(thread: _Thread, template: int, values: int) -> int:
     printout = thread.batch.launch.printout
-    arguments = printf.Arguments(thread.memory(values).tobytes(), thread.string)
+    arguments = printf.PrintfArguments(thread.memory(values).tobytes(), thread.string)
     printout.write(printf.formatted(thread.string(template), arguments, printout.room))
     return arguments.count
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.lanes import Lanes
-from kernelsteps.sim.exec.step import Block, Code, Jump, Slot
+from kernelsteps.sim.exec.step import Block, DecodedFunction, Jump, Slot
 
 MAX_DEPTH = 256
 _MAX_STACK = 1 << 14  # bytes for a thread in a recursion; a GPU gives it 1024
@@ -22,7 +22,7 @@ def _copy(
         stacks[:, :, there + target : there + target + size][mask] = moved[mask]
 
 
-def pass_arguments(batch: Batch, call: Jump, address: int) -> Code:
+def pass_arguments(batch: Batch, call: Jump, address: int) -> DecodedFunction:
     """The active threads call the function at this address."""
     code, lane = batch.launch.program.functions.get(address), batch.lanes.first()
     if code is None:

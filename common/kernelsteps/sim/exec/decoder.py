@@ -19,7 +19,7 @@ from kernelsteps.sim.ptx.types import PRED, S32, S64, TYPES, Type
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.program import Symbols
 
-Decoding = Callable[["Decoder"], Action | None]
+Decoding = Callable[["OpcodeDecoder"], Action | None]
 
 # By mnemonic, and whether this is its form for floats.
 INSTRUCTIONS: dict[tuple[str, bool], tuple[Kind, Decoding]] = {}
@@ -42,7 +42,7 @@ def constant(value: Array) -> Reader:
     return lambda batch: value
 
 
-class Decoder:
+class OpcodeDecoder:
     """`step` is filled in as the modifiers and operands are consumed."""
 
     def __init__(self, step: Step, symbols: "Symbols") -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from kernelsteps.sim.exec.step import Block, Code, Step
+from kernelsteps.sim.exec.step import Block, DecodedFunction, Step
 
 
-def cut(code: Code, decoded: Sequence[Sequence[Step]]) -> None:
+def cut(code: DecodedFunction, decoded: Sequence[Sequence[Step]]) -> None:
     """Give `code` its blocks. `decoded` has each instruction's steps."""
     labels = {target for steps in decoded if steps[0].jump for target in steps[0].jump.targets}
     at_label: dict[int, Block] = {}
@@ -32,7 +32,7 @@ def _needed_after(block: Block) -> set[int]:
     return set().union(*(successor.live for successor in block.successors))
 
 
-def find_live_registers(code: Code) -> None:
+def find_live_registers(code: DecodedFunction) -> None:
     """Set each block's `live`, and each step's `dying` and `result_used`."""
     effects = {}
     for block in code.blocks:

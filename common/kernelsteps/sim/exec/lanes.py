@@ -18,7 +18,7 @@ def coordinates(index: Array, sizes: Dim3) -> tuple[Array, Array, Array]:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class LaunchShape:
     """A batch has a row for each cluster. A row holds its blocks, each padded to whole warps."""
 
     grid: Dim3

@@ -11,7 +11,7 @@ _INT_MAX = 2**31 - 1
 _EXACT_DIGITS = 1100  # a double's digits beyond these are all 0, so none of them is rounded
 
 
-class Arguments:
+class PrintfArguments:
     """The values of one call, which the compiler has packed, each aligned to its own size."""
 
     def __init__(self, packed: bytes, string: Callable[[int], str]) -> None:
@@ -91,7 +91,7 @@ def _field(
     return _whole_field(flags, width, precision, letter, value)[:room]
 
 
-def formatted(template: str, arguments: Arguments, room: int) -> str:
+def formatted(template: str, arguments: PrintfArguments, room: int) -> str:
     """What printf writes, of which the first `room` characters are right. It takes all values."""
 
     def convert(match: re.Match[str]) -> str:

@@ -12,10 +12,10 @@ from kernelsteps.sim import isa
 from kernelsteps.sim.checks import suppressions
 from kernelsteps.sim.checks.divergence import Divergence
 from kernelsteps.sim.exec import flow
-from kernelsteps.sim.exec.decoder import Decoder, constant
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, constant
 from kernelsteps.sim.exec.memory import PARAMETERS, REGION_BITS, Region
 from kernelsteps.sim.exec.shared import spans
-from kernelsteps.sim.exec.step import Code, Reader, Step
+from kernelsteps.sim.exec.step import DecodedFunction, Reader, Step
 from kernelsteps.sim.exec.variables import Variables
 from kernelsteps.sim.faults import SourceLine, Unsupported, Where
 from kernelsteps.sim.ptx import parser
@@ -102,7 +102,7 @@ class Program:
         self.spans = spans([(f"`{parser.plain_name(one.name)}`", one.size) for one in self._shared])
 
         self.entry = self._decode(kernel)
-        self.functions: dict[int, Code] = {}  # by address
+        self.functions: dict[int, DecodedFunction] = {}  # by address
         while missing := sorted(self.variables.functions.keys() - self.functions.keys()):
             function = self.module.functions[self.variables.functions[missing[0]]]
             self.functions[missing[0]] = self._decode(function)
@@ -135,7 +135,7 @@ class Program:
         telling = [line for line in lines[:-1] if not line.text.startswith(('"', ":"))]
         return (*telling, *lines[-1:])
 
-    def _decode(self, function: Function) -> Code:
+    def _decode(self, function: Function) -> DecodedFunction:
         if not function.instructions:
             raise Unsupported(f"the external function `{function.name}`").at(())
         symbols = Symbols(self, function)
@@ -143,7 +143,7 @@ class Program:
         closing = replace(last, guard="", opcode="ret", operands="")  # a label may stand at the end
         decoded = [self._steps(one, symbols) for one in (*function.instructions, closing)]
 
-        code = Code(registers=len(symbols.numbers), local_bytes=symbols.frame_bytes)
+        code = DecodedFunction(registers=len(symbols.numbers), local_bytes=symbols.frame_bytes)
         if not function.is_kernel:
             code.parameters = tuple((symbols.in_frame[v], v.size) for v in function.parameters)
             code.results = tuple((symbols.in_frame[v], v.size) for v in function.results)
@@ -155,6 +155,6 @@ class Program:
     def _steps(self, instruction: Instruction, symbols: Symbols) -> list[Step]:
         step = Step(instruction, self.where(instruction.positions))
         try:
-            return Decoder(step, symbols).decode()
+            return OpcodeDecoder(step, symbols).decode()
         except Unsupported as error:
             raise error.at(step.where) from None

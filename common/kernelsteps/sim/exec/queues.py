@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Work:
+class AsyncOperation:
     """What one instruction began."""
 
     step: Step
@@ -36,11 +36,11 @@ class Queue:
 
     def __init__(self) -> None:
         self._committed = np.zeros((1, 1), np.int64)
-        self.unfinished: tuple[Work, ...] = ()
+        self.unfinished: tuple[AsyncOperation, ...] = ()
 
-    def begin(self, batch: "Batch", finish: Callable[[Lanes], None]) -> Work:
+    def begin(self, batch: "Batch", finish: Callable[[Lanes], None]) -> AsyncOperation:
         """Add to the active threads' open group."""
-        new = Work(batch.step, batch.lanes, self._committed, finish)
+        new = AsyncOperation(batch.step, batch.lanes, self._committed, finish)
         self.unfinished = (*(work for work in self.unfinished if work.lanes), new)
         return self.unfinished[-1]
 
@@ -61,11 +61,11 @@ class InFlight:
 
     batch: "Batch"
     value: Array
-    work: tuple[Work, ...]
+    work: tuple[AsyncOperation, ...]
     dtype: None = None  # so that any other instruction has to call `view`
 
     @staticmethod
-    def opened(content: Any) -> tuple[Any, tuple[Work, ...]]:
+    def opened(content: Any) -> tuple[Any, tuple[AsyncOperation, ...]]:
         """Any register's value, and the unfinished work that writes it."""
         if isinstance(content, InFlight):
             return content.value, tuple(work for work in content.work if work.lanes)

@@ -36,7 +36,7 @@ class Place(NamedTuple):
         return Place(self.height - calls, block.number, block)
 
 
-class Outcome(enum.Enum):
+class StopReason(enum.Enum):
     """Why a batch has stopped running."""
 
     FINISHED = "every thread has ended"
@@ -60,23 +60,23 @@ class Scheduler:
         self._progress = (-1, -1)  # its events and the loops' changes, at the last round of polling
         self._idle_rounds = 0  # for which those have stood still
 
-    def run(self) -> Outcome:
+    def run(self) -> StopReason:
         """Unless the batch has finished, this can be called again."""
         batch = self.batch
         self._idle_rounds, looks, pause = 0, batch.looks, batch.steps + _STEPS_PER_SLICE
         try:
             while self._ready or self._wake():
                 if batch.steps > pause and batch.looks != looks:
-                    return Outcome.BUSY
+                    return StopReason.BUSY
                 if self._ready:
                     place = min(self._ready)
                     self._advance(place, self._ready.pop(place))
         except Unsupported as error:
             raise error.at(batch.step.where) from None
         if self.blocked or self.polling:
-            return Outcome.STUCK
+            return StopReason.STUCK
         batch.finish()
-        return Outcome.FINISHED
+        return StopReason.FINISHED
 
     def _send(self, group: dict[Place, Lanes], place: Place, lanes: Lanes | None) -> None:
         if lanes:

@@ -74,7 +74,7 @@ class Step:
 class Block:
     """Steps that run one after another. Only the first has a gate, and only the last jumps."""
 
-    code: "Code"
+    code: "DecodedFunction"
     steps: list[Step] = field(default_factory=list)
     number: int = 0  # in the order of the program's text
     onward: "Block | None" = None
@@ -88,7 +88,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Code:
+class DecodedFunction:
     """One function."""
 
     blocks: list[Block] = field(default_factory=list)

@@ -8,7 +8,7 @@ import numpy as np
 from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.isa.loads import SCOPES, drop_cache_hints, space_of, vector_length
 
@@ -86,7 +86,7 @@ def _update(
 
 
 @instruction("memory", "atom red")
-def _atomic(decoder: Decoder) -> Action:
+def _atomic(decoder: OpcodeDecoder) -> Action:
     drop_cache_hints(decoder)
     decoder.ignore((*SCOPES, "relaxed", "acquire", "noftz"))
     releases, name = decoder.take("release", "acq_rel"), decoder.need(*_OPERATIONS)

@@ -7,7 +7,7 @@ from kernelsteps.sim.checks.divergence import is_syncthreads
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.barriers import CLUSTER
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP
 from kernelsteps.sim.exec.step import Action, Reader
 from kernelsteps.sim.isa.loads import SCOPES, SHARED_SPACES
@@ -17,7 +17,7 @@ from kernelsteps.sim.ptx.types import PRED, S32, U32
 _CURE = "A block has barriers 0 to 15, and a barrier's thread count is a multiple of 32."
 
 
-def _wait(decoder: Decoder, number: Reader) -> Action:
+def _wait(decoder: OpcodeDecoder, number: Reader) -> Action:
     """Make the current step one that waits for the thread's last arrival to be answered."""
 
     def gate(batch: Batch) -> Array:
@@ -34,7 +34,7 @@ def _wait(decoder: Decoder, number: Reader) -> Action:
     return leave
 
 
-def _cluster(decoder: Decoder) -> Action:
+def _cluster(decoder: OpcodeDecoder) -> Action:
     decoder.ignore(("aligned", "release", "relaxed", "acquire"))
     if decoder.need("arrive", "wait") == "arrive":
         return lambda batch: batch.barriers.arrive(CLUSTER, 0)
@@ -42,7 +42,7 @@ def _cluster(decoder: Decoder) -> Action:
 
 
 @instruction("barrier", "bar barrier")
-def _barrier(decoder: Decoder) -> Action:
+def _barrier(decoder: OpcodeDecoder) -> Action:
     if decoder.take("warp"):
         return synchronize_warp(decoder)
     if decoder.take("cluster"):
@@ -86,7 +86,7 @@ def _barrier(decoder: Decoder) -> Action:
 
 
 @instruction("barrier", "membar fence")
-def _fence(decoder: Decoder) -> Action | None:
+def _fence(decoder: OpcodeDecoder) -> Action | None:
     """Memory here is always coherent, so a fence only tells the race check what is ordered."""
     decoder.ignore((*SCOPES, "gl", "sc", "acq_rel", "acquire", "release"))
     if decoder.take("mbarrier_init"):

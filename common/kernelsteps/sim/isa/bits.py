@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernelsteps.sim.arrays import UNSIGNED, Array, join
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.ptx.types import B32, PRED, S32, U32
 
@@ -24,7 +24,7 @@ def bit_length(x: Array) -> Array:
 
 
 @instruction("integer", "and or xor")
-def _logic(decoder: Decoder) -> Action:
+def _logic(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type((*_WORDS, "pred"))
     if kind is PRED and decoder.mnemonic != "xor":
         _, a, b = decoder.expect(3)
@@ -34,7 +34,7 @@ def _logic(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "not cnot")
-def _not(decoder: Decoder) -> Action:
+def _not(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type((*_WORDS, "pred"))
     if decoder.mnemonic == "not":
         return decoder.compute(np.invert, kind, kind)
@@ -42,7 +42,7 @@ def _not(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "lop3")
-def _lop3(decoder: Decoder) -> Action:
+def _lop3(decoder: OpcodeDecoder) -> Action:
     """Bit 4a + 2b + c of the table is the result for those three bits."""
 
     def lookup(a: Array, b: Array, c: Array, table: Array) -> Array:
@@ -57,7 +57,7 @@ def _lop3(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "shl shr")
-def _shift(decoder: Decoder) -> Action:
+def _shift(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type((*_WORDS, *_FIELDS, "u16", "s16"))
     shift = np.left_shift if decoder.mnemonic == "shl" else np.right_shift
     if isinstance(count := decoder.operands[-1], int):
@@ -69,7 +69,7 @@ def _shift(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "shf")
-def _funnel(decoder: Decoder) -> Action:
+def _funnel(decoder: OpcodeDecoder) -> Action:
     left, clamp = decoder.need("l", "r") == "l", decoder.need("clamp", "wrap") == "clamp"
 
     def funnel(low: Array, high: Array, count: Array) -> Array:
@@ -80,7 +80,7 @@ def _funnel(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "prmt")
-def _permute(decoder: Decoder) -> Action:
+def _permute(decoder: OpcodeDecoder) -> Action:
     """Each nibble picks one of eight bytes. Its top bit asks for that byte's sign instead."""
 
     def permute(low: Array, high: Array, selector: Array) -> Array:
@@ -98,7 +98,7 @@ def _permute(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "popc clz")
-def _count(decoder: Decoder) -> Action:
+def _count(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(("b32", "b64"))
     if decoder.mnemonic == "clz":
         return decoder.compute(lambda a: kind.bits - bit_length(a), U32, kind)
@@ -106,7 +106,7 @@ def _count(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "bfind")
-def _find(decoder: Decoder) -> Action:
+def _find(decoder: OpcodeDecoder) -> Action:
     as_shift, kind = decoder.take("shiftamt"), decoder.type(_FIELDS)
 
     def find(a: Array) -> Array:
@@ -117,7 +117,7 @@ def _find(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "brev")
-def _reverse(decoder: Decoder) -> Action:
+def _reverse(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(("b32", "b64"))
     table = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
     return decoder.compute(
@@ -128,7 +128,7 @@ def _reverse(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "bfe")
-def _extract(decoder: Decoder) -> Action:
+def _extract(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(_FIELDS)
 
     def extract(a: Array, start: Array, length: Array) -> Array:
@@ -140,7 +140,7 @@ def _extract(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "bfi")
-def _insert(decoder: Decoder) -> Action:
+def _insert(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(("b32", "b64"))
 
     def insert(field: Array, into: Array, start: Array, length: Array) -> Array:
@@ -151,7 +151,7 @@ def _insert(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "bmsk szext")
-def _field(decoder: Decoder) -> Action:
+def _field(decoder: OpcodeDecoder) -> Action:
     kept = 31 if decoder.need("clamp", "wrap") == "wrap" else 2**32 - 1
     kind = decoder.type(("b32", "u32", "s32"))
 
@@ -165,7 +165,7 @@ def _field(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "fns")
-def _nth_set(decoder: Decoder) -> Action:
+def _nth_set(decoder: OpcodeDecoder) -> Action:
     """The place of the nth set bit, counted from `base`: upwards, or downwards if n is negative."""
 
     def nth(mask: Array, base: Array, n: Array) -> Array:

@@ -11,7 +11,7 @@ from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec import tensor_map
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder
+from kernelsteps.sim.exec.decoder import OpcodeDecoder
 from kernelsteps.sim.exec.lanes import Lanes, at, compact
 from kernelsteps.sim.exec.memory import poisoned
 from kernelsteps.sim.exec.step import Action
@@ -36,7 +36,7 @@ class _Far:
 _Finder = Callable[[Batch, tuple[int, int]], _Far]
 
 
-def _box(decoder: Decoder, operand: Operand) -> _Finder:
+def _box(decoder: OpcodeDecoder, operand: Operand) -> _Finder:
     rank = int(decoder.need("1d", "2d", "3d", "4d", "5d")[0])
     decoder.take("tile")
     if not isinstance(operand, Address) or len(operand.coordinates) != rank:
@@ -64,7 +64,7 @@ def _box(decoder: Decoder, operand: Operand) -> _Finder:
     return find
 
 
-def _run_of_bytes(decoder: Decoder, operand: Operand, verb: str) -> _Finder:
+def _run_of_bytes(decoder: OpcodeDecoder, operand: Operand, verb: str) -> _Finder:
     address, length = decoder.address(operand), decoder.read(decoder.operands[2], S32)
 
     def find(batch: Batch, lane: tuple[int, int]) -> _Far:
@@ -131,7 +131,7 @@ def _deliver(batch: Batch, copies: _Copies, places: list[tuple[Array, int]], tim
         batch.mbarriers.at(barrier).land(copies.rows, copies.size, time)
 
 
-def _load(decoder: Decoder, find: _Finder, alignment: int) -> Action:
+def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
     multicast = decoder.take("multicast::cluster")
     to, report = (
         decoder.address(decoder.operands[0]),
@@ -178,7 +178,7 @@ def _send(
     batch.events += 1
 
 
-def _store(decoder: Decoder, find: _Finder, alignment: int) -> Action:
+def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
     origin = decoder.address(decoder.operands[1])
 
     def run(batch: Batch) -> None:
@@ -196,7 +196,7 @@ def _store(decoder: Decoder, find: _Finder, alignment: int) -> Action:
     return run
 
 
-def decode(decoder: Decoder) -> Action | None:
+def decode(decoder: OpcodeDecoder) -> Action | None:
     """After `cp.async.bulk`."""
     if decoder.take("prefetch"):
         decoder.modifiers = []

@@ -7,7 +7,7 @@ import numpy as np
 from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.exec import rounding
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action, Reader
 from kernelsteps.sim.ptx.operands import Pair
 from kernelsteps.sim.ptx.types import PRED, Type
@@ -39,7 +39,7 @@ _FLOAT_TESTS: dict[str, Callable[[Array, Array], Array]] = _TESTS | {
 _JOINS: dict[str, np.ufunc] = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
 
 
-def _test(decoder: Decoder, kind: Type) -> Reader:
+def _test(decoder: OpcodeDecoder, kind: Type) -> Reader:
     tests = _FLOAT_TESTS if kind.is_float else _TESTS
     test, (a, b) = (
         tests[decoder.need(*tests)],
@@ -50,7 +50,7 @@ def _test(decoder: Decoder, kind: Type) -> Reader:
     return lambda batch: test(a(batch), b(batch))
 
 
-def _joined(decoder: Decoder) -> Callable[[Batch, Array], Array]:
+def _joined(decoder: OpcodeDecoder) -> Callable[[Batch, Array], Array]:
     """Combines a result with the fourth operand, if there is one."""
     if not (name := decoder.take(*_JOINS)):
         return lambda batch, result: result
@@ -60,7 +60,7 @@ def _joined(decoder: Decoder) -> Callable[[Batch, Array], Array]:
 
 @instruction("float", "setp")
 @instruction("integer", "setp")
-def _set_predicate(decoder: Decoder) -> Action:
+def _set_predicate(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type()
     test, joined, target = _test(decoder, kind), _joined(decoder), decoder.operands[0]
     if not isinstance(target, Pair):
@@ -79,7 +79,7 @@ def _set_predicate(decoder: Decoder) -> Action:
 
 @instruction("float", "set")
 @instruction("integer", "set")
-def _set(decoder: Decoder) -> Action:
+def _set(decoder: OpcodeDecoder) -> Action:
     """True is 1.0 in a float, and all ones in an integer."""
     result, kind = decoder.type(), decoder.type()
     if kind.count > result.count:
@@ -91,7 +91,7 @@ def _set(decoder: Decoder) -> Action:
 
 
 @instruction("move", "selp")
-def _select(decoder: Decoder) -> Action:
+def _select(decoder: OpcodeDecoder) -> Action:
     kind, (_, first, second, predicate) = decoder.type(), decoder.expect(4)
     decoder.note_choice(first, predicate, True)
     decoder.note_choice(second, predicate, False)
@@ -103,7 +103,7 @@ def _select(decoder: Decoder) -> Action:
 
 
 @instruction("move", "slct")
-def _select_by_sign(decoder: Decoder) -> Action:
+def _select_by_sign(decoder: OpcodeDecoder) -> Action:
     kind, sign = decoder.type(), decoder.type(("s32", "f32"))
 
     def select(a: Array, b: Array, c: Array) -> Array:

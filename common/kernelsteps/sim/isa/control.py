@@ -2,27 +2,27 @@
 
 from kernelsteps.sim.exec import builtins
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action, Jump, Slot
 from kernelsteps.sim.ptx.operands import Name, Operand
 from kernelsteps.sim.ptx.parser import Variable
 from kernelsteps.sim.ptx.types import S64, U32
 
 
-def _label(decoder: Decoder, operand: Operand) -> int:
+def _label(decoder: OpcodeDecoder, operand: Operand) -> int:
     if not isinstance(index := decoder.find(operand), int):
         raise decoder.refusal("this form of label in")
     return index
 
 
 @instruction("control", "bra")
-def _branch(decoder: Decoder) -> None:
+def _branch(decoder: OpcodeDecoder) -> None:
     decoder.take("uni")
     decoder.step.jump = Jump("branch", (_label(decoder, decoder.expect(1)[0]),))
 
 
 @instruction("control", "brx")
-def _switch(decoder: Decoder) -> None:
+def _switch(decoder: OpcodeDecoder) -> None:
     decoder.need("idx")
     decoder.take("uni")
     index, table = decoder.expect(2)
@@ -33,13 +33,13 @@ def _switch(decoder: Decoder) -> None:
 
 
 @instruction("control", "ret exit")
-def _return(decoder: Decoder) -> None:
+def _return(decoder: OpcodeDecoder) -> None:
     decoder.take("uni")
     ends = decoder.mnemonic == "exit" or decoder.symbols.function.is_kernel
     decoder.step.jump = Jump("exit" if ends else "return")
 
 
-def _slots(decoder: Decoder, listed: Operand) -> tuple[Slot, ...]:
+def _slots(decoder: OpcodeDecoder, listed: Operand) -> tuple[Slot, ...]:
     variables, offsets = map(decoder.find, decoder.vector(listed)), decoder.symbols.in_frame
     slots = tuple(
         (offsets[v], v.size) for v in variables if isinstance(v, Variable) and v in offsets
@@ -50,7 +50,7 @@ def _slots(decoder: Decoder, listed: Operand) -> tuple[Slot, ...]:
 
 
 @instruction("control", "call")
-def _call(decoder: Decoder) -> Action | None:
+def _call(decoder: OpcodeDecoder) -> Action | None:
     decoder.take("uni")
     operands = decoder.expect(1, 4)
     taken, callee, given = (*([] if isinstance(operands[0], tuple) else [()]), *operands, ())[:3]
@@ -62,7 +62,7 @@ def _call(decoder: Decoder) -> Action | None:
 
 
 @instruction("control", "trap brkpt")
-def _trap(decoder: Decoder) -> Action:
+def _trap(decoder: OpcodeDecoder) -> Action:
     def run(batch: Batch) -> None:
         cure = "The kernel stops itself here: see which condition leads to this line."
         raise batch.fault("failed assertion", batch.lanes.first(), "executes a trap", cure)
@@ -71,12 +71,12 @@ def _trap(decoder: Decoder) -> Action:
 
 
 @instruction("control", "nanosleep")
-def _sleep(decoder: Decoder) -> Action:
+def _sleep(decoder: OpcodeDecoder) -> Action:
     decoder.need("u32")
     return Batch.look
 
 
 @instruction("control", "griddepcontrol setmaxnreg")
-def _nothing(decoder: Decoder) -> None:
+def _nothing(decoder: OpcodeDecoder) -> None:
     """Kernels here run one after another, and registers never run short."""
     decoder.ignore(("launch_dependents", "wait", "inc", "dec", "sync", "aligned", "u32"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec import rounding
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.rounding import MODES, TO_INTEGER
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.isa.floats import clamped, rectified
@@ -46,7 +46,7 @@ def _integer_to_float(result: Type, mode: str, source: Type) -> Conversion:
     return convert
 
 
-def _float_to_float(decoder: Decoder, result: Type, source: Type) -> Conversion:
+def _float_to_float(decoder: OpcodeDecoder, result: Type, source: Type) -> Conversion:
     if whole := decoder.take(*(f"{mode}i" for mode in MODES)):
         return lambda x: TO_INTEGER[whole[:2]](x.astype(np.float64)).astype(result.element)
     mode, saturate = decoder.take(*MODES, "rna") or "rn", bool(decoder.take("satfinite"))
@@ -55,7 +55,7 @@ def _float_to_float(decoder: Decoder, result: Type, source: Type) -> Conversion:
     return lambda x: rounding.rounded(x, result, mode, saturate)
 
 
-def _pack(decoder: Decoder) -> Action:
+def _pack(decoder: OpcodeDecoder) -> Action:
     """Two integers, saturated and put side by side, below what is left of a third."""
     decoder.need("sat")
     part = decoder.type(("u8", "s8", "u16", "s16"))
@@ -69,7 +69,7 @@ def _pack(decoder: Decoder) -> Action:
 
 
 @instruction("convert", "cvt")
-def _convert(decoder: Decoder) -> Action:
+def _convert(decoder: OpcodeDecoder) -> Action:
     if decoder.take("pack"):
         return _pack(decoder)
     result, source = decoder.type(), decoder.type()

@@ -6,7 +6,7 @@ from kernelsteps.sim.arrays import CELLS, Array, split
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import Lanes
 from kernelsteps.sim.exec.memory import poisoned
 from kernelsteps.sim.exec.step import Action, Reader
@@ -33,7 +33,7 @@ def _fetch(batch: Batch, addresses: Array, width: int, sizes: Array) -> Array:
     return values
 
 
-def _source_size(decoder: Decoder, width: int) -> Reader:
+def _source_size(decoder: OpcodeDecoder, width: int) -> Reader:
     last = (*decoder.operands[3:], width)[0]
     if (register := decoder.register(last)) and register.type == "pred":
         skip = decoder.read(last, PRED)
@@ -41,7 +41,7 @@ def _source_size(decoder: Decoder, width: int) -> Reader:
     return decoder.read(last, S32)
 
 
-def _copy(decoder: Decoder) -> Action:
+def _copy(decoder: OpcodeDecoder) -> Action:
     drop_cache_hints(decoder)
     decoder.need(*SHARED_SPACES)
     decoder.need("global")
@@ -74,7 +74,7 @@ def _copy(decoder: Decoder) -> Action:
     return run
 
 
-def _arrive_later(decoder: Decoder) -> Action:
+def _arrive_later(decoder: OpcodeDecoder) -> Action:
     """At an mbarrier, once the thread's earlier copies have landed."""
     decoder.need("arrive")
     decoder.need("b64")
@@ -98,7 +98,7 @@ def _arrive_later(decoder: Decoder) -> Action:
 
 
 @instruction("memory", "cp")
-def _asynchronous(decoder: Decoder) -> Action | None:
+def _asynchronous(decoder: OpcodeDecoder) -> Action | None:
     decoder.need("async")
     if decoder.take("bulk"):
         return bulk.decode(decoder)

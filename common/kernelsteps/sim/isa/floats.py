@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.exec import rounding
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.rounding import MODES
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.ptx.types import F32, PRED, Type
@@ -25,7 +25,7 @@ def rectified(x: Array) -> Array:
     return np.where(x <= 0, x.dtype.type(0), x)
 
 
-def _finished(decoder: Decoder, function: Function, kind: Type, inputs: int) -> Action:
+def _finished(decoder: OpcodeDecoder, function: Function, kind: Type, inputs: int) -> Action:
     """With what .ftz, .sat and .relu ask for."""
     flush, limit = decoder.take("ftz"), decoder.take("sat", "relu")
 
@@ -38,7 +38,7 @@ def _finished(decoder: Decoder, function: Function, kind: Type, inputs: int) -> 
 
 
 @instruction("float", "add sub mul")
-def _arithmetic(decoder: Decoder) -> Action:
+def _arithmetic(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.take(*MODES) or "rn", decoder.type(FLOATS)
     decoder.step.flops = kind.count
     if mode == "rn":  # NumPy's 16-bit types go through float32, which is wide enough to do no harm
@@ -55,7 +55,7 @@ def _arithmetic(decoder: Decoder) -> Action:
 
 
 @instruction("float", "fma mad")
-def _fma(decoder: Decoder) -> Action:
+def _fma(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.need(*MODES), decoder.type(FLOATS)
     decoder.step.flops = 2 * kind.count
     if (mode, kind) == ("rn", F32):
@@ -64,7 +64,7 @@ def _fma(decoder: Decoder) -> Action:
 
 
 @instruction("float", "div rcp sqrt")
-def _divide(decoder: Decoder) -> Action:
+def _divide(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.need(*MODES, "approx", "full"), decoder.type(("f32", "f64"))
     mode, one = mode if mode in MODES else "rn", np.ones((1, 1), kind.element)
 
@@ -104,26 +104,26 @@ _APPROXIMATE: dict[str, Function] = {
 
 
 @instruction("float", " ".join(_APPROXIMATE))
-def _approximate(decoder: Decoder) -> Action:
+def _approximate(decoder: OpcodeDecoder) -> Action:
     decoder.need("approx")
     function, kind = _APPROXIMATE[decoder.mnemonic], decoder.type(FLOATS)
     return _finished(decoder, lambda x: function(x.astype(np.float64)).astype(x.dtype), kind, 1)
 
 
 @instruction("float", "abs neg")
-def _sign(decoder: Decoder) -> Action:
+def _sign(decoder: OpcodeDecoder) -> Action:
     function = np.abs if decoder.mnemonic == "abs" else np.negative
     return _finished(decoder, function, decoder.type(FLOATS), 1)
 
 
 @instruction("float", "copysign")
-def _copysign(decoder: Decoder) -> Action:
+def _copysign(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(("f32", "f64"))
     return decoder.compute(lambda sign, size: np.copysign(size, sign), kind, kind, kind)
 
 
 @instruction("float", "min max")
-def _extreme(decoder: Decoder) -> Action:
+def _extreme(decoder: OpcodeDecoder) -> Action:
     least, keeps_nan, kind = decoder.mnemonic == "min", decoder.take("NaN"), decoder.type(FLOATS)
     pick = (np.minimum if least else np.maximum) if keeps_nan else np.fmin if least else np.fmax
     bits, tie = UNSIGNED[kind.element.itemsize], np.bitwise_or if least else np.bitwise_and
@@ -145,5 +145,5 @@ _CLASSES: dict[str, Function] = {
 
 
 @instruction("float", "testp")
-def _test(decoder: Decoder) -> Action:
+def _test(decoder: OpcodeDecoder) -> Action:
     return decoder.compute(_CLASSES[decoder.need(*_CLASSES)], PRED, decoder.type(("f32", "f64")))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import UNSIGNED, Array, split
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.registers import reader, writer
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.ptx.parser import Variable
@@ -37,7 +37,9 @@ def _high(a: Array, b: Array) -> Array:
     return (high - y * (a < 0) - x * (b < 0)).view(a.dtype)
 
 
-def _with_carry(decoder: Decoder, kind: Type, terms: Callable[..., tuple[Array, Array]]) -> Action:
+def _with_carry(
+    decoder: OpcodeDecoder, kind: Type, terms: Callable[..., tuple[Array, Array]]
+) -> Action:
     """The instructions that chain words into a longer number."""
     target, *sources = decoder.expect(3, 4)
     inputs, write = [decoder.read(one, kind) for one in sources], decoder.write(target, kind)
@@ -60,7 +62,7 @@ def _with_carry(decoder: Decoder, kind: Type, terms: Callable[..., tuple[Array, 
 
 
 @instruction("integer", "add sub addc subc")
-def _add(decoder: Decoder) -> Action:
+def _add(decoder: OpcodeDecoder) -> Action:
     kind, function = decoder.type(_PACKED), np.add if "add" in decoder.mnemonic else np.subtract
     if "cc" in decoder.modifiers or decoder.mnemonic.endswith("c"):
         return _with_carry(decoder, kind, lambda a, b: (a, b))
@@ -72,7 +74,7 @@ def _add(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "mul mad madc mul24 mad24")
-def _multiply(decoder: Decoder) -> Action:
+def _multiply(decoder: OpcodeDecoder) -> Action:
     half, kind = decoder.need("lo", "hi", "wide"), decoder.type(_INTEGERS)
     result = _wider(kind) if half == "wide" else kind
 
@@ -93,7 +95,7 @@ def _multiply(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "div rem")
-def _divide(decoder: Decoder) -> Action:
+def _divide(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(_INTEGERS)
 
     def divide(a: Array, b: Array) -> Array:
@@ -105,13 +107,13 @@ def _divide(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "abs neg")
-def _sign(decoder: Decoder) -> Action:
+def _sign(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(("s16", "s32", "s64"))
     return decoder.compute(np.abs if decoder.mnemonic == "abs" else np.negative, kind, kind)
 
 
 @instruction("integer", "min max")
-def _extreme(decoder: Decoder) -> Action:
+def _extreme(decoder: OpcodeDecoder) -> Action:
     kind, function = decoder.type(_PACKED), np.minimum if decoder.mnemonic == "min" else np.maximum
     if decoder.take("relu"):
         return decoder.compute(lambda a, b: np.maximum(function(a, b), 0), kind, kind, kind)
@@ -119,7 +121,7 @@ def _extreme(decoder: Decoder) -> Action:
 
 
 @instruction("integer", "sad")
-def _sad(decoder: Decoder) -> Action:
+def _sad(decoder: OpcodeDecoder) -> Action:
     kind = decoder.type(_INTEGERS)
     return decoder.compute(
         lambda a, b, c: np.where(a < b, b - a, a - b) + c, kind, kind, kind, kind
@@ -132,7 +134,7 @@ def _parts(word: Array, size: int) -> Array:
 
 
 @instruction("integer", "dp4a dp2a")
-def _dot(decoder: Decoder) -> Action:
+def _dot(decoder: OpcodeDecoder) -> Action:
     count = int(decoder.mnemonic[2])
     first = 2 if count == 2 and decoder.need("lo", "hi") == "hi" else 0
     decoder.step.flops = 2 * count
@@ -157,7 +159,7 @@ _SIMD: dict[str, Callable[[Array, Array], Array]] = {
 
 
 @instruction("integer", " ".join(f"{name}{count}" for name in _SIMD for count in (2, 4)))
-def _simd(decoder: Decoder) -> Action:
+def _simd(decoder: OpcodeDecoder) -> Action:
     """On a word's bytes or halves, as __vsub4 and its relatives are."""
     function, size = _SIMD[decoder.mnemonic[:-1]], 4 // int(decoder.mnemonic[-1])
     result, left, right = (decoder.type(("u32", "s32")) for _ in range(3))

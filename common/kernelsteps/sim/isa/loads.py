@@ -4,7 +4,7 @@ from kernelsteps.sim.arrays import CELLS, join, split
 from kernelsteps.sim.checks.races import STRONG
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.ptx.operands import Address, Operand
 from kernelsteps.sim.ptx.types import Type
@@ -35,7 +35,7 @@ _CACHE_HINTS = frozenset(
 )
 
 
-def space_of(decoder: Decoder, address: Operand) -> str:
+def space_of(decoder: OpcodeDecoder, address: Operand) -> str:
     """Consume the address space, and name it as `access` does."""
     space = decoder.take(
         *SHARED_SPACES, "global", "local", "const", "param", "param::entry", "param::func"
@@ -48,19 +48,19 @@ def space_of(decoder: Decoder, address: Operand) -> str:
     return space
 
 
-def drop_cache_hints(decoder: Decoder) -> None:
+def drop_cache_hints(decoder: OpcodeDecoder) -> None:
     """There are no caches here. A policy is the last operand."""
     decoder.ignore(_CACHE_HINTS)
     if decoder.take("L2::cache_hint"):
         decoder.operands = decoder.operands[:-1]
 
 
-def vector_length(decoder: Decoder) -> int:
+def vector_length(decoder: OpcodeDecoder) -> int:
     """Consume .v2, .v4 or .v8. Without one it is 1."""
     return int((decoder.take("v2", "v4", "v8") or "v1")[1:])
 
 
-def _form(decoder: Decoder) -> tuple[Type, int, str]:
+def _form(decoder: OpcodeDecoder) -> tuple[Type, int, str]:
     """The type, the bytes that move, and the ordering that is asked for."""
     drop_cache_hints(decoder)
     decoder.ignore(SCOPES)
@@ -72,7 +72,7 @@ def _form(decoder: Decoder) -> tuple[Type, int, str]:
 
 
 @instruction("memory", "ld ldu")
-def _load(decoder: Decoder) -> Action:
+def _load(decoder: OpcodeDecoder) -> Action:
     uncached = not {"cg", "cv"}.isdisjoint(decoder.modifiers)
     kind, width, ordering = _form(decoder)
     target, source = decoder.expect(2)
@@ -95,7 +95,7 @@ def _load(decoder: Decoder) -> Action:
 
 
 @instruction("memory", "st")
-def _store(decoder: Decoder) -> Action:
+def _store(decoder: OpcodeDecoder) -> Action:
     kind, width, ordering = _form(decoder)
     target, source = decoder.expect(2)
     space, address = space_of(decoder, target), decoder.address(target)
@@ -112,6 +112,6 @@ def _store(decoder: Decoder) -> Action:
 
 
 @instruction("memory", "prefetch prefetchu applypriority createpolicy")
-def _hint(decoder: Decoder) -> None:
+def _hint(decoder: OpcodeDecoder) -> None:
     """Whatever their modifiers, these only advise the caches."""
     decoder.modifiers = []

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.mbarriers import Mbarrier
 from kernelsteps.sim.exec.memory import REGION_BITS, SHARED
 from kernelsteps.sim.exec.step import Action, Reader
@@ -16,7 +16,7 @@ from kernelsteps.sim.ptx.operands import Operand
 from kernelsteps.sim.ptx.types import PRED, S32, S64
 
 
-def shared_address(decoder: Decoder, operand: Operand) -> Reader:
+def shared_address(decoder: OpcodeDecoder, operand: Operand) -> Reader:
     """An address in shared memory, whether it is given as one or as a generic one."""
     address = decoder.address(operand)
     if decoder.take(*SHARED_SPACES):
@@ -24,7 +24,7 @@ def shared_address(decoder: Decoder, operand: Operand) -> Reader:
     return lambda batch: address(batch) - (SHARED << REGION_BITS)
 
 
-def _wait(decoder: Decoder, blocks: bool) -> Action:
+def _wait(decoder: OpcodeDecoder, blocks: bool) -> Action:
     target, place, which = decoder.expect(3, 4)[:3]
     by_parity = decoder.take("parity")
     address, phase = shared_address(decoder, place), decoder.read(which, S32 if by_parity else S64)
@@ -61,7 +61,7 @@ def _wait(decoder: Decoder, blocks: bool) -> Action:
     return run
 
 
-def _arrive(decoder: Decoder, drops: bool) -> Action:
+def _arrive(decoder: OpcodeDecoder, drops: bool) -> Action:
     decoder.take("noComplete")
     target, place, *rest = decoder.expect(2, 3)
     address, expects = shared_address(decoder, place), decoder.take("expect_tx")
@@ -91,7 +91,7 @@ _SIMPLE: dict[str, Callable[[Mbarrier, Array], None]] = {
 
 
 @instruction("barrier", "mbarrier")
-def _mbarrier(decoder: Decoder) -> Action:
+def _mbarrier(decoder: OpcodeDecoder) -> Action:
     decoder.ignore(("b64", "cta", "cluster", "release", "acquire", "relaxed"))
     name = decoder.need("arrive", "arrive_drop", "try_wait", "test_wait", *_SIMPLE)
     if name.endswith("wait"):

@@ -9,7 +9,7 @@ from kernelsteps.sim.arrays import CELLS, Array, split
 from kernelsteps.sim.checks.races import WARP_WIDE
 from kernelsteps.sim.exec import access, fragments
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP, Lanes, by_warp
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.isa.loads import space_of
@@ -22,7 +22,7 @@ INPUTS = ("f16", "bf16", "tf32", "f64", "s8", "u8", "e4m3", "e5m2")
 SUMS = ("f16", "f32", "f64", "s32")
 
 
-def shape(decoder: Decoder) -> tuple[int, int, int]:
+def shape(decoder: OpcodeDecoder) -> tuple[int, int, int]:
     """Consume a modifier such as m16n8k16."""
     name = decoder.need(*filter(re.compile(r"m\d+n\d+k\d+").fullmatch, decoder.modifiers))
     m, n, k = map(int, re.findall(r"\d+", name))
@@ -35,7 +35,7 @@ def register_type(kind: Type) -> Type:
 
 
 def matrix_reader(
-    decoder: Decoder, operand: Operand, kind: Type, rows: int, columns: int, unit: int = 1
+    decoder: OpcodeDecoder, operand: Operand, kind: Type, rows: int, columns: int, unit: int = 1
 ) -> Callable[[Batch], Array]:
     """Each warp's matrix. Registers beyond those that it fills are copies, and are ignored."""
     word = register_type(kind)
@@ -49,7 +49,7 @@ def matrix_reader(
 
 
 def matrix_writer(
-    decoder: Decoder, operand: Operand, kind: Type, unit: int = 1
+    decoder: OpcodeDecoder, operand: Operand, kind: Type, unit: int = 1
 ) -> Callable[[Batch, Array], None]:
     """The reverse."""
     word = register_type(kind)
@@ -74,7 +74,7 @@ def trace(batch: Batch, operands: Mapping[str, tuple[Array, Type]], warps: int =
         batch.tracer.product(found)
 
 
-def product(decoder: Decoder, sizes: tuple[int, int, int], types: Sequence[Type]) -> Action:
+def product(decoder: OpcodeDecoder, sizes: tuple[int, int, int], types: Sequence[Type]) -> Action:
     """D = A * B + C, with the operands and their types in that order."""
     (m, n, k), (d_type, a_type, b_type, c_type) = sizes, types
     d, a, b, c = decoder.expect(4)
@@ -96,7 +96,7 @@ def product(decoder: Decoder, sizes: tuple[int, int, int], types: Sequence[Type]
 
 
 @instruction("tensor", "mma")
-def _mma(decoder: Decoder) -> Action:
+def _mma(decoder: OpcodeDecoder) -> Action:
     require_whole_warps(decoder)
     decoder.need("row")
     decoder.need("col")
@@ -115,7 +115,7 @@ def first_lanes(batch: Batch, count: int) -> Lanes:
 
 
 @instruction("memory", "ldmatrix stmatrix")
-def _move_matrices(decoder: Decoder) -> Action:
+def _move_matrices(decoder: OpcodeDecoder) -> Action:
     """Lane l names row l % 8 of matrix l / 8."""
     require_whole_warps(decoder)
     decoder.need("m8n8")
@@ -147,7 +147,7 @@ def _move_matrices(decoder: Decoder) -> Action:
 
 
 @instruction("warp", "movmatrix")
-def _transpose(decoder: Decoder) -> Action:
+def _transpose(decoder: OpcodeDecoder) -> Action:
     require_whole_warps(decoder)
     for modifier in ("m8n8", "trans", "b16"):
         decoder.need(modifier)

@@ -5,7 +5,7 @@ import numpy as np
 from kernelsteps.sim.arrays import Array, join, split
 from kernelsteps.sim.exec import registers
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.memory import FIRST_VARIABLE, LOCAL, PARAMETERS, REGION_BITS, SHARED
 from kernelsteps.sim.exec.shared import RANK_SHIFT
 from kernelsteps.sim.exec.step import Action
@@ -17,7 +17,7 @@ _SPACES = (*_WINDOWS, "global", "const", "param", "param::entry")
 
 
 @instruction("move", "mov")
-def _move(decoder: Decoder) -> Action:
+def _move(decoder: OpcodeDecoder) -> Action:
     kind, (target, source) = decoder.type(), decoder.expect(2)
     if isinstance(source, tuple):
         part = TYPES[f"b{8 * kind.size // len(source)}"]
@@ -43,7 +43,7 @@ def _move(decoder: Decoder) -> Action:
 
 
 @instruction("move", "cvta")
-def _convert_address(decoder: Decoder) -> Action:
+def _convert_address(decoder: OpcodeDecoder) -> Action:
     """Shared and local memory each have a window among the generic addresses."""
     sign, base = -1 if decoder.take("to") else 1, _WINDOWS.get(decoder.need(*_SPACES), 0)
     decoder.need("u64")
@@ -51,7 +51,7 @@ def _convert_address(decoder: Decoder) -> Action:
 
 
 @instruction("move", "isspacep")
-def _is_in_space(decoder: Decoder) -> Action:
+def _is_in_space(decoder: OpcodeDecoder) -> Action:
     space, (target, source) = decoder.need(*_SPACES), decoder.expect(2)
     address, write = decoder.read(source, S64), decoder.write(target, PRED)
 
@@ -74,7 +74,7 @@ def _is_in_space(decoder: Decoder) -> Action:
 
 
 @instruction("move", "mapa")
-def _map_address(decoder: Decoder) -> Action:
+def _map_address(decoder: OpcodeDecoder) -> Action:
     """The same place in another block of the cluster."""
     decoder.take("shared::cluster")
     kind = decoder.type(("u32", "u64"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP, ballot, by_warp, to_lanes
 from kernelsteps.sim.exec.memory import UNDEFINED
 from kernelsteps.sim.exec.step import Action, Collective, Reader
@@ -22,7 +22,7 @@ def _lane(batch: Batch) -> Array:
 
 
 def _collective(
-    decoder: Decoder,
+    decoder: OpcodeDecoder,
     compute: Callable[..., Sequence[Array]],
     inputs: Sequence[Reader],
     results: Sequence[Type],
@@ -59,7 +59,7 @@ def _collective(
     return run
 
 
-def require_whole_warps(decoder: Decoder, warps: int = 1) -> None:
+def require_whole_warps(decoder: OpcodeDecoder, warps: int = 1) -> None:
     """For an .aligned instruction, to which that many warps must come with all their threads."""
     decoder.need("sync")
     decoder.need("aligned")
@@ -88,7 +88,7 @@ def _from_lanes(batch: Batch, values: Array, lane: Array) -> Array:
 
 
 @instruction("warp", "shfl")
-def _shuffle(decoder: Decoder) -> Action:
+def _shuffle(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.need("up", "down", "bfly", "idx"), decoder.type(["b32"])
 
     def shuffle(batch: Batch, members: Array, value: Array, b: Array, c: Array) -> Sequence[Array]:
@@ -111,7 +111,7 @@ def _shuffle(decoder: Decoder) -> Action:
 
 
 @instruction("warp", "vote")
-def _vote(decoder: Decoder) -> Action:
+def _vote(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.need("all", "any", "uni", "ballot"), decoder.type(("pred", "b32"))
 
     def vote(batch: Batch, members: Array, opinion: Array) -> Sequence[Array]:
@@ -123,7 +123,7 @@ def _vote(decoder: Decoder) -> Action:
 
 
 @instruction("warp", "match")
-def _match(decoder: Decoder) -> Action:
+def _match(decoder: OpcodeDecoder) -> Action:
     mode, kind = decoder.need("any", "all"), decoder.type(("b32", "b64"))
 
     def match(batch: Batch, members: Array, value: Array) -> Sequence[Array]:
@@ -146,7 +146,7 @@ _REDUCTIONS = {
 
 
 @instruction("warp", "redux")
-def _reduce(decoder: Decoder) -> Action:
+def _reduce(decoder: OpcodeDecoder) -> Action:
     name, kind = decoder.need(*_REDUCTIONS), decoder.type(("u32", "s32", "b32"))
     limits = np.iinfo(kind.element)
     neutral = kind.element.type(
@@ -165,7 +165,7 @@ def _reduce(decoder: Decoder) -> Action:
 
 
 @instruction("warp", "elect")
-def _elect(decoder: Decoder) -> Action:
+def _elect(decoder: OpcodeDecoder) -> Action:
     def elect(batch: Batch, members: Array) -> Sequence[Array]:
         here = members & ballot(batch.lanes.mask)
         lowest = np.bitwise_count(here ^ here - 1).astype(np.int32) - 1
@@ -176,12 +176,12 @@ def _elect(decoder: Decoder) -> Action:
 
 
 @instruction("warp", "activemask")
-def _active(decoder: Decoder) -> Action:
+def _active(decoder: OpcodeDecoder) -> Action:
     write = decoder.write(decoder.expect(1)[0], decoder.type(["b32"]))
     return lambda batch: write(batch, ballot(batch.lanes.mask))
 
 
-def synchronize_warp(decoder: Decoder) -> Action:
+def synchronize_warp(decoder: OpcodeDecoder) -> Action:
     """bar.warp.sync, which is __syncwarp()."""
 
     def synchronize(batch: Batch, members: Array) -> Sequence[Array]:

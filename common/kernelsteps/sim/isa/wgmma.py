@@ -10,7 +10,7 @@ from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.checks.races import WARP_WIDE, Touch
 from kernelsteps.sim.exec import fragments, registers
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP, Lanes
 from kernelsteps.sim.exec.memory import GUARD_CURE, overrun
 from kernelsteps.sim.exec.queues import InFlight
@@ -87,7 +87,7 @@ def _warpgroups(batch: Batch, lanes: Lanes) -> list[int]:
     return np.flatnonzero(lanes.mask.any(0) & leads).tolist()
 
 
-def _multiply(decoder: Decoder) -> Action:
+def _multiply(decoder: OpcodeDecoder) -> Action:
     _, n, k = mma.shape(decoder)
     kind, a_type, b_type = (decoder.type(names) for names in (mma.SUMS, mma.INPUTS, mma.INPUTS))
     saturate, unit = bool(decoder.take("satfinite")), fragments.sum_unit(kind)
@@ -141,7 +141,7 @@ def _finish(batch: Batch, time: int, lanes: Lanes) -> None:
 
 
 @instruction("tensor", "wgmma")
-def _wgmma(decoder: Decoder) -> Action | None:
+def _wgmma(decoder: OpcodeDecoder) -> Action | None:
     require_whole_warps(decoder, _WARPS)
     name = decoder.need("mma_async", "fence", "commit_group", "wait_group")
     if name == "mma_async":

@@ -8,7 +8,7 @@ from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.checks.races import WARP_WIDE
 from kernelsteps.sim.exec import access, fragments
 from kernelsteps.sim.exec.batch import Batch
-from kernelsteps.sim.exec.decoder import Decoder, instruction
+from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP, by_warp
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.isa import mma
@@ -17,7 +17,7 @@ from kernelsteps.sim.isa.warp import require_whole_warps
 from kernelsteps.sim.ptx.types import S32, TYPES
 
 
-def _move(decoder: Decoder, loads: bool) -> Action:
+def _move(decoder: OpcodeDecoder, loads: bool) -> Action:
     which, (m, n, k) = decoder.need("a", "b", "c", "d"), mma.shape(decoder)
     rows, columns = {"a": (m, k), "b": (n, k)}.get(which, (m, n))  # B's fragment is its transpose's
     as_held = (decoder.need("row", "col") == "row") != (which == "b")
@@ -73,7 +73,7 @@ def _move(decoder: Decoder, loads: bool) -> Action:
 
 
 @instruction("tensor", "wmma")
-def _wmma(decoder: Decoder) -> Action:
+def _wmma(decoder: OpcodeDecoder) -> Action:
     require_whole_warps(decoder)
     if (name := decoder.need("load", "store", "mma")) != "mma":
         decoder.step.kind = "memory"

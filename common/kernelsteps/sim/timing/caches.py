@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.exec.lanes import Geometry, Lanes
+from kernelsteps.sim.exec.lanes import Lanes, LaunchShape
 from kernelsteps.sim.timing import counting
 
 _LINE_SECTORS = 4
@@ -18,7 +18,7 @@ def lines(addresses: Array, lanes: Lanes) -> int:
 class Fetched:
     """The sectors that each block of a batch has loaded, and so may find in its L1 cache."""
 
-    def __init__(self, geometry: Geometry, rows: int) -> None:
+    def __init__(self, geometry: LaunchShape, rows: int) -> None:
         blocks = np.arange(rows)[:, None] * geometry.ranks + geometry.rank
         self._blocks = blocks << _SECTOR_BITS
         self._seen: set[int] = set()
