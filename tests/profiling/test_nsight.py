@@ -46,21 +46,21 @@ gpu.cupy = unittest.mock.MagicMock()
 module, sys.argv = sys.argv[-2], ["", sys.argv[-1]]
 runpy.run_module(module, run_name="__main__")
 """)
-    assert reading.excuse.endswith("It said: the job ran")
+    assert reading.why_missing.endswith("It said: the job ran")
 
 
 def test_its_absence_is_explained(ncu):
-    assert nsight.read("mine", JOB) == nsight.Reading(excuse=nsight.MISSING)
+    assert nsight.read("mine", JOB) == nsight.Reading(why_missing=nsight.MISSING)
 
 
 def test_a_refusal_is_explained(ncu):
     reading = ncu("sys.exit('==ERROR== ERR_NVGPUCTRPERM - The user does not have permission')")
-    assert reading == nsight.Reading(excuse=nsight.NOT_PERMITTED)
+    assert reading == nsight.Reading(why_missing=nsight.NOT_PERMITTED)
 
 
 def test_any_other_failure_is_quoted(ncu):
     reading = ncu("print('==PROF== hello\\n==ERROR== LibraryNotLoaded\\n==PROF== bye')")
-    assert not reading.values and reading.excuse.endswith("It said: LibraryNotLoaded")
+    assert not reading.values and reading.why_missing.endswith("It said: LibraryNotLoaded")
 
 
 def test_one_that_hangs_is_stopped_with_its_own_child(ncu, tmp_path, monkeypatch):
@@ -71,7 +71,7 @@ child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
 open({str(tmp_path / "pid")!r}, "w").write(str(child.pid))
 child.wait()
 """)
-    assert "stopped after 2 s" in reading.excuse
+    assert "stopped after 2 s" in reading.why_missing
     time.sleep(0.5)
     status = Path("/proc", (tmp_path / "pid").read_text(), "status")
     assert not status.exists() or "zombie" in status.read_text()

@@ -53,10 +53,10 @@ def test_a_launch_is_timed_on_copies(place):
 def test_nsight_counts_the_conflicts_that_the_simulator_does():
     args = np.ones((1024, 1024), "f4"), np.ones((1024, 1024), "f4"), 1024
     found = ks.profile(ks.RawKernel(kernels.TRANSPOSE, "transpose"), (32, 32), (32, 32), args)
-    if found.nsight.excuse == nsight.NOT_PERMITTED:
+    if found.nsight.why_missing == nsight.NOT_PERMITTED:
         pytest.skip("Nsight Compute may not read this card's counters")
     expected = pytest.approx(found.work.counters.shared_load_conflicts, rel=0.2)
-    assert found.nsight.values.get("Bank conflicts of loads") == expected, found.nsight.excuse
+    assert found.nsight.values.get("Bank conflicts of loads") == expected, found.nsight.why_missing
 
 
 @pytest.mark.parametrize("operation", kernels.OPERATIONS)

@@ -6,7 +6,7 @@ import pytest
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.config import GemmConfig
-from kernelsteps.ops.gemm.dispatch import Wishes
+from kernelsteps.ops.gemm.dispatch import DispatchOptions
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
@@ -38,7 +38,9 @@ def test_every_address_is_found(compiler, dtype, k, split_k, launches):
     def work(call, views):
         a, b, c, bias = views
         product = Product(a, b, c, 2, 3, bias=bias.broadcast(c.shape))
-        gemm_dispatch.run("test", call, product, Wishes(config=GemmConfig(split_k=split_k)))
+        gemm_dispatch.run(
+            "test", call, product, DispatchOptions(config=GemmConfig(split_k=split_k))
+        )
 
     def views_at(pointers):
         shapes = (24, k), (40, k), (24, 40), (40,)

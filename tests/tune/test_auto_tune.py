@@ -10,7 +10,7 @@ import kernelsteps as ks
 from kernelsteps import DataType, GemmConfig, Layout
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import tuned
-from kernelsteps.ops.gemm.dispatch import Wishes
+from kernelsteps.ops.gemm.dispatch import DispatchOptions
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import watching
 from kernelsteps.tune import candidates
@@ -52,7 +52,7 @@ def test_the_heuristic_and_every_tile_are_configs_that_the_card_can_follow(other
         product = imagined_product(*shape, dtypes.parse("test", dtype))
         usual = gemm_dispatch.choose("test", product, other)
         spelled_out, *_ = (
-            gemm_dispatch.choose("test", product, other, Wishes(config=config))
+            gemm_dispatch.choose("test", product, other, DispatchOptions(config=config))
             for config in [
                 candidates.heuristic(product, other),
                 *candidates.tiles_and_splits(product, other),

@@ -25,7 +25,7 @@ ARGUMENTS = {"gemm": "ABC", "attention": "QKVO", "w4a16": "xWy", "w4a8": "xWy"}
 
 
 class ProblemArrays(NamedTuple):
-    """Contiguous ones."""
+    """The inputs and the result of one problem, each contiguous."""
 
     inputs: tuple[Tensor, ...]
     output: Tensor  # poisoned

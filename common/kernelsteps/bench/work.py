@@ -28,13 +28,13 @@ def loaded_bytes(counters: Counters) -> int:
 
 
 def stored_bytes(counters: Counters) -> int:
-    """Likewise for stores and atomics."""
+    """The bytes that stores and atomics sent to global memory, in whole sectors."""
     sectors = counters.global_store_sectors + counters.global_atomic_sectors
     return SECTOR_BYTES * sectors + counters.bulk_store_bytes
 
 
 def asked_bytes(counters: Counters) -> int:
-    """Both together."""
+    """The bytes of global memory that were loaded or stored."""
     return loaded_bytes(counters) + stored_bytes(counters)
 
 
@@ -67,7 +67,7 @@ class Work:
 
     @property
     def counters(self) -> Counters:
-        """The simulator's."""
+        """What the simulator counted in this launch."""
         return self.report.counters
 
     @property
@@ -77,7 +77,7 @@ class Work:
 
     @property
     def best_intensity(self) -> float:
-        """And if it moved each array once."""
+        """The FLOP for each byte, if the kernel moved each array only once."""
         return self.flops / max(self.array_bytes, 1)
 
     @cached_property

@@ -29,7 +29,7 @@ class Run:
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Run":
-        """Loads and validates."""
+        """A run over these files and folders, whose definitions are loaded and validated."""
         return cls(*collection.collect(paths))
 
     @property

@@ -149,7 +149,7 @@ class DefinitionCase:
         return rule.options.get("block_sum", "original") if drawn else "original"
 
     def given(self, rule: Rule, kernel: str | None = None) -> Given:
-        """With the inputs."""
+        """The arguments of one call under this rule. The inputs are drawn once, and kept."""
         if (block_sum := self._block_sum(rule)) not in self._values:
             values = drawing.draw(self.inputs, self.sizes, self.device, block_sum)
             if self.match:

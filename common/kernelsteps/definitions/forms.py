@@ -68,7 +68,7 @@ class Match:
     capitals: Mapping[str, Sequence[Expression]]
 
     def sizes(self, axes: Sizes) -> dict[str, int]:
-        """Of the capitals."""
+        """The size that each capital in the form's text stands for."""
         return {name: int(entries[0](axes)) for name, entries in self.capitals.items()}
 
     def agrees(self, axes: Sizes) -> bool:

@@ -33,7 +33,7 @@ class Slot:
         return (*shape[:-2], shape[-2] * BLOCK_SIZE) if self.element.is_block else shape
 
     def nbytes(self, given: Sizes) -> int:
-        """Its memory."""
+        """The bytes that the tensor takes at these sizes."""
         return math.prod(self.shape(given)) * (1 if self.element.is_block else self.element.size)
 
     def __str__(self) -> str:

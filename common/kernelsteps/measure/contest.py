@@ -44,7 +44,7 @@ class Contest:
         return [entered("", name, functools.partial(self._trial, name)) for name in self.ours]
 
     def race(self, study: str) -> Race:
-        """On a GPU."""
+        """Check ours, and time those that are right beside the others. This needs a GPU."""
         count = min(self.sets, timer.buffer_sets(self.result.nbytes, measuring_card().l2_bytes))
         results = [torch.empty_like(self.result) for _ in range(count)]
         entries, runs = self.entries(), {**self.ours, **self.others, self.peer[0]: self.peer[1]}

@@ -13,13 +13,13 @@ from kernelsteps.measure.results import Entry, Kind, Race, Timing
 from kernelsteps.measure.timer import Rival
 from kernelsteps.runtime.dtypes import DType
 
-# Rivals from outside the ladder, already checked. Each is made for the race's buffer sets.
-Guests = Mapping[str, Callable[[int], Rival]]
+# Kernels from outside the ladder, already checked. Each is made for the race's buffer sets.
+Candidates = Mapping[str, Callable[[int], Rival]]
 
 
-def seated(guests: Guests | None, sets: int) -> dict[str, Rival]:
-    """Ready for the timer."""
-    return {name: make(sets) for name, make in (guests or {}).items()}
+def bind_candidates(candidates: Candidates | None, sets: int) -> dict[str, Rival]:
+    """Each candidate as a function that the timer can call, on so many buffer sets."""
+    return {name: make(sets) for name, make in (candidates or {}).items()}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Problem(abc.ABC):
         """Run a rung on this type at each of `check_shapes`: the worst verdict."""
 
     @abc.abstractmethod
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
         """Check these rungs, or the library's own choice, and time those that are right."""
 
     def outcome(
@@ -70,14 +72,14 @@ class Problem(abc.ABC):
         entries: Iterable[Entry],
         timings: Mapping[str, Timing],
         peer: Entry | None = None,
-        guests: Guests | None = None,
+        candidates: Candidates | None = None,
     ) -> Race:
         """These entries with their times, in the form in which results are kept."""
 
         def timed(entry: Entry) -> Entry:
             return entry.model_copy(update={"seconds": timings.get(entry.kernel)})
 
-        entries = [*entries, *(Entry(kernel=name, status="ok") for name in guests or ())]
+        entries = [*entries, *(Entry(kernel=name, status="ok") for name in candidates or ())]
         usual = Entry(kernel=self.peer, status="ok" if self.peer in timings else "unavailable")
         return Race(
             ladder=self.ladder,

@@ -75,7 +75,7 @@ def expect_rope(
 def exact_rope_table(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, style: str = "neox"
 ) -> Tensor:
-    """In float64."""
+    """What `rope_table` must give, in float64."""
     batches, (length, dim) = len(x) if x.ndim > 2 else 1, x.shape[-2:]
     places = torch.arange(length, device=x.device) if positions is None else positions.long()
     entries = torch.arange(batches, device=x.device)[:, None]

@@ -49,7 +49,7 @@ def layout(operator: str, name: str, given: object) -> Layout | None:
 
 
 def required_layout(operator: str, name: str, given: object) -> Layout:
-    """Likewise, where None will not do."""
+    """The Layout that an argument names. None is refused."""
     if isinstance(given, str) and given.upper() in Layout.__members__:
         return Layout[given.upper()]
     raise ValueError(

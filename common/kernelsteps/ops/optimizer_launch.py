@@ -93,7 +93,7 @@ class StepAddresses(NamedTuple):
 
 
 def options(rule: str, form: StateFormat, dtype: DType, preview: bool) -> tuple[str, ...]:
-    """For the compiler."""
+    """The compiler options that select the update rule, the state's format and the type."""
     chosen = f"-DRULE={rule}", f"-DFORMAT={form.value}", f"-DELEMENT={dtype.c_name}"
     return *chosen, f"-DPREVIEW={int(preview)}"
 

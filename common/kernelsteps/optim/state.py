@@ -29,7 +29,7 @@ class Moment(NamedTuple):
 
 
 class TensorForm(NamedTuple):
-    """Of one tensor."""
+    """The shape and type of one tensor of a parameter's state."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype

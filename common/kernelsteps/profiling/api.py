@@ -25,7 +25,7 @@ from kernelsteps.runtime import backends, gpu, sources
 from kernelsteps.runtime.errors import KernelError
 from kernelsteps.runtime.raw import RawKernel, compiled
 
-_NO_GPU = Reading(excuse="Nsight Compute's counters need the kernel to run on a GPU.")
+_NO_GPU = Reading(why_missing="Nsight Compute's counters need the kernel to run on a GPU.")
 
 
 def profile(

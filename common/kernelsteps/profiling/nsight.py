@@ -61,7 +61,7 @@ class Reading:
     """Values by the names in METRICS, or else why there are none."""
 
     values: Mapping[str, float] = field(default_factory=dict)
-    excuse: str = ""
+    why_missing: str = ""
 
 
 def _output(command: list[str]) -> str | None:
@@ -98,16 +98,18 @@ def _parsed(output: str) -> Reading:
     if values:
         return Reading(values)
     if "ERR_NVGPUCTRPERM" in output:
-        return Reading(excuse=NOT_PERMITTED)
+        return Reading(why_missing=NOT_PERMITTED)
     complaints = [line for line in lines if "error" in line.lower()] or lines[-1:] or ["nothing"]
     said = complaints[0].removeprefix("==ERROR==").strip()
-    return Reading(excuse=f"Nsight Compute is installed, but gave no counters. It said: {said}")
+    return Reading(
+        why_missing=f"Nsight Compute is installed, but gave no counters. It said: {said}"
+    )
 
 
 def read(kernel: str, job: replay.ReplayJob) -> Reading:
     """Run the job in a child process, and count its first launch of this kernel."""
     if not (ncu := shutil.which("ncu")):
-        return Reading(excuse=MISSING)
+        return Reading(why_missing=MISSING)
     options = [
         "--csv",
         "--page=raw",
@@ -123,10 +125,10 @@ def read(kernel: str, job: replay.ReplayJob) -> Reading:
         try:
             output = _output([ncu, *options, sys.executable, "-m", replay.__name__, str(file)])
         except OSError as error:
-            return Reading(excuse=f"Nsight Compute is installed, but does not start: {error}")
+            return Reading(why_missing=f"Nsight Compute is installed, but does not start: {error}")
     if output is None:
         return Reading(
-            excuse=f"Nsight Compute was stopped after {TIMEOUT_SECONDS:g} s, without counters. It "
-            "runs a kernel many times over, so try a smaller problem."
+            why_missing=f"Nsight Compute was stopped after {TIMEOUT_SECONDS:g} s, without "
+            "counters. It runs a kernel many times over, so try a smaller problem."
         )
     return _parsed(output)

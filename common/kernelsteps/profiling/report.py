@@ -185,7 +185,7 @@ class Profile:
             yield Table("Counted by Nsight Compute", ["Counter", "Value"], rows, [note])
 
     def _place(self) -> str:
-        """On the roofline."""
+        """Where the kernel stands on the roofline, in words."""
         work, bandwidth = self.work, self.ceilings.bandwidth
         if not work.flops:
             return "It does no floating-point arithmetic, so it has no place on the roofline."
@@ -214,8 +214,8 @@ class Profile:
             yield f"The time includes {' and '.join(self.work.companions)}. The counts do not."
         sampled = ", and scaled up from a few blocks" * self.work.report.estimated
         yield f"Counts are of PTX in the simulator{sampled}, so shares are estimates."
-        if self.nsight.excuse:
-            yield self.nsight.excuse
+        if self.nsight.why_missing:
+            yield self.nsight.why_missing
 
     def plot(self) -> Picture:
         """Its place on the card's roofline."""

@@ -13,7 +13,7 @@ class MemoryInfo(dict[str, int]):
 
     @property
     def total(self) -> int:
-        """All of it."""
+        """The device's memory in bytes, free or not."""
         return self["total"]
 
     @property

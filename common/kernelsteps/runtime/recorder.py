@@ -21,7 +21,7 @@ class RecordedTensorMap(bytes):
 
 
 class Recorded(NamedTuple):
-    """One launch."""
+    """A launch that was written down and not run."""
 
     kernel: Kernel
     grid: Dim3

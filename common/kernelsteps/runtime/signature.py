@@ -22,7 +22,7 @@ _POINTEES = {
 
 @dataclass(frozen=True)
 class Declared:
-    """One parameter."""
+    """One parameter of a kernel, as its source declares it."""
 
     name: str
     pointee: str  # "" unless it is a pointer

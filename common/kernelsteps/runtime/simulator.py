@@ -156,11 +156,11 @@ class Simulator:
         self._copy(self._memory.bytes_from(pointer).ctypes.data, source, size)
 
     def post(self, pointer: int, content: bytes) -> None:
-        """Likewise."""
+        """Copy a few bytes into simulated memory."""
         self._memory.bytes_from(pointer)[: len(content)] = memoryview(content)
 
     def fetch(self, destination: int, pointer: int, size: int) -> None:
-        """And back, unless this is a rehearsal."""
+        """Copy bytes from simulated memory to the caller, unless this is a rehearsal."""
         if not self._settings.rehearsal:
             self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Settings:
-    """See `ks.use_backend`."""
+    """The simulator's checks and limits, which `ks.use_backend` sets."""
 
     check: bool = True
     max_steps: float = 2_000_000

@@ -8,7 +8,7 @@ from kernelsteps.ops.gemm import config as gemm_config
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import other_kernels, split_k
 from kernelsteps.ops.gemm.config import GemmConfig
-from kernelsteps.ops.gemm.dispatch import USUAL, Wishes
+from kernelsteps.ops.gemm.dispatch import USUAL, DispatchOptions
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.gemm.tilings import WarpTiling
 from kernelsteps.runtime.cards import Card
@@ -24,12 +24,12 @@ _MORE_MMA = (
 
 def heuristic(product: Product, card: Card) -> GemmConfig:
     """What the library does when nothing has been tuned, spelled out as far as a config can."""
-    method = gemm_dispatch.choose("auto_tune_gemm", product, card, Wishes(config=USUAL))
-    rung, dtype, work = method.rung, product.a.dtype, method.product.workload
-    work = work._replace(batches=method.parts, k_bytes=work.k_bytes // method.parts)
+    choice = gemm_dispatch.choose("auto_tune_gemm", product, card, DispatchOptions(config=USUAL))
+    rung, dtype, work = choice.rung, product.a.dtype, choice.product.workload
+    work = work._replace(batches=choice.parts, k_bytes=work.k_bytes // choice.parts)
     tiling = rung.tiling(work, card, dtype) if dtype in rung.types else None
     config = gemm_config.describing(tiling, dtype) if tiling else USUAL
-    return replace(config, split_k=method.parts)
+    return replace(config, split_k=choice.parts)
 
 
 def tiles_and_splits(product: Product, card: Card) -> Iterator[GemmConfig]:

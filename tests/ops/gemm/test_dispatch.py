@@ -4,15 +4,17 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
-from kernelsteps.ops.gemm.dispatch import Wishes
+from kernelsteps.ops.gemm.dispatch import DispatchOptions
 from kernelsteps.ops.gemm.ladder import named
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8_E4M3, INT8, UINT8
 from tests.support import A100, H100, RTX5090, T4, V100, imagined_product
 
 
-def method(card, dtype, shape=(4096, 4096, 4096), **wishes):
-    return gemm_dispatch.choose("gemm", imagined_product(*shape, dtype), card, Wishes(**wishes))
+def choice(card, dtype, shape=(4096, 4096, 4096), **options):
+    return gemm_dispatch.choose(
+        "gemm", imagined_product(*shape, dtype), card, DispatchOptions(**options)
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def method(card, dtype, shape=(4096, 4096, 4096), **wishes):
     ],
 )
 def test_the_best_rung_that_the_card_runs(card, dtype, rung):
-    chosen = method(card, dtype)
+    chosen = choice(card, dtype)
     assert (chosen.rung.name, chosen.parts) == (rung, 1)
 
 
@@ -54,12 +56,12 @@ def test_the_best_rung_that_the_card_runs(card, dtype, rung):
     ],
 )
 def test_arch_is_a_cap(card, arch, rung):
-    assert method(card, FLOAT16, arch=ks.Architecture(arch)).rung.name == rung
+    assert choice(card, FLOAT16, arch=ks.Architecture(arch)).rung.name == rung
 
 
 @pytest.mark.parametrize("card", [T4, A100, H100], ids=lambda card: card.name)
 def test_a_small_result_of_a_long_sum_is_split(card):
-    assert method(card, FLOAT16, (128, 128, 65536)).parts > 1
+    assert choice(card, FLOAT16, (128, 128, 65536)).parts > 1
 
 
 @pytest.mark.parametrize(
@@ -72,11 +74,11 @@ def test_a_small_result_of_a_long_sum_is_split(card):
 )
 def test_what_a_card_cannot_run(card, dtype, kernel, text):
     with pytest.raises(ValueError, match=text):
-        method(card, dtype, rung=named("gemm", kernel))
+        choice(card, dtype, rung=named("gemm", kernel))
 
 
 def test_a_depth_is_followed_on_a_card_without_a_pipelined_rung():
-    chosen = method(T4, FLOAT16, config=ks.GemmConfig(stages=3))
+    chosen = choice(T4, FLOAT16, config=ks.GemmConfig(stages=3))
     assert (chosen.rung.name, chosen.stages) == ("gemm_tunable", 3)
 
 

@@ -13,7 +13,7 @@ def fenced(title: str, language: str, lines: list[str]) -> str:
 
 
 def inline(code: str) -> str:
-    """The same within a line."""
+    """Code within a line of Markdown, which nothing in the code can end."""
     ticks = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{ticks} {printable(' '.join(code.split()))} {ticks}"
 

@@ -110,7 +110,7 @@ def layer_tables(results: Results) -> list[Table]:
 
 
 def eight_bit_tables(results: Results) -> list[Table]:
-    """W4A8, and `quantized_gemm`."""
+    """The library's speed with 8-bit activations: W4A8, and `quantized_gemm`."""
     return [
         *_layer_tables(results, "w4a8", "ks.linear on Q8_1 and prepared Q4_0", [QUANTIZING]),
         *_layer_tables(results, "quantized_gemm", "ks.quantized_gemm on prepared weights", []),

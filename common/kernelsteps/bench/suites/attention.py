@@ -15,7 +15,7 @@ from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.attention_reference import expect, gradients
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, seated
+from kernelsteps.measure.problem import Candidates, bind_candidates
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.room import empty_pools, needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
@@ -126,7 +126,7 @@ class AttentionProblem(problem.Problem):
         return 2 * batch * (heads * queries + kv_heads * keys) * dim * self.dtype.size
 
     def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
-        """The forward pass."""
+        """A function that runs this rung's forward pass, unchecked."""
         arrays = self.inputs(generator)
         return functools.partial(flash_attention, *arrays, causal=self.causal, kernel=kernel)
 
@@ -154,7 +154,9 @@ class AttentionProblem(problem.Problem):
         return worst(cases())
 
     @needs_room
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
         """A named rung must pass the awkward shapes too."""
         card, generator = measuring_card(), torch.Generator("cuda").manual_seed(0)
         sets = [self.inputs(generator)]
@@ -184,7 +186,7 @@ class AttentionProblem(problem.Problem):
                 peers.append(Entry(kernel=name, status="ok"))
             except RuntimeError as error:
                 peers.append(unavailable(name, error))
-        timings = timer.race(rivals | seated(guests, count), count)
+        timings = timer.race(rivals | bind_candidates(candidates, count), count)
 
         peer = peers[0]
         if self.shape[3] == 1 or peer.status != "ok":
@@ -193,7 +195,7 @@ class AttentionProblem(problem.Problem):
             )
         others = [entry for entry in peers if entry is not peer]
         race = self.outcome(
-            "dispatch" if kernels is None else "rungs", entries + others, timings, peer, guests
+            "dispatch" if kernels is None else "rungs", entries + others, timings, peer, candidates
         )
         return race.model_copy(update={"flops": self.flops})
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, timer
 from kernelsteps.measure.checker import Expectation, Verdict, without_tf32
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, Problem, seated
+from kernelsteps.measure.problem import Candidates, Problem, bind_candidates
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.room import empty_pools, needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
@@ -94,9 +94,11 @@ class GemmProblem(Problem):
         """At the rung's own depth."""
         return check(kernel, self.dtype)
 
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
-        """Likewise."""
-        return race(self, kernels, guests=guests)
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
+        """Check these rungs, or the library's own choice, and time those that are right."""
+        return race(self, kernels, candidates=candidates)
 
 
 def usual_layout(dtype: DType) -> str:
@@ -105,7 +107,7 @@ def usual_layout(dtype: DType) -> str:
 
 
 def label(kernel: str, stages: int | None) -> str:
-    """An entry's name."""
+    """A rung's name in a race, with its pipeline's depth if one was chosen."""
     return f"{kernel}, {stages} stages" if stages else kernel
 
 
@@ -135,7 +137,7 @@ def race(
     problem: GemmProblem,
     kernels: Sequence[str] | None = None,
     depths: Sequence[int | None] = (None,),
-    guests: Guests | None = None,
+    candidates: Candidates | None = None,
 ) -> Race:
     """Check these rungs, or the library's own choice, and time those that are right."""
     card = measuring_card()
@@ -182,7 +184,7 @@ def race(
             rivals[peer.kernel] = theirs
         except RuntimeError as error:  # _int_mm, for one, takes only some shapes
             peer = unavailable(peer.kernel, error)
-        timings = timer.race(rivals | seated(guests, count), count)
+        timings = timer.race(rivals | bind_candidates(candidates, count), count)
     return problem.outcome(
-        "dispatch" if kernels is None else "rungs", entries, timings, peer, guests
+        "dispatch" if kernels is None else "rungs", entries, timings, peer, candidates
     )

@@ -28,7 +28,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def random(generator: Generator, *shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
-    """Normal values."""
+    """An array of standard normal values, on the generator's device."""
     return torch.randn(shape, generator=generator, device=generator.device).to(dtype)
 
 

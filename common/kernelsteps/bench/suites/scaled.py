@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, seated
+from kernelsteps.measure.problem import Candidates, bind_candidates
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
@@ -88,7 +88,7 @@ class ScaledProblem(problem.Problem):
         return m * k * self.dtype.size + n * k * bits // 8 + 4 * (m + n) + 2 * m * n
 
     def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
-        """On prepared weights."""
+        """A function that runs this rung on prepared weights, unchecked."""
         a, b, *scales = self.inputs(generator)
         given = a, prepare_weights(b, self.layout, check=False), *scales
         return functools.partial(self._multiply, kernel, *given)
@@ -100,7 +100,7 @@ class ScaledProblem(problem.Problem):
         )
 
     def attempt(self, kernel: str) -> Verdict:
-        """On prepared weights."""
+        """Run this rung once on prepared weights on the host, and judge its result."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
     @needs_room
@@ -121,7 +121,9 @@ class ScaledProblem(problem.Problem):
         return worst(cases())
 
     @needs_room
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
         """On prepared weights. The peer multiplies the same values, in float16."""
         card, kind = measuring_card(), QUANT_TYPES[self.layout]
         operands = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -143,9 +145,9 @@ class ScaledProblem(problem.Problem):
             entries.append(entered("quantized_gemm", name, trial))
             if entries[-1].status == "ok":
                 rivals[name] = functools.partial(ours, kernel)
-        timings = timer.race(rivals | seated(guests, sets), sets)
+        timings = timer.race(rivals | bind_candidates(candidates, sets), sets)
         return self.outcome(
-            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+            "dispatch" if kernels is None else "rungs", entries, timings, candidates=candidates
         )
 
     @property

@@ -128,7 +128,7 @@ def _judged(exact: Any, found: Tensor) -> Verdict:
 
 
 def race(study: str, case: BackwardCase, dtype: torch.dtype) -> Race:
-    """On a GPU."""
+    """Check the backward pass, and time it beside a copy. This needs a GPU."""
     ours = Pass(case, dtype, ARRAY_BYTES // dtype.itemsize // math.prod(case.entry))
     entry = ours.entry()
     source = ours.incoming[0].new_zeros(math.prod(ours.shape) * case.moved // 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict, without_tf32
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, seated
+from kernelsteps.measure.problem import Candidates, bind_candidates
 from kernelsteps.measure.quant_reference import codes_and_scales
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.measure.room import needs_room
@@ -96,7 +96,7 @@ class Copies:
         return cls(plain, [one.prepare() for one in plain], dense)
 
     def dense_rival(self, x: Tensor) -> timer.Rival:
-        """cuBLAS."""
+        """The peer: cuBLAS on the same weights in 16 bits."""
 
         def rival(index: int) -> Tensor:
             with without_tf32():
@@ -122,7 +122,7 @@ class W4A16Problem(problem.Problem):
         return x.to(getattr(torch, self.dtype.name)), quantize(w.div_(16), Q4_0.name)
 
     def stand_ins(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:
-        """The same, made without a kernel."""
+        """Activations and weights like those of `inputs`, made without running a kernel."""
         m, n, k = self.shape
         x = torch.randn(m, k, generator=generator, device=generator.device)
         return x.to(getattr(torch, self.dtype.name)), random_weights(n, k, generator)
@@ -140,7 +140,7 @@ class W4A16Problem(problem.Problem):
         return functools.partial(linear, x, w.prepare() if packed else w, kernel=kernel)
 
     def attempt(self, kernel: str) -> Verdict:
-        """Without a bias."""
+        """Run this rung once on host arrays, without a bias, and judge its result."""
         x, w = self.inputs(torch.Generator().manual_seed(0))
         return _judge(kernel, expect(x, reference_weights(w.data)), x, w, None)
 
@@ -162,7 +162,9 @@ class W4A16Problem(problem.Problem):
         return worst(cases())
 
     @needs_room
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
         """Beside torch's int4 kernel, and one that only reads."""
         card = measuring_card()
         x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -191,9 +193,9 @@ class W4A16Problem(problem.Problem):
         entries.append(Entry(kernel=READING, status="ok"))
         rivals[READING] = lambda index: timer.read(copies.plain[index].data)
         rivals[self.peer] = copies.dense_rival(x)
-        timings = timer.race(rivals | seated(guests, sets), sets)
+        timings = timer.race(rivals | bind_candidates(candidates, sets), sets)
         return self.outcome(
-            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+            "dispatch" if kernels is None else "rungs", entries, timings, candidates=candidates
         )
 
 

@@ -11,7 +11,7 @@ from kernelsteps.bench.suites import w4a16
 from kernelsteps.measure import checker, problem, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Guests, seated
+from kernelsteps.measure.problem import Candidates, bind_candidates
 from kernelsteps.measure.quant_reference import formula_operands
 from kernelsteps.measure.results import Race
 from kernelsteps.measure.room import needs_room
@@ -87,7 +87,7 @@ class W4A8Problem(problem.Problem):
         return functools.partial(linear, x, w.prepare() if packed else w, kernel=kernel)
 
     def attempt(self, kernel: str) -> Verdict:
-        """On blocks."""
+        """Run this rung once on activations that are already in Q8_1, and judge its result."""
         return _judge(kernel, *self.inputs(torch.Generator().manual_seed(0)), on_the_way=False)
 
     @needs_room
@@ -106,7 +106,9 @@ class W4A8Problem(problem.Problem):
         return worst(cases())
 
     @needs_room
-    def race(self, kernels: Sequence[str] | None = None, guests: Guests | None = None) -> Race:
+    def race(
+        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
+    ) -> Race:
         """On blocks. The library's own choice also runs with the quantizing included."""
         card = measuring_card()
         x, w = self.inputs(torch.Generator("cuda").manual_seed(0))
@@ -129,7 +131,7 @@ class W4A8Problem(problem.Problem):
             if entries[-1].status == "ok":
                 rivals[name] = functools.partial(ours, kernel, packed, on_the_way)
         sets = len(copies.plain)
-        timings = timer.race(rivals | seated(guests, sets), sets)
+        timings = timer.race(rivals | bind_candidates(candidates, sets), sets)
         return self.outcome(
-            "dispatch" if kernels is None else "rungs", entries, timings, guests=guests
+            "dispatch" if kernels is None else "rungs", entries, timings, candidates=candidates
         )

@@ -50,7 +50,7 @@ class Task:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, new: int, start: int) -> "Task":
-        """With random tokens."""
+        """The task of running `new` random tokens after `start` others."""
         generator, vocab = seeded(), checkpoint.config.vocab
         tokens = torch.randint(vocab, (start + new,), generator=generator, device=generator.device)
         return cls(tokens.int(), start)

@@ -29,7 +29,7 @@ def blank(out: Out) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Marks:
-    """One output."""
+    """Which elements of one output are right."""
 
     name: str
     result: Array

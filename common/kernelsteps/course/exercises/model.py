@@ -117,12 +117,12 @@ class Exercise:
 
     @property
     def solution(self) -> str:
-        """Likewise."""
+        """The solution's path, from the top of the course."""
         return f"{self.stage}/solutions/{self.name}.cu"
 
 
 def ceil_div(a: int, b: int) -> int:
-    """For grids."""
+    """a / b, rounded up: how many blocks of b cover a."""
     return -(-a // b)
 
 

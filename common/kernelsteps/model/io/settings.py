@@ -22,7 +22,7 @@ class FileSettings:
     values: Mapping[str, Any]
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Unchecked."""
+        """The value under this key, unchecked, or the default if it is absent or null."""
         value = self.values.get(key)
         return default if value is None else value
 
@@ -32,7 +32,7 @@ class FileSettings:
         return ModelError(f"{self.source}: {key} is {found}, but must be {wanted}")
 
     def count(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
-        """A size."""
+        """The value under this key, which must be a whole number from 1 to `most`."""
         value = self.get(key, default)
         if type(value) is not int or not 1 <= value <= most:
             raise self.wrong(key, f"a whole number from 1 to {most}")
@@ -46,7 +46,7 @@ class FileSettings:
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        """True or false."""
+        """The value under this key, which must be true or false."""
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.wrong(key, "true or false")

@@ -56,7 +56,7 @@ class Gradients:
 
 
 def choose(problem: Attention, card: Card) -> AttentionRung:
-    """The fastest rung."""
+    """The fastest backward rung that takes this problem on this card."""
     if problem.padded_dim > 128 or MMA.refuses(problem.q.dtype, card):
         return FLASH
     whole = not (problem.keys.starts or problem.keys.lengths)

@@ -28,7 +28,7 @@ class Sequences:
         return -(-self.rows // size) * self.batches
 
     def packed(self) -> bytes:
-        """As an argument."""
+        """The bytes of the struct Sequences, for a kernel's argument."""
         pointers = (view.pointer if view else 0 for view in (self.starts, self.lengths))
         return struct.pack("<QQii", *pointers, self.batches, self.rows)
 
@@ -49,7 +49,7 @@ class Attention:
 
     @property
     def heads(self) -> int:
-        """Of Q."""
+        """How many heads Q has."""
         return self.q.shape[1]
 
     @property
@@ -64,7 +64,7 @@ class Attention:
 
     @property
     def padded_dim(self) -> int:
-        """The kernels' kDim."""
+        """The head size that the kernels run, kDim: 64, 128 or 256."""
         return next(size for size in (64, 128, MAX_HEAD_DIM) if size >= self.q.shape[3])
 
     @property
@@ -73,7 +73,7 @@ class Attention:
         return f"-DELEMENT={self.q.dtype.c_name}", f"-DDIM={self.padded_dim}"
 
     def packed(self) -> bytes:
-        """As an argument."""
+        """The bytes of the struct Attention, for a kernel's argument."""
         return b"".join(
             [
                 *map(heads_argument, (self.q, self.k, self.v, self.o)),
@@ -93,7 +93,7 @@ def _steps(view: View) -> tuple[int, ...]:
 
 
 def heads_argument(view: View) -> bytes:
-    """A Heads struct."""
+    """The view as the struct Heads of attention.cuh."""
     return struct.pack("<Q3q", view.pointer, *_steps(view))
 
 

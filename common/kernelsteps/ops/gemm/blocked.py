@@ -63,7 +63,7 @@ class Operand:
 
     @property
     def dtype(self) -> DType:
-        """Of its elements."""
+        """The type of the matrix's elements."""
         return self.array.view.dtype
 
     def plain(self, call: Call, view: View, read: bool = True) -> View:
@@ -88,7 +88,7 @@ class Operand:
 
 
 def operand(operator: str, name: str, value: Any) -> Operand:
-    """The argument `name`."""
+    """A plain array or a BlockedMatrix as an Operand. Errors call it `name`."""
     if not isinstance(value, BlockedMatrix):
         return Operand(array := describe(operator, name, value), array.view.shape)
     array, given = describe(operator, name, value.data), value.shape

@@ -25,7 +25,7 @@ _LEAST_VECTOR = 512  # bytes, which is one load for each lane of a warp
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DispatchOptions:
     """What the caller has said about how a product is to be computed."""
 
     rung: GemmRung | None = None
@@ -33,11 +33,11 @@ class Wishes:
     arch: Architecture | None = None
 
 
-NO_WISHES = Wishes()
+NO_OPTIONS = DispatchOptions()
 
 
-class Method(NamedTuple):
-    """How it will be."""
+class KernelChoice(NamedTuple):
+    """The rung that will compute a product, and how it is to be run."""
 
     product: Product  # as the rung is to see it
     rung: GemmRung
@@ -45,37 +45,41 @@ class Method(NamedTuple):
     parts: int
 
 
-def choose(operator: str, product: Product, card: Card, wishes: Wishes = NO_WISHES) -> Method:
-    """Raises ValueError if the wishes cannot be met."""
-    card, dtype, config = capped(card, wishes.arch), product.a.dtype, wishes.config
+def choose(
+    operator: str, product: Product, card: Card, options: DispatchOptions = NO_OPTIONS
+) -> KernelChoice:
+    """Raises ValueError if the options cannot be met."""
+    card, dtype, config = capped(card, options.arch), product.a.dtype, options.config
     product = product.folded() if product.alpha else product.along_k(0, 0)
-    if rung := wishes.rung:
+    if rung := options.rung:
         rung.require(operator, dtype, card)
         if rung is TUNABLE:
             rung = other_kernels.tunable(dtype, card)
         if rung in other_kernels.GEMV_LADDER and product.c.shape[-1] == 1:
             product = product.transposed()
-        return Method(product, rung, (config or USUAL).stages, (config or USUAL).split_k or 1)
+        return KernelChoice(product, rung, (config or USUAL).stages, (config or USUAL).split_k or 1)
     if config is None and (remembered := tuned.recall(card, product)):
         with contextlib.suppress(ValueError):  # as after an edit of the file
             return _following(operator, product, card, remembered)
     return _following(operator, product, card, config or USUAL)
 
 
-def _following(operator: str, product: Product, card: Card, config: GemmConfig) -> Method:
+def _following(operator: str, product: Product, card: Card, config: GemmConfig) -> KernelChoice:
     dtype = product.a.dtype
     free = replace(config, split_k=None, enable_padding=True) == USUAL
     if free and (vector := _as_vector(product)):
         rung = GEMV_COLUMNS if gemm_launch.reads_in_place(GEMV_COLUMNS, vector) else GEMV_ROWS
         if config.enable_padding or gemm_launch.reads_in_place(rung, vector):
-            return Method(vector, rung, None, config.split_k or _vector_parts(rung, vector, card))
+            return KernelChoice(
+                vector, rung, None, config.split_k or _vector_parts(rung, vector, card)
+            )
 
     aligned = config.enable_padding or all(map(_is_aligned, (product.a, product.b, product.c)))
     rung, stages = gemm_config.rung_for(operator, config, dtype, card, aligned)
     if dtype in FP8 and aligned and not rung.hopper_only:  # float16 holds every value exactly
         rung, stages = gemm_config.rung_for(operator, config, FLOAT16, card, aligned)
         rung = replace(rung, types={FLOAT16: rung.types[FLOAT16]})
-    return Method(product, rung, stages, config.split_k or _parts(rung, product, card))
+    return KernelChoice(product, rung, stages, config.split_k or _parts(rung, product, card))
 
 
 def _is_aligned(view: View) -> bool:
@@ -122,19 +126,21 @@ def _hopper_parts(rung: GemmRung, product: Product, card: Card) -> int:
     return min(sorted({1, *splits}), key=lambda n: gemm_tilings.split_cost(tilings, work, card, n))
 
 
-def run(operator: str, call: Call, product: Product, wishes: Wishes = NO_WISHES) -> Method:
+def run(
+    operator: str, call: Call, product: Product, options: DispatchOptions = NO_OPTIONS
+) -> KernelChoice:
     """Compute the product, and say how."""
-    method = choose(operator, product, call.card, wishes)
-    product, rung, stages, parts = method
+    choice = choose(operator, product, call.card, options)
+    product, rung, stages, parts = choice
     if not product.c.size:
-        return method
+        return choice
     if product.a.dtype not in rung.types:
         product = replace(product, a=_halves(call, product.a), b=_halves(call, product.b))
     if parts > 1 or (product.is_fused and not (rung.epilogue or rung.fused)):
         split_k.run(call, rung, product, stages, parts)
     else:
         gemm_launch.run(call, rung, product, stages)
-    return method
+    return choice
 
 
 def _halves(call: Call, view: View) -> View:

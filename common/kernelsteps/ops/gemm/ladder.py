@@ -53,7 +53,7 @@ class Geometry:
 
     @property
     def expressions(self) -> tuple[str, ...]:
-        """All of them."""
+        """Every C++ expression that the compiler must evaluate for a launch."""
         return (*self.tile, *self.block, self.shared_bytes, self.cluster, *self.box_rows)
 
 

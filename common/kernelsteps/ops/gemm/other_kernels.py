@@ -55,7 +55,7 @@ def block_tilings(dtype: DType, card: Card) -> tuple[gemm_tilings.WarpTiling, ..
 
 
 def block_macros(dtype: DType, card: Card) -> tuple[tuple[str, int], ...]:
-    """And the instructions that it may use."""
+    """The macros that say whether a block may use tensor cores and asynchronous copies."""
     return ("TENSOR_CORES", int(has_mma(dtype, card))), ("ASYNC_COPIES", int(card.sm >= 80))
 
 

@@ -13,7 +13,7 @@ from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.config import GemmConfig
-from kernelsteps.ops.gemm.dispatch import USUAL, Method, Wishes
+from kernelsteps.ops.gemm.dispatch import USUAL, DispatchOptions, KernelChoice
 from kernelsteps.ops.gemm.ladder import DEPTHS, SUM_TYPES, usual_result
 from kernelsteps.ops.gemm.other_kernels import FORCEABLE
 from kernelsteps.ops.gemm.product import ACTIVATIONS, Product
@@ -57,9 +57,9 @@ class CheckedGemm:
     alpha: float
     beta: float
     layouts: Sequence[Layout | None]
-    wishes: Wishes
+    options: DispatchOptions
 
-    def run(self, c: Operand, call: Call, views: Sequence[View]) -> Method:
+    def run(self, c: Operand, call: Call, views: Sequence[View]) -> KernelChoice:
         """`views` are where A, B, perhaps the bias, and last C lie."""
         request, batch = self.request, self.shape[:-2]
         a, b = (
@@ -71,7 +71,7 @@ class CheckedGemm:
         bias = _as_matrix(views[2], request.bias_axis).broadcast(self.shape) if views[3:] else None
         with c.writing(call, views[-1], read=self.beta != 0) as result:
             product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
-            return gemm_dispatch.run(request.operator, call, product, self.wishes)
+            return gemm_dispatch.run(request.operator, call, product, self.options)
 
 
 def check(
@@ -85,7 +85,7 @@ def check(
     alpha = number(operator, "alpha", request.alpha, SUM_TYPES[element])
     beta = number(operator, "beta", request.beta, SUM_TYPES[element])
     layouts = checked_layouts(operator, request.layouts)
-    wishes = _wishes(request, element)
+    options = _options(request, element)
     _require_activation(request, element)
     if bias:
         _require_bias(request, bias, element, shape)
@@ -97,7 +97,7 @@ def check(
         raise ValueError(
             f"{operator}: beta is {beta}, but there is no {name} for it to scale: pass one"
         )
-    return CheckedGemm(request, a, b, shape, output, alpha, beta, layouts, wishes)
+    return CheckedGemm(request, a, b, shape, output, alpha, beta, layouts, options)
 
 
 def checked_layouts(operator: str, given: Sequence[object]) -> list[Layout | None]:
@@ -170,7 +170,7 @@ def _result_shape(request: GemmRequest, a: Operand, b: Operand) -> tuple[int, ..
         raise ValueError(f"{both}, but their leading axes must be equal, or broadcast") from None
 
 
-def _wishes(request: GemmRequest, element: DType) -> Wishes:
+def _options(request: GemmRequest, element: DType) -> DispatchOptions:
     operator, stages, config = request.operator, request.stages, request.config
     if not isinstance(config, GemmConfig | None):
         raise TypeError(f"{operator}: config is {config!r}, but must be a ks.GemmConfig")
@@ -180,7 +180,7 @@ def _wishes(request: GemmRequest, element: DType) -> Wishes:
         config = replace(config or USUAL, stages=int(stages))
     arch = enums.architecture(operator, request.arch)
     if request.kernel is None:
-        return Wishes(None, config, arch)
+        return DispatchOptions(None, config, arch)
 
     rung = find(operator, request.kernel, FORCEABLE)
     if reason := rung.refuses_type(element):
@@ -194,7 +194,7 @@ def _wishes(request: GemmRequest, element: DType) -> Wishes:
             f"{operator}: kernel is {rung.name}, but enable_padding and enable_preload choose the "
             "kernel too: leave one or the other out"
         )
-    return Wishes(rung, config, arch)
+    return DispatchOptions(rung, config, arch)
 
 
 def _require_activation(request: GemmRequest, element: DType) -> None:

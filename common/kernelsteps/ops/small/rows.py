@@ -49,7 +49,7 @@ class Team:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """For the compiler."""
+        """The compiler options that give a kernel this team."""
         return (
             f"-DTEAM={self.threads}",
             f"-DCLUSTER={self.blocks}",

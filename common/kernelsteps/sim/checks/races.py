@@ -176,7 +176,7 @@ class Races:
             self._written[place] = agent | self._stamp(_BY_AGENT | _UNWAITED)
 
     def update(self, touch: Touch) -> None:
-        """An atomic."""
+        """Check and stamp an atomic update of shared memory."""
         cells = self._cells(touch)
         self._require_written(cells, self._written[cells.rows, cells.offsets])
         self.write(touch, STRONG)

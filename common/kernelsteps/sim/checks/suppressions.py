@@ -9,7 +9,7 @@ from kernelsteps.sim.exec.step import Block, DecodedFunction, Step
 _Selection = tuple[Step, int, bool]  # the step, its predicate, and the value that takes the load
 
 
-def _excuse_first_guesses(steps: list[Step]) -> None:
+def _suppress_first_guesses(steps: list[Step]) -> None:
     """A loop around atomicCAS starts from a plain load, and does not mind a stale value."""
     copies: dict[int, list[int]] = defaultdict(list)
     for step in steps:
@@ -101,6 +101,6 @@ def _postpone_speculation(block: Block) -> None:
 
 def find(code: DecodedFunction) -> None:
     """Mark them in a function."""
-    _excuse_first_guesses([step for block in code.blocks for step in block.steps])
+    _suppress_first_guesses([step for block in code.blocks for step in block.steps])
     for block in code.blocks:
         _postpone_speculation(block)

@@ -14,7 +14,7 @@ _HEAP_BYTES = 8 << 20  # all that a GPU has for malloc, by default
 
 
 class _Thread:
-    """The caller."""
+    """The thread that has called a built-in function."""
 
     def __init__(self, batch: Batch, lane: tuple[int, int]) -> None:
         self.batch, self.lane = batch, lane
@@ -30,7 +30,7 @@ class _Thread:
         return batch.memory.bytes_from(pointer)
 
     def string(self, pointer: int) -> str:
-        """A C string."""
+        """The C string at this address, or its first 65,536 bytes."""
         content = self.memory(pointer)[: 1 << 16].tobytes().partition(b"\0")[0]
         return content.decode(errors="replace") if pointer else "(null)"
 

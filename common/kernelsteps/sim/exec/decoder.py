@@ -87,7 +87,7 @@ class OpcodeDecoder:
         return ""
 
     def need(self, *choices: str) -> str:
-        """The same, but one must be there."""
+        """Consume one of these modifiers, and refuse the instruction if it has none."""
         if not (found := self.take(*choices)):
             raise self.refusal()
         return found

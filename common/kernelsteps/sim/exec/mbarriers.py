@@ -105,7 +105,7 @@ class Mbarrier:
             self.ended = np.where(done, widened(self.clock), widened(self.ended))
 
     def state(self, row: int) -> str:
-        """For a message."""
+        """What the barrier still waits for, in words."""
         arrivals, size = int(self.arrivals[row, 0]), int(self.bytes[row, 0])
         return (
             f"{self._batch.shared.layout.describe(self.offset)}, which is in phase "

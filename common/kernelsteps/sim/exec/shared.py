@@ -25,7 +25,7 @@ _MOST_PATTERNS = 1024
 
 @dataclass(frozen=True)
 class Span:
-    """One variable."""
+    """The place of one variable in shared memory."""
 
     name: str
     start: int
@@ -159,7 +159,7 @@ class SharedMemory:
         return self.data.reshape(-1).view(CELLS[width]), starts + offsets // width
 
     def gather(self, offsets: Array, width: int) -> Array:
-        """What lies there."""
+        """The cells of `width` bytes at these offsets."""
         if len(offsets) == 1:
             return self.data.view(CELLS[width]).take(offsets[0] // width, axis=1)
         cells, index = self.locate(offsets, width)

@@ -89,7 +89,7 @@ class Block:
 
 @dataclass(eq=False)
 class DecodedFunction:
-    """One function."""
+    """A kernel or a device function, as blocks of steps."""
 
     blocks: list[Block] = field(default_factory=list)
     registers: int = 0

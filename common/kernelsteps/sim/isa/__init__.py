@@ -5,6 +5,6 @@ import pkgutil
 
 
 def load() -> None:
-    """Import them all."""
+    """Import every family of instructions, so that each registers its own."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")

@@ -197,7 +197,7 @@ def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
 
 
 def decode(decoder: OpcodeDecoder) -> Action | None:
-    """After `cp.async.bulk`."""
+    """Decode the modifiers and operands that follow `cp.async.bulk`."""
     if decoder.take("prefetch"):
         decoder.modifiers = []
         return None

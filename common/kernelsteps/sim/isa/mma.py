@@ -51,7 +51,7 @@ def matrix_reader(
 def matrix_writer(
     decoder: OpcodeDecoder, operand: Operand, kind: Type, unit: int = 1
 ) -> Callable[[Batch, Array], None]:
-    """The reverse."""
+    """A function that writes a fragment's values into the operand's registers."""
     word = register_type(kind)
     writers = [decoder.write(one, word) for one in decoder.vector(operand)]
 

@@ -20,7 +20,7 @@ class Type:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The bytes that a value of this type takes."""
         return self.element.itemsize * self.count
 
     @property
