@@ -40,6 +40,8 @@ def _study_text(runs: dict[str, Results], said: str) -> list[str]:
 def _headlines(results: Results, runs: dict[str, Results]) -> Table:
     """The library's own choices, each over all of its main shapes."""
 
+    runs = {name: run for name, run in runs.items() if run.machine.card == results.machine.card}
+
     def chosen(ladder: str, *dtypes: str) -> list[Race]:
         races = (race for race in results.races if (race.kind, race.ladder) == ("dispatch", ladder))
         return [race for race in races if race.dtype in dtypes]
@@ -72,9 +74,11 @@ def _headlines(results: Results, runs: dict[str, Results]) -> Table:
 
 
 def drawn_text(results: Results) -> dict[Path, str]:
-    """What stands between the markers of each page, with the same card's studies."""
-    files = {name: stored.STUDIES / name / _file_name(results) for name in studies.STUDIES}
-    runs = {name: load(file) for name, file in files.items() if file.exists()}
+    """What stands between the markers of each page, with the stored studies."""
+    folders = {name: stored.STUDIES / name for name in studies.STUDIES}
+    runs = {
+        name: load(stored.file_in(folder)) for name, folder in folders.items() if folder.exists()
+    }
     main, *others = (table.markdown() for table in report.dispatch_tables(results))
     layers = [table.markdown() for table in report.layer_tables(results)]
     attention = attention_tables.library(results)
@@ -118,8 +122,8 @@ def publish(path: Path) -> None:
     folder = stored.STUDIES / study if study else stored.FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     results.save(folder / _file_name(results))
-    if study:  # which is drawn with the same card's run
-        results = load(stored.FOLDER / _file_name(results))
+    if study:  # which is drawn with the stored run
+        results = load(stored.file_in(stored.FOLDER))
     else:
         for file, png in report.pictures(results).items():
             (ROOT / "docs" / file).write_bytes(png)

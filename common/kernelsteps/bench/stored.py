@@ -37,9 +37,14 @@ _BROUGHT_BY = {
 }
 
 
+def file_in(folder: Path) -> Path:
+    """The stored card's file, or another card's where that one has not been measured."""
+    return folder / FILE if (folder / FILE).exists() else min(folder.glob("*.json"))
+
+
 def _labelled(folder: Path) -> Results:
     """With a name for the card that no table or plot can show without saying that it is stored."""
-    results = load(folder / FILE)
+    results = load(file_in(folder))
     machine = results.machine.model_copy(update={"card": f"{results.machine.card} (stored run)"})
     return results.model_copy(update={"machine": machine})
 

@@ -77,10 +77,12 @@ def test_scores_that_no_memory_holds():
 
 def test_autograd_cannot_follow_into_o():
     x = torch.ones(3, 8, requires_grad=True)
-    with pytest.raises(ValueError, match="leave O out"):
-        ks.flash_attention(x, x, x, torch.empty(3, 8))
-    with pytest.raises(ValueError, match="only the current stream"):
-        ks.flash_attention(x, x, x, stream=object())
+    for options, text in (
+        ({"O": torch.empty(3, 8)}, "leave O out"),
+        ({"stream": ks.Stream()}, "current stream"),
+    ):
+        with pytest.raises(NotImplementedError, match=text):
+            ks.flash_attention(x, x, x, **options).sum().backward()
 
 
 def build(rung, card, dim, *options, compiler=None):

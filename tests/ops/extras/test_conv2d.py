@@ -75,7 +75,7 @@ def test_channels_last_is_read_in_place_and_multiplied_on_tensor_cores():
         ("float16", "float64", "float16"),
         ("float32", "float16", "float32"),
         ("int8", "int8", "int32"),
-        ("fp8_e5m2", "float16", "float16"),
+        ("fp8_e5m2", "float16", "bfloat16"),
     ],
 )
 def test_types(dtype, bias_type, result_type):
