@@ -71,7 +71,7 @@ def test_a_shape_beyond_the_simulators_patience(tmp_path):
     assert (status, "--shape of 512" in output, "KERNELSTEPS_MAX_SECONDS" in output) == (2, 1, 1)
 
 
-def test_init_never_overwrites(tmp_path):
+def test_init_never_overwrites_an_edit(tmp_path):
     folder = tmp_path / "[red] my course"
     status, output = kernelsteps("init", str(folder), cwd=tmp_path)
     assert (status, str(folder) in output) == (0, True)
@@ -92,7 +92,7 @@ def test_init_onto_a_file(tmp_path):
     assert (status, "notes" in output, (tmp_path / "notes").read_text()) == (2, True, "mine")
 
 
-@pytest.mark.parametrize(("marker", "text"), [('{"format": 2}', "upgrade"), ("{", "is damaged")])
+@pytest.mark.parametrize(("marker", "text"), [('{"format": 3}', "upgrade"), ("{", "is damaged")])
 def test_a_copy_that_cannot_be_read(tmp_path, marker, text):
     (tmp_path / sources.MARKER).write_text(marker)
     for command in (["run"], ["init", "."]):
@@ -117,6 +117,7 @@ def test_the_wheel_carries_the_course(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         assert "kernelsteps/bench/report/page.html" in wheel.namelist()
+        assert "kernelsteps/runtime/copy_record_0.1.0.json" in wheel.namelist()
     site = os.pathsep.join([str(tmp_path / "site"), *sys.path])
     assert (
         "site/kernelsteps/bundle"

@@ -1,56 +1,287 @@
-"""A reader's copy from the first release still works, with the progress that they made in it.
+"""A reader's copy from the first release works, and `init` upgrades it without losing their work.
 
-The archive has the marker and CUDA files that its `kernelsteps init` wrote. Two exercises were then
-solved, and a third was left broken.
+The archive has the marker, the CUDA files, a page and a notebook that its `kernelsteps init` wrote.
+Two exercises were then solved, and a third was left broken.
 """
 
+import json
+import re
+import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.cli.copy_out import copy_out
+from kernelsteps.cli import learning
+from kernelsteps.cli.copy_out import copy_out, course_files
 from kernelsteps.course import exercises, lesson
-from kernelsteps.course.exercises import catalogue, judge
+from kernelsteps.course.exercises import catalogue, judge, wording
 from kernelsteps.runtime import sources
+from kernelsteps.runtime.copy_record import CopyRecord
+from tests.cli.test_full_disk import contents, no_room_beyond
+
+PROGRESS = {"saxpy": "passed", "join_parts": "passed", "best_token": "wrong"}
+WORKED_ON = {catalogue.named(name).file for name in PROGRESS}
+PAGE, NOTEBOOK = "docs/course.md", "step6_flash_attention/extras/backward.ipynb"
+NAIVE, SAMPLE = "step1_fp32_gemm/4_gemm_naive.cu", "step7_pipeline/17_sample.cu"
+TMA = "common/include/tma.cuh"
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """The copy's files, by their path. It is the working directory, and is in use."""
+def copy(tmp_path, monkeypatch):
+    """The top of the copy, which is the working directory."""
+    top = tmp_path / "my course"
     with tarfile.open(Path(__file__).with_name("copy_format_1.tar.xz")) as archive:
-        contents = {tmp_path / one.name: archive.extractfile(one).read() for one in archive}
-    for path, content in contents.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    monkeypatch.chdir(tmp_path)
-    sources.use_nearest(tmp_path)
-    return contents
+        for member in archive:
+            (top / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (top / member.name).write_bytes(archive.extractfile(member).read())
+    monkeypatch.chdir(top)
+    return top
 
 
-def test_progress_is_kept(stored):
+@pytest.fixture
+def next_version(tmp_path, monkeypatch):
+    """Installs a package whose headers and step 7's kernels have moved, and with a new lesson."""
+
+    def install():
+        package, include = tmp_path / "package", sources.BUNDLED / sources.INCLUDE_DIR
+
+        def moved(match):
+            return match[1] + "moved/" * (include / match[2]).exists() + match[2]
+
+        for file, content in course_files().items():
+            name = re.sub(r"^(common/include|step7_pipeline(?=/\w+\.cu))/", r"\1/moved/", str(file))
+            if file.suffix in (".cu", ".cuh"):
+                content = re.sub(r'(#include ["<])([\w/.]+)', moved, content.decode()).encode()
+            if name == NOTEBOOK:
+                content = content.replace(b"backward pass", b"gradient")
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            (package / name).write_bytes(content)
+        monkeypatch.setattr(sources, "BUNDLED", package)
+        monkeypatch.setattr(sources, "_roots", (package,))
+
+    return install
+
+
+def append(path, text="// mine\n"):
+    path.write_text(path.read_text() + text)
+
+
+def progress(copy):
+    sources.use_nearest(copy)
     states = {exercise.name: judge.state(exercise) for exercise in catalogue.ALL}
-    started = {name: state for name, state in states.items() if state != "not started"}
-    assert started == {"saxpy": "passed", "join_parts": "passed", "best_token": "wrong"}
+    return {name: state for name, state in states.items() if state != "not started"}
 
 
-def test_init_adds_what_is_new_and_changes_nothing(stored, tmp_path):
-    added, _ = copy_out(tmp_path)
-    assert Path("common/kernels/rmsnorm_backward.cu") in added
-    assert {path: path.read_bytes() for path in stored} == stored
-    assert exercises.check("saxpy").state == "passed"
+def message(folder, capsys):
+    """What a new process would say."""
+    sources._say_if_behind.cache_clear()
+    capsys.readouterr()
+    sources.use_nearest(folder)
+    return capsys.readouterr().err
 
 
-def test_its_rungs_suit_the_package(stored, capsys):
+def test_progress_is_kept(copy):
+    assert progress(copy) == PROGRESS
+
+
+def test_its_rungs_suit_the_package(copy, capsys):
     lesson.check("gemm_naive")
     assert "gemm_naive is right" in capsys.readouterr().out
 
 
-def test_a_kernel_that_it_lacks_compiles_with_its_headers(stored):
+def test_a_kernel_that_it_lacks_compiles_with_its_headers(copy):
+    sources.use_nearest(copy)
     generator = torch.Generator().manual_seed(0)
     x, weight, upstream = (torch.randn(s, generator=generator) for s in ((3, 70), (70,), (3, 70)))
     inputs = x.requires_grad_(), weight.requires_grad_()
     results = ks.rmsnorm(x, weight, eps=1e-6), torch.nn.functional.rms_norm(x, (70,), weight, 1e-6)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in results))
+
+
+def test_no_released_exercise_has_moved_away_from_its_readers_work(copy):
+    released = {file for file in CopyRecord.read(copy / sources.MARKER).files if "/exerc" in file}
+    assert WORKED_ON < released <= {exercise.file for exercise in catalogue.ALL}
+
+
+def test_init_replaces_all_but_the_readers_edits_and_names_those(copy, capsys):
+    append(copy / NAIVE)
+    edited = {Path(file): (copy / file).read_bytes() for file in (NAIVE, *WORKED_ON)}
+    learning.init(copy)
+    said = capsys.readouterr().out
+    assert [file for file in edited if f"Kept your {file}, " not in said] == []
+    expected = course_files() | edited
+    assert [file for file in expected if (copy / file).read_bytes() != expected[file]] == []
+    assert progress(copy) == PROGRESS
+
+    upgraded = contents(copy)
+    copy_out(copy)
+    assert contents(copy) == upgraded
+
+
+def test_moved_files_go_unless_they_are_edited_or_included(copy, next_version):
+    next_version()
+    for file in (SAMPLE, "common/include/fp8.cuh"):
+        append(copy / file)
+    (copy / "ideas").mkdir()
+    cell = nbformat.v4.new_code_cell('%%cuda\n#include "tma.cuh"')
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), copy / "ideas/mine.ipynb")
+
+    changes = copy_out(copy)
+    assert "nothing reads it any more" in changes.kept[SAMPLE]
+    assert "nothing reads it any more" in changes.kept["common/include/fp8.cuh"]
+    assert (copy / SAMPLE).read_text().endswith("// mine\n")
+    assert "your files include" in changes.kept[TMA]
+    assert "your files include" in changes.kept["common/include/mbarrier.cuh"]  # through tma.cuh
+    for file in ("step7_pipeline/16_swiglu.cu", "common/include/strip_softmax.cuh"):
+        assert (file in changes.removed, (copy / file).exists()) == (True, False)
+    assert progress(copy) == PROGRESS
+
+    shutil.rmtree(copy / "ideas")
+    again = copy_out(copy)
+    assert (TMA in again.removed, again.kept[SAMPLE]) == (True, changes.kept[SAMPLE])
+
+
+def test_a_solved_exercise_compiles_when_its_headers_have_moved(copy, next_version):
+    exercise = catalogue.named("tma_transpose")
+    shutil.copy(copy / exercise.solution, copy / exercise.file)
+    next_version()
+    copy_out(copy)
+    assert '#include "tma.cuh"' in (copy / exercise.file).read_text()
+    assert exercises.check(exercise.name).state == "passed"
+
+
+def test_a_later_copy_is_upgraded_by_its_own_record(tmp_path, next_version, capsys):
+    copy_out(copy := tmp_path / "copy")
+    append(copy / NAIVE)
+    assert message(copy, capsys) == ""
+    next_version()
+    assert "kernelsteps init" in message(copy, capsys)
+    changes = copy_out(copy)
+    assert [file for file in changes.kept if not file.endswith(".cuh")] == [NAIVE]
+    assert any(file.endswith("/row_slice.cuh") for file in changes.removed)  # 0.1.0 has none
+    assert message(copy, capsys) == ""
+
+
+def test_an_edit_that_is_undone_is_upgraded_later(copy):
+    released = (copy / PAGE).read_bytes()
+    append(copy / PAGE)
+    assert "has a new one" in copy_out(copy).kept[PAGE]
+    (copy / PAGE).write_bytes(released)
+    assert copy_out(copy).replaced == [PAGE]
+
+
+def test_line_endings_and_a_byte_order_mark_are_no_edit(copy):
+    (copy / PAGE).write_bytes((copy / PAGE).read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert PAGE in copy_out(copy).replaced
+
+
+@pytest.mark.parametrize("fate", ["opened", "run", "cut short"])
+def test_a_notebook_is_kept_once_it_holds_the_readers_outputs(copy, next_version, fate):
+    notebook = json.loads((copy / NOTEBOOK).read_bytes())
+    notebook["metadata"]["language_info"]["version"] = "3.10.0"
+    if fate == "run":
+        cell = next(cell for cell in notebook["cells"] if cell.get("outputs"))
+        cell["outputs"][0]["text"] = ["Running on my card"]
+    (copy / NOTEBOOK).write_text(
+        saved := json.dumps(notebook)[: -1 if fate == "cut short" else None]
+    )
+    next_version()
+    kept = NOTEBOOK in copy_out(copy).kept
+    assert kept == ((copy / NOTEBOOK).read_text() == saved) == (fate != "opened")
+
+
+def test_nothing_is_changed_through_a_link(copy, tmp_path, next_version):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (copy / PAGE).symlink_to((copy / PAGE).rename(elsewhere / "page.md"))
+    (copy / "common").symlink_to((copy / "common").rename(elsewhere / "common"))
+    before = contents(elsewhere)
+    next_version()
+    assert {PAGE, TMA} <= copy_out(copy).kept.keys()
+    assert (copy / PAGE).is_symlink()
+    assert before.items() <= contents(elsewhere).items()
+
+
+def test_a_full_disk_changes_nothing(copy, next_version):
+    next_version()
+    before = contents(copy)
+    with no_room_beyond(max(map(len, course_files().values())) - 1, ""):
+        copy_out(copy)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize(
+    ("step", "name"), [("replace", PAGE), ("replace", sources.MARKER), ("unlink", SAMPLE)]
+)
+def test_a_second_run_finishes_an_interrupted_one(copy, next_version, monkeypatch, step, name):
+    next_version()
+    copy_out(whole := shutil.copytree(copy, copy.with_name("whole")))
+    real = getattr(Path, step)
+
+    def interrupted(*paths):
+        if copy / name in paths:
+            raise KeyboardInterrupt
+        return real(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, step, interrupted)
+        copy_out(copy)
+    copy_out(copy)
+    assert contents(copy) == {copy / p.relative_to(whole): c for p, c in contents(whole).items()}
+
+
+@pytest.mark.parametrize("listed", [{"../mine.cu": "0"}, {"/mine.cu": "0"}, ["mine.cu"], None])
+def test_a_damaged_record_is_refused(copy, listed):
+    (copy / sources.MARKER).write_text(json.dumps({"format": 2, "files": listed, "earlier": {}}))
+    with pytest.raises(ks.SetupError, match="is damaged"):
+        copy_out(copy)
+
+
+def test_the_message_comes_once_and_stops_after_init(copy, capsys):
+    (copy / ".git").mkdir()  # a reader may keep their copy under git
+    lesson.start()
+    exercises.check("saxpy")
+    learning.check(["saxpy"], hint=1)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith(f"run: kernelsteps init '{copy}'")
+    append(copy / PAGE)
+    copy_out(copy)
+    assert message(copy, capsys) == ""
+
+
+def test_the_message_names_an_edit_that_is_no_longer_read(copy, next_version, capsys):
+    next_version()
+    append(copy / SAMPLE)
+    _, named = message(copy, capsys).splitlines()
+    assert SAMPLE in named
+
+
+def test_a_clone_gets_no_message_and_is_not_rewritten(copy, capsys):
+    (copy / "common/kernelsteps").mkdir()
+    (copy / "common/kernelsteps/__init__.py").touch()
+    (copy / catalogue.named("saxpy").file).unlink()
+    before = contents(copy)
+    assert message(copy, capsys) == ""
+    assert "git restore" in wording.missing_file(catalogue.named("saxpy"))
+    with pytest.raises(ks.SetupError, match="git pull"):
+        copy_out(copy)
+    assert contents(copy) == before
+
+
+@pytest.mark.thorough
+def test_the_message_fails_no_notebook(copy):
+    released = nbformat.read(copy / NOTEBOOK, 4)
+    start = next(cell for cell in released.cells if cell.cell_type == "code")
+    own = nbformat.v4.new_code_cell(
+        "from kernelsteps.course import exercises\nreport = exercises.check('saxpy')",
+        execution_count=1,
+    )
+    released.cells = [own, start]
+    nbformat.write(released, copy / "mine.ipynb")
+    command = [sys.executable, "-m", "pytest", "--nbval", "mine.ipynb"]
+    assert "2 passed" in subprocess.run(command, capture_output=True, text=True).stdout

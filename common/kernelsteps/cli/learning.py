@@ -57,11 +57,16 @@ def check(
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the copy goes.")],
 ) -> None:
-    """Copy the lessons and kernels to a folder of your own. No file there is overwritten."""
-    added, kept = copy_out.copy_out(folder)
-    for file in kept:
-        say(f"Kept your {file}, which differs from this version's")
-    say(f"Added {len(added)} files to {folder}. Start with {STAGES[0]}, in `jupyter lab`.")
+    """Copy the lessons and kernels to a folder of your own, or upgrade a copy. Edits are kept."""
+    changes = copy_out.copy_out(folder)
+    for file, remark in changes.kept.items():
+        say(f"Kept your {file}, {remark}.")
+    if changes.replaced or changes.removed:
+        say(
+            f"Of the files that you had not changed, {len(changes.replaced)} were replaced and "
+            f"{len(changes.removed)} removed."
+        )
+    say(f"Added {len(changes.added)} files to {folder}. Start with {STAGES[0]}, in `jupyter lab`.")
 
 
 def doctor() -> None:

@@ -2,15 +2,18 @@
 
 import codecs
 import functools
-import json
+import os
+import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from kernelsteps.runtime.copy_record import CopyRecord, digest_in, is_clone
 from kernelsteps.runtime.errors import SetupError
+from kernelsteps.sim.printable import printable
 
 MARKER = "kernelsteps-course.json"
-MARKER_FORMAT = 1
 INCLUDE_DIR = "common/include"
 
 _P = ParamSpec("_P")
@@ -52,11 +55,33 @@ def around_working_directory() -> Path | None:
         return None
 
 
-def use_nearest(start: Path) -> Path:
-    """From now on, use the nearest marked folder at or above `start`, and return it."""
+@functools.cache  # so that it speaks once in a process
+def _say_if_behind(root: Path) -> None:
+    if root == BUNDLED or is_clone(root):
+        return
+    record = CopyRecord.read(root / MARKER)
+    if not (outdated := record.outdated(root, BUNDLED)):
+        return
+    message = (
+        "This copy of the course is from another version of kernelsteps. To upgrade it, keeping "
+        f"your edits and your progress, run: kernelsteps init {shlex.quote(str(root))}"
+    )
+    for file in outdated:
+        if not (BUNDLED / file).exists() and digest_in(root, file) != record.files[file]:
+            message += f"\nThis version has no {file}, so its own files ignore your edits there."
+    print(printable(message), file=sys.stderr)
+
+
+def use_nearest(start: Path, quiet: bool = False) -> Path:
+    """From now on, use the nearest marked folder at or above `start`, and return it.
+
+    If that copy is behind the package, the reader is told how to upgrade it, unless `quiet`.
+    """
     global _roots
     root = _nearest(start) or BUNDLED
-    check_marker(root / MARKER)
+    CopyRecord.read(root / MARKER)  # refuses a marker that is damaged or too new
+    if not quiet:
+        _say_if_behind(root)
     if root != _roots[0]:  # recorded launches last only as long as the tuple does
         _roots = tuple(dict.fromkeys((root, BUNDLED)))
     return root
@@ -71,30 +96,12 @@ def in_readers_copy(function: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(function)
     def called(*arguments: _P.args, **options: _P.kwargs) -> _T:
         if (root := around_working_directory()) and root != BUNDLED:
-            use_nearest(root)
+            # nbval compares what a cell prints, except in the one that has `lesson.start`.
+            in_nbval = "ipykernel" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
+            use_nearest(root, quiet=in_nbval)
         return function(*arguments, **options)
 
     return called
-
-
-def check_marker(path: Path) -> None:
-    """Refuse a copy of the course that this version cannot read."""
-    if not path.exists():
-        return
-    try:
-        version = json.loads(path.read_bytes())["format"]
-    except (ValueError, KeyError, TypeError):
-        version = None
-    if not isinstance(version, int):
-        raise SetupError(
-            f"{path} is damaged: delete it and run `kernelsteps init` on its folder, "
-            "which leaves your other files alone"
-        )
-    if version > MARKER_FORMAT:
-        raise SetupError(
-            f"{path} has format {version}, and this version reads up to {MARKER_FORMAT}: "
-            "upgrade kernelsteps"
-        )
 
 
 def _first_bytes(path: Path) -> bytes:

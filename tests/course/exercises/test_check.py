@@ -153,7 +153,7 @@ def test_a_terminal_that_has_only_ascii(course):
 def test_a_missing_file_is_not_started_and_init_brings_it_back(course, shell):
     (course / ADD_BIAS.file).unlink()
     assert "kernelsteps init" in shown(exercises.check("add_bias"))[0]["text/markdown"]
-    assert [str(path) for path in copy_out(course)[0]] == [ADD_BIAS.file]
+    assert copy_out(course).added == [ADD_BIAS.file]
 
 
 def test_a_notebook_shows_the_readers_text_as_text(course, shell):

@@ -5,7 +5,7 @@ import os
 from kernelsteps.course.exercises import files
 from kernelsteps.course.exercises.judge import ExerciseOutcome
 from kernelsteps.course.exercises.model import Exercise
-from kernelsteps.runtime import sources
+from kernelsteps.runtime.copy_record import is_clone
 
 NO_COPY = "This is no copy of the course. Make one with `kernelsteps init DIR`, and work there."
 
@@ -19,7 +19,7 @@ def missing_file(exercise: Exercise) -> str:
     """What to do if the reader has no file to work in. Otherwise nothing."""
     if not files.is_own_copy():
         return NO_COPY
-    if not files.path(exercise).exists() and files.top() == sources.BUNDLED:
+    if not files.path(exercise).exists() and is_clone(files.top()):
         return f"The file is missing. `git restore {place(exercise)}` brings it back."
     if not files.path(exercise).exists():
         return (
