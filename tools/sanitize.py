@@ -77,9 +77,13 @@ def layer(rung: LinearRung, shape: tuple[int, int, int]) -> None:
 
 
 def layers() -> None:
-    """Every W4A16 rung, in every tiling, and the other formats' conversions."""
+    """Every W4A16 rung, in every tiling, and the other formats' conversions and plain rungs."""
     for form in FORMATS:
-        ks.dequantize(ks.quantize(np.ones((7, 608), np.float32), form))
+        x = np.ones((7, 608), np.float32)
+        values = ks.dequantize(q := ks.quantize(x, form))
+        for rung in (w4a16_ladder.NAIVE, w4a16_ladder.WARP) if FORMATS[form].for_weights else ():
+            if not np.allclose(ks.linear(x[:3], q, kernel=rung.name), x[:3] @ values.T, rtol=1e-4):
+                raise SystemExit(f"{rung.name} is wrong for {form}")
     for rung in w4a16_ladder.LADDER:
         for forced, shape in variants(rung):
             layer(forced, shape)

@@ -59,6 +59,21 @@ def test_the_plain_quantizers_give_the_kernels_bytes(form, rule):
     assert torch.allclose(blocks.dequantize(plain.view(9, 8, -1), form), ks.dequantize(q))
 
 
+@pytest.mark.parametrize("form", ["q5_0", "q5_1", "mxfp4"])
+def test_the_formats_that_gguf_is_the_reference_for(form):
+    for op_type, signature in {
+        "quantize": f"x:float32[M,K] -> y:{form}[M,K/32]",
+        "dequantize": f"x:{form}[M,K/32] -> y:float32[M,K]",
+        "quant_gemm": f"x:float32[M,K] w:{form}[N,K/32] -> y:float32[M,N]",
+    }.items():
+        found = outcome(define(op_type, signature, "M=3 K=64" + " N=5" * ("N" in signature)))
+        assert found.passed, found.detail
+    right = blocks.quantize(torch.linspace(-1, 1, 64), form)
+    wrong = right.clone()
+    wrong[1, -1] ^= 1
+    assert "of the bytes" in comparing._blocks(wrong, right, form).detail
+
+
 def edited(name, old, new):
     content = course(name)
     assert old in content["reference"]

@@ -19,6 +19,7 @@ from kernelsteps.model.reference import Reference
 from kernelsteps.runtime import devices
 from kernelsteps.runtime.call import watching
 from tests.model.samples import edit_tensors
+from tests.model.to_gguf import convert
 from tests.support import T4, kernel_names
 
 TOKENS = [(37 * index + 11) % 256 for index in range(21)]
@@ -79,6 +80,15 @@ def test_a_tied_table_is_kept_once_and_in_eight_bits(tmp_path):
         assert weights.head is weights.embedding
         assert loading.format_of(weights.head) == kept
         assert distance(model.logits(TOKENS[:3]), exact(weights, TOKENS[:3])) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "Q5_1", "MXFP4"])
+def test_a_gguf_files_blocks_stay_quantized(tmp_path, kind):
+    config = dataclasses.replace(toy.TINY, layers=1)
+    path = convert(toy.write(tmp_path, config), tmp_path / "toy.gguf", kind)
+    weights = (model := ks.Llama.load(path))._decoder.weights
+    assert set(map(loading.format_of, (weights.embedding, *weights.matrices()))) == {kind.lower()}
+    assert distance(model.logits(TOKENS[:2]), exact(weights, TOKENS[:2])) < 0.01
 
 
 def test_stored_blocks_stay_unless_their_neighbours_differ(folder):

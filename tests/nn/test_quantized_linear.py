@@ -12,11 +12,14 @@ from torch import nn
 import kernelsteps as ks
 from kernelsteps.nn import QuantizedLinear, stored
 from kernelsteps.ops.linear.w4a16_ladder import MMA
+from kernelsteps.quant.ggml import FOR_WEIGHTS
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import watching
 from tests.ops.linear.test_linear import whole_weights
 from tests.ops.torch_ops.test_autograd import assert_gradients, whole
 from tests.support import card, torch_device
+
+GGML_NAMES = [form.name for form in FOR_WEIGHTS.values()]
 
 
 def dense_layer(n=5, k=64, form="q4_0", dtype=torch.float16, seed=1):
@@ -40,7 +43,7 @@ def is_prepared(layer):
     return "prepared" in repr(layer.quantized)
 
 
-@pytest.mark.parametrize("form", stored.GGML_TYPES)
+@pytest.mark.parametrize("form", GGML_NAMES)
 def test_the_result_and_the_gradients(form):
     dense = dense_layer(form=form)
     layer = QuantizedLinear.from_linear(dense, form)
@@ -205,7 +208,7 @@ def test_a_layer_in_a_cuda_graph_refuses_weights_that_need_other_memory(monkeypa
 
 @pytest.mark.parametrize("form", stored.NAMES)
 def test_a_dense_layer_refuses_the_state(form):
-    for k in (64,) if form in stored.GGML_TYPES else (64, 2, 1):
+    for k in (64,) if form in GGML_NAMES else (64, 2, 1):
         state = QuantizedLinear.from_linear(nn.Linear(k, 1), form).state_dict()
         with pytest.raises(RuntimeError, match="size mismatch for weight"):
             nn.Linear(k, 1).load_state_dict(state, strict=False)

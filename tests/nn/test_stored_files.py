@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 import kernelsteps as ks
-from kernelsteps.nn import QuantizedLinear, stored
+from kernelsteps.nn import QuantizedLinear
 
 FILE = Path(__file__).with_name("format_1.pt")
+RELEASED = "q4_0", "q4_1", "q8_0", "nf4", "fp4", "int8"
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def saved():
 
 
 def assert_as_it_was(layers, saved):
-    assert set(layers) == set(stored.NAMES)
+    assert set(layers) == set(RELEASED)
     for form, layer in layers.items():
         assert torch.equal(layer.weight, saved["weights"][form])
         torch.testing.assert_close(layer(saved["x"]), saved["results"][form], atol=2e-3, rtol=0)
@@ -36,7 +37,7 @@ def test_pickled_layers(saved):
 def test_a_state_dict(saved, assign):
     place = {"device": "meta"} if assign else {"dtype": torch.float16}
     layers = torch.nn.ModuleDict(
-        {form: QuantizedLinear(64, 3, format=form, **place) for form in stored.NAMES}
+        {form: QuantizedLinear(64, 3, format=form, **place) for form in RELEASED}
     )
     layers["int8"].outlier_threshold = 2.0
     state = safetensors.torch.load_file(FILE.with_suffix(".safetensors"))

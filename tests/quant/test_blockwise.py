@@ -204,7 +204,8 @@ def test_from_bytes_takes_back_all_that_a_tensor_shows(form, options):
 
 def test_the_stored_form_of_a_pickle():
     storage = np.frombuffer(b"\xf0" + b"\x77" * 15 + np.float32(3).tobytes(), np.uint8)
-    q = ks.ops.quantized._restore(storage, '["nf4", null, 64, null, "float32"]', (3,), False)
+    restore = pickle.loads(b"ckernelsteps.ops.quantized\n_restore\n.")  # as 0.1.0 names it
+    q = restore(storage, '["nf4", null, 64, null, "float32"]', (3,), False)
     assert ks.dequantize(q).tolist() == [3, -3, 0]
 
 

@@ -13,8 +13,8 @@ import kernelsteps as ks
 from kernelsteps.runtime import sources
 from tests.support import assert_equal, numpy_type, torch_device
 
-FORMATS = ["q4_0", "q4_1", "q8_0"]
-every_format = pytest.mark.parametrize("form", FORMATS)
+FORMATS = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"]  # with a scale in float16
+every_format = pytest.mark.parametrize("form", [*FORMATS, "mxfp4"])
 every_type = pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 REAL = np.load(sources.BUNDLED / "step4_quant_w4a16/smollm2_excerpt.npy")
 
@@ -106,9 +106,10 @@ def test_what_a_block_cannot_hold(form, rule, bad):
     assert finite.reshape(9, 32).sum(1).tolist() == [32, 32, 32, 32, 0, 32, 0, 32, 32]
 
 
-def test_q4_1_with_a_minimum_beyond_float16():
+@pytest.mark.parametrize("form", ["q4_1", "q5_1"])
+def test_a_minimum_beyond_float16(form):
     with pytest.raises(ValueError, match="near 65,500"):
-        ks.quantize(np.full(32, 1e5, np.float32), "q4_1")
+        ks.quantize(np.full(32, 1e5, np.float32), form)
 
 
 @pytest.mark.parametrize("shape", [(1, 32), (16, 64), (77, 416), (0, 64), (5, 0)])

@@ -16,7 +16,7 @@ from kernelsteps.measure.room import NoRoomError
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.gemm.ladder import LADDER
 from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder
-from kernelsteps.quant.ggml import BLOCK_SIZE
+from kernelsteps.quant.ggml import Q4_0
 from kernelsteps.quant.narrow import QUANT_TYPES
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.cards import Card
@@ -118,7 +118,7 @@ def _layer_jobs(
     ):
         for shape in shapes or usual:
             names = within_reach((rung.name for rung in ladder if rung.stage in stages), shape[0])
-            if names and shape[2] % BLOCK_SIZE == 0:
+            if names and shape[2] % Q4_0.block_size == 0:
                 jobs.append(RaceJob(problem(shape, dtype), names))
     return jobs
 

@@ -1,16 +1,41 @@
-"""ggml's block formats in plain PyTorch: uint8 tensors whose last axis is one block's bytes."""
+"""ggml's block formats in plain PyTorch: uint8 tensors whose last axis is one block's bytes.
 
+The lessons' formats are written out here. For all others the gguf package is the reference.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
-from kernelsteps.quant.ggml import BLOCK_SIZE
+from kernelsteps.quant.ggml import FORMATS
 
 _HEADER_BYTES = {"q4_0": 2, "q4_1": 4, "q8_0": 2, "q8_1": 4}
 
 
+def has_fields(form: str) -> bool:
+    """Whether `fields` takes this format."""
+    return form in _HEADER_BYTES
+
+
+def _by_gguf(convert: Callable[..., Any], blocks: Tensor, form: str) -> Tensor:
+    """Convert each block, which lies along the last axis, to bytes or to values."""
+    rows = blocks.detach().reshape(-1, blocks.shape[-1]).cpu().numpy()
+    padded = np.pad(rows, ((0, 1), (0, 0)))  # gguf takes no empty array
+    with np.errstate(all="ignore"):
+        result = convert(padded, gguf.GGMLQuantizationType(FORMATS[form].number))[:-1]
+    return torch.from_numpy(result).to(blocks.device).view(*blocks.shape[:-1], result.shape[1])
+
+
 def quantize(x: Tensor, form: str, rule: str = "ggml", block_sum: str = "original") -> Tensor:
     """As `ks.quantize` does it."""
-    x = x.float().unflatten(-1, (x.shape[-1] // BLOCK_SIZE, BLOCK_SIZE))
+    block_size = FORMATS[form].block_size
+    x = x.float().unflatten(-1, (x.shape[-1] // block_size, block_size))
+    if not has_fields(form):
+        return _by_gguf(gguf.quants.quantize, x, form)
     size = x.abs().amax(-1, keepdim=True)
 
     def over(d: Tensor) -> Tensor:
@@ -49,6 +74,8 @@ def fields(blocks: Tensor, form: str) -> tuple[Tensor, Tensor]:
 
 def dequantize(blocks: Tensor, form: str) -> Tensor:
     """As float32."""
+    if not has_fields(form):
+        return _by_gguf(gguf.quants.dequantize, blocks, form).flatten(-2)
     floats, codes = fields(blocks, form)
     values = floats[..., :1] * (codes - 8 if form == "q4_0" else codes)
     return (values + floats[..., 1:] if form == "q4_1" else values).flatten(-2)

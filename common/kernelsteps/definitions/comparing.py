@@ -40,6 +40,10 @@ def _floats(result: Tensor, expected: Tensor, tolerance: float, size: Tensor) ->
 
 
 def _blocks(result: Tensor, expected: Tensor, form: str) -> Verdict:
+    if not blocks.has_fields(form):
+        exact = Expectation(expected.long(), torch.zeros((), device=result.device))
+        verdict = exact.judge(result.long())
+        return Verdict(verdict.wrong, verdict.worst, f"of the bytes, {verdict.detail}")
     (floats, codes), (right_floats, right_codes) = (
         blocks.fields(x, form) for x in (result, expected)
     )

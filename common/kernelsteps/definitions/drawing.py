@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelsteps.definitions import blocks
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.quant.ggml import BLOCK_SIZE
+from kernelsteps.quant.ggml import Q8_1
 
 
 def offsets(count: int, total: int) -> Tensor:
@@ -24,7 +24,7 @@ def _blocks(x: Tensor, form: str, block_sum: str) -> Tensor:
     if form == "q8_1" and block_sum == "quantized":
         # With a power of two for its scale, a block's sum is exact in float16. So a reference that
         # ignores the sum must agree with a kernel that uses it.
-        values = x.unflatten(-1, (x.shape[-1] // BLOCK_SIZE, BLOCK_SIZE))
+        values = x.unflatten(-1, (x.shape[-1] // Q8_1.block_size, Q8_1.block_size))
         size = values.abs().amax(-1, keepdim=True)
         x = (values / size * 127 * (size / 127).log2().round().exp2()).flatten(-2)
     return blocks.quantize(x, form, block_sum=block_sum)

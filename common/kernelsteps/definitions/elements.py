@@ -26,6 +26,11 @@ class Element(NamedTuple):
         """Whether it is one of ggml's formats."""
         return self.name in FORMATS
 
+    @property
+    def block_size(self) -> int:
+        """How many numbers it stands for."""
+        return FORMATS[self.name].block_size if self.is_block else 1
+
 
 def named(name: str) -> Element:
     """One of NAMES."""

@@ -11,7 +11,7 @@ from kernelsteps.definitions import elements, expressions
 from kernelsteps.definitions.expressions import Expression, Sizes
 from kernelsteps.definitions.sizes import Condition
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
+from kernelsteps.quant.ggml import FOR_WEIGHTS, FORMATS
 
 _KINDS = {
     "float": elements.FLOATS,
@@ -19,7 +19,7 @@ _KINDS = {
     "int": ("int32", "int64"),
     "real": (*elements.FLOATS, "int32", "int64"),
     "blocks": tuple(FORMATS),
-    "weights": ("q4_0", "q4_1", "q8_0"),
+    "weights": tuple(form.name for form in FOR_WEIGHTS.values()),
 }
 
 
@@ -84,10 +84,9 @@ class Match:
         """For the free axes that are a capital, or that count its blocks."""
         found: dict[str, int] = {}
         for name, size in self.form.wanted.items():
+            counts = size, *(size // form.block_size for form in FORMATS.values())
             for entry in self.capitals.get(name, ()):
-                for axis, own in itertools.product(
-                    entry.names & {*free}, (size, size // BLOCK_SIZE)
-                ):
+                for axis, own in itertools.product(entry.names & {*free}, counts):
                     with contextlib.suppress(ArithmeticError):
                         found |= {axis: own} if entry({**axes, axis: own}) == size else {}
         return found
@@ -107,10 +106,8 @@ class Match:
         return [on_axes(expressions.parse(text, self.capitals)) for text in self.form.needs]
 
 
-def _in_values(entry: Expression) -> Expression:
-    return Expression(
-        f"{BLOCK_SIZE} * ({entry.text})", entry.names, lambda axes: BLOCK_SIZE * entry(axes)
-    )
+def _in_values(entry: Expression, size: int) -> Expression:
+    return Expression(f"{size} * ({entry.text})", entry.names, lambda axes: size * entry(axes))
 
 
 def _bind(pattern: str, slots: Sequence[Slot], capitals: dict[str, list[Expression]]) -> bool:
@@ -124,7 +121,7 @@ def _bind(pattern: str, slots: Sequence[Slot], capitals: dict[str, list[Expressi
             return False
         names, entries = shape[1:-1].split(), list(slot.entries or ())
         if slot.element.is_block:
-            entries[-1] = _in_values(entries[-1])
+            entries[-1] = _in_values(entries[-1], slot.element.block_size)
         if names[:1] == ["..."]:
             leading = [f"...{axis}" for axis in range(len(entries) - len(names) + 1)]
             if capitals and leading != [name for name in capitals if name.startswith("...")]:

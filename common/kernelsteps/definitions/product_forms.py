@@ -14,7 +14,6 @@ from kernelsteps.measure.quant_reference import formula_operands
 from kernelsteps.ops.gemm import api as gemm
 from kernelsteps.ops.linear import w4a8_ladder, w4a16_ladder
 from kernelsteps.ops.linear.api import linear
-from kernelsteps.quant.ggml import BLOCK_SIZE
 from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 
 _SCALES = (
@@ -35,9 +34,9 @@ def _result_type(given: Given) -> Any:
 
 
 def _quantized(given: Given, index: int) -> QuantizedTensor:
-    data, form = given.values[index], given.inputs[index].element.name
-    shape = *data.shape[:-2], data.shape[-2] * BLOCK_SIZE
-    return QuantizedTensor.from_bytes(data.flatten(-2), form, shape)
+    data, element = given.values[index], given.inputs[index].element
+    shape = *data.shape[:-2], data.shape[-2] * element.block_size
+    return QuantizedTensor.from_bytes(data.flatten(-2), element.name, shape)
 
 
 def _weights(given: Given) -> QuantizedTensor:
@@ -93,7 +92,7 @@ def _exact_w4a8(given: Given) -> Tensor:
 
 def _quantize(given: Given) -> Callable[[], Any]:
     (x,), element = given.values, given.outputs[0].element
-    shape = *x.shape[:-1], x.shape[-1] // BLOCK_SIZE, element.size
+    shape = *x.shape[:-1], x.shape[-1] // element.block_size, element.size
     return lambda: quantize(x, element.name, check=False, **given.options).data.view(shape)
 
 

@@ -9,7 +9,7 @@ from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.elements import Element
 from kernelsteps.definitions.expressions import Expression, Sizes
 from kernelsteps.definitions.faults import DefinitionError, FileFault
-from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS
+from kernelsteps.quant.ggml import FORMATS
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class Slot:
     def values(self, given: Sizes) -> tuple[int, ...]:
         """The shape of the numbers that it stands for."""
         shape = self.shape(given)
-        return (*shape[:-2], shape[-2] * BLOCK_SIZE) if self.element.is_block else shape
+        return (
+            (*shape[:-2], shape[-2] * self.element.block_size) if self.element.is_block else shape
+        )
 
     def nbytes(self, given: Sizes) -> int:
         """The bytes that the tensor takes at these sizes."""

@@ -52,9 +52,9 @@ class Llama:
     ) -> "Llama":
         """From a Hugging Face name, a folder of safetensors or a GGUF file.
 
-        `weights` is "float16", "q4_0" or "nf4". Without it Q4_0, Q4_1 and Q8_0 stay as they are,
-        and all else becomes float16. With `activations="q8_1"`, products with Q4_0 are W4A8.
-        Raises ModelError for a model that cannot be found, read or held in memory.
+        `weights` is "float16", "q4_0" or "nf4". Without it ggml's blocks stay as they are, if
+        `linear` takes them, and all else becomes float16. With `activations="q8_1"`, products with
+        Q4_0 are W4A8. Raises ModelError for a model that cannot be found, read or held in memory.
         """
         format = checked_formats(weights, activations)
         if not isinstance(model, str | os.PathLike):

@@ -13,6 +13,7 @@ from kernelsteps.model.config import Config
 from kernelsteps.model.io.checkpoint import FLOATS, Checkpoint
 from kernelsteps.ops.linear import w4a16_ladder
 from kernelsteps.ops.small.decoder_steps import WIDTH
+from kernelsteps.quant.encodings import ENCODINGS
 from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.dtypes import FLOAT16
@@ -20,8 +21,6 @@ from kernelsteps.runtime.errors import ModelError
 
 Matrix = Tensor | QuantizedTensor
 Track = Callable[[range], Iterable[int]]  # it may show how far the layers have come
-
-BITS = {"float16": 16, "q4_0": 4.5, "nf4": 4.5, "q4_1": 5, "q8_0": 8.5}  # for each weight
 
 
 class Layer(NamedTuple):
@@ -80,6 +79,14 @@ def format_of(matrix: Matrix) -> str:
     return str(matrix.dtype).removeprefix("torch.") if isinstance(matrix, Tensor) else matrix.format
 
 
+def _bits(format: str) -> float:
+    """What a weight takes, with its share of the scales."""
+    count = 4096  # whole blocks, in any format
+    if format == "float16":
+        return 16
+    return 8 * math.prod(ENCODINGS[format].storage_shape("", (count,))) / count
+
+
 @dataclass(frozen=True)
 class _Loader:
     checkpoint: Checkpoint
@@ -97,7 +104,7 @@ class _Loader:
 
     def nbytes(self) -> int:
         shapes = self.checkpoint.config.shapes().items()
-        return int(sum(math.prod(shape) * BITS[self.format(name)] for name, shape in shapes) / 8)
+        return int(sum(math.prod(shape) * _bits(self.format(name)) for name, shape in shapes) / 8)
 
     def _read(self, name: str) -> Tensor:
         return self.checkpoint.tensors[name].read().to(self.place)
@@ -156,7 +163,7 @@ def _drop_temporaries() -> None:
 
 
 def _prepared(matrix: Matrix) -> Matrix:
-    if isinstance(matrix, Tensor) or matrix.format not in ("q4_0", "nf4"):
+    if isinstance(matrix, Tensor) or matrix._form.refuses_tiles(matrix.shape):
         return matrix
     if w4a16_ladder.MMA.refuses(FLOAT16, backends.card()):  # every call would unpack it again
         return matrix

@@ -16,9 +16,6 @@ from kernelsteps.ops.linear.api import checked_threshold, linear
 from kernelsteps.ops.linear.w4a16_ladder import MMA
 from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.quant import encodings
-from kernelsteps.quant.blockwise import Blockwise
-from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import BLOCK_SIZE, Format
 from kernelsteps.quant.tensor import QuantizedTensor, dequantize, is_filled_late, quantize
 from kernelsteps.runtime import backends, dtypes
 
@@ -30,8 +27,9 @@ _writing_back = threading.Lock()  # a loader may fill a layer's entries from sev
 class QuantizedLinear(nn.Linear):
     """`torch.nn.Linear` with frozen, quantized weights, run by `ks.linear`.
 
-    The format is "q4_0", "q4_1", "q8_0", "nf4", "fp4" or "int8". `block_size` and `nested` are
-    those of `ks.quantize`, and `outlier_threshold` is that of `ks.linear`.
+    The format is "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "nf4", "fp4" or "int8".
+    `block_size` and `nested` are those of `ks.quantize`, and `outlier_threshold` is that of
+    `ks.linear`.
 
     `from_linear` makes one from a dense layer. The constructor makes one of zeros, to load a
     state_dict into. Gradients reach the input and the bias. It is a `Linear`, so that peft can put
@@ -66,7 +64,7 @@ class QuantizedLinear(nn.Linear):
         nn.Module.__init__(self)  # Linear's own would make dense weights
         self._form = stored.weight_format(_NAME, format, block_size, nested)
         self.outlier_threshold = checked_threshold(_NAME, outlier_threshold, self.format)
-        needed = BLOCK_SIZE if isinstance(self._form, Format) else 1
+        needed = self._form.row_multiple
         if in_features < 0 or out_features < 0 or in_features % needed:
             raise ValueError(
                 f"{_NAME}: the weights are {(out_features, in_features)}, but no size may be "
@@ -251,7 +249,8 @@ class QuantizedLinear(nn.Linear):
             error_msgs.append(weights)
             return
         assigns = local_metadata.get("assign_to_params_buffers", False)
-        if weights and self._captured and not assigns and not _cut_alike(weights._form, self._form):
+        moves = weights and weights._form.blocking != self._form.blocking
+        if moves and self._captured and not assigns:
             error_msgs.append(
                 f"{key} has another block size or nesting than the layer, so a graph that "
                 "holds the layer would miss it: load with assign=True, and capture anew"
@@ -313,10 +312,3 @@ def _is_capturing(input: Tensor) -> bool:
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return True
     return input.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _cut_alike(one: Encoding, other: Encoding) -> bool:
-    """Whether weights of these formats, which have one name, lie alike in memory."""
-    if isinstance(one, Blockwise) and isinstance(other, Blockwise):
-        return (one.block_size, one.inner) == (other.block_size, other.inner)
-    return True

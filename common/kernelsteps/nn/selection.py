@@ -9,7 +9,6 @@ from torch import nn
 from kernelsteps.nn import adapters
 from kernelsteps.nn.linear import QuantizedLinear
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import BLOCK_SIZE, Format
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -68,8 +67,8 @@ def _obstacle(
         return "tied weights"
     if partly_frozen and layer.weight.requires_grad:
         return "being trained, while other layers are frozen"
-    if isinstance(form, Format) and layer.in_features % BLOCK_SIZE:
-        return f"in_features is no multiple of {BLOCK_SIZE}"
+    if layer.in_features % form.row_multiple:
+        return f"in_features is no multiple of {form.row_multiple}"
     return None
 
 

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from kernelsteps.quant import encodings, exchange
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import Format
+from kernelsteps.quant.ggml import FOR_WEIGHTS, Format
 from kernelsteps.quant.tensor import QuantizedTensor
 
 VERSION = 1
-GGML_TYPES = {"q4_0": 2, "q4_1": 3, "q8_0": 8}  # the formats for weights, by ggml's numbers
-NAMES = (*GGML_TYPES, *exchange.FOUR_BITS, "int8")
+NAMES = (*(form.name for form in FOR_WEIGHTS.values()), *exchange.FOUR_BITS, "int8")
 _LOAD_FIRST = "load dense weights before the model is quantized"
 
 
@@ -36,12 +35,12 @@ def keys(key: str, form: Encoding) -> list[str]:
 
 def entries(key: str, weights: QuantizedTensor) -> dict[str, Tensor]:
     """All are tensors, since safetensors stores nothing else."""
-    if weights.format not in GGML_TYPES:
+    if not isinstance(form := weights._form, Format):
         theirs = weights.to_bitsandbytes(key)
         if theirs[key].shape == weights.shape:  # a dense layer would load the codes as its weights
             theirs[key] = theirs[key].unsqueeze(-1)
         return theirs
-    header = torch.tensor([VERSION, GGML_TYPES[weights.format]], dtype=torch.int32, device="cpu")
+    header = torch.tensor([VERSION, form.number], dtype=torch.int32, device="cpu")
     return {key: weights.data, f"{key}_format": header}
 
 
@@ -79,8 +78,8 @@ def _refusal(key: str, data: object, described: object, form: Format, n: int, k:
             f"{key} was stored in version {version} of the format, but this kernelsteps reads "
             f"version {VERSION}: upgrade it"
         )
-    if rest != [GGML_TYPES[form.name]]:
-        names = (name for name, number in GGML_TYPES.items() if rest == [number])
+    if rest != [form.number]:
+        names = (one.name for number, one in FOR_WEIGHTS.items() if rest == [number])
         return (
             f"{key} is in {next(names, 'an unknown format')}, but the layer is in {form.name}: "
             "quantize the model to the format that was stored"

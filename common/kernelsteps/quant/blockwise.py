@@ -6,7 +6,7 @@ scales are the storage of the inner format, and then their offset in float32.
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant import tiles
 from kernelsteps.quant.code_books import DYNAMIC8, FP4, NF4, CodeBook
-from kernelsteps.quant.encoding import Encoding, Shape, owned_part, part
+from kernelsteps.quant.encoding import Encoding, Part, Shape, owned_part, part
 from kernelsteps.quant.tiles import PACKED_K
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
@@ -58,19 +58,38 @@ class Blockwise(Encoding):
     block_size: int | None  # None for no scales
     inner: "Blockwise | None" = None  # of nested scales
     source: str = FLOAT32.name  # the type that was quantized, which bitsandbytes records
-    label: str = field(init=False, repr=False, compare=False)  # the name that users see
+    _label: str = field(init=False, repr=False, compare=False)
     _key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         own_book = None if self.book == BOOKS[self.name] else self.book.raw.hex()
         fields = self.name, own_book, self.block_size, self.inner and self.inner.key, self.source
         object.__setattr__(self, "_key", json.dumps(fields))  # now, for torch.compile to read
-        object.__setattr__(self, "label", f"code{self.book.bits}" if own_book else self.name)
+        object.__setattr__(self, "_label", f"code{self.book.bits}" if own_book else self.name)
 
     @property
     def key(self) -> str:
         """A JSON list."""
         return self._key
+
+    @property
+    def label(self) -> str:
+        """With a code book of one's own, "code4" or "code8"."""
+        return self._label
+
+    @property
+    def code(self) -> Any:
+        """The code book's values."""
+        return self.book.values
+
+    @property
+    def blocking(self) -> object:
+        """The block size, and how the scales are nested."""
+        return self.block_size, self.inner
+
+    def made_from(self, dtype: DType) -> "Blockwise":
+        """bitsandbytes records the type."""
+        return replace(self, source=dtype.name)
 
     @classmethod
     def from_key(cls, key: str) -> "Blockwise":
@@ -103,6 +122,15 @@ class Blockwise(Encoding):
     def data_shape(self, shape: Shape) -> Shape:
         """Of the codes, as bitsandbytes has them."""
         return shape if self.book.bits == 8 else (-(-math.prod(shape) // 2), 1)
+
+    def layout(self, shape: Shape) -> list[Part]:
+        """The codes, and the scales if there are any. Nested ones end with their offset."""
+        count, codes = math.prod(shape), super().layout(shape)
+        start, blocks = self.code_bytes(count), self.blocks(count)
+        if not self.inner:
+            return [*codes, (start, blocks, FLOAT32)] if self.block_size else codes
+        inner = ((start + first, n, dtype) for first, n, dtype in self.inner.layout((blocks,)))
+        return [*codes, *inner, (start + self._scale_bytes(count) - 4, 1, FLOAT32)]
 
     def data(self, storage: Any, shape: Shape) -> Any:
         """The codes."""
@@ -218,11 +246,11 @@ class Blockwise(Encoding):
         """The reverse."""
         self._move(call, stored, shape, packed, back=True)
 
-    def decoder(self, element: DType) -> str:
+    def decoder(self, element: DType) -> tuple[str, ...]:
         """The code book as a RegisterBook: see look_up.cuh."""
         pairs = self.book.values.astype(element.numpy).view(np.uint8).reshape(-1, 2)
         words = np.ascontiguousarray(pairs.T).view("<u4").ravel()
-        return f"-DCODE_BOOK={','.join(f'{word:#x}' for word in words)}"
+        return (f"-DCODE_BOOK={','.join(f'{word:#x}' for word in words)}",)
 
 
 NESTED = Blockwise("dynamic8", DYNAMIC8, 256)

@@ -4,14 +4,15 @@ import abc
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from kernelsteps.runtime.arrays import kind_of
 from kernelsteps.runtime.call import Call
-from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.views import View
 
 Shape = tuple[int, ...]
+Part = tuple[int, int, DType]  # of a storage: its first byte, its elements and their type
 
 
 class Encoding(abc.ABC):
@@ -23,11 +24,36 @@ class Encoding(abc.ABC):
 
     name: str
     alignment: int = 16
+    code_type: ClassVar[DType] = UINT8  # of `data`
 
     @property
     def key(self) -> str:
         """Text from which `encodings.from_key` makes it again."""
         return self.name
+
+    @property
+    def label(self) -> str:
+        """The name that users see."""
+        return self.name
+
+    @property
+    def row_multiple(self) -> int:
+        """What the length of the last axis must be a multiple of."""
+        return 1
+
+    @property
+    def code(self) -> Any:
+        """The values of its code book, if it has one."""
+        return None
+
+    @property
+    def blocking(self) -> object:
+        """Of two formats with one name, the storage is laid out alike if this is equal."""
+        return None
+
+    def made_from(self, dtype: DType) -> "Encoding":
+        """The format of what `quantize` makes from this type, which some formats record."""
+        return self
 
     @abc.abstractmethod
     def storage_shape(self, operator: str, shape: Shape) -> Shape:
@@ -49,6 +75,14 @@ class Encoding(abc.ABC):
     def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
         """Fill `values` with a matrix's rows from `first` on, a multiple of 32, or with all."""
 
+    def data_shape(self, shape: Shape) -> Shape:
+        """The shape of `data`."""
+        return self.storage_shape("data", shape)
+
+    def layout(self, shape: Shape) -> list[Part]:
+        """The parts of the storage: `data`, and then whatever the scales need."""
+        return [(0, math.prod(self.data_shape(shape)), self.code_type)]
+
     def data(self, storage: Any, shape: Shape) -> Any:
         """The part of the storage that `QuantizedTensor.data` gives."""
         return storage
@@ -56,6 +90,10 @@ class Encoding(abc.ABC):
     def scales(self, storage: Any, shape: Shape) -> Any:
         """In float32, if the format keeps them apart from the codes."""
         return None
+
+    def refuses_plain_rungs(self) -> str | None:
+        """What the W4A16 rungs that read the storage in place need, if this format lacks it."""
+        return f"ggml's formats, not {self.name}"
 
     # A matrix in some formats can be repacked into the tiles of packed.cuh.
 
@@ -75,8 +113,8 @@ class Encoding(abc.ABC):
         """The reverse."""
         raise NotImplementedError
 
-    def decoder(self, element: DType) -> str:
-        """The compiler option with which a W4A16 rung reads it."""
+    def decoder(self, element: DType) -> tuple[str, ...]:
+        """The compiler options with which a W4A16 rung reads it."""
         raise NotImplementedError
 
 

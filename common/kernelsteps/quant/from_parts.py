@@ -12,11 +12,11 @@ from kernelsteps.primitives.scalars import is_whole
 from kernelsteps.quant import encodings
 from kernelsteps.quant.blockwise import Blockwise
 from kernelsteps.quant.encoding import Encoding, Shape, part
-from kernelsteps.quant.ggml import BLOCK_SIZE, Format
+from kernelsteps.quant.ggml import Format
 from kernelsteps.quant.row_int8 import ROW_INT8
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import calling
-from kernelsteps.runtime.dtypes import FLOAT32, INT8, UINT8, DType
+from kernelsteps.runtime.dtypes import UINT8
 
 Stored = tuple[Any, Encoding, Shape]  # a storage, its format, and the shape of the values
 _NAME = "from_bytes"
@@ -38,7 +38,7 @@ def checked(
         block_size = None  # an int8 tensor gives the length of its rows as its block size
     form = encodings.chosen(_NAME, format, block_size, code=code, scaled=scaled)
     if isinstance(data, bytes | bytearray | memoryview):
-        element = code_type(form).numpy
+        element = form.code_type.numpy
         data = np.frombuffer(data if isinstance(data, bytes) else bytes(data), element)
     if isinstance(form, Format):
         if scales is not None:
@@ -68,11 +68,6 @@ def checked_shape(operator: str, name: str, shape: Any) -> Shape:
     return sizes
 
 
-def code_type(form: Encoding) -> DType:
-    """Of a tensor's `data`."""
-    return UINT8 if isinstance(form, Format | Blockwise) else INT8
-
-
 def _ggml_blocks(data: Any, form: Format, sizes: Shape) -> Any:
     needed = form.storage_shape(_NAME, sizes)
     view = describe("from_bytes", "data", data).view
@@ -81,7 +76,7 @@ def _ggml_blocks(data: Any, form: Format, sizes: Shape) -> Any:
     if view.size != math.prod(needed):
         raise ValueError(
             f"from_bytes: data has {view.size} bytes, but {sizes} in {form.name} takes "
-            f"{math.prod(needed)}, at {form.block_bytes} for each {BLOCK_SIZE} values"
+            f"{math.prod(needed)}, at {form.block_bytes} for each {form.block_size} values"
         )
     if len(view.shape) == len(needed) and view.shape != needed:
         raise ValueError(
@@ -91,25 +86,11 @@ def _ggml_blocks(data: Any, form: Format, sizes: Shape) -> Any:
     return data.reshape(needed)
 
 
-def _layout(form: Encoding, shape: Shape) -> list[tuple[int, int, DType]]:
-    """Each part of the storage: its first byte, its elements and their type."""
-    count, end = math.prod(shape), form.storage_shape(_NAME, shape)[0]
-    if not isinstance(form, Blockwise):
-        rows = math.prod(shape[:-1])
-        return [(0, count, INT8), (end - 4 * rows, rows, FLOAT32)]
-    codes = 0, math.prod(form.data_shape(shape)), UINT8
-    start, blocks = form.code_bytes(count), form.blocks(count)
-    if not form.inner:
-        return [codes, (start, blocks, FLOAT32)] if form.block_size else [codes]
-    inner = ((start + first, n, dtype) for first, n, dtype in _layout(form.inner, (blocks,)))
-    return [codes, *inner, (end - 4, 1, FLOAT32)]
-
-
 def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, Any]]) -> Any:
     """One new storage from its parts, each with its name: the codes, and what the scales need."""
     arrays: list[Array] = [describe(operator, *one) for one in named]
     require_together(operator, *arrays)
-    (size,), layout = form.storage_shape(operator, shape), _layout(form, shape)
+    (size,), layout = form.storage_shape(operator, shape), form.layout(shape)
     for array, (_, count, dtype) in zip(arrays, layout, strict=True):
         if array.view.dtype != dtype:
             raise TypeError(f"{operator}: {array.name} is {array.view.dtype}, but must be {dtype}")
@@ -119,10 +100,7 @@ def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, A
                 f"{form.name}, in blocks of {form.values_in_block(shape)}, takes {count}"
             )
     # The right number of codes in another shape has most likely been transposed.
-    given, usual = (
-        arrays[0].view.shape,
-        form.data_shape(shape) if isinstance(form, Blockwise) else shape,
-    )
+    given, usual = arrays[0].view.shape, form.data_shape(shape)
     in_rows = (*shape[:-1], shape[-1] // 2) if shape else ()
     if sum(extent > 1 for extent in given) > 1 and given not in (usual, in_rows):
         raise ValueError(

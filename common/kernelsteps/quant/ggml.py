@@ -1,4 +1,7 @@
-"""ggml's block formats, and the kernels that turn arrays into them and back."""
+"""ggml's block formats, and the kernels that turn arrays into them and back.
+
+FORMATS is the only list of them. Layers, GGUF files and definitions all go by it.
+"""
 
 from dataclasses import dataclass
 
@@ -14,8 +17,6 @@ from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.views import View
 
-BLOCK_SIZE = 32
-
 _STAGE = "step4_quant_w4a16"
 QUANTIZE = Rung(file=f"{_STAGE}/1_quantize.cu", idea="a thread makes a block", types=FLOAT_TYPES)
 DEQUANTIZE = Rung(
@@ -25,34 +26,47 @@ REPACK = Rung(
     file=f"{_STAGE}/5_repack.cu", idea="the tensor cores' order", types={UINT8: OLDEST_SM}
 )
 UNPACK_FILE = "common/kernels/unpack.cu"
+# The same conversions for any format that has a trait. Each is a file and its kernel.
+QUANTIZE_BLOCKS = "common/kernels/quantize_blocks.cu", "quantize_blocks"
+DEQUANTIZE_BLOCKS = "common/kernels/dequantize_blocks.cu", "dequantize_blocks"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Format(Encoding):
-    """One of the structs in blocks.cuh. The storage is ggml's bytes."""
+    """A format whose storage is ggml's bytes. In CUDA it is a struct, with its name in capitals."""
 
     name: str
+    number: int  # ggml's, in GGUF files and state dicts
+    block_size: int  # values
     block_bytes: int
-    largest: str  # roughly, the largest value whose scale fits a float16
+    trait: str | None = None  # its header: see block_format.cuh. The lessons' are in blocks.cuh
     alignment: int = 2
+    largest: str | None = None  # roughly, the largest value whose scale fits a float16
+    for_weights: bool = True
+    writable: bool = True  # whether its trait has `encode`
 
     @property
-    def option(self) -> str:
-        """The compiler option that sets a kernel's Block."""
-        return f"-DBLOCK={self.name.upper()}"
+    def row_multiple(self) -> int:
+        """A row is a whole number of blocks."""
+        return self.block_size
+
+    def options(self, macro: str = "BLOCK") -> tuple[str, ...]:
+        """The compiler options that give a kernel the struct, as this macro."""
+        header = [f"--pre-include={self.trait}"] if self.trait else []
+        return *header, f"-D{macro}={self.name.upper()}"
 
     def storage_shape(self, operator: str, shape: Shape) -> Shape:
         """A row of bytes for each row of values."""
-        if not shape or shape[-1] % BLOCK_SIZE:
+        if not shape or shape[-1] % self.block_size:
             raise ValueError(
                 f"{operator}: the shape is {shape}, but {self.name} needs a last axis that is a "
-                f"multiple of {BLOCK_SIZE}: pad it with zeros"
+                f"multiple of {self.block_size}: pad it with zeros"
             )
-        return (*shape[:-1], shape[-1] // BLOCK_SIZE * self.block_bytes)
+        return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
 
     def values_in_block(self, shape: Shape) -> int:
-        """Always 32."""
-        return BLOCK_SIZE
+        """The same for every shape."""
+        return self.block_size
 
     def encode(
         self,
@@ -64,17 +78,24 @@ class Format(Encoding):
         sum_of_codes: bool = False,
     ) -> None:
         """By ggml's rules, unless told."""
+        if not self.writable:
+            raise ValueError(
+                f"quantize: {self.name} can only be read, by QuantizedTensor.from_bytes"
+            )
         rules = f"-DSYMMETRIC={int(symmetric)}", f"-DSUM_OF_CODES={int(sum_of_codes)}"
-        options = f"-DELEMENT={values.dtype.c_name}", self.option, *rules
-        kernel = call.kernel(QUANTIZE.file, QUANTIZE.name, options, ("kThreads",))
-        count, threads = values.size // BLOCK_SIZE, kernel.constants["kThreads"]
+        options = f"-DELEMENT={values.dtype.c_name}", *self.options(), *rules
+        file, name = QUANTIZE_BLOCKS if self.trait else (QUANTIZE.file, QUANTIZE.name)
+        kernel = call.kernel(file, name, options, ("kThreads",))
+        count, threads = values.size // self.block_size, kernel.constants["kThreads"]
         arguments = contiguous(call, values, 16), stored, count, first_bad
         call.launch(kernel, (-(-count // threads),), (threads,), arguments)
 
     def fault(self, block: int, shape: Shape) -> str:
         """By the block's slice."""
-        *row, k = map(int, np.unravel_index(block * BLOCK_SIZE, shape))
-        place = ", ".join([*map(str, row), f"{k}:{k + BLOCK_SIZE}"])
+        *row, k = map(int, np.unravel_index(block * self.block_size, shape))
+        place = ", ".join([*map(str, row), f"{k}:{k + self.block_size}"])
+        if self.largest is None:
+            return f"x[{place}] has a NaN or an infinity"
         return (
             f"x[{place}] has a NaN, an infinity or a value that is too large for {self.name}'s "
             f"float16 scale, which ends near {self.largest}"
@@ -82,11 +103,18 @@ class Format(Encoding):
 
     def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
         """Fill `values`."""
-        options = f"-DELEMENT={values.dtype.c_name}", self.option
-        kernel = call.kernel(DEQUANTIZE.file, DEQUANTIZE.name, options, ("kThreads", "kBlocks"))
-        count, (threads, blocks) = values.size // BLOCK_SIZE, kernel.constants.values()
+        options = f"-DELEMENT={values.dtype.c_name}", *self.options()
+        file, name = DEQUANTIZE_BLOCKS if self.trait else (DEQUANTIZE.file, DEQUANTIZE.name)
+        kernel = call.kernel(file, name, options, ("kThreads", "kBlocks"))
+        count, (threads, blocks) = values.size // self.block_size, kernel.constants.values()
         arguments = stored.narrowed(0, first, shape[0]), values, count
         call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
+
+    def refuses_plain_rungs(self) -> str | None:
+        """They take any struct that has as many values as Q4_0."""
+        if self.block_size == Q4_0.block_size:
+            return None
+        return f"blocks of {Q4_0.block_size}, and those of {self.name} are {self.block_size}"
 
     def refuses_tiles(self, shape: Shape) -> str | None:
         """Only Q4_0 is repacked."""
@@ -105,17 +133,35 @@ class Format(Encoding):
         """The reverse."""
         kernel = call.kernel(UNPACK_FILE, "unpack", (), ("kThreads",))
         threads, (n, k) = kernel.constants["kThreads"], shape
-        grid = -(-(n * k // BLOCK_SIZE) // threads)
+        grid = -(-(n * k // self.block_size) // threads)
         call.launch(kernel, (grid,), (threads,), (packed, stored, n, k))
 
-    def decoder(self, element: DType) -> str:
+    def decoder(self, element: DType) -> tuple[str, ...]:
         """The same for every type."""
-        return self.option
+        return self.options()
 
 
-Q4_0 = Format("q4_0", 18, "500,000")
-Q8_1 = Format("q8_1", 36, "8 million", alignment=4)
-FORMATS = {
-    one.name: one
-    for one in (Q4_0, Format("q4_1", 20, "65,500"), Format("q8_0", 34, "8 million"), Q8_1)
-}
+_ALL = (
+    Format(name="q4_0", number=2, block_size=32, block_bytes=18, largest="500,000"),
+    Format(name="q4_1", number=3, block_size=32, block_bytes=20, largest="65,500"),
+    Format(name="q8_0", number=8, block_size=32, block_bytes=34, largest="8 million"),
+    Format(
+        name="q8_1",
+        number=9,
+        block_size=32,
+        block_bytes=36,
+        largest="8 million",
+        alignment=4,
+        for_weights=False,
+    ),
+    Format(
+        name="q5_0", number=6, block_size=32, block_bytes=22, trait="q5_0.cuh", largest="1 million"
+    ),
+    Format(
+        name="q5_1", number=7, block_size=32, block_bytes=24, trait="q5_1.cuh", largest="65,500"
+    ),
+    Format(name="mxfp4", number=39, block_size=32, block_bytes=17, trait="mxfp4.cuh", alignment=1),
+)
+FORMATS = {one.name: one for one in _ALL}
+FOR_WEIGHTS = {one.number: one for one in _ALL if one.for_weights}  # by ggml's number
+Q4_0, Q8_1 = FORMATS["q4_0"], FORMATS["q8_1"]

@@ -13,7 +13,7 @@ from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
-from kernelsteps.quant.encoding import Encoding, Shape, owned_part, part
+from kernelsteps.quant.encoding import Encoding, Part, Shape, owned_part, part
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32, INT8
 from kernelsteps.runtime.kernel import Kernel
@@ -32,6 +32,7 @@ class RowInt8(Encoding):
     """A value is code * scale / 127. A row is the last axis."""
 
     name: str = "int8"
+    code_type = INT8
 
     def code_bytes(self, count: int) -> int:
         """With their padding: where the scales start."""
@@ -46,6 +47,15 @@ class RowInt8(Encoding):
     def values_in_block(self, shape: Shape) -> int:
         """A row."""
         return shape[-1]
+
+    def data_shape(self, shape: Shape) -> Shape:
+        """A code for each value."""
+        return shape
+
+    def layout(self, shape: Shape) -> list[Part]:
+        """The codes, and then the scales."""
+        start, rows = self.code_bytes(math.prod(shape)), math.prod(shape[:-1])
+        return [*super().layout(shape), (start, rows, FLOAT32)]
 
     def data(self, storage: Any, shape: Shape) -> Any:
         """The codes."""

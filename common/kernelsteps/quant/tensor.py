@@ -4,7 +4,6 @@ import inspect
 import math
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
@@ -12,9 +11,8 @@ from kernelsteps.primitives.first_bad import FirstBad
 from kernelsteps.primitives.floats import describe_floats, result_type
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.quant import encodings, exchange, from_parts, tiles
-from kernelsteps.quant.blockwise import Blockwise
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import Q4_0, Q8_1, Format
+from kernelsteps.quant.ggml import Q4_0, Q8_1
 from kernelsteps.runtime import autograd
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
@@ -84,7 +82,7 @@ class QuantizedTensor:
     @property
     def format(self) -> str:
         """Such as "q4_0". With a code book of your own it is "code4" or "code8"."""
-        return self._form.label if isinstance(self._form, Blockwise) else self._form.name
+        return self._form.label
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +112,7 @@ class QuantizedTensor:
     @property
     def code(self) -> Any:
         """The values that a code book's codes stand for, as a NumPy array. Else None."""
-        return self._form.book.values if isinstance(self._form, Blockwise) else None
+        return self._form.code
 
     @traceable
     def prepare(self, *, stream: object = None) -> "QuantizedTensor":
@@ -210,9 +208,9 @@ def quantize(
 ) -> QuantizedTensor:
     """`x`, which is float32, float16 or bfloat16, in one of ggml's or bitsandbytes' formats.
 
-    "q4_0", "q4_1", "q8_0" and "q8_1" cut the last axis into blocks of 32. The bytes are those that
-    ggml's quantizer gives. For Q4_0, `rule="symmetric"` takes d = max|x| / 7 and
-    q = round(x / d) + 8 instead.
+    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1" and "mxfp4" cut the last axis into blocks of 32.
+    The bytes are those that ggml's quantizer gives. For Q4_0, `rule="symmetric"` takes
+    d = max|x| / 7 and q = round(x / d) + 8 instead.
 
     Q8_1 is for activations, and keeps the sum s of each block: that of the original values, as
     llama.cpp's CUDA code does, or with `block_sum="quantized"` that of the quantized ones, as its
@@ -237,8 +235,7 @@ def quantize(
     array = describe_floats("quantize", "x", x)
     shape, dtype = array.view.shape, array.view.dtype
     rules = _rules(form, rule, block_sum)
-    if isinstance(form, Blockwise):
-        form = replace(form, source=dtype.name)
+    form = form.made_from(dtype)
     storage_shape = form.storage_shape("quantize", shape)
 
     with calling("quantize", [array], stream=stream) as call:
@@ -271,7 +268,7 @@ def _origin_of(x: Any, form: Encoding) -> Any:
 
 
 def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
-    """The further arguments of a ggml format's `encode`."""
+    """The further arguments of `encode`, which only Q4_0 and Q8_1 have."""
     if rule not in (RULES if form is Q4_0 else RULES[:1]):
         cure = f"must be {' or '.join(RULES)}" if form is Q4_0 else f"{form.name} has no other rule"
         raise ValueError(f"quantize: rule is {rule!r}, but {cure}")
@@ -279,7 +276,7 @@ def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
         cure = f"must be {' or '.join(BLOCK_SUMS)}" if form is Q8_1 else f"{form.name} has no sums"
         raise ValueError(f"quantize: block_sum is {block_sum!r}, but {cure}")
     rules = {"symmetric": rule == "symmetric", "sum_of_codes": block_sum == "quantized"}
-    return rules if isinstance(form, Format) else {}
+    return {name: True for name, asked in rules.items() if asked}
 
 
 @traceable

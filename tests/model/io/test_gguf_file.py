@@ -27,7 +27,9 @@ def path(tmp_path):
     return tmp_path / "toy.gguf"
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q8_0", "Q5_0"])
+@pytest.mark.parametrize(
+    "kind", ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"]
+)
 def test_each_type_gives_the_folders_rows_in_the_folders_order(folder, path, kind):
     checkpoint, original = open_model(convert(folder, path, kind)), open_model(folder)
     assert checkpoint.config == CONFIG
@@ -36,7 +38,7 @@ def test_each_type_gives_the_folders_rows_in_the_folders_order(folder, path, kin
         found, values = stored.read(), original.tensors[name].read().float().numpy()
         stored_as = Type[kind] if values.ndim == 2 else Type.F32
         expected = gguf.quants.quantize(values, stored_as)
-        if stored_as in (Type.Q4_0, Type.Q4_1, Type.Q8_0):
+        if stored_as not in (Type.F32, Type.F16, Type.BF16):
             assert (stored.format, found.dtype) == (kind.lower(), torch.uint8)
         else:
             assert stored.format == FLOATS

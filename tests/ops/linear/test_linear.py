@@ -46,7 +46,10 @@ def whole_weights(n, k, form="q4_0", seed=1):
     """Weights that the format holds exactly, with a different power of two for each scale."""
     draw = np.random.default_rng(seed).integers
     blocks = draw(-7, 8, (n, k // 32, 32)).astype(np.float32)
-    blocks[..., :2] = (-127, 0) if form == "q8_0" else (-8, 7)
+    if form == "mxfp4":
+        blocks = np.where(np.isin(abs(blocks), (5, 7)), 0, blocks)  # it has no 5 and no 7
+    ends = {"q8_0": (-127, 0), "q5_0": (-16, 15), "q5_1": (-16, 15), "mxfp4": (-6, 4)}
+    blocks[..., :2] = ends.get(form, (-8, 7))
     weights = np.ldexp(blocks, draw(-2, 1, (n, k // 32, 1))).reshape(n, k)
     return weights, ks.quantize(weights, form)
 
@@ -88,7 +91,7 @@ def test_no_tiling_spills_or_serializes(rung, tiling):
     # A code book's values are longer to decode, and more so in bfloat16.
     for dtype, form in (*((one, "q4_0") for one in rung.types), (dtypes.BFLOAT16, "nf4")):
         decoder = encodings.ENCODINGS[form].decoder(dtype)
-        options = decoder, f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
+        options = *decoder, f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
         kernel = from_course(
             rung.file, rung.name, compiler_of(13), "sm_90a", options, rung.constants
         )
@@ -115,7 +118,7 @@ def test_the_kernels_compile_for_every_card(other):
             assert_in_registers(kernel)
 
 
-@pytest.mark.parametrize("form", ["q4_0", "q4_1", "q8_0", None])
+@pytest.mark.parametrize("form", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", None])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_format_and_type_with_leading_axes(form, dtype):
     if dtype == "bfloat16":

@@ -17,9 +17,11 @@ def one(value):
     return np.int32([value])
 
 
-@pytest.mark.parametrize("format", ["float16", "float32", "q4_0", "q4_1", "q8_0"])
+@pytest.mark.parametrize(
+    "format", ["float16", "float32", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"]
+)
 def test_embed_gives_rows_and_counts(format):
-    if format.startswith("q"):
+    if not format.startswith("float"):
         table = ks.quantize(normal((5, 288), "float32"), format)
         values = ks.dequantize(table)
     else:

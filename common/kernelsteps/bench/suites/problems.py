@@ -9,7 +9,7 @@ from kernelsteps.measure.problem import Problem
 from kernelsteps.ops.attention.heads import MAX_HEAD_DIM
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.primitives.rung import Rung, find
-from kernelsteps.quant.ggml import BLOCK_SIZE
+from kernelsteps.quant.ggml import Q4_0
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, DType
 
@@ -68,6 +68,8 @@ def for_rungs(
     sizes = _sizes(caller, shape, 3, "three sizes, (M, N, K)")
     if ladder == "gemm":
         return gemm.GemmProblem(sizes, element, gemm.usual_layout(element))
-    if ladder != "quantized_gemm" and sizes[2] % BLOCK_SIZE:
-        raise ValueError(f"{caller}: shape is {shape!r}, but K must be a multiple of {BLOCK_SIZE}")
+    if ladder != "quantized_gemm" and sizes[2] % Q4_0.block_size:
+        raise ValueError(
+            f"{caller}: shape is {shape!r}, but K must be a multiple of {Q4_0.block_size}"
+        )
     return _LAYERS[ladder](sizes, element)

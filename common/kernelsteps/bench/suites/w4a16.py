@@ -18,7 +18,7 @@ from kernelsteps.measure.trials import entered, judged, seeded, unavailable, wit
 from kernelsteps.ops.linear import w4a16_ladder
 from kernelsteps.ops.linear.api import linear
 from kernelsteps.primitives.rung import find
-from kernelsteps.quant.ggml import BLOCK_SIZE, FORMATS, Q4_0
+from kernelsteps.quant.ggml import FORMATS, Q4_0
 from kernelsteps.quant.tensor import QuantizedTensor, dequantize, quantize
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.errors import KernelError
@@ -34,7 +34,7 @@ def reference_weights(data: Tensor) -> Tensor:
 
 def random_weights(n: int, k: int, generator: torch.Generator) -> QuantizedTensor:
     """Any codes, under scales of either sign. Quantizing would take the simulator long."""
-    size, device = (n, k // BLOCK_SIZE), generator.device
+    size, device = (n, k // Q4_0.block_size), generator.device
     blocks = torch.empty(*size, Q4_0.block_bytes, dtype=torch.uint8, device=device)
     blocks.random_(generator=generator)
     scales = torch.randn(*size, 1, generator=generator, device=device) / 64
@@ -72,7 +72,7 @@ def _torch_int4(x: Tensor, data: Tensor, exact: Tensor, sets: int) -> timer.Riva
     copies = [(packed.clone(), table.clone()) for _ in range(sets)]
 
     def rival(index: int) -> Tensor:
-        return torch._weight_int4pack_mm(x, copies[index][0], BLOCK_SIZE, copies[index][1])
+        return torch._weight_int4pack_mm(x, copies[index][0], Q4_0.block_size, copies[index][1])
 
     if not (rival(0) - exact).norm() < 0.02 * exact.norm():
         raise RuntimeError("its result is not the product")
@@ -131,7 +131,7 @@ class W4A16Problem(problem.Problem):
     def array_bytes(self) -> int:
         """Of x, the weights and y."""
         m, n, k = self.shape
-        return m * (k + n) * self.dtype.size + n * k // BLOCK_SIZE * Q4_0.block_bytes
+        return m * (k + n) * self.dtype.size + n * k // Q4_0.block_size * Q4_0.block_bytes
 
     def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
         """On weights in the form that the rung reads."""
@@ -215,7 +215,8 @@ def bandwidths() -> dict[str, float]:
         moved = {f"copy of {name}": 2 * x.nbytes}
         for form in FORMATS:
             q = quantize(x, form)
-            if not (dequantize(q, dtype).float() - x).norm() < 0.09 * x.float().norm():
+            most = 0.12 if form == "mxfp4" else 0.09  # its scale is only a power of two
+            if not (dequantize(q, dtype).float() - x).norm() < most * x.float().norm():
                 raise KernelError(f"{name} does not come back from {form} as it should")
             there, back = f"{name} to {form}", f"{form} to {name}"
             rivals[there] = functools.partial(quantize, x, form, check=False)

@@ -19,7 +19,7 @@ from kernelsteps.measure.trials import entered, judged, seeded, with_edges, wors
 from kernelsteps.ops.linear import w4a8_ladder
 from kernelsteps.ops.linear.api import linear
 from kernelsteps.primitives.rung import find
-from kernelsteps.quant.ggml import BLOCK_SIZE, Q4_0, Q8_1
+from kernelsteps.quant.ggml import Q4_0, Q8_1
 from kernelsteps.quant.tensor import QuantizedTensor, quantize
 
 QUANTIZING = "with x quantized on the way"
@@ -35,7 +35,7 @@ def expect(
         offsets = None if bias is None else bias[cols]
         return checker.expect_tile(left, right.T, result_type, offsets, 1, 1)
 
-    k = x[0].numel() // Q8_1.block_bytes * (BLOCK_SIZE + 1)
+    k = x[0].numel() // Q8_1.block_bytes * (Q4_0.block_size + 1)
     return checker.in_tiles((len(x), len(w)), k, tile, x.device)
 
 
@@ -67,7 +67,7 @@ class W4A8Problem(problem.Problem):
     def stand_ins(self, generator: torch.Generator) -> tuple[QuantizedTensor, QuantizedTensor]:
         """Random x in Q8_1, and weights, made without a kernel."""
         x, w = w4a16.W4A16Problem(self.shape, self.dtype).stand_ins(generator)
-        values = x.float().unflatten(1, (-1, BLOCK_SIZE))
+        values = x.float().unflatten(1, (-1, Q4_0.block_size))
         scales = values.abs().amax(-1, keepdim=True) / 127
         codes = (values / scales).round()
         header = torch.cat([scales, scales * codes.sum(-1, keepdim=True)], -1).half()
@@ -78,7 +78,7 @@ class W4A8Problem(problem.Problem):
     def array_bytes(self) -> int:
         """Of both kinds of blocks, and y in float32."""
         m, n, k = self.shape
-        return k // BLOCK_SIZE * (m * Q8_1.block_bytes + n * Q4_0.block_bytes) + 4 * m * n
+        return k // Q4_0.block_size * (m * Q8_1.block_bytes + n * Q4_0.block_bytes) + 4 * m * n
 
     def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
         """On blocks, and on weights in the form that the rung reads."""
@@ -98,7 +98,7 @@ class W4A8Problem(problem.Problem):
             generator = seeded()
             for shape in self.check_shapes:
                 x, w = W4A8Problem(shape, self.dtype).inputs(generator)
-                x[1:2, -BLOCK_SIZE:] += 2100
+                x[1:2, -Q4_0.block_size :] += 2100
                 bias = x.new_empty(shape[1]).normal_(generator=generator)
                 yield f"at M, N, K = {shape} on Q8_1", _judge(kernel, x, w, False)
                 yield f"at M, N, K = {shape} {QUANTIZING}", _judge(kernel, x, w, True, bias)

@@ -18,7 +18,7 @@ FLOATS = "floats"
 class Stored(NamedTuple):
     """One tensor, which is not read until it is wanted."""
 
-    format: str  # FLOATS, "q4_0", "q4_1" or "q8_0"
+    format: str  # FLOATS, or the name of one of ggml's formats
     read: Callable[[], "Tensor"]  # floats of any width, or for each row the bytes of its blocks
 
 

@@ -15,10 +15,10 @@ from kernelsteps.model.io.gguf_header import TensorInfo, read_header
 from kernelsteps.model.io.gguf_tokenizer import read_tokenizer
 from kernelsteps.model.io.settings import MAX_LAYERS, FileSettings, check_heads
 from kernelsteps.model.io.tensor_names import check_names, check_shape, in_gguf
+from kernelsteps.quant.ggml import FOR_WEIGHTS
 from kernelsteps.runtime.errors import ModelError
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-_BLOCKS = {Type.Q4_0: "q4_0", Type.Q4_1: "q4_1", Type.Q8_0: "q8_0"}
 _STRETCH = "rope_freqs.weight"
 _SLAB = 2**22  # values converted at a time, since gguf makes several float32 copies of them
 
@@ -99,8 +99,8 @@ def _stored(path: Path, key: str, entry: TensorInfo, shape: tuple[int, ...]) -> 
     check_shape(str(path), key, entry.shape, shape)
     if entry.type in _FLOATS:
         return Stored(FLOATS, partial(_read_floats, path, entry))
-    if entry.type in _BLOCKS and len(shape) == 2:
-        return Stored(_BLOCKS[entry.type], partial(_read_rows, path, entry, 0, entry.rows))
+    if entry.type in FOR_WEIGHTS and len(shape) == 2:
+        return Stored(FOR_WEIGHTS[entry.type].name, partial(_read_rows, path, entry, 0, entry.rows))
     try:
         quants.dequantize(np.zeros(GGML_QUANT_SIZES[entry.type][1], np.uint8), entry.type)
     except NotImplementedError:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import BLOCK_SIZE, Format
 from kernelsteps.runtime.call import MAX_GRID, Call
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import INT32
 from kernelsteps.runtime.views import View
 
 Shape = tuple[int, ...]  # M, N, K
-_WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t"}
+_WORDS = {16: "uint4", 8: "uint2", 4: "uint32_t", 2: "uint16_t", 1: "uint8_t"}
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,7 @@ class LinearRung(Rung):
 
     def refuses_format(self, form: Encoding, shape: Shape) -> str | None:
         """Why it cannot take N x K weights in this format, if it cannot."""
-        if self.packed:
-            needed = form.refuses_tiles(shape)
-        else:
-            needed = None if isinstance(form, Format) else f"ggml's formats, not {form.name}"
+        needed = form.refuses_tiles(shape) if self.packed else form.refuses_plain_rungs()
         return needed and f"{self.name} takes {needed}"
 
 
@@ -99,6 +95,7 @@ def tiles_map(call: Call, tiles: View, box: tuple[int, int]) -> bytes:
     return call.plain_tensor_map(words, (*box, words.shape[2]))
 
 
-def word_option(blocks: View, form: Format, k: int) -> str:
+def word_option(blocks: View, form: Encoding, k: int) -> str:
     """For a rung that copies runs of blocks: the widest type on which all of their rows start."""
-    return f"-DWORD={_WORDS[math.gcd(16, blocks.pointer, k // BLOCK_SIZE * form.block_bytes)]}"
+    (row_bytes,) = form.storage_shape("linear", (k,))
+    return f"-DWORD={_WORDS[math.gcd(16, blocks.pointer, row_bytes)]}"

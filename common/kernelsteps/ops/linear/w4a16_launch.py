@@ -5,7 +5,6 @@ from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map, word_option
 from kernelsteps.ops.linear.w4a16_ladder import WARP
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import Format
 from kernelsteps.quant.tiles import PACKED_ROWS
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import DType
@@ -17,9 +16,9 @@ EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
 def run(call: Call, rung: LinearRung, layer: LinearOperands, form: Encoding, weights: View) -> None:
     """`weights` are tiles for a packed rung, and blocks for any other."""
     (m, n), k = layer.y.shape, layer.x.shape[1]
-    options: tuple[str, ...] = form.decoder(layer.x.dtype), f"-DELEMENT={layer.x.dtype.c_name}"
+    options = *form.decoder(layer.x.dtype), f"-DELEMENT={layer.x.dtype.c_name}"
     options += rung.options((m, n, k), call.card)
-    if rung is WARP and isinstance(form, Format):
+    if rung is WARP:
         options += (word_option(weights, form, k),)
     kernel = call.kernel(rung.file, rung.name, options, rung.constants)
     threads, rows, tokens, shared_bytes, depth, split = (*kernel.constants.values(), 0, 1, 1)[:6]

@@ -2,7 +2,7 @@
 
 from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map, word_option
 from kernelsteps.ops.linear.w4a8_ladder import DP4A, PACK_TOKENS
-from kernelsteps.quant.ggml import BLOCK_SIZE, Q4_0, Q8_1
+from kernelsteps.quant.ggml import Q4_0, Q8_1
 from kernelsteps.quant.tiles import PACKED_K, PACKED_ROWS
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import UINT8
@@ -12,7 +12,7 @@ from kernelsteps.runtime.views import View
 def _blocks(call: Call, x: View, k: int) -> View:
     if x.dtype == UINT8:
         return x
-    blocks = call.scratch((x.shape[0], k // BLOCK_SIZE * Q8_1.block_bytes), UINT8)
+    blocks = call.scratch(Q8_1.storage_shape("linear", (x.shape[0], k)), UINT8)
     Q8_1.encode(call, x, blocks, None)
     return blocks
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
+from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.quant.tensor import QuantizedTensor
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
@@ -38,9 +39,13 @@ def embed(table: Any, tokens: Any, length: Any) -> Any:
     in_blocks, (vocab, hidden) = isinstance(table, QuantizedTensor), table.shape
     rows = describe(EMBED.name, "table", table.data if in_blocks else table)
     ids, count = describe(EMBED.name, "tokens", tokens), describe(EMBED.name, "length", length)
-    item = table.format.upper() if in_blocks else rows.view.dtype.c_name
+    item = (
+        FORMATS[table.format].options("TABLE")
+        if in_blocks
+        else [f"-DTABLE={rows.view.dtype.c_name}"]
+    )
     with calling(EMBED.name, [rows, ids, count], [count]) as call:
-        kernel, threads = _kernel(call, EMBED, FLOAT32, f"-DTABLE={item}")
+        kernel, threads = _kernel(call, EMBED, FLOAT32, *item)
         x = call.new((len(tokens), hidden), FLOAT32)
         arguments = *map(call.view, (rows, ids, x, count)), vocab, hidden
         call.launch(kernel, (-(-hidden // threads), len(tokens)), (threads,), arguments)
