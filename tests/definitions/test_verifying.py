@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.definitions import blocks, code, comparing, shipped
+from kernelsteps.definitions import blocks, code, comparing, flashinfer, shipped, slots
 from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.runtime import sources
@@ -72,6 +72,21 @@ def test_the_formats_that_gguf_is_the_reference_for(form):
     wrong = right.clone()
     wrong[1, -1] ^= 1
     assert "of the bytes" in comparing._blocks(wrong, right, form).detail
+
+
+def test_an_axis_of_24_bytes_is_a_block_only_if_it_is_named_so():
+    rows = define("quantize", "x:float32[M,K] -> y:int8[M,K]", "M K=24")
+    assert slots.of(rows, "outputs")[0].element.name == "int8"
+    reference = """
+        import gguf
+        def run(x):
+            values = gguf.quants.dequantize(x.cpu().numpy(), gguf.GGMLQuantizationType.Q5_1)
+            return torch.from_numpy(values).flatten(1).to(x.device)
+    """
+    ours = define("dequantize", "x:q5_1[M,K/32] -> y:float32[M,K]", "M=2 K=64", reference)
+    exported = ks.Definition.from_dict(flashinfer.converted(DefinitionCase(ours, {}))[0])
+    assert slots.of(exported, "inputs")[0].element.name == "q5_1"
+    assert outcome(exported).passed
 
 
 def edited(name, old, new):

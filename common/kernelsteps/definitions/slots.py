@@ -79,7 +79,9 @@ def _slot(definition: Definition, side: str, name: str) -> Slot:
     if quantized and element.name in ("int8", "uint8") and len(entries) > 1:
         width = entries[-1](known) if entries[-1].names <= known.keys() else None
         for form in (form for form in FORMATS.values() if form.block_bytes == width):
-            return Slot(name, elements.named(form.name), entries[:-1], element.name)
+            # Beyond the lessons' formats a width could be anything's, so the axis must say.
+            if not form.trait or form.name in entries[-1].text:
+                return Slot(name, elements.named(form.name), entries[:-1], element.name)
     return Slot(name, element, entries, ends_at=_last_offset(definition, name))
 
 
