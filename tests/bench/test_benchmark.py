@@ -97,7 +97,7 @@ def test_attention_can_be_causal():
 
 
 def test_small_shapes_keep_what_a_kernel_may_be_written_for():
-    decoding = contender.attention.Problem((1, 32, 8, 1, 8192, 128), None)
+    decoding = contender.attention.AttentionProblem((1, 32, 8, 1, 8192, 128), None)
     for _, heads, kv_heads, queries, _, dim in contender.small_shapes(decoding, ragged=True):
         assert (heads // kv_heads, queries, dim) == (4, 1, 128)
 
