@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from kernelsteps.model import toy
-from kernelsteps.model.io import locate
+from kernelsteps.model import locate, toy
 from kernelsteps.runtime.errors import ModelError
 from tests.model.to_gguf import convert
 

@@ -8,7 +8,7 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.model import toy, weights
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.model.reference import Reference
 from tests.model.samples import SMALL, TEXTS, edit_json, sentencepiece, smollm
 from tests.model.to_gguf import convert

@@ -10,10 +10,9 @@ from safetensors.torch import load_file, save_file
 import kernelsteps as ks
 from kernelsteps.bench.suites import whole_model
 from kernelsteps.bench.suites.model_parts import parts
-from kernelsteps.model import generation, shapes, toy
+from kernelsteps.model import generation, locate, shapes, toy
 from kernelsteps.model import weights as loading
 from kernelsteps.model.decoder import Cache, Decoder, Kernels
-from kernelsteps.model.io import locate
 from kernelsteps.model.io.checkpoint import Stored
 from kernelsteps.model.reference import Reference
 from kernelsteps.runtime import devices

@@ -13,7 +13,7 @@ import kernelsteps as ks
 from kernelsteps.model import toy
 from kernelsteps.model.io import gguf_file, gguf_header, gguf_stops
 from kernelsteps.model.io.gguf_tokenizer import SPLITTINGS
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from tests.model.samples import SMALL, TEXTS, gguf_with_tokens, sentencepiece, smollm
 from tests.model.to_gguf import convert
 

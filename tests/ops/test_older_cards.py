@@ -44,17 +44,17 @@ def test_every_rung_that_it_has(older):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("ladder", "kernel", "dtype"),
+    ("problem", "kernel", "dtype"),
     [
-        (w4a16, "w4a16_mma", dtypes.FLOAT16),
-        (w4a8, "w4a8_mma", dtypes.FLOAT16),
-        (attention, "attention_mma", dtypes.FLOAT16),
-        (attention, "attention_decode", dtypes.FLOAT16),
-        (scaled, "gemm_few_rows", dtypes.INT8),
+        (w4a16.W4A16Problem, "w4a16_mma", dtypes.FLOAT16),
+        (w4a8.W4A8Problem, "w4a8_mma", dtypes.FLOAT16),
+        (attention.AttentionProblem, "attention_mma", dtypes.FLOAT16),
+        (attention.AttentionProblem, "attention_decode", dtypes.FLOAT16),
+        (scaled.ScaledProblem, "gemm_few_rows", dtypes.INT8),
     ],
 )
-def test_the_quantized_rungs_that_it_has(older, ladder, kernel, dtype):
-    assert ladder.Problem((1, 1, 32), dtype).check(kernel).passed
+def test_the_quantized_rungs_that_it_has(older, problem, kernel, dtype):
+    assert problem((1, 1, 32), dtype).check(kernel).passed
 
 
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])

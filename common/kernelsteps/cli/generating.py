@@ -39,8 +39,7 @@ def generate(
     """Stream a language model's answer, computed by nothing but the course's kernels."""
     sources.use_nearest(Path.cwd())
 
-    from kernelsteps.model import arguments, llama
-    from kernelsteps.model.io import locate
+    from kernelsteps.model import arguments, llama, locate
     from kernelsteps.model.text.answer import ContextFullWarning
 
     try:

@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.bench.report.tables import Table
 from kernelsteps.course.drawing import INK, bare, box, pastel
-from kernelsteps.model import toy
+from kernelsteps.model import locate, toy
 from kernelsteps.model import weights as loading
-from kernelsteps.model.io import locate
 from kernelsteps.model.reference import Reference
 from kernelsteps.runtime.backends import use_backend
 from kernelsteps.runtime.call import watching

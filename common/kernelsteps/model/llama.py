@@ -10,7 +10,7 @@ import rich.console
 import rich.progress
 from torch import Tensor
 
-from kernelsteps.model import generation
+from kernelsteps.model import generation, locate
 from kernelsteps.model import weights as loading
 from kernelsteps.model.arguments import (
     checked_formats,
@@ -21,7 +21,7 @@ from kernelsteps.model.arguments import (
 )
 from kernelsteps.model.config import Config
 from kernelsteps.model.decoder import W4A8, Decoder
-from kernelsteps.model.io import generation_config, locate
+from kernelsteps.model.io import generation_config
 from kernelsteps.model.io.checkpoint import Checkpoint
 from kernelsteps.model.text.answer import Answer, as_text, until_stop
 from kernelsteps.model.weights import format_of

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from kernelsteps.model import toy
 from kernelsteps.model.io.checkpoint import FLOATS
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL, edit_json, edit_tensors, shard
 

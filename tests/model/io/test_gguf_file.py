@@ -9,7 +9,7 @@ import torch
 from kernelsteps.model import toy
 from kernelsteps.model.io import gguf_file, gguf_header
 from kernelsteps.model.io.checkpoint import FLOATS
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL
 from tests.model.to_gguf import Type, convert

@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from kernelsteps.model import toy
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.model.text import chat
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL, edit_json

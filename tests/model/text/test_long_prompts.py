@@ -8,7 +8,7 @@ import tokenizers
 
 from kernelsteps.model import toy
 from kernelsteps.model.arguments import checked_prompt, checked_tokens
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.model.text.tokenizer import Tokenizer
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL, edit_json, sentencepiece

@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 
 from kernelsteps.model import toy
-from kernelsteps.model.io.locate import open_model
+from kernelsteps.model.locate import open_model
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL, TEXTS, edit_json, gguf_with_tokens, sentencepiece
 from tests.model.to_gguf import convert

@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from kernelsteps.model import toy
-from kernelsteps.model.io.locate import Unreachable, open_model
+from kernelsteps.model.locate import Unreachable, open_model
 from kernelsteps.runtime.errors import ModelError
 from tests.model.samples import SMALL, edit_json, shard
 from tests.model.to_gguf import convert
