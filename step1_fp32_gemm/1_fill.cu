@@ -3,7 +3,7 @@
 // There is no loop over the array. The launch starts at least n threads, they all run this same
 // function, and each works out from its position which element is its own.
 
-#include "element.cuh"  // Element is float, unless the compiler is told otherwise
+#include "base/element.cuh"  // Element is float, unless the compiler is told otherwise
 
 extern "C" __global__ void fill(Element* x, Element value, size_t n) {
   // The product can pass 2^32, so widen before multiplying.

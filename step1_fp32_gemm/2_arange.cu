@@ -2,7 +2,7 @@
 //
 // Each thread writes down its own index, which makes the numbering of threads visible.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 extern "C" __global__ void arange(Element* x, size_t n) {
   const size_t i = static_cast<size_t>(blockIdx.x) * blockDim.x + threadIdx.x;

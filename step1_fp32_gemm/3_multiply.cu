@@ -3,7 +3,7 @@
 // The first kernel that reads memory. It moves three elements for each multiplication, so memory
 // sets its speed and the arithmetic is free.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 extern "C" __global__ void multiply(const Element* a, const Element* b, Element* c, size_t n) {
   const size_t i = static_cast<size_t>(blockIdx.x) * blockDim.x + threadIdx.x;

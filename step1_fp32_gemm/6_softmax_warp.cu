@@ -4,8 +4,8 @@
 // work together. Each lane takes every 32nd element, which keeps the loads coalesced, and shuffles
 // combine the lanes' 32 answers.
 
-#include "element.cuh"
-#include "reduce.cuh"
+#include "base/element.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kRows = 4;  // for each block
 constexpr int kThreads = kRows * kWarpSize;

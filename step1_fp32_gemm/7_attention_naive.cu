@@ -2,8 +2,8 @@
 //
 // Every score goes to global memory, so N queries and N keys need room for N x N floats.
 
-#include "attention.cuh"
-#include "reduce.cuh"
+#include "attention/attention.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kQueries = 4, kThreads = kQueries * kWarpSize;
 

@@ -3,7 +3,7 @@
 // The block walks along K. At each step its threads copy one tile of A and one of B into shared
 // memory, an element each, and then every thread uses a whole row and column of those tiles.
 
-#include "blend.cuh"
+#include "gemm/blend.cuh"
 
 constexpr int kTile = 32;  // a block is kTile x kTile threads
 

@@ -3,7 +3,7 @@
 // With one element a thread, every multiply-add needs two reads of shared memory. A thread that
 // holds 8 values of A and 8 of B in registers gets 64 multiply-adds from 16 reads.
 
-#include "blend.cuh"
+#include "gemm/blend.cuh"
 
 constexpr int kTileM = 128, kTileN = 128, kTileK = 8;  // the block's tile, and its step along K
 constexpr int kThreadM = 8, kThreadN = 8;              // one thread's part of that tile

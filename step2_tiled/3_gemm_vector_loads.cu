@@ -6,7 +6,7 @@
 //
 // K and N must be multiples of 4, and the matrices must start on 16-byte boundaries.
 
-#include "blend.cuh"
+#include "gemm/blend.cuh"
 
 constexpr int kTileM = 128, kTileN = 128, kTileK = 8;
 constexpr int kThreadM = 8, kThreadN = 8;

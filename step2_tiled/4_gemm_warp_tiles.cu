@@ -6,7 +6,7 @@
 //
 // K and N must be multiples of 4, and the matrices must start on 16-byte boundaries.
 
-#include "thread_tile.cuh"
+#include "gemm/thread_tile.cuh"
 
 constexpr int kTileM = 128, kTileN = 128, kTileK = 8;
 using Thread = ThreadTile<8, 8>;  // the last rung's patches, spread over a warp's 4 x 8 lanes

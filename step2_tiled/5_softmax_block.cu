@@ -4,8 +4,8 @@
 // A whole block has registers enough to keep it, so each byte is read once, in vectors. The price
 // is that warps must now combine their answers, which they do through shared memory.
 
-#include "reduce.cuh"
-#include "row.cuh"
+#include "base/reduce.cuh"
+#include "rows/row.cuh"
 
 constexpr float kLowest = -3.402823466e38f;  // finite, because -inf less -inf would be a NaN
 

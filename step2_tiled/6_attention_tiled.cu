@@ -3,8 +3,8 @@
 // attention_naive read all of K and V again for every query, and K with a row for each lane. Here
 // they are read once for 32 queries, and coalesced. The scores still go through global memory.
 
-#include "float_tile.cuh"
-#include "reduce.cuh"
+#include "attention/float_tile.cuh"
+#include "base/reduce.cuh"
 
 struct Shared {
   FloatTile<kQueries> q;

@@ -7,8 +7,8 @@
 
 #include <mma.h>
 
-#include "blend.cuh"
-#include "tile_copy.cuh"
+#include "gemm/blend.cuh"
+#include "gemm/tile_copy.cuh"
 
 namespace wmma = nvcuda::wmma;
 

@@ -3,9 +3,9 @@
 // Each lane now names the row of shared memory that it wants, and knows which sums it holds. So
 // results go from registers straight to C, and the tiles' layout becomes ours to choose.
 
-#include "epilogue.cuh"
-#include "mma.cuh"
-#include "tile_copy.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/tile_copy.cuh"
+#include "ptx/mma.cuh"
 
 constexpr int kTileM = 128, kTileN = 128;
 constexpr int kWarpM = 64, kWarpN = 64;

@@ -3,9 +3,9 @@
 // ldmatrix reads one 16-byte chunk from each of eight rows. Rows of 128 bytes put all eight in the
 // same four banks, and they are served in turn. Swizzled, they are served at once.
 
-#include "epilogue.cuh"
-#include "mma.cuh"
-#include "tile_copy.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/tile_copy.cuh"
+#include "ptx/mma.cuh"
 
 constexpr int kTileM = 128, kTileN = 128;
 constexpr int kWarpM = 64, kWarpN = 64;

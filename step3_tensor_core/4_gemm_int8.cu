@@ -7,8 +7,8 @@
 #define ELEMENT int8_t
 #endif
 
-#include "tile_copy.cuh"
-#include "warp_tile.cuh"
+#include "gemm/tile_copy.cuh"
+#include "gemm/warp_tile.cuh"
 
 constexpr int kTileM = 128, kTileN = 128;
 constexpr int kWarpM = 64, kWarpN = 64;

@@ -3,10 +3,10 @@
 // A block's 18 bytes are no good for a store, so the threads leave their blocks in shared memory,
 // and then write all of them out together as words.
 
-#include "blocks.cuh"
-#include "element.cuh"
-#include "encode_bytes.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
+#include "quant/blocks.cuh"
+#include "quant/encode_bytes.cuh"
 
 #ifndef SYMMETRIC
 #define SYMMETRIC false

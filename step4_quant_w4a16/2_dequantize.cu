@@ -1,8 +1,8 @@
 // Dequantize: most of the bytes are the results, so each thread makes one vector of those.
 
-#include "blocks.cuh"
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kWidth = 16 / sizeof(Element);  // weights in a vector

@@ -3,8 +3,8 @@
 // x is M x K, with a row for each token. W is N x K, in blocks. The weights are never stored as
 // floats, so memory delivers 4.5 bits for each in place of 16.
 
-#include "blocks.cuh"
-#include "element.cuh"
+#include "base/element.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 32;
 constexpr int kRows = kThreads, kTokens = 1;  // of W and of x, for one block of threads

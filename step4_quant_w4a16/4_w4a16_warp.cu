@@ -3,10 +3,10 @@
 // Blocks of 18 bytes do not suit a wide load, but a run of them does. So the warp copies a run to
 // shared memory without looking at it, and then four lanes take each block, eight weights apiece.
 
-#include "blocks.cuh"
-#include "element.cuh"
-#include "reduce.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/reduce.cuh"
+#include "base/vector.cuh"
+#include "quant/blocks.cuh"
 
 #ifndef WORD  // the widest type that divides a row's bytes
 #define WORD uint4

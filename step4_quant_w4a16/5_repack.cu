@@ -1,7 +1,7 @@
 // Repack Q4_0 blocks into tiles, once, when the weights are loaded. A warp makes a tile.
 
-#include "packed.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "quant/packed.cuh"
 
 constexpr int kTiles = 4, kThreads = kTiles * kWarpSize;
 

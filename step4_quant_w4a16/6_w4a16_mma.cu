@@ -4,10 +4,10 @@
 // as the whole numbers -8 to 7, and a block's scale is applied to its sum. A block of threads owns
 // only a few rows, so that there are enough blocks for every SM, and its warps divide K.
 
-#include "dependent.cuh"
-#include "mma.cuh"
-#include "packed.cuh"
-#include "swizzle.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/dependent.cuh"
+#include "ptx/mma.cuh"
+#include "quant/packed.cuh"
 
 #ifndef TOKENS  // the library picks these to suit the shape
 #define TOKENS 8

@@ -3,8 +3,8 @@
 // Both operands are codes, so a block's 32 products are summed as integers. But each weight's code
 // is 8 too large, which adds 8 times the sum of the activations. That is taken off again.
 
-#include "blocks.cuh"
-#include "tensor_types.cuh"
+#include "gemm/tensor_types.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 32;
 constexpr int kRows = kThreads, kTokens = 1;  // of W and of x, for one block of threads

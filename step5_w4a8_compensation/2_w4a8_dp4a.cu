@@ -3,9 +3,9 @@
 // As in w4a16_warp, a warp copies a run of its row's blocks to shared memory. But nothing is
 // decoded: a mask leaves four codes, as bytes, where dp4a wants them. A lane takes a whole block.
 
-#include "blocks.cuh"
-#include "reduce.cuh"
-#include "tensor_types.cuh"
+#include "base/reduce.cuh"
+#include "gemm/tensor_types.cuh"
+#include "quant/blocks.cuh"
 
 #ifndef WORD  // the widest type that divides a row's bytes
 #define WORD uint4

@@ -2,10 +2,10 @@
 //
 // The source is Q8_1 blocks, or else floats, which are quantized on the way.
 
-#include "dependent.cuh"
-#include "encode_bytes.cuh"
-#include "token_tile.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "ptx/dependent.cuh"
+#include "quant/encode_bytes.cuh"
+#include "quant/token_tile.cuh"
 
 #ifndef SOURCE
 #define SOURCE Q8_1

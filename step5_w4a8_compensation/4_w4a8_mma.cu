@@ -3,10 +3,10 @@
 // The frame is w4a16_mma's, and so are the weights' tiles. A mask takes the place of the decoding.
 // But each sumi has to leave the tensor cores at once, to meet its own scales and compensation.
 
-#include "dependent.cuh"
-#include "mma.cuh"
-#include "partial_sums.cuh"
-#include "token_tile.cuh"
+#include "ptx/dependent.cuh"
+#include "ptx/mma.cuh"
+#include "quant/partial_sums.cuh"
+#include "quant/token_tile.cuh"
 
 #ifndef TOKENS  // the library picks these to suit the shape
 #define TOKENS 8

@@ -3,8 +3,8 @@
 // attention_tiled needs two passes, because a weight depends on the largest score of all. Here it
 // is taken against the largest so far. When a larger one turns up, the sums so far are shrunk.
 
-#include "float_tile.cuh"
-#include "reduce.cuh"
+#include "attention/float_tile.cuh"
+#include "base/reduce.cuh"
 
 struct Shared {
   FloatTile<kQueries> q;

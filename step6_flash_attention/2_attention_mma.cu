@@ -3,8 +3,8 @@
 // Each warp has queries of its own, so a row of scores never leaves its four lanes. And the first
 // product's sums lie just as the second wants its A, so the weights need no shared memory either.
 
-#include "strip_products.cuh"
-#include "strip_softmax.cuh"
+#include "attention/strip_products.cuh"
+#include "attention/strip_softmax.cuh"
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize, kQueries = 16 * kWarps;
 constexpr int kKeys = kDim > 128 ? 32 : 64;  // as many as the registers have room for

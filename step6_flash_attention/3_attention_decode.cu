@@ -4,10 +4,10 @@
 // them. Blocks divide the keys, and so do a block's warps. Each part is attention in its own right,
 // and its log-sum-exp says how much it counts in the whole.
 
-#include "dependent.cuh"
-#include "merge.cuh"
-#include "strip_products.cuh"
-#include "strip_softmax.cuh"
+#include "attention/merge.cuh"
+#include "attention/strip_products.cuh"
+#include "attention/strip_softmax.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kRows = 16, kKeys = 16;  // for one warp at a time
 constexpr int kWarps = kDim > 128 ? 2 : 4, kThreads = kWarps * kWarpSize;

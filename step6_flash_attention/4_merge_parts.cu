@@ -1,7 +1,7 @@
 // After attention_decode: a block joins the parts of one query of one head.
 
-#include "dependent.cuh"
-#include "merge.cuh"
+#include "attention/merge.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kAcross = kDim / 4, kTeams = kThreads / kAcross;  // a team takes every kTeams-th part

@@ -4,9 +4,9 @@
 // carries on. Shared memory becomes a ring of stages: one is multiplied while the rest are filled.
 // The depth changes when tiles arrive, never the order of the sums, so it cannot change the result.
 
-#include "cp_async.cuh"
-#include "tile_copy.cuh"
-#include "warp_tile.cuh"
+#include "gemm/tile_copy.cuh"
+#include "gemm/warp_tile.cuh"
+#include "ptx/cp_async.cuh"
 
 #ifndef STAGES
 #define STAGES 3

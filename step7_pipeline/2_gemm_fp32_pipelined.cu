@@ -8,9 +8,9 @@
 #define ELEMENT float
 #endif
 
-#include "cp_async.cuh"
-#include "fused.cuh"
-#include "thread_tile.cuh"
+#include "gemm/fused.cuh"
+#include "gemm/thread_tile.cuh"
+#include "ptx/cp_async.cuh"
 
 #ifndef TILE_M  // the library picks these to suit the shape
 #define TILE_M 128

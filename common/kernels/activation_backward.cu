@@ -1,6 +1,6 @@
 // The backward pass of SiLU and GELU: dx = dy f'(x), element by element.
 
-#include "pointwise.cuh"
+#include "rows/pointwise.cuh"
 
 #ifndef SLOPE
 #define SLOPE silu_slope

@@ -1,6 +1,6 @@
 // Each block adds up its share of the values, each times `factor`, always in the same order.
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 256;
 

@@ -3,7 +3,7 @@
 // They lie before the first sequence and after the last, as when a batch is padded to a CUDA
 // graph's size. If the starts are out of order, any row may be passed over, so all are filled.
 
-#include "attention.cuh"
+#include "attention/attention.cuh"
 
 constexpr int kThreads = 256;
 

@@ -3,7 +3,7 @@
 // This is how an array that a rung cannot read, or write, in place gets to and from one that it
 // can. A tile passes through shared memory, so each side is walked along its own contiguous axis.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 #ifndef OUTPUT
 #define OUTPUT Element

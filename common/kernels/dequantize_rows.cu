@@ -1,7 +1,7 @@
 // The reverse of quantize_rows.cu. A block takes a row.
 
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
 
 #ifndef WIDTH  // 4, or 1 if that does not divide K
 #define WIDTH 4

@@ -1,6 +1,6 @@
 // Lowers `first_bad` to the index of the first value that four bits cannot hold.
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 constexpr int kThreads = 256, kValues = 16 * kThreads;  // for one block
 

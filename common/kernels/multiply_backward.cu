@@ -6,8 +6,8 @@
 // Both come from one pass over dc. With one row, nothing was repeated, and the sum has one term.
 // A thread takes rows p, p + parts and so on, and sum_rows.cu adds the parts.
 
-#include "any_vector.cuh"
-#include "element.cuh"
+#include "base/any_vector.cuh"
+#include "base/element.cuh"
 
 #ifndef OUTPUT
 #define OUTPUT Element

@@ -1,10 +1,10 @@
-// Step 4's quantize.cu for any format that has a trait: see block_format.cuh.
+// Step 4's quantize.cu for any format that has a trait: see quant/block_format.cuh.
 
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
 
 #ifndef BLOCK
-#include "q5_0.cuh"
+#include "quant/q5_0.cuh"
 #define BLOCK Q5_0
 #endif
 using Block = BLOCK;

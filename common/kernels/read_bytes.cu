@@ -1,6 +1,6 @@
 // Read memory and do nothing with it: the limit for any kernel that must read those bytes.
 
-#include "dependent.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kThreads = 256, kVectors = 8;
 constexpr int kBytes = kThreads * kVectors * sizeof(uint4);  // for one block

@@ -6,7 +6,7 @@
 // The second sum crosses rows. A team takes many rows in turn and keeps its part of that sum in
 // registers, so x and dy are read only once, and no atomic is needed. sum_rows.cu adds the parts.
 
-#include "row_slice.cuh"
+#include "rows/row_slice.cuh"
 
 #ifndef WEIGHT
 #define WEIGHT Element

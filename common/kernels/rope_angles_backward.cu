@@ -3,7 +3,7 @@
 // A row of a table served every head of each token that stands at its position. A warp takes 32
 // pairs of one row, and looks for those tokens itself, so it needs no atomic to add them up.
 
-#include "rope_pairs.cuh"
+#include "rows/rope_pairs.cuh"
 
 constexpr int kThreads = 128;
 

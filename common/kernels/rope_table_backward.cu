@@ -5,8 +5,8 @@
 //
 // All heads share a token's angles, so a thread turns the same pairs in several heads.
 
-#include "any_vector.cuh"
-#include "rope_pairs.cuh"
+#include "base/any_vector.cuh"
+#include "rows/rope_pairs.cuh"
 
 #ifndef WIDTH
 #define WIDTH (16 / sizeof(Element))

@@ -1,6 +1,6 @@
 // Scale integer sums by their row's factor, round halves to even, and keep them in Output's range.
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 #ifndef OUTPUT
 #define OUTPUT int8_t

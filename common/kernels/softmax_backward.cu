@@ -3,7 +3,7 @@
 // Like the forward pass, it reduces a row to one number and then uses that on every element. So
 // both rows wait in registers in between, and each array crosses the memory bus once.
 
-#include "row_slice.cuh"
+#include "rows/row_slice.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) TEAM_CLUSTER
     softmax_backward(const Element* y, const Element* dy, Element* dx, int64_t rows, int64_t cols) {

@@ -3,7 +3,7 @@
 // Row p of a result is the sum of rows p, p + parts, p + 2 parts and so on. Neighbouring threads
 // then read neighbouring elements, however short the rows are.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 #ifndef OUTPUT
 #define OUTPUT Element

@@ -1,6 +1,6 @@
 // The reverse of repack.cu: one thread gathers one Q4_0 block from its tile.
 
-#include "packed.cuh"
+#include "quant/packed.cuh"
 
 constexpr int kThreads = 128;
 

@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check column_sums
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;
 constexpr int kColumns = kThreads / kWarpSize;  // for each block

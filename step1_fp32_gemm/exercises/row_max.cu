@@ -5,7 +5,7 @@
 //
 // To check it: kernelsteps check row_max
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

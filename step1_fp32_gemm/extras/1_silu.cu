@@ -3,7 +3,7 @@
 // Memory sets the speed only while the arithmetic stays short. __expf and __fdividef are the
 // hardware's own approximations: a few instructions each, and good to the last few bits of a float.
 
-#include "pointwise.cuh"
+#include "rows/pointwise.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     silu(const Element* x, Element* y, size_t n) {

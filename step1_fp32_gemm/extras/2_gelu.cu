@@ -3,7 +3,7 @@
 // That chance has no closed form. The exact GELU takes it from the error function, and the other
 // from a tanh that has nearly the same shape. A model needs the one that it was trained with.
 
-#include "pointwise.cuh"
+#include "rows/pointwise.cuh"
 
 #ifndef TANH
 #define TANH false

@@ -3,8 +3,8 @@
 // No table of sines is read, so the kernel moves the bytes that a copy would. An angle costs more
 // than its use does, but all heads share it, so a thread turns the same pairs in several heads.
 
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
 
 #ifndef INTERLEAVED
 #define INTERLEAVED false

@@ -3,9 +3,9 @@
 // Every element of the matrix is used once, so there is nothing to tile. All that counts is that
 // the loads are coalesced, and that many of them are under way at once.
 
-#include "dependent.cuh"
-#include "fused.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "gemm/fused.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kTileM = 1, kTileN = 4;  // a block takes one vector, and four rows of the matrix
 constexpr int kThreads = kTileN * kWarpSize;

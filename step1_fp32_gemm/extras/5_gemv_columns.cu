@@ -3,9 +3,9 @@
 // Neighbours in memory now belong to different outputs. So eight lanes take 128 bytes of a row,
 // the block's threads take 128 such rows at a time, and each output's 128 sums meet at the end.
 
-#include "dependent.cuh"
-#include "fused.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "gemm/fused.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kWidth = 16 / sizeof(Element);  // elements in one load
 constexpr int kAcross = 8, kDown = 128, kThreads = kAcross * kDown;

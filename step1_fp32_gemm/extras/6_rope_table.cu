@@ -3,7 +3,7 @@
 // A thread takes one pair. A table with fewer columns than there are pairs turns only the first
 // elements of each head, and the others are copied.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 #ifndef INTERLEAVED
 #define INTERLEAVED false

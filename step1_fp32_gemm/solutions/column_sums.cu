@@ -1,7 +1,7 @@
 // A warp for each row is right for summing rows, and wrong for columns: what counts is that the
 // lanes are neighbours in memory. With a column for each thread they are, and no shuffle is needed.
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;
 constexpr int kColumns = kThreads;  // for each block

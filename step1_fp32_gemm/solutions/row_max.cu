@@ -1,7 +1,7 @@
 // A reduction must start from a value that changes nothing. For a sum that is 0, but for a maximum
 // it is the lowest float: 0 wins in any row that has nothing above it.
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

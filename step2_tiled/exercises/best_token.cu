@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check best_token
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 constexpr int kThreads = 256;  // a block for each row
 constexpr int kWarps = kThreads / kWarpSize;

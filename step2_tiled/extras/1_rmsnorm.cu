@@ -3,8 +3,8 @@
 // It has the shape of softmax: reduce the row to one number, and then use that on every element.
 // So it too keeps the row in registers in between, and moves the bytes that a copy would.
 
-#include "reduce.cuh"
-#include "row.cuh"
+#include "base/reduce.cuh"
+#include "rows/row.cuh"
 
 #ifndef WEIGHT
 #define WEIGHT Element

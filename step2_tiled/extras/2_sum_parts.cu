@@ -3,8 +3,8 @@
 // Each thread adds the parts of one element in their order. So the result is the same every time,
 // which it would not be if the parts were added with atomics as they came.
 
-#include "dependent.cuh"
-#include "fused.cuh"
+#include "gemm/fused.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kThreads = 128;
 

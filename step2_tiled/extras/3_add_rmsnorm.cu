@@ -3,8 +3,8 @@
 // Apart, the sum would be written and then read back. Here it is written once, for the next layer
 // to add to, and the second pass finds both of its terms still in the cache.
 
-#include "reduce.cuh"
-#include "row.cuh"
+#include "base/reduce.cuh"
+#include "rows/row.cuh"
 
 #ifndef WEIGHT
 #define WEIGHT Element

@@ -2,7 +2,7 @@
 // stage several lanes take the same warp's candidate. That does no harm to a maximum, though it
 // would to a sum.
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 constexpr int kThreads = 256;  // a block for each row
 constexpr int kWarps = kThreads / kWarpSize;

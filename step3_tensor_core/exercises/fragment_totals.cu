@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check fragment_totals
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 // Elements 2 * pair and the next, of a row of 16. Zeros past the last row.
 __device__ uint32_t load_pair(const __half* matrix, int rows, int row, int pair) {

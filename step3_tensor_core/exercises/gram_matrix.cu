@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check gram_matrix
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 // A row of x is `chunks` chunks, each of eight float16s. One warp does everything.
 extern "C" __global__ void gram_matrix(const uint4* x, float* C, int rows, int chunks) {

@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check int8_scores
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 struct Tile {
   uint4 chunks[16][8];

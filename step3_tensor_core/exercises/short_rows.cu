@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check short_rows
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 struct Tile {
   uint4 chunks[16][4];

@@ -3,7 +3,7 @@
 // The host writes a table with a line for each product. A block looks up the one that its tile
 // belongs to, and from there on it is an ordinary GEMM block.
 
-#include "operand.cuh"
+#include "gemm/operand.cuh"
 
 struct Problem {
   Operand a, b;

@@ -4,9 +4,9 @@
 // chunks of 16 bytes. A thread collects one chunk. Neighbouring pairs of threads take neighbouring
 // pixels, so the loads are coalesced, and a pair's stores fill a sector.
 
-#include "dependent.cuh"
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
+#include "ptx/dependent.cuh"
 
 constexpr int kThreads = 256, kWidth = 16 / sizeof(Element);
 using Chunk = Vector<Element, kWidth>;

@@ -4,8 +4,8 @@
 // it. K runs over a filter's taps, and within a tap over the channels. So a chunk of B is 16 bytes
 // of one pixel of the input, and all that differs from a GEMM is how its address is found.
 
-#include "dependent.cuh"
-#include "operand.cuh"
+#include "gemm/operand.cuh"
+#include "ptx/dependent.cuh"
 
 #ifndef OFFSET  // the type of the bias
 #define OFFSET Output
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) conv2d(Convolution c) {
   __syncthreads();
 
 #pragma unroll
-  for (int i = 0; i < kWarpM / 8; ++i) {  // the lane's rows: see fragments.cuh
+  for (int i = 0; i < kWarpM / 8; ++i) {  // the lane's rows: see gemm/fragments.cuh
     const int row = own.row + 8 * i + lane_index() / 4;
     if (row >= rows) return;
     const Sum bias = c.bias ? Sum(c.bias[filter + row]) : 0;

@@ -3,7 +3,7 @@
 // ZN has the blocks row by row, and each block column by column. NZ is the other way round, so it
 // is the ZN of the transposed matrix, and one kernel serves both.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 #ifndef TO_BLOCKS
 #define TO_BLOCKS true

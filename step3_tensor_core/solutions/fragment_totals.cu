@@ -2,7 +2,7 @@
 // two, and two shuffles finish the row, where a whole warp's sum takes five. The shuffles come
 // before the guard, because every lane must take part. Step 6 does its softmax in this way.
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 // Elements 2 * pair and the next, of a row of 16. Zeros past the last row.
 __device__ uint32_t load_pair(const __half* matrix, int rows, int row, int pair) {

@@ -2,7 +2,7 @@
 // the second. A fragment of B is both chunks of eight rows, so it is words 0 and 2, or 1 and 3.
 // gemm_mma can pass 0 and 1 only because it loads B with other addresses.
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 // A row of x is `chunks` chunks, each of eight float16s. One warp does everything.
 extern "C" __global__ void gram_matrix(const uint4* x, float* C, int rows, int chunks) {

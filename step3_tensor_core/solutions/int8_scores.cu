@@ -2,7 +2,7 @@
 // ldmatrix got each row's chunks in an order that depended on row % 8. Where a row of A met a row
 // of B that was shuffled alike, the same products were merely added in another order.
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 struct Tile {
   uint4 chunks[16][8];

@@ -2,7 +2,7 @@
 // Each needs its own guard, since an edge can run between any two, and the bias must be read inside
 // that guard too.
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 // Elements 2 * pair and the next, of a row of 16. Zeros past the last row.
 __device__ uint32_t load_pair(const __half* matrix, int rows, int row, int pair) {

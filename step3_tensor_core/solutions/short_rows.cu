@@ -2,7 +2,7 @@
 // do. Those four need four different places, and row / 2 % 4 numbers them. An H100 has this pattern
 // built in too, as its 64-byte swizzle.
 
-#include "mma.cuh"
+#include "ptx/mma.cuh"
 
 struct Tile {
   uint4 chunks[16][4];

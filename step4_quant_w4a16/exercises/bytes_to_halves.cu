@@ -8,7 +8,7 @@
 //
 // To check it: kernelsteps check bytes_to_halves
 
-#include "packed.cuh"
+#include "quant/packed.cuh"
 
 constexpr int kThreads = 32;  // a warp for each row
 

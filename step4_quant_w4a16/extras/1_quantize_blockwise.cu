@@ -3,11 +3,11 @@
 // The array is taken as one long row. A thread holds 16 neighbours in registers, and a team of
 // threads holds a block, so memory is read once although the block is passed over twice.
 
-#include "code_book.cuh"
-#include "element.cuh"
-#include "magnitude.cuh"
-#include "reduce.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/magnitude.cuh"
+#include "base/reduce.cuh"
+#include "base/vector.cuh"
+#include "quant/code_book.cuh"
 
 #ifndef BITS
 #define BITS 4

@@ -2,9 +2,9 @@
 //
 // As for Q4_0, most of the bytes are the results, so a thread makes whole vectors of those.
 
-#include "code_book.cuh"
-#include "element.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/vector.cuh"
+#include "quant/code_book.cuh"
 
 #ifndef BITS
 #define BITS 4

@@ -3,7 +3,7 @@
 // A byte holds two neighbours along K, and so does a register of a fragment. So whole bytes move:
 // byte i of a lane's word j is what its register i of fragment j will be decoded from.
 
-#include "packed.cuh"
+#include "quant/packed.cuh"
 
 #ifndef BACK
 #define BACK false

@@ -4,8 +4,8 @@
 // A warp owns 256 elements at a time, which is one block of 8-bit state. So shuffles find the
 // block's new scale, and the state is never in memory as floats.
 
-#include "element.cuh"
-#include "optimizer_findings.cuh"
+#include "base/element.cuh"
+#include "optim/optimizer_findings.cuh"
 
 #ifndef RULE
 #define RULE Adam

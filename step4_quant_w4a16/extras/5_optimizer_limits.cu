@@ -3,7 +3,7 @@
 // Both depend on a whole tensor, and a kernel's blocks cannot wait for each other. This kernel is
 // one block. Its answers stay on the device, so the host need not wait for them either.
 
-#include "optimizer_findings.cuh"
+#include "optim/optimizer_findings.cuh"
 
 constexpr int kThreads = 256;
 

@@ -3,7 +3,7 @@
 // Nothing is sorted. Each thread takes one of the hundred norms and counts those that would come
 // before it. The thread whose count is the percentile has the limit.
 
-#include "optimizer_findings.cuh"
+#include "optim/optimizer_findings.cuh"
 
 constexpr int kThreads = 128, kHistory = 100;
 

@@ -2,7 +2,7 @@
 // taking off 1024 + 128, whose bits are 0x6480, leaves q - 128 exactly. The scale must come after
 // that: 1024 + q times d would be rounded, and the subtraction would leave mostly the error.
 
-#include "packed.cuh"
+#include "quant/packed.cuh"
 
 constexpr int kThreads = 32;  // a warp for each row
 

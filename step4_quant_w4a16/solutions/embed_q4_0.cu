@@ -3,7 +3,7 @@
 
 #include <cuda_fp16.h>
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 constexpr int kThreads = 64;  // a block of threads for each token
 

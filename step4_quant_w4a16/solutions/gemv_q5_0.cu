@@ -1,8 +1,8 @@
 // A code is its nibble with one more bit on top, and the middle of 32 codes is 16. With a weight of
 // each block for each lane, no lane is ever idle, and the loads of x are coalesced.
 
-#include "blocks.cuh"
-#include "reduce.cuh"
+#include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -2,8 +2,8 @@
 // every other one do not. Two bytes at a time is the most that suits them all, and llama.cpp makes
 // each of its words from two such loads.
 
-#include "blocks.cuh"
-#include "reduce.cuh"
+#include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check loud_tokens
 
-#include "blocks.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 32;  // a thread for each row, and the grid's y counts tokens
 

@@ -1,6 +1,6 @@
 // Pack int8 weights from -8 to 7 into nibbles, once. A thread makes a word of eight.
 
-#include "basics.cuh"
+#include "base/basics.cuh"
 
 constexpr int kThreads = 256;
 

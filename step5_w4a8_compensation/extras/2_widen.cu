@@ -1,8 +1,8 @@
 // Widen weights to the activations' type, for a GEMM rung. As in dequantize, threads make vectors.
 
-#include "dependent.cuh"
-#include "narrow.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "ptx/dependent.cuh"
+#include "quant/narrow.cuh"
 
 constexpr int kThreads = 256;
 constexpr int kVectors = 4;  // for each thread, so that several loads are in flight

@@ -4,12 +4,12 @@
 // terms is free. A lane loads any 16 bytes of a row, and the activations that go with those. So
 // the weights need no tiles. As in w4a16_mma they are mma's A, and the block's warps divide K.
 
-#include "dependent.cuh"
-#include "epilogue.cuh"
-#include "mma.cuh"
-#include "narrow.cuh"
-#include "partial_sums.cuh"
-#include "vector.cuh"
+#include "base/vector.cuh"
+#include "gemm/epilogue.cuh"
+#include "ptx/dependent.cuh"
+#include "ptx/mma.cuh"
+#include "quant/narrow.cuh"
+#include "quant/partial_sums.cuh"
 
 #ifndef TOKENS  // the library picks these to suit the shape
 #define TOKENS 8

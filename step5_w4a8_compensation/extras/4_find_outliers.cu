@@ -2,7 +2,7 @@
 //
 // A warp looks down 32 neighbouring columns, and a vote turns its 32 answers into one word.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 constexpr int kThreads = 256;
 

@@ -2,10 +2,10 @@
 //
 // With a `mask`, outliers do not count towards that magnitude, and their columns become zeros.
 
-#include "element.cuh"
-#include "magnitude.cuh"
-#include "reduce.cuh"
-#include "vector.cuh"
+#include "base/element.cuh"
+#include "base/magnitude.cuh"
+#include "base/reduce.cuh"
+#include "base/vector.cuh"
 
 #ifndef WIDTH  // 4, or 1 if that does not divide K
 #define WIDTH 4

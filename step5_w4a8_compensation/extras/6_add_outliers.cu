@@ -3,7 +3,7 @@
 // A lane owns one column of y for kTokens tokens, so a weight that it has decoded serves them all.
 // It finds the outliers by walking the mask, so the host never needs to know how many there are.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 constexpr int kThreads = 128, kTokens = 16;
 

@@ -4,7 +4,7 @@
 // and a thread takes a column. Any other run may have the same rows, so sums are added atomically,
 // but only when the row changes: entries that are sorted by row need few atomics.
 
-#include "element.cuh"
+#include "base/element.cuh"
 
 #ifndef INDEX
 #define INDEX int

@@ -2,7 +2,7 @@
 // both are in range, and s can have overflowed already. Converting first cures the one, and a.sum()
 // the other.
 
-#include "blocks.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 32;  // a thread for each row, and the grid's y counts tokens
 

@@ -2,8 +2,8 @@
 // ends up 1 too small. __vsub4 subtracts each byte by itself. So does adding 0x78 to each, which
 // cannot carry, and flipping its top bit. Either is work that the compensation term saves.
 
-#include "blocks.cuh"
-#include "reduce.cuh"
+#include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -2,8 +2,8 @@
 // The codes go into dp4a as they are, each 2 too large, and twice the activations' sum comes off at
 // the end.
 
-#include "blocks.cuh"
-#include "reduce.cuh"
+#include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check online_average
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);

@@ -1,8 +1,8 @@
 // Before the backward pass: the two numbers that it needs for each query. Eight lanes take one.
 
-#include "gradients.cuh"
-#include "reduce.cuh"
-#include "vector.cuh"
+#include "attention/gradients.cuh"
+#include "base/reduce.cuh"
+#include "base/vector.cuh"
 
 #ifndef WIDTH  // elements to a load: 1 unless the rows are aligned
 #define WIDTH 1

@@ -2,8 +2,8 @@
 //
 // The forward pass kept no weights. Each is made again from its score and its query's log-sum-exp.
 
-#include "float_tile.cuh"
-#include "gradients.cuh"
+#include "attention/float_tile.cuh"
+#include "attention/gradients.cuh"
 
 constexpr int kOwn = kQueries, kOthers = kKeys;
 

@@ -3,8 +3,8 @@
 // A block that owns keys computes the scores transposed, with keys as the rows. Its weights then
 // lie just as its sums for dK and dV want their A.
 
-#include "strip_gradients.cuh"
-#include "strip_products.cuh"
+#include "attention/strip_gradients.cuh"
+#include "attention/strip_products.cuh"
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kOwn = 16 * kWarps, kOthers = kDim > 64 ? 32 : 64;

@@ -2,8 +2,8 @@
 //
 // TMA pads only at an array's end, so this takes no sequences that end before theirs does.
 
-#include "head_boxes.cuh"
-#include "strip_gradients.cuh"
+#include "attention/head_boxes.cuh"
+#include "attention/strip_gradients.cuh"
 
 constexpr int kOwn = 2 * kWgmmaM, kConsumerWarps = kOwn / 16, kThreads = 3 * kWarpgroupSize;
 constexpr int kOthers = kForKeys && kDim > 64 ? 64 : 128;  // as many as the registers hold

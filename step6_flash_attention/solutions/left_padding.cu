@@ -2,7 +2,7 @@
 // -inf less -inf is a NaN, which no later tile can shrink away. Against a base of 0, such a tile's
 // weights are 0, as they should be. A causal mask hides the last keys, so it rarely shows this.
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);

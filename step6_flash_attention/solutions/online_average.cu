@@ -2,7 +2,7 @@
 // the same trick once more: each shrinks its sums to the warp's largest score, and then they add.
 // A lane that had no key has sums of 0 and a factor of exp(-inf) = 0, so it needs no special case.
 
-#include "reduce.cuh"
+#include "base/reduce.cuh"
 
 constexpr int kThreads = 128;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);

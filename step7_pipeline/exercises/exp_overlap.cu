@@ -6,9 +6,9 @@
 //
 // To check it: kernelsteps check exp_overlap
 
-#include "swizzle.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int kMostKeys = 256, kKeys = 32;  // in all, and in a step
 using Scores = float[kKeys / 8][4];

@@ -5,7 +5,7 @@
 //
 // To check it: kernelsteps check gram_overlap
 
-#include "cp_async.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int kCols = 16, kRows = 16;  // of a tile. A block has a thread for each element
 constexpr int kStages = 1;

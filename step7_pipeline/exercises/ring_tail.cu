@@ -6,7 +6,7 @@
 //
 // To check it: kernelsteps check ring_tail
 
-#include "cp_async.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int kThreads = 64;  // one for each column
 constexpr int kTileK = 4, kStages = 3;

@@ -6,8 +6,8 @@
 //
 // To check it: kernelsteps check stage_release
 
-#include "swizzle.cuh"
-#include "tma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
 
 constexpr int kRows = 64;  // of a box and of a block, one for each consumer
 constexpr int kCols = 32;  // a box's row is 32 floats

@@ -6,8 +6,8 @@
 //
 // To check it: kernelsteps check tma_transpose
 
-#include "swizzle.cuh"
-#include "tma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
 
 constexpr int kTile = 32;  // a box is 32 rows of 32 floats
 constexpr int kThreads = 128;

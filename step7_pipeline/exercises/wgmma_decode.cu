@@ -7,9 +7,9 @@
 //
 // To check it: kernelsteps check wgmma_decode
 
-#include "swizzle.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int kK = 64, kTokens = 16;  // x is one box, with zeros past its last token
 

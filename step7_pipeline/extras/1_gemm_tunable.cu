@@ -3,8 +3,8 @@
 // A GemmConfig runs on it where the faster rungs cannot follow. So do the types that they lack, and
 // arrays that may not be copied although their rows are not aligned.
 
-#include "operand.cuh"
-#include "tuned_order.cuh"
+#include "gemm/operand.cuh"
+#include "gemm/tuned_order.cuh"
 
 #ifndef ALIGNED  // whether K is contiguous, and all rows are whole chunks
 #define ALIGNED true

@@ -3,8 +3,8 @@
 // The blocks are persistent, and the ring never drains between one product and the next. A block's
 // tiles come in rising order, so it finds their products by walking along the table.
 
-#include "hopper_tiles.cuh"
-#include "outbox.cuh"
+#include "gemm/hopper_tiles.cuh"
+#include "gemm/outbox.cuh"
 
 constexpr int kTileM = 128, kTileN = kIsFp8<Element> ? 128 : 256;
 constexpr int kConsumerWarps = kTileM / 16, kThreads = (kConsumerWarps + 1) * kWarpSize;

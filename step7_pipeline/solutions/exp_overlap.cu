@@ -2,9 +2,9 @@
 // second set of registers: the finished scores move there, the next product starts, and only then
 // are they weighed. The first product and the last weighing have nothing to overlap with.
 
-#include "swizzle.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int kMostKeys = 256, kKeys = 32;  // in all, and in a step
 using Scores = float[kKeys / 8][4];

@@ -2,7 +2,7 @@
 // requested before this one is multiplied. One barrier does both jobs: this tile has arrived for
 // everybody, and everybody has left the stage that the request is about to fill.
 
-#include "cp_async.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int kCols = 16, kRows = 16;  // of a tile. A block has a thread for each element
 constexpr int kStages = 2;

@@ -2,7 +2,7 @@
 // one stayed the newest, and wait<1> never covered it. Skipping the copies is fine, as long as the
 // commit stays: an empty group costs nothing, and keeps the count.
 
-#include "cp_async.cuh"
+#include "ptx/cp_async.cuh"
 
 constexpr int kThreads = 64;  // one for each column
 constexpr int kTileK = 4, kStages = 3;

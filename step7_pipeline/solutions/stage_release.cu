@@ -2,8 +2,8 @@
 // each warp arrives, and `empty` waits for them all. Lane 0 speaks for its warp once __syncwarp has
 // gathered it. (The rungs need none, because a wait for wgmma gathers the warp too.)
 
-#include "swizzle.cuh"
-#include "tma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
 
 constexpr int kRows = 64;  // of a box and of a block, one for each consumer
 constexpr int kCols = 32;  // a box's row is 32 floats

@@ -2,8 +2,8 @@
 // thread announces the bytes and asks for the box, and all wait for phase 0 to end. A box that
 // hangs over an edge still counts in full, since TMA delivers the zeros too.
 
-#include "swizzle.cuh"
-#include "tma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
 
 constexpr int kTile = 32;  // a box is 32 rows of 32 floats
 constexpr int kThreads = 128;

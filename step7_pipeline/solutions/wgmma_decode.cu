@@ -2,9 +2,9 @@
 // 8 further along K. They are decoded before the fence, and belong to the tensor cores until the
 // wait. Waiting after every slice is the simplest way to leave them alone.
 
-#include "swizzle.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include "base/swizzle.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
 
 constexpr int kK = 64, kTokens = 16;  // x is one box, with zeros past its last token
 

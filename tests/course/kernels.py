@@ -28,7 +28,7 @@ ATTENTION = """extern "C" __global__ void attend(const float* Q, const float* K,
 }"""
 
 W4A16 = """#include <cuda_fp16.h>
-#include "blocks.cuh"
+#include "quant/blocks.cuh"
 extern "C" __global__ void layer(const half* x, const Q4_0* W, half* y, int N, int K) {
   const int row = blockIdx.x * 32 + threadIdx.x, token = blockIdx.y;
   if (row >= N) return;
@@ -41,7 +41,7 @@ extern "C" __global__ void layer(const half* x, const Q4_0* W, half* y, int N, i
   y[token * N + row] = sum;
 }"""
 
-W4A8 = """#include "blocks.cuh"
+W4A8 = """#include "quant/blocks.cuh"
 extern "C" __global__ void layer(const Q8_1* x, const Q4_0* W, float* y, int N, int blocks) {
   const int row = blockIdx.x * 32 + threadIdx.x, token = blockIdx.y;
   if (row >= N) return;

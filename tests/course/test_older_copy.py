@@ -5,7 +5,6 @@ Two exercises were then solved, and a third was left broken.
 """
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +28,7 @@ PROGRESS = {"saxpy": "passed", "join_parts": "passed", "best_token": "wrong"}
 WORKED_ON = {catalogue.named(name).file for name in PROGRESS}
 PAGE, NOTEBOOK = "docs/course.md", "step6_flash_attention/extras/backward.ipynb"
 NAIVE, SAMPLE = "step1_fp32_gemm/4_gemm_naive.cu", "step7_pipeline/17_sample.cu"
+MOVED = "step7_pipeline/6_a_whole_model/5_sample.cu"
 TMA = "common/include/tma.cuh"
 
 
@@ -42,30 +42,6 @@ def copy(tmp_path, monkeypatch):
             (top / member.name).write_bytes(archive.extractfile(member).read())
     monkeypatch.chdir(top)
     return top
-
-
-@pytest.fixture
-def next_version(tmp_path, monkeypatch):
-    """Installs a package whose headers and step 7's kernels have moved, and with a new lesson."""
-
-    def install():
-        package, include = tmp_path / "package", sources.BUNDLED / sources.INCLUDE_DIR
-
-        def moved(match):
-            return match[1] + "moved/" * (include / match[2]).exists() + match[2]
-
-        for file, content in course_files().items():
-            name = re.sub(r"^(common/include|step7_pipeline(?=/\w+\.cu))/", r"\1/moved/", str(file))
-            if file.suffix in (".cu", ".cuh"):
-                content = re.sub(r'(#include ["<])([\w/.]+)', moved, content.decode()).encode()
-            if name == NOTEBOOK:
-                content = content.replace(b"backward pass", b"gradient")
-            (package / name).parent.mkdir(parents=True, exist_ok=True)
-            (package / name).write_bytes(content)
-        monkeypatch.setattr(sources, "BUNDLED", package)
-        monkeypatch.setattr(sources, "_roots", (package,))
-
-    return install
 
 
 def append(path, text="// mine\n"):
@@ -90,9 +66,19 @@ def test_progress_is_kept(copy):
     assert progress(copy) == PROGRESS
 
 
-def test_its_rungs_suit_the_package(copy, capsys):
-    lesson.check("gemm_naive")
-    assert "gemm_naive is right" in capsys.readouterr().out
+@pytest.mark.parametrize("rung", ["gemm_naive", "w4a16_mma", "gemm_cp_async", "gemm_wgmma"])
+def test_its_rungs_and_those_that_have_moved_suit_the_package(copy, capsys, rung):
+    with ks.use_backend("sim"):
+        lesson.check(rung)
+    assert f"{rung} is right" in capsys.readouterr().out
+
+
+def test_an_edited_rung_keeps_the_headers_that_it_was_written_for(copy, capsys):
+    append(copy / "step6_flash_attention/2_attention_mma.cu")
+    assert "your files include" in copy_out(copy).kept["common/include/strip_softmax.cuh"]
+    with ks.use_backend("sim"):
+        lesson.check("attention_mma")
+    assert "attention_mma is right" in capsys.readouterr().out
 
 
 def test_a_kernel_that_it_lacks_compiles_with_its_headers(copy):
@@ -124,8 +110,7 @@ def test_init_replaces_all_but_the_readers_edits_and_names_those(copy, capsys):
     assert contents(copy) == upgraded
 
 
-def test_moved_files_go_unless_they_are_edited_or_included(copy, next_version):
-    next_version()
+def test_moved_files_go_unless_they_are_edited_or_included(copy):
     for file in (SAMPLE, "common/include/fp8.cuh"):
         append(copy / file)
     (copy / "ideas").mkdir()
@@ -133,8 +118,9 @@ def test_moved_files_go_unless_they_are_edited_or_included(copy, next_version):
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), copy / "ideas/mine.ipynb")
 
     changes = copy_out(copy)
-    assert "nothing reads it any more" in changes.kept[SAMPLE]
+    assert changes.kept[SAMPLE].endswith(f"nothing reads it any more. It has moved to {MOVED}")
     assert "nothing reads it any more" in changes.kept["common/include/fp8.cuh"]
+    assert changes.kept["common/include/fp8.cuh"].endswith("moved to common/include/base/fp8.cuh")
     assert (copy / SAMPLE).read_text().endswith("// mine\n")
     assert "your files include" in changes.kept[TMA]
     assert "your files include" in changes.kept["common/include/mbarrier.cuh"]  # through tma.cuh
@@ -147,24 +133,26 @@ def test_moved_files_go_unless_they_are_edited_or_included(copy, next_version):
     assert (TMA in again.removed, again.kept[SAMPLE]) == (True, changes.kept[SAMPLE])
 
 
-def test_a_solved_exercise_compiles_when_its_headers_have_moved(copy, next_version):
+def test_a_solved_exercise_compiles_when_its_headers_have_moved(copy):
     exercise = catalogue.named("tma_transpose")
     shutil.copy(copy / exercise.solution, copy / exercise.file)
-    next_version()
     copy_out(copy)
     assert '#include "tma.cuh"' in (copy / exercise.file).read_text()
     assert exercises.check(exercise.name).state == "passed"
 
 
-def test_a_later_copy_is_upgraded_by_its_own_record(tmp_path, next_version, capsys):
+def test_a_later_copy_is_upgraded_by_its_own_record(tmp_path, monkeypatch, capsys):
     copy_out(copy := tmp_path / "copy")
     append(copy / NAIVE)
     assert message(copy, capsys) == ""
-    next_version()
+
+    dropped = "common/include/rows/row_slice.cuh"  # 0.1.0 has none
+    copy_out(package := tmp_path / "next version")
+    (package / dropped).unlink()
+    monkeypatch.setattr(sources, "BUNDLED", package)
     assert "kernelsteps init" in message(copy, capsys)
     changes = copy_out(copy)
-    assert [file for file in changes.kept if not file.endswith(".cuh")] == [NAIVE]
-    assert any(file.endswith("/row_slice.cuh") for file in changes.removed)  # 0.1.0 has none
+    assert (list(changes.kept), changes.removed) == ([NAIVE], [dropped])
     assert message(copy, capsys) == ""
 
 
@@ -182,7 +170,7 @@ def test_line_endings_and_a_byte_order_mark_are_no_edit(copy):
 
 
 @pytest.mark.parametrize("fate", ["opened", "run", "cut short"])
-def test_a_notebook_is_kept_once_it_holds_the_readers_outputs(copy, next_version, fate):
+def test_a_notebook_is_kept_once_it_holds_the_readers_outputs(copy, fate):
     notebook = json.loads((copy / NOTEBOOK).read_bytes())
     notebook["metadata"]["language_info"]["version"] = "3.10.0"
     if fate == "run":
@@ -191,24 +179,21 @@ def test_a_notebook_is_kept_once_it_holds_the_readers_outputs(copy, next_version
     (copy / NOTEBOOK).write_text(
         saved := json.dumps(notebook)[: -1 if fate == "cut short" else None]
     )
-    next_version()
     kept = NOTEBOOK in copy_out(copy).kept
     assert kept == ((copy / NOTEBOOK).read_text() == saved) == (fate != "opened")
 
 
-def test_nothing_is_changed_through_a_link(copy, tmp_path, next_version):
+def test_nothing_is_changed_through_a_link(copy, tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (copy / PAGE).symlink_to((copy / PAGE).rename(elsewhere / "page.md"))
     (copy / "common").symlink_to((copy / "common").rename(elsewhere / "common"))
     before = contents(elsewhere)
-    next_version()
     assert {PAGE, TMA} <= copy_out(copy).kept.keys()
     assert (copy / PAGE).is_symlink()
     assert before.items() <= contents(elsewhere).items()
 
 
-def test_a_full_disk_changes_nothing(copy, next_version):
-    next_version()
+def test_a_full_disk_changes_nothing(copy):
     before = contents(copy)
     with no_room_beyond(max(map(len, course_files().values())) - 1, ""):
         copy_out(copy)
@@ -218,8 +203,7 @@ def test_a_full_disk_changes_nothing(copy, next_version):
 @pytest.mark.parametrize(
     ("step", "name"), [("replace", PAGE), ("replace", sources.MARKER), ("unlink", SAMPLE)]
 )
-def test_a_second_run_finishes_an_interrupted_one(copy, next_version, monkeypatch, step, name):
-    next_version()
+def test_a_second_run_finishes_an_interrupted_one(copy, monkeypatch, step, name):
     copy_out(whole := shutil.copytree(copy, copy.with_name("whole")))
     real = getattr(Path, step)
 
@@ -254,11 +238,10 @@ def test_the_message_comes_once_and_stops_after_init(copy, capsys):
     assert message(copy, capsys) == ""
 
 
-def test_the_message_names_an_edit_that_is_no_longer_read(copy, next_version, capsys):
-    next_version()
+def test_the_message_names_an_edit_that_is_no_longer_read(copy, capsys):
     append(copy / SAMPLE)
     _, named = message(copy, capsys).splitlines()
-    assert SAMPLE in named
+    assert (SAMPLE in named, MOVED in named) == (True, True)
 
 
 def test_a_clone_gets_no_message_and_is_not_rewritten(copy, capsys):

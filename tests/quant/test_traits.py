@@ -136,7 +136,7 @@ def test_in_an_older_copy(form, older_copy):
     assert_serves(q, gguf.quants.dequantize(expected, gguf_type(form)), (NAIVE.name, WARP.name))
 
 
-Q6_K = """#include <block_format.cuh>
+Q6_K = """#include <quant/block_format.cuh>
 
 struct Q6_K : BlockFormat<Q6_K, 256> {
   uint8_t low[128], high[64];
@@ -154,7 +154,8 @@ struct Q6_K : BlockFormat<Q6_K, 256> {
 
 
 def test_blocks_of_256_need_only_an_entry_and_a_trait(older_copy, monkeypatch):
-    (older_copy / sources.INCLUDE_DIR / "q6_k.cuh").write_text(Q6_K)
+    (folder := older_copy / sources.INCLUDE_DIR / "quant").mkdir()
+    (folder / "q6_k.cuh").write_text(Q6_K)
     form = ggml.Format(
         name="q6_k", number=14, block_size=256, block_bytes=210, trait="q6_k.cuh", writable=False
     )

@@ -91,15 +91,15 @@ def test_a_course_kernel_follows_its_file_and_its_headers(compiler, edit):
     assert constants() == {"kTileK": 8, "kWarpSize": 32}
     edit(file, "kTileK = 8", "kTileK = 16")  # the reader's copy did not have this file before
     assert constants() == {"kTileK": 16, "kWarpSize": 32}
-    edit("common/include/basics.cuh", "kWarpSize = 32", "kWarpSize = 16")
+    edit("common/include/base/basics.cuh", "kWarpSize = 32", "kWarpSize = 16")
     assert constants() == {"kTileK": 16, "kWarpSize": 16}
 
 
 def test_a_header_that_the_copy_lacks_comes_from_the_package(compiler, edit):
     root = edit(
-        "common/include/swizzle.cuh", "#pragma once", "#pragma once\nconstexpr int kMine = 7;"
+        "common/include/base/swizzle.cuh", "#pragma once", "#pragma once\nconstexpr int kMine = 7;"
     )
-    (root / "common/include/tile_copy.cuh").unlink()
+    (root / "common/include/gemm/tile_copy.cuh").unlink()
     file = "step3_tensor_core/2_gemm_mma.cu"
     assert from_course(file, "gemm_mma", compiler, "sm_80", (), ("kMine",)).constants["kMine"] == 7
 

@@ -73,15 +73,33 @@ def test_a_header_saved_on_windows(tmp_path, encoding):
     assert "basics.cuh:3:  x[7] = 1;  // mine\n" in overrun("basics.cuh")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_header_is_one_file_with_and_without_its_folder(tmp_path, encoding):
+    (folder := copy_in(tmp_path / ODD) / "base").mkdir()
+    (folder / "basics.cuh").write_text(STORE, encoding)
+    for names in (["basics.cuh"], ["base/basics.cuh"], ["basics.cuh", "base/basics.cuh"]):
+        code = "".join(f'#include "{name}"\n' for name in names) + CALLER.format(names[0])
+        error = diagnosis(ks.RawKernel(code, "f").simulate, (1,), (1,), (np.zeros(1, np.int32),))
+        assert "basics.cuh:3:  x[7] = 1;  // mine\n" in str(error)
+
+
+def test_every_header_is_found_by_its_name_alone():
+    headers = [*(sources.BUNDLED / sources.INCLUDE_DIR).rglob("*.cuh")]
+    assert [path.name for path in headers if sources.find_header(path.name) != path] == [
+        "complex.cuh"  # CuPy's, which is always <cupy/complex.cuh>
+    ]
+
+
 def test_a_header_that_the_copy_gains_later_is_used(compiler, tmp_path):
     def warp_size():
         file = "step2_tiled/4_gemm_warp_tiles.cu"
         kernel = from_course(file, "gemm_warp_tiles", compiler, "sm_80", (), ("kWarpSize",))
         return kernel.constants["kWarpSize"]
 
-    folder, text = copy_in(tmp_path), sources.locate("common/include/basics.cuh").read_text()
+    folder, text = copy_in(tmp_path), sources.locate("common/include/base/basics.cuh").read_text()
     assert warp_size() == 32
-    (folder / "basics.cuh").write_text(text.replace("kWarpSize = 32", "kWarpSize = 16"))
+    (folder / "base").mkdir()
+    (folder / "base/basics.cuh").write_text(text.replace("kWarpSize = 32", "kWarpSize = 16"))
     assert warp_size() == 16
 
 

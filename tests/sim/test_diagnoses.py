@@ -212,7 +212,7 @@ MISTAKES = {
 @pytest.mark.parametrize("name", MISTAKES)
 def test_mistake(name):
     body, expected, text = MISTAKES[name]
-    broken = kernel(body, before='#include "mbarrier.cuh"')
+    broken = kernel(body, before='#include "ptx/mbarrier.cuh"')
     broken.code = broken.code.replace("extern", "__constant__ int table[8]; extern", 1)
     x = zeros()
     error = diagnosis(broken.simulate, (1,), (64,), (x,), max_steps=30_000)
@@ -261,7 +261,7 @@ def test_a_shuffle_from_an_absent_thread_gives_a_nan():
 
 
 def test_without_checks_early_data_is_not_there_yet():
-    early = kernel(f"{SHARED} {COPY} x[t] = s[t];", before='#include "basics.cuh"')
+    early = kernel(f"{SHARED} {COPY} x[t] = s[t];", before='#include "base/basics.cuh"')
     early.simulate((1,), (64,), (x := zeros(),), check=False)
     assert np.isnan(x.view(np.float32)).all()
 

@@ -71,8 +71,8 @@ MUTANTS = [
     ("deadlock", "gemm_persistent", "", "init(kConsumerWarps)", "init(kConsumerWarps + 1)"),
     (RACE, "gemm_cluster", "", "cluster_sync();  // the other block's", "//"),
     (RACE, "gemm_cluster", "", "cluster_sync();  // a block may not", "//"),
-    (RACE, "gemm_cluster", "outbox.cuh", "tma_store_wait<1>()", "tma_store_wait<2>()"),
-    (RACE, "gemm_cluster", "outbox.cuh", "fence_for_tma();", ""),
+    (RACE, "gemm_cluster", "gemm/outbox.cuh", "tma_store_wait<1>()", "tma_store_wait<2>()"),
+    (RACE, "gemm_cluster", "gemm/outbox.cuh", "fence_for_tma();", ""),
 ]
 
 

@@ -123,6 +123,8 @@ def copy_out(folder: Path) -> CopyChanges:
             changes.removed.append(file)
         else:
             changes.kept[file] = "but this version has no such file, so nothing reads it any more"
+        if file in changes.kept and (new := sources.moved_to(file)):
+            changes.kept[file] += f". It has moved to {new}"
 
     # The marker goes last and remembers dropped files, so a second run can finish a first.
     earlier = {f: old for f, old in originals.items() if f in changes.kept or f not in ours}

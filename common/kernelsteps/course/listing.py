@@ -16,8 +16,8 @@ def path_of(name: str) -> Path:
     """The file of a rung, such as "gemm_naive", of a header, or of a part of the model."""
     if name.endswith(".py"):
         return Path(model.__file__).with_name(name)
-    if name.endswith(".cuh"):
-        return sources.locate(f"{sources.INCLUDE_DIR}/{name}")
+    if name.endswith(".cuh") and (header := sources.find_header(name)):
+        return header
     files = {rung.name: rung.file for ladder in LADDERS.values() for rung in ladder}
     if name not in files:
         raise ValueError(f"{name!r} is neither a header nor one of the rungs {', '.join(files)}")

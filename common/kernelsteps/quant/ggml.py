@@ -52,7 +52,7 @@ class Format(Encoding):
 
     def options(self, macro: str = "BLOCK") -> tuple[str, ...]:
         """The compiler options that give a kernel the struct, as this macro."""
-        header = [f"--pre-include={self.trait}"] if self.trait else []
+        header = [f"--pre-include=quant/{self.trait}"] if self.trait else []
         return *header, f"-D{macro}={self.name.upper()}"
 
     def storage_shape(self, operator: str, shape: Shape) -> Shape:

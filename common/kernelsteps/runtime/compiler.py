@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelsteps.runtime import cache, sources
 from kernelsteps.runtime.errors import CompileError
-from kernelsteps.runtime.nvrtc import Nvrtc, Output
+from kernelsteps.runtime.nvrtc import Headers, Nvrtc, Output
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
@@ -19,7 +19,7 @@ _NEEDS_LIBRARY = re.compile(
 _NO_LIBRARY = """
 
 NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
-its like, include "basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
+its like, include "base/basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
 __int_as_float(0x7f800000), or use <cuda/std/limits>. Write M_PI out."""
 
 
@@ -40,7 +40,7 @@ def _included_names(code: str) -> list[str]:
 def full_options(architecture: str, options: Sequence[str]) -> list[str]:
     """The caller's options, and those that every kernel gets. Subnormals are never flushed."""
     standard = [] if _option_values(options, "-std", "--std") else ["--std=c++17"]
-    includes = [f"-I{root / sources.INCLUDE_DIR}" for root in sources.roots()]
+    includes = [f"-I{folder}" for folder in sources.include_folders()]
     return [
         f"--gpu-architecture={architecture}",
         "--generate-line-info",
@@ -68,17 +68,21 @@ def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]
     return found
 
 
-def _with_byte_order_marks(included: Mapping[Path, str]) -> dict[Path, str]:
-    """The course's headers that an editor has saved with one, which NVRTC cannot read.
+def _with_byte_order_marks(included: Mapping[Path, str]) -> Headers:
+    """By name, the course's headers that an editor has saved with one, which NVRTC cannot read.
 
     A header that shares its name with one from elsewhere is left out, since it would hide that.
     """
     marked = {}
     for path in filter(sources.has_byte_order_mark, included):
-        copies = [(root / sources.INCLUDE_DIR / path.name).resolve() for root in sources.roots()]
-        namesakes = {other for other in included if other.name == path.name}
-        if namesakes.issubset(copies) and path == min(namesakes, key=copies.index):
-            marked[path] = included[path]
+        copies = {(folder / path.name).resolve() for folder in sources.include_folders()}
+        if any(other.name == path.name and other not in copies for other in included):
+            continue
+        full_name = sources.header_name(path)
+        if sources.find_header(path.name) == path:  # so that it is one file under both names
+            marked[path.name] = path, f"#include <{full_name}>"
+        if sources.find_header(full_name) == path:
+            marked[full_name] = path, included[path]
     return marked
 
 

@@ -153,7 +153,9 @@ def from_course(
     path = sources.locate(file)
     code = sources.read_text(path)
     for header in headers(code, str(path), full_options(architecture, options)):
-        copies = (root / sources.INCLUDE_DIR / header.name for root in sources.roots())
+        copies = (
+            root / sources.INCLUDE_DIR / sources.header_name(header) for root in sources.roots()
+        )
         stamps |= {one: _stamp(one) for one in (header, *copies)}  # a copy may come later
     kernel = build(code, str(path), name, compiler, architecture, options, constants)
     _built[key] = kernel, stamps

@@ -45,6 +45,8 @@ compiler, arguments = pickle.load(sys.stdin.buffer)
 pickle.dump(compiler._compile_here(*arguments), sys.stdout.buffer)
 """
 
+Headers = Mapping[str, tuple[Path, str]]  # by the name that includes it, a file and its text
+
 
 @dataclass(frozen=True)
 class Output:
@@ -93,11 +95,11 @@ class Nvrtc:
         code: str,
         filename: str,
         options: Sequence[str],
-        headers: Mapping[Path, str] | None = None,
+        headers: Headers | None = None,
     ) -> Output:
         """Compile to machine code. Other Python threads run meanwhile.
 
-        `headers` has the text of files that NVRTC is not to read itself. Each is included by name.
+        `headers` are the files that NVRTC is not to read itself.
         """
         arguments = code, filename, list(options), dict(headers or {})
         if not any(map(_LASTING.match, options)):
@@ -114,7 +116,7 @@ class Nvrtc:
         return output
 
     def _compile_here(
-        self, code: str, filename: str, options: Sequence[str], headers: Mapping[Path, str]
+        self, code: str, filename: str, options: Sequence[str], headers: Headers
     ) -> Output:
         library, program = self._library, ctypes.c_void_p()
         flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
@@ -129,10 +131,10 @@ class Nvrtc:
             return buffer.raw
 
         with contextlib.closing(Paths()) as paths:
-            own, names = paths.encoded(filename), [os.fsencode(path.name) for path in headers]
+            own, names = paths.encoded(filename), [os.fsencode(name) for name in headers]
             texts = [
                 b'#line 1 "%s"\n%s' % (in_quotes(paths.encoded(str(path))), text.encode())
-                for path, text in headers.items()
+                for path, text in headers.values()
             ]
             library.nvrtcCreateProgram(
                 ctypes.byref(program), code.encode(), own, len(names), _array(texts), _array(names)

@@ -15,6 +15,7 @@ from kernelsteps.sim.printable import printable
 
 MARKER = "kernelsteps-course.json"
 INCLUDE_DIR = "common/include"
+SUBJECTS = "base", "ptx", "gemm", "quant", "attention", "rows", "optim"  # its folders
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -39,6 +40,31 @@ def locate(relative: str) -> Path:
     raise SetupError(
         f"{relative} is missing from {_roots[0]}: restore it, or reinstall kernelsteps"
     )
+
+
+def include_folders() -> list[Path]:
+    """Where headers are looked for, in order. So a header's folder may be left out of its name."""
+    return [root / INCLUDE_DIR / subject for root in _roots for subject in ("", *SUBJECTS)]
+
+
+def find_header(name: str) -> Path | None:
+    """The course's header that `#include <name>` finds."""
+    paths = (folder / name for folder in include_folders())
+    return next((path.resolve() for path in paths if path.is_file()), None)
+
+
+def header_name(path: Path) -> str:
+    """The full name by which a header is included, such as "base/reduce.cuh"."""
+    return f"{path.parent.name}/{path.name}" if path.parent.name in SUBJECTS else path.name
+
+
+def moved_to(file: str) -> str | None:
+    """Where the package now has an earlier version's file, whatever its number in the lesson."""
+    old = Path(file)
+    name = old.name.lstrip("0123456789_")
+    found = (BUNDLED / old.parent).glob(f"*/*{old.suffix}")
+    same = (path for path in found if path.name.lstrip("0123456789_") == name)
+    return next((path.relative_to(BUNDLED).as_posix() for path in same), None)
 
 
 def _nearest(start: Path) -> Path | None:
@@ -69,6 +95,8 @@ def _say_if_behind(root: Path) -> None:
     for file in outdated:
         if not (BUNDLED / file).exists() and digest_in(root, file) != record.files[file]:
             message += f"\nThis version has no {file}, so its own files ignore your edits there."
+            if new := moved_to(file):
+                message += f" After the upgrade, make them in {new}."
     print(printable(message), file=sys.stderr)
 
 

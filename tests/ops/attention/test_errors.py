@@ -125,7 +125,12 @@ def test_every_tile_on_hopper_with_either_compiler():
     [
         (FLASH, FLASH.file, "sum *= shrink", "sum *= 1"),
         (FLASH, FLASH.file, "largest[r] == -kInfinity ? 0 : largest[r]", "largest[r]"),
-        (FLASH, "common/include/attention.cuh", "query + diagonal + 1", "query + diagonal"),
+        (
+            FLASH,
+            "common/include/attention/attention.cuh",
+            "query + diagonal + 1",
+            "query + diagonal",
+        ),
         (MMA, MMA.file, "softmax.rescale(sums);", ""),
         (MMA, MMA.file, "mask_strip(scores, head, top, step * kKeys);", ""),
         (OVERLAP, OVERLAP.file, "softmax.rescale(sums);", ""),

@@ -228,7 +228,7 @@ def test_refused(x, form, options, error, text):
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("common/include/packed.cuh", "kMagic | 0x00080008", "kMagic | 0x00080007"),
+        ("common/include/quant/packed.cuh", "kMagic | 0x00080008", "kMagic | 0x00080007"),
         (MMA.file, "i < 2 ? d.x : d.y", "d.x"),
         (MMA.file, "bias ? float(bias[row]) : 0.0f", "0"),
     ],

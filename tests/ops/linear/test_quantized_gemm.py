@@ -237,9 +237,9 @@ def test_a_sum_that_could_overflow_is_refused():
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
-        ("common/include/epilogue.cuh", "* upper * scale", "* lower * scale"),
+        ("common/include/gemm/epilogue.cuh", "* upper * scale", "* lower * scale"),
         (narrow.WIDEN.file, "widened(words, 3)", "widened(words, 2)"),
-        ("common/include/narrow.cuh", "0x78787878", "0x78787877"),
+        ("common/include/quant/narrow.cuh", "0x78787878", "0x78787877"),
     ],
 )
 def test_a_broken_kernel_fails_the_check(edit, file, old, new):

@@ -2,7 +2,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include <cuda/barrier>
-#include <mbarrier.cuh>
+#include <ptx/mbarrier.cuh>
 #include <probe.cuh>
 
 namespace cg = cooperative_groups;

@@ -5,7 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <basics.cuh>
+#include <base/basics.cuh>
 
 using u8 = uint8_t;
 using u16 = uint16_t;

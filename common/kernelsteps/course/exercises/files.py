@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kernelsteps.course.exercises.model import Exercise
 from kernelsteps.runtime import sources
+from kernelsteps.runtime.copy_record import CopyRecord, digest_in
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.files import write_atomically
 from kernelsteps.sim.comments import without_comments
@@ -46,8 +47,11 @@ def path(exercise: Exercise) -> Path:
 
 
 def current(exercise: Exercise) -> str:
-    """The reader's text. A file that is not there has not been started."""
-    return sources.read_text(path(exercise)) if path(exercise).exists() else original(exercise)
+    """The reader's text. A file that is missing, or as any version wrote it, is not started."""
+    written = CopyRecord.read(top() / sources.MARKER).originals.get(exercise.file)
+    if not path(exercise).exists() or (written and digest_in(top(), exercise.file) == written):
+        return original(exercise)
+    return sources.read_text(path(exercise))
 
 
 def _bare(code: str) -> str:

@@ -215,7 +215,7 @@ LADDER = (
         tilings=gemm_tilings.FP32,
     ),
     GemmRung(
-        file="step7_pipeline/3_gemm_wgmma.cu",
+        file="step7_pipeline/2_hopper/1_gemm_wgmma.cu",
         idea="TMA feeds wgmma",
         types=_HOPPER,
         hopper_only=True,
@@ -226,7 +226,7 @@ LADDER = (
         pipelined=True,
     ),
     GemmRung(
-        file="step7_pipeline/4_gemm_warp_specialized.cu",
+        file="step7_pipeline/2_hopper/2_gemm_warp_specialized.cu",
         idea="a producer warp and consumer warps",
         types=_HOPPER,
         hopper_only=True,
@@ -237,7 +237,7 @@ LADDER = (
         pipelined=True,
     ),
     GemmRung(
-        file="step7_pipeline/5_gemm_persistent.cu",
+        file="step7_pipeline/2_hopper/3_gemm_persistent.cu",
         idea="persistent blocks that never drain the pipeline",
         types=_HOPPER,
         hopper_only=True,
@@ -249,7 +249,7 @@ LADDER = (
         pipelined=True,
     ),
     GemmRung(
-        file="step7_pipeline/6_gemm_cluster.cu",
+        file="step7_pipeline/2_hopper/4_gemm_cluster.cu",
         idea="TMA stores the results, and loads for two blocks at once",
         types=_HOPPER | dict.fromkeys(FP8, 90),
         hopper_only=True,

@@ -27,7 +27,7 @@ LADDER = NAIVE, WARP, MMA, WGMMA = (
         tiling=w4a16_tilings.for_mma,
     ),
     LinearRung(
-        file="step7_pipeline/7_w4a16_wgmma.cu",
+        file="step7_pipeline/3_hopper_w4a16/1_w4a16_wgmma.cu",
         idea="wgmma takes the weights from registers, for many tokens",
         types={FLOAT16: 90, BFLOAT16: 90},
         hopper_only=True,

@@ -58,7 +58,7 @@ LADDER = NAIVE, DP4A, MMA, WGMMA = (
         tiling=functools.partial(in_one_wave, _MMA_TILINGS),
     ),
     LinearRung(
-        file="step7_pipeline/8_w4a8_wgmma.cu",
+        file="step7_pipeline/3_hopper_w4a16/2_w4a8_wgmma.cu",
         idea="wgmma leaves the warps free to apply the scales, for many tokens",
         types=dict.fromkeys(FLOAT_TYPES, 90),
         hopper_only=True,

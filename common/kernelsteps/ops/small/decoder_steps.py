@@ -18,11 +18,11 @@ from kernelsteps.runtime.kernel import Kernel
 LADDER = EMBED, RESIDUAL_NORM, ROPE_CACHE, SWIGLU, SAMPLE = tuple(
     Rung(file=f"step7_pipeline/{file}", idea=idea, types=FLOAT_TYPES)
     for file, idea in {
-        "13_embed.cu": "a row of a table, and a count on the device",
-        "14_residual_norm.cu": "the residual's sum in float32, and RMSNorm",
-        "15_rope_cache.cu": "RoPE on the way into the cache",
-        "16_swiglu.cu": "the activation and its product",
-        "17_sample.cu": "the largest logit, with noise",
+        "6_a_whole_model/4_embed.cu": "a row of a table, and a count on the device",
+        "6_a_whole_model/1_residual_norm.cu": "the residual's sum in float32, and RMSNorm",
+        "6_a_whole_model/2_rope_cache.cu": "RoPE on the way into the cache",
+        "6_a_whole_model/3_swiglu.cu": "the activation and its product",
+        "6_a_whole_model/5_sample.cu": "the largest logit, with noise",
     }.items()
 )
 WIDTH = 8  # rows of a branch must be whole vectors, which hold at most so many elements

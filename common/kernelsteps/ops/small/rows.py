@@ -22,7 +22,7 @@ SOFTMAX_BLOCK = Rung(
     file="step2_tiled/5_softmax_block.cu", idea="the row in a block's registers", types=FLOAT_TYPES
 )
 SOFTMAX_CLUSTER = Rung(
-    file="step7_pipeline/12_softmax_cluster.cu",
+    file="step7_pipeline/4_fast_attention/4_softmax_cluster.cu",
     idea="a long row in a cluster's registers",
     types=dict.fromkeys(FLOAT_TYPES, 90),
 )

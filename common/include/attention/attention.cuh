@@ -1,0 +1,126 @@
+// How every attention kernel is told its problem, and finds its own part of it.
+
+#pragma once
+
+#include <base/element.cuh>
+
+#ifndef DIM
+#define DIM 64
+#endif
+
+constexpr int kDim = DIM;  // the head size, rounded up. Kernels pad their rows to it with zeros
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
+constexpr float kLog2E = 1.44269504f;
+
+// The rows of one head of one sequence. Each row's elements are contiguous.
+template <typename T>
+struct Rows {
+  T* data;
+  int64_t stride;
+  int count, width;
+
+  __device__ T* operator[](int row) const { return data + row * stride; }
+};
+
+// The rows of an array that belong to one sequence.
+struct Span {
+  int first, count;
+};
+
+// An array of (batch, head, row, element), with any strides but the last.
+template <typename T>
+struct Heads {
+  T* data;
+  int64_t batch_stride, head_stride, row_stride;
+
+  __device__ Rows<T> rows(int batch, int head, Span span, int width) const {
+    T* start = data + batch * batch_stride + head * head_stride + span.first * row_stride;
+    return {start, row_stride, span.count, width};
+  }
+};
+
+// How the queries, or the keys, are divided into sequences. Either each batch entry has `rows` of
+// its own, or all sequences are packed into that many, and `starts` says where each begins.
+struct Sequences {
+  const int* starts;
+  const int* lengths;  // unless null, how many of its rows each sequence uses
+  int batches, rows;
+
+  // What was read from memory is cut to fit, so that no mistake there leads outside the arrays.
+  __device__ Span operator[](int batch) const {
+    const int first = starts ? min(max(starts[batch], 0), rows) : 0;
+    const int count = max((starts ? min(starts[batch + 1], rows) : rows) - first, 0);
+    return {first, lengths ? min(max(lengths[batch], 0), count) : count};
+  }
+};
+
+// One tile of one sequence: `first` counts rows from the sequence's start.
+struct Place {
+  int batch, head, first;
+};
+
+// Numbers the tiles of `size` rows: along a head, then head by head, then entry by entry. Packed
+// sequences count as one entry, with a spare tile for each, since each may end in a ragged one.
+struct Tiles {
+  Sequences sequences;
+  int heads, size;
+
+  __device__ int along() const {
+    const auto [starts, lengths, batches, rows] = sequences;
+    return starts ? rows / size + batches : ceil_div(rows, size);
+  }
+  __device__ int count() const {
+    return along() * heads * (sequences.starts ? 1 : sequences.batches);
+  }
+
+  __device__ Place operator[](int index) const {
+    const int tile = index % along(), head = index / along() % heads;
+    if (!sequences.starts) return {index / along() / heads, head, tile * size};
+    const auto first_tile = [&](int batch) { return sequences[batch].first / size + batch; };
+    int low = 0, high = sequences.batches;  // search for the last sequence that starts by `tile`
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (first_tile(middle) <= tile ? low : high) = middle;
+    }
+    return {low, head, max(tile - first_tile(low), 0) * size};
+  }
+};
+
+enum class Mask { kNone, kBottomRight, kTopLeft };
+
+// One head of one sequence.
+struct Head {
+  Rows<const Element> q, k, v;
+  Rows<Element> o;
+  size_t first_row;  // of this head, among the queries of all heads
+  int diagonal;      // query i sees key j if j <= i + diagonal
+
+  // How many keys this query sees: always the first ones.
+  __device__ int visible(int query) const { return max(min(query + diagonal + 1, k.count), 0); }
+};
+
+struct Attention {
+  Heads<const Element> q, k, v;
+  Heads<Element> o;
+  float* lse;  // unless null, a float for each query of each head: log(sum(exp(scores)))
+  Sequences queries, keys;
+  int heads, group, dim;  // `group` heads of Q share one of K and V
+  Mask mask;
+  float scale;
+
+  __device__ Tiles query_tiles(int size) const { return {queries, heads, size}; }
+
+  __device__ Head head(int batch, int head) const {
+    const Span own = queries[batch], other = keys[batch];
+    const size_t entry = queries.starts ? 0 : batch;
+    const int diagonal = mask == Mask::kNone          ? other.count
+                         : mask == Mask::kBottomRight ? other.count - own.count
+                                                      : 0;
+    return {q.rows(batch, head, own, dim),
+            k.rows(batch, head / group, other, dim),
+            v.rows(batch, head / group, other, dim),
+            o.rows(batch, head, own, dim),
+            (entry * heads + head) * queries.rows + own.first,
+            diagonal};
+  }
+};

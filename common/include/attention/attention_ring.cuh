@@ -1,0 +1,116 @@
+// Attention's shared memory on Hopper, and the producer that fills it.
+
+#pragma once
+
+#include <attention/head_boxes.cuh>
+
+struct AttentionMaps {
+  TensorMap q, k, v;
+};
+
+// A tile of queries, as the producer describes it to the consumers. With no steps, it is the end.
+struct Work {
+  Head head;
+  int first, steps;
+};
+
+// Keys and values have barriers of their own, because they are needed at different times.
+template <int kQueries, int kKeys, int kQueryStages>
+struct AttentionRing {
+  static constexpr int kStages = 2;
+
+  HeadTile<kQueries> q[kQueryStages];
+  HeadTile<kKeys> k[kStages], v[kStages];
+  Work works[4];  // which are needed for a while after their queries
+  Mbarrier q_full[kQueryStages], k_full[kStages], v_full[kStages], v_landed;
+  Mbarrier q_empty[kQueryStages], k_empty[kStages], v_empty[kStages];
+
+  __device__ void init(int consumer_warps) {
+    v_landed.init(1);
+    for (int slot = 0; slot < kStages; ++slot) {
+      k_full[slot].init(1), k_empty[slot].init(consumer_warps);
+      v_full[slot].init(1), v_empty[slot].init(consumer_warps);
+      if (slot < kQueryStages) q_full[slot].init(1), q_empty[slot].init(consumer_warps);
+    }
+    publish_mbarriers();
+  }
+
+  // For a consumer: waits for the block's tile of queries number `index`.
+  __device__ const Work& await(uint32_t index) {
+    q_full[index % kQueryStages].wait(index / kQueryStages % 2);
+    return works[index % 4];
+  }
+};
+
+// By a consumer warp that is done with a tile.
+__device__ inline void release(Mbarrier& empty) {
+  if (lane_index() == 0) empty.arrive();
+}
+
+// One warp, whose first lane gives the orders.
+template <int kQueries, int kKeys, int kQueryStages>
+struct Producer {
+  AttentionRing<kQueries, kKeys, kQueryStages>& shared;
+  const AttentionMaps& maps;
+  const Attention& a;
+  RingPosition<2> ring = {};
+  uint32_t index = 0, landed_lap = 0;
+
+  // Waits for room for the next tile of queries, and describes it. Gives its stage.
+  __device__ int announce(const Work& work) {
+    const int slot = index % kQueryStages;
+    shared.q_empty[slot].wait(index / kQueryStages % 2 ^ 1);
+    if (lane_index() == 0) shared.works[index % 4] = work;
+    ++index;
+    return slot;
+  }
+
+  // A tile of queries, with the keys and values that it sees. If it sees none, with the first.
+  __device__ void bring(const Place& place) {
+    const Head head = a.head(place.batch, place.head);
+    if (place.first >= head.q.count) return;
+    const bool leader = lane_index() == 0;
+    const int batch = a.queries.starts ? 0 : place.batch, kv_head = place.head / a.group;
+    const int top = a.queries[place.batch].first + place.first;
+    if (leader) tma_prefetch_rows(maps.q, batch, place.head, top);  // their stage may not be free
+    const int steps = max(ceil_div(head.visible(place.first + kQueries - 1), kKeys), 1);
+    const Span keys = a.keys[place.batch];
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const int first = keys.first + step * kKeys, slot = ring.slot;
+      shared.k_empty[slot].wait(ring.lap ^ 1);
+      if (leader) tma_load_rows(shared.k[slot], maps.k, batch, kv_head, first, shared.k_full[slot]);
+      if (step == 0) {
+        const int stage = announce({head, place.first, steps});
+        if (leader)
+          tma_load_rows(shared.q[stage], maps.q, batch, place.head, top, shared.q_full[stage]);
+      }
+
+      const int own = keys.count - step * kKeys;
+      const bool ragged = own < kKeys && first + own < a.keys.rows;
+      Mbarrier& landed = ragged ? shared.v_landed : shared.v_full[slot];
+      shared.v_empty[slot].wait(ring.lap ^ 1);
+      if (leader) tma_load_rows(shared.v[slot], maps.v, batch, kv_head, first, landed);
+      if (ragged) clear_values(slot, own);
+      __syncwarp();  // no lane may fall a lap behind the barriers
+    }
+  }
+
+  // Tells the consumers that there is no more.
+  __device__ void finish() {
+    const int slot = announce({});
+    if (lane_index() == 0) shared.q_full[slot].arrive();
+  }
+
+  // TMA pads only at an array's end. Where a sequence ends before that, anything may follow, and
+  // even a weight of 0 would let a NaN in.
+  __device__ void clear_values(int slot, int from_row) {
+    shared.v_landed.wait(landed_lap), landed_lap ^= 1;
+#pragma unroll 1
+    for (int i = from_row * kDimChunks + lane_index(); i < kKeys * kDimChunks; i += kWarpSize) {
+      shared.v[slot].at(i / kDimChunks, i % kDimChunks) = {};
+    }
+    fence_for_tma();
+    __syncwarp();
+    if (lane_index() == 0) shared.v_full[slot].arrive();
+  }
+};

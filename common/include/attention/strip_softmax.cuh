@@ -1,0 +1,107 @@
+// Online softmax on a strip of scores that lies in the tensor cores' registers.
+
+#pragma once
+
+#include <attention/head_tile.cuh>
+
+// 2^x as one instruction. Results too small for a normal float become 0.
+__device__ inline float fast_exp2(float x) {
+  asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Of a lane's two rows, only the first `visible` columns keep their scores.
+template <int kCount>
+__device__ inline void hide_scores(float (&scores)[kCount][4], const int (&visible)[2]) {
+  const int col = lane_index() % 4 * 2;
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    for (int i = 0; i < 4; ++i) {
+      if (8 * n + i % 2 >= visible[i / 2] - col) scores[n][i] = -kInfinity;
+    }
+  }
+}
+
+// For the strip whose corner is query `top` and key `first_key`. Most strips have nothing to hide.
+template <int kCount>
+__device__ inline void mask_strip(float (&scores)[kCount][4], const Head& head, int top,
+                                  int first_key) {
+  if (__all_sync(0xffffffff, head.visible(top) >= first_key + 8 * kCount)) return;
+  const int query = top + lane_index() / 4;
+  hide_scores(scores, {head.visible(query) - first_key, head.visible(query + 8) - first_key});
+}
+
+// The state of a lane's two rows. Scores count in powers of two: `scale` includes log2(e).
+// With kSlack, `largest` stays as it is until a score is that much larger, which seldom happens.
+template <int kSlack = 0>
+struct StripSoftmax {
+  float largest[2] = {-kInfinity, -kInfinity};
+  float total[2] = {};  // of this lane's weights alone, until `finish`
+  float shrink[2];      // by which all that came before the last tile has to be multiplied
+
+  // Turns a tile's scores into its weights.
+  template <int kCount>
+  __device__ void weigh(float (&scores)[kCount][4], float scale) {
+    float base[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float here = -kInfinity;
+#pragma unroll
+      for (int n = 0; n < kCount; ++n)
+        here = fmaxf(here, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
+      for (int bit = 1; bit < 4; bit *= 2)
+        here = fmaxf(here, __shfl_xor_sync(0xffffffff, here, bit));
+
+      const float before = largest[h];
+      largest[h] = here * scale > before + kSlack ? here * scale : before;
+      base[h] = largest[h] == -kInfinity ? 0 : largest[h];  // no key seen yet
+      shrink[h] = fast_exp2(before - base[h]);
+      total[h] *= shrink[h];
+    }
+
+    // The multiply-add below does not round score * scale, but `base` was rounded. If it is huge,
+    // that difference alone could overflow a weight, so then the scores are rounded alike first.
+    if (__any_sync(0xffffffff, fmaxf(fabsf(base[0]), fabsf(base[1])) > 0x1p24f)) {
+#pragma unroll
+      for (int i = 0; i < 4 * kCount; ++i) scores[i / 4][i % 4] *= scale;
+      scale = 1;
+    }
+
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int h = i % 4 / 2;
+      float& score = scores[i / 4][i % 4];
+      score = fast_exp2(score * scale - base[h]);
+      total[h] += score;
+    }
+  }
+
+  __device__ void rescale(Strip<kDim>& sums) const {
+    if (kSlack && __all_sync(0xffffffff, shrink[0] == 1 && shrink[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kDimChunks; ++i) sums[i / 4][i % 4] *= shrink[i % 4 / 2];
+  }
+
+  // Adds up the totals of the four lanes that share a row.
+  __device__ void finish() {
+    for (float& sum : total) {
+      for (int bit = 1; bit < 4; bit *= 2) sum += __shfl_xor_sync(0xffffffff, sum, bit);
+    }
+  }
+
+  // A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
+  __device__ float factor(int h) const { return total[h] == 0 ? 0 : __fdividef(1, total[h]); }
+  __device__ float log_sum_exp(int h) const {
+    return (largest[h] + __log2f(total[h])) * (1 / kLog2E);
+  }
+
+  // Writes the results of the queries from `top` on.
+  __device__ void store(const Strip<kDim>& sums, const Head& head, int top, float* lse) {
+    finish();
+    store_strip(head.o, top, sums, {factor(0), factor(1)});
+    for (int h = 0; h < 2 && lse && lane_index() % 4 == 0; ++h) {
+      const int query = top + lane_index() / 4 + 8 * h;
+      if (query < head.q.count) lse[head.first_row + query] = log_sum_exp(h);
+    }
+  }
+};

@@ -1,0 +1,135 @@
+// Attention in which the softmax runs while the tensor cores do: the rung that the library runs.
+//
+// A warpgroup starts the scores of one step and the weighted sum of the step before, and weighs the
+// former while the latter is still running. The blocks are persistent, so the producer fetches the
+// next queries and keys while the consumers finish with these.
+
+#include "attention/attention_ring.cuh"
+#include "attention/strip_softmax.cuh"
+#include "ptx/dependent.cuh"
+
+#ifndef QUERIES  // the library picks these to suit the shape
+#define QUERIES 128
+#define KEYS 128
+#endif
+
+constexpr int kQueries = QUERIES, kKeys = KEYS;
+constexpr int kGroups = kQueries / kWgmmaM, kConsumerWarps = 4 * kGroups;
+constexpr int kThreads = (kGroups + 1) * kWarpgroupSize;
+constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+constexpr int kConsumerRegisters =
+    (65536 / kThreads / 8 * 8 * (kGroups + 1) - kProducerRegisters) / kGroups;
+constexpr int kQueryStages = sizeof(AttentionRing<kQueries, kKeys, 2>) <= 227 * 1024 ? 2 : 1;
+using Shared = AttentionRing<kQueries, kKeys, kQueryStages>;
+using Ring = RingPosition<Shared::kStages>;
+using Softmax = StripSoftmax<8>;
+
+// Under a causal mask the tiles come `paired`: a head's last with its first, and so on, so that
+// all pairs take equally long.
+__device__ void produce(Shared& shared, const AttentionMaps& maps, const Attention& a,
+                        bool paired) {
+  Producer<kQueries, kKeys, kQueryStages> producer{shared, maps, a};
+  const Tiles tiles = a.query_tiles(kQueries);
+  const int along = tiles.along(), items = paired ? ceil_div(along, 2) : along;
+  for (int turn = 0;; ++turn) {
+    const int item = blockIdx.x + (turn >> paired) * gridDim.x, i = item % items;
+    if (item / items * along >= tiles.count()) return producer.finish();
+    const bool second = turn & paired;
+    if (second && 2 * i + 1 == along) continue;  // the middle one has no partner
+    producer.bring(tiles[item / items * along + (second ? i : along - 1 - i)]);
+  }
+}
+
+// So many steps, at least one, for this warp's queries in stage `stage`.
+__device__ void attend(Shared& shared, Ring& ring, const Work& work, int stage, int steps,
+                       float scale, Softmax& softmax, Strip<kDim>& sums) {
+  const int warp = warp_index(), top = work.first + 16 * warp;
+  const int unmasked = uniform(work.head.visible(top) / kKeys);
+  Strip<kKeys> scores;
+  RoundedStrip<kKeys> weights;
+
+  const auto start_scores = [&] {
+    shared.k_full[ring.slot].wait(ring.lap);
+    start_dot_rows(scores, shared.q[stage], warp / 4 * kWgmmaM, shared.k[ring.slot]);
+  };
+  const auto weigh = [&](int step) {
+    release(shared.k_empty[ring.slot]);
+    if (step == steps - 1) release(shared.q_empty[stage]);
+    if (step >= unmasked) mask_strip(scores, work.head, top, step * kKeys);
+    softmax.weigh(scores, scale);
+    // This loop also keeps the assembler from moving the next wait for wgmma above the softmax.
+    shared.v_full[ring.slot].wait(ring.lap);
+  };
+
+  start_scores();
+  wgmma_finish(scores);
+  weigh(0);
+  round_strip(weights, scores);
+
+  for (int step = 1; step < steps; ++step) {
+    const int before = ring.slot;
+    ring.advance();
+    start_scores();
+    start_add_rows(sums, weights, shared.v[before]);
+    wgmma_finish<1>(scores);
+    weigh(step);  // while the weighted sum of the step before runs
+    wgmma_finish(sums);
+    release(shared.v_empty[before]);
+    softmax.rescale(sums);
+    round_strip(weights, scores);
+  }
+
+  start_add_rows(sums, weights, shared.v[ring.slot]);
+  wgmma_finish(sums);
+  release(shared.v_empty[ring.slot]);
+  ring.advance();
+}
+
+__device__ void consume(Shared& shared, const Attention& a) {
+  const int warp = warp_index();
+  Ring ring;
+  for (uint32_t index = 0;; ++index) {
+    const Work& work = shared.await(index);
+    const int all_steps = uniform(work.steps), stage = index % kQueryStages;
+    if (all_steps == 0) return;
+
+    // This warpgroup's own queries may see fewer keys than the block's last, or not exist.
+    const int first = work.first + warp / 4 * kWgmmaM;
+    const int seen = first < work.head.q.count ? work.head.visible(first + kWgmmaM - 1) : 0;
+    const int steps = uniform(ceil_div(seen, kKeys));
+    Strip<kDim> sums = {};
+    Softmax softmax;
+    if (steps > 0) {
+      attend(shared, ring, work, stage, steps, a.scale * kLog2E, softmax, sums);
+    } else {
+      release(shared.q_empty[stage]);
+    }
+    softmax.store(sums, work.head, work.first + 16 * warp, a.lse);
+
+    for (int step = steps; step < all_steps; ++step, ring.advance()) {  // the rest only pass by
+      shared.k_full[ring.slot].wait(ring.lap), release(shared.k_empty[ring.slot]);
+      shared.v_full[ring.slot].wait(ring.lap), release(shared.v_empty[ring.slot]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attention_overlap(const __grid_constant__ AttentionMaps maps,
+                      const __grid_constant__ Attention a, int paired) {
+  Shared& shared = dynamic_shared<Shared>();
+  if (threadIdx.x == 0) {
+    prefetch(maps.q), prefetch(maps.k), prefetch(maps.v);
+    shared.init(kConsumerWarps);
+  }
+  __syncthreads();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  if (warp_index() >= kConsumerWarps) {
+    give_up_registers<kProducerRegisters>();
+    if (warp_index() == kConsumerWarps) produce(shared, maps, a, paired);
+  } else {
+    claim_registers<kConsumerRegisters>();
+    consume(shared, a);
+  }
+}
