@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int thread_row = threadIdx.x / kThreadsAcross * kThreadM;
   const int thread_col = threadIdx.x % kThreadsAcross * kThreadN;
 
-  float sums[kThreadM][kThreadN] = {};
+  float acc[kThreadM][kThreadN] = {};
   for (size_t k0 = 0; k0 < K; k0 += kTileK) {
     // The tiles have more elements than the block has threads, so each thread copies several.
     for (int first = 0; first < kTileM * kTileK; first += kThreads) {
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       for (int m = 0; m < kThreadM; ++m) a[m] = a_tile[thread_row + m][k];
       for (int n = 0; n < kThreadN; ++n) b[n] = b_tile[k][thread_col + n];
       for (int m = 0; m < kThreadM; ++m) {
-        for (int n = 0; n < kThreadN; ++n) sums[m][n] += a[m] * b[n];
+        for (int n = 0; n < kThreadN; ++n) acc[m][n] += a[m] * b[n];
       }
     }
     __syncthreads();
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int n = 0; n < kThreadN; ++n) {
       const size_t row = tile_row + thread_row + m, col = tile_col + thread_col + n;
-      if (row < M && col < N) blend(C[row * N + col], sums[m][n], alpha, beta);
+      if (row < M && col < N) blend(C[row * N + col], acc[m][n], alpha, beta);
     }
   }
 }

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int thread_row = threadIdx.x / kThreadsAcross * 4;
   const int thread_col = threadIdx.x % kThreadsAcross * 4;
 
-  __align__(16) float sums[kThreadM][kThreadN] = {};
+  __align__(16) float acc[kThreadM][kThreadN] = {};
   for (int k0 = 0; k0 < K; k0 += kTileK) {
     for (int first = 0; first < kTileM * kTileK; first += 4 * kThreads) {
       const int i = first + 4 * threadIdx.x, m = i / kTileK, k = i % kTileK;
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
         as_float4(b[n]) = as_float4(b_tile[k][thread_col + n / 4 * kGapN]);
       }
       for (int m = 0; m < kThreadM; ++m) {
-        for (int n = 0; n < kThreadN; ++n) sums[m][n] += a[m] * b[n];
+        for (int n = 0; n < kThreadN; ++n) acc[m][n] += a[m] * b[n];
       }
     }
     __syncthreads();
@@ -75,8 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     for (int n = 0; n < kThreadN; n += 4) {
       const size_t row = tile_row + thread_row + m / 4 * kGapM + m % 4;
       const size_t col = tile_col + thread_col + n / 4 * kGapN;
-      if (row < M && col < N)
-        blend(as_float4(C[row * N + col]), as_float4(sums[m][n]), alpha, beta);
+      if (row < M && col < N) blend(as_float4(C[row * N + col]), as_float4(acc[m][n]), alpha, beta);
     }
   }
 }

@@ -18,47 +18,47 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Head head = a.head(place.batch, place.head);
   if (place.first >= head.q.count) return;
   const int top = place.first + threadIdx.x / kWarpSize * kWarpQueries, lane = lane_index();
-  const int keys =
-      head.visible(place.first + kQueries - 1);  // that any of the block's queries sees
+  const int keys = head.visible(place.first + kQueries - 1);  // that its last query sees
   const auto seen = [&](int r, int key) {
     return top + r < head.q.count && key < head.visible(top + r);
   };
   float* scores = all_scores + (head.first_row + top) * a.keys.rows;
   const size_t pitch = a.keys.rows;
 
-  // The scores, and each query's largest.
-  float largest[kWarpQueries];
-  for (float& value : largest) value = -kInfinity;
+  // The scores, and each row's maximum.
+  float row_max[kWarpQueries];
+  for (float& value : row_max) value = -kInfinity;
   shared.q.load(head.q, place.first);
   for (int first = 0; first < keys; first += kKeys) {
     shared.kv.load(head.k, first);
     __syncthreads();
     float dots[kWarpQueries];
-    dot_rows(dots, shared.q, shared.kv);
+    dot_rows(dots, shared.q, shared.kv);  // S = Q Kᵀ
     for (int r = 0; r < kWarpQueries; ++r) {
       if (!seen(r, first + lane)) continue;
       scores[r * pitch + first + lane] = dots[r] * a.scale;
-      largest[r] = fmaxf(largest[r], dots[r] * a.scale);
+      row_max[r] = fmaxf(row_max[r], dots[r] * a.scale);
     }
     __syncthreads();
   }
-  for (float& value : largest) value = warp_max(value);
+  for (float& value : row_max) value = warp_max(value);
 
-  // Their weights, and the weighted sum of the values.
-  float total[kWarpQueries] = {}, sums[kWarpQueries][kLaneDims] = {};
+  // Their exponentials P, and the weighted sum of the values.
+  float row_sum[kWarpQueries] = {}, acc[kWarpQueries][kLaneDims] = {};
   for (int first = 0; first < keys; first += kKeys) {
     shared.kv.load(head.v, first);
-    float weights[kWarpQueries];
+    float p[kWarpQueries];
     for (int r = 0; r < kWarpQueries; ++r) {
-      weights[r] = seen(r, first + lane) ? expf(scores[r * pitch + first + lane] - largest[r]) : 0;
-      total[r] += weights[r];
+      p[r] = seen(r, first + lane) ? expf(scores[r * pitch + first + lane] - row_max[r]) : 0;
+      row_sum[r] += p[r];
     }
     __syncthreads();
-    add_rows(sums, weights, shared.kv);
+    add_rows(acc, p, shared.kv);  // O += P V
     __syncthreads();
   }
 
 #pragma unroll
-  for (int r = 0; r < kWarpQueries; ++r)
-    finish_row(a, head, top + r, sums[r], largest[r], total[r]);
+  for (int r = 0; r < kWarpQueries; ++r) {
+    finish_row(a, head, top + r, acc[r], row_max[r], row_sum[r]);
+  }
 }

@@ -1,7 +1,7 @@
 // WMMA: a warp multiplies two 16 x 16 matrices with one call, on the tensor cores.
 //
-// The plan is step 2's: tiles in shared memory, sums in registers. But the unit of work is now a
-// fragment, a small matrix spread over a warp's registers in a layout that WMMA keeps to itself.
+// The plan is step 2's: tiles in shared memory, accumulators in registers. But the unit of work is
+// now a fragment, a small matrix spread over a warp's registers in a layout that WMMA hides.
 //
 // From here on A is M x K and B is stored as N x K, as a linear layer's weights are.
 
@@ -33,8 +33,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int warp = threadIdx.x / kWarpSize;
   const int warp_row = warp / kWarpsAcross * kWarpM, warp_col = warp % kWarpsAcross * kWarpN;
 
-  FragmentC sums[kWarpM / 16][kWarpN / 16];
-  for (auto& strip : sums) {
+  FragmentC acc[kWarpM / 16][kWarpN / 16];
+  for (auto& strip : acc) {
     for (auto& fragment : strip) wmma::fill_fragment(fragment, 0.0f);
   }
 
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         wmma::load_matrix_sync(b[n], column + k, kTileK);
       }
       for (int m = 0; m < kWarpM / 16; ++m) {
-        for (int n = 0; n < kWarpN / 16; ++n) wmma::mma_sync(sums[m][n], a[m], b[n], sums[m][n]);
+        for (int n = 0; n < kWarpN / 16; ++n) wmma::mma_sync(acc[m][n], a[m], b[n], acc[m][n]);
       }
     }
     __syncthreads();
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int m = 0; m < kWarpM / 16; ++m) {
 #pragma unroll
     for (int n = 0; n < kWarpN / 16; ++n) {
-      wmma::store_matrix_sync(results[warp], sums[m][n], 16, wmma::mem_row_major);
+      wmma::store_matrix_sync(results[warp], acc[m][n], 16, wmma::mem_row_major);
       __syncwarp();
       for (int i = lane_index(); i < 16 * 16; i += kWarpSize) {
         const int row = tile_row + warp_row + 16 * m + i / 16;

@@ -1,7 +1,7 @@
 // mma with ldmatrix: the instructions underneath WMMA, whose layouts are documented.
 //
-// Each lane now names the row of shared memory that it wants, and knows which sums it holds. So
-// results go from registers straight to C, and the tiles' layout becomes ours to choose.
+// Each lane now names the row of shared memory that it wants, and knows which accumulators it
+// holds. So results go from registers straight to C, and the tiles' layout becomes ours to choose.
 
 #include "gemm/epilogue.cuh"
 #include "gemm/tile_copy.cuh"
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int warp = threadIdx.x / kWarpSize, lane = lane_index();
   const int warp_row = warp / kWarpsAcross * kWarpM, warp_col = warp % kWarpsAcross * kWarpN;
 
-  float sums[kWarpM / 16][kWarpN / 8][4] = {};  // fragments of 16 x 8, four sums a lane
+  float acc[kWarpM / 16][kWarpN / 8][4] = {};  // fragments of 16 x 8, four values a lane
   for (int k0 = 0; k0 < A.cols; k0 += kTileK) {
     copy_tile<kThreads>(a_tile, A, tile_row, k0);
     copy_tile<kThreads>(b_tile, B, tile_col, k0);
@@ -46,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       for (int m = 0; m < kWarpM / 16; ++m) {
 #pragma unroll
         for (int n = 0; n < kWarpN / 16; ++n) {
-          mma<Element>(sums[m][2 * n], a[m], b[n][0], b[n][1]);
-          mma<Element>(sums[m][2 * n + 1], a[m], b[n][2], b[n][3]);
+          mma<Element>(acc[m][2 * n], a[m], b[n][0], b[n][1]);
+          mma<Element>(acc[m][2 * n + 1], a[m], b[n][2], b[n][3]);
         }
       }
     }
@@ -57,6 +57,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int m = 0; m < kWarpM / 16; ++m) {
     const int top = tile_row + warp_row + 16 * m;
-    store_strip(sums[m], C, blockIdx.z, top, tile_col + warp_col, epilogue);
+    store_strip(acc[m], C, blockIdx.z, top, tile_col + warp_col, epilogue);
   }
 }

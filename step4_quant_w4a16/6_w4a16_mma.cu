@@ -20,7 +20,7 @@ constexpr int kTokens = TOKENS, kRows = ROWS, kWarps = WARPS;
 constexpr int kAhead = 2;        // steps whose loads are in flight
 constexpr int kPrefetched = 64;  // steps after those, at most, so that L2 can hold them all
 constexpr int kRowTiles = kRows / kPackedRows, kThreads = kWarps * kWarpSize;
-using Sums = float[kRowTiles][kTokens / 8][4];
+using Accumulators = float[kRowTiles][kTokens / 8][4];
 
 // One lane's share of one step: 64 of K, for all kRows rows and kTokens tokens.
 struct Step {
@@ -28,7 +28,7 @@ struct Step {
   uint4 x[kTokens / 4];
 };
 
-__device__ void multiply(Sums& sums, const Step& step, SwizzledTile<kTokens>& x_tile) {
+__device__ void multiply(Accumulators& acc, const Step& step, SwizzledTile<kTokens>& x_tile) {
   const int lane = lane_index();
   __syncwarp();
   for (int i = 0; i < kTokens / 4; ++i) x_tile.at(4 * i + lane / 8, lane % 8) = step.x[i];
@@ -52,7 +52,7 @@ __device__ void multiply(Sums& sums, const Step& step, SwizzledTile<kTokens>& x_
         float unscaled[4] = {};
         mma<Element>(unscaled, a[0], b[n][0], b[n][1]);
         mma<Element>(unscaled, a[1], b[n][2], b[n][3]);
-        for (int i = 0; i < 4; ++i) sums[r][n][i] += (i < 2 ? d.x : d.y) * unscaled[i];
+        for (int i = 0; i < 4; ++i) acc[r][n][i] += (i < 2 ? d.x : d.y) * unscaled[i];
       }
     }
   }
@@ -96,12 +96,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   wait_for_previous_kernel();
   for (int slot = 0; slot < kAhead; ++slot) load_x(ring[slot], warp + slot * kWarps);
 
-  Sums sums = {};
-  for (int lap = warp; lap < steps; lap += kAhead * kWarps) {
+  Accumulators acc = {};
+  for (int first = warp; first < steps; first += kAhead * kWarps) {
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot) {
-      const int step = lap + slot * kWarps;
-      if (step < steps) multiply(sums, ring[slot], shared.x_tiles[warp]);
+      const int step = first + slot * kWarps;
+      if (step < steps) multiply(acc, ring[slot], shared.x_tiles[warp]);
       load_weights(ring[slot], step + kAhead * kWarps);
       load_x(ring[slot], step + kAhead * kWarps);
     }
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
     for (int n = 0; n < kTokens / 8; ++n) {
       for (int i = 0; i < 4; ++i) {
         const int token = 8 * n + lane % 4 * 2 + i % 2, row = 16 * r + lane / 4 + i / 2 * 8;
-        shared.partial[warp][token][row] = sums[r][n][i];
+        shared.partial[warp][token][row] = acc[r][n][i];
       }
     }
   }

@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   }
   wait_for_previous_kernel();
 
-  float sums[kRowTiles][kTokenTiles][4] = {};
+  float acc[kRowTiles][kTokenTiles][4] = {};
 #pragma unroll 1
   for (int step = warp_index(); step < steps; step += kWarps) {
     LaneWeights weights[kRowTiles];
@@ -50,13 +50,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
         for (int n = 0; n < kTokenTiles; ++n) {
           int sumi[4] = {};
           mma<int8_t>(sumi, a, tiles[n].codes[0][lane], tiles[n].codes[1][lane]);
-          add_block(sums[r][n], sumi, weights[r].scale(block), tiles[n].own_scales());
+          add_block(acc[r][n], sumi, weights[r].scale(block), tiles[n].own_scales());
         }
       }
     }
   }
 
-  add_partial_sums<kWarps>(sums, first_token, top, M, N, [&](size_t token, int row, float sum) {
+  add_partial_sums<kWarps>(acc, first_token, top, M, N, [&](size_t token, int row, float sum) {
     y[token * N + row] = sum + (bias ? float(bias[row]) : 0.0f);
   });
 }

@@ -1,7 +1,7 @@
 // FlashAttention: one pass over the keys, and no score ever leaves the registers.
 //
-// attention_tiled needs two passes, because a weight depends on the largest score of all. Here it
-// is taken against the largest so far. When a larger one turns up, the sums so far are shrunk.
+// attention_tiled needs two passes, because a probability depends on the row's maximum. Here it is
+// taken against the maximum so far. When that grows, the accumulator and the row sum are rescaled.
 
 #include "attention/float_tile.cuh"
 #include "base/reduce.cuh"
@@ -17,37 +17,37 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_flash(Attention
   const Head head = a.head(place.batch, place.head);
   if (place.first >= head.q.count) return;
   const int top = place.first + threadIdx.x / kWarpSize * kWarpQueries, lane = lane_index();
-  const int keys =
-      head.visible(place.first + kQueries - 1);  // that any of the block's queries sees
+  const int keys = head.visible(place.first + kQueries - 1);  // that its last query sees
 
-  float largest[kWarpQueries], total[kWarpQueries] = {}, sums[kWarpQueries][kLaneDims] = {};
-  for (float& value : largest) value = -kInfinity;
+  float row_max[kWarpQueries], row_sum[kWarpQueries] = {}, acc[kWarpQueries][kLaneDims] = {};
+  for (float& value : row_max) value = -kInfinity;
   shared.q.load(head.q, place.first);
   for (int first = 0; first < keys; first += kKeys) {
     shared.kv.load(head.k, first);
     __syncthreads();
-    float dots[kWarpQueries], weights[kWarpQueries];
-    dot_rows(dots, shared.q, shared.kv);
+    float dots[kWarpQueries], p[kWarpQueries];
+    dot_rows(dots, shared.q, shared.kv);  // S = Q Kᵀ
     __syncthreads();
 
     shared.kv.load(head.v, first);
 #pragma unroll
     for (int r = 0; r < kWarpQueries; ++r) {
       const float score = first + lane < head.visible(top + r) ? dots[r] * a.scale : -kInfinity;
-      const float before = largest[r];
-      largest[r] = fmaxf(before, warp_max(score));
-      const float base = largest[r] == -kInfinity ? 0 : largest[r];  // no key seen yet
-      const float shrink = expf(before - base);
-      weights[r] = expf(score - base);
-      total[r] = total[r] * shrink + weights[r];
-      for (float& sum : sums[r]) sum *= shrink;
+      const float before = row_max[r];
+      row_max[r] = fmaxf(before, warp_max(score));
+      const float base = row_max[r] == -kInfinity ? 0 : row_max[r];  // no key seen yet
+      const float rescale_factor = expf(before - base);
+      p[r] = expf(score - base);
+      row_sum[r] = row_sum[r] * rescale_factor + p[r];
+      for (float& sum : acc[r]) sum *= rescale_factor;
     }
     __syncthreads();
-    add_rows(sums, weights, shared.kv);
+    add_rows(acc, p, shared.kv);  // O += P V
     __syncthreads();
   }
 
 #pragma unroll
-  for (int r = 0; r < kWarpQueries; ++r)
-    finish_row(a, head, top + r, sums[r], largest[r], total[r]);
+  for (int r = 0; r < kWarpQueries; ++r) {
+    finish_row(a, head, top + r, acc[r], row_max[r], row_sum[r]);
+  }
 }

@@ -1,7 +1,7 @@
 // FlashAttention on tensor cores. Both products are mma, with the softmax on the fragments between.
 //
 // Each warp has queries of its own, so a row of scores never leaves its four lanes. And the first
-// product's sums lie just as the second wants its A, so the weights need no shared memory either.
+// product's accumulators lie just as the second wants its A, so P needs no shared memory either.
 
 #include "attention/strip_products.cuh"
 #include "attention/strip_softmax.cuh"
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_mma(Attentio
   const int row = 16 * warp_index(), top = place.first + row;
   const int steps = ceil_div(head.visible(place.first + kQueries - 1), kKeys);
 
-  Strip<kDim> sums = {};
+  Strip<kDim> acc = {};
   StripSoftmax softmax;
   copy_rows<kThreads>(shared.q, head.q, place.first);
   for (int step = 0; step < steps; ++step) {
@@ -33,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_mma(Attentio
     __syncthreads();
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, row, shared.k);
+    dot_rows(scores, shared.q, row, shared.k);  // S = Q Kᵀ
     mask_strip(scores, head, top, step * kKeys);
-    softmax.weigh(scores, a.scale * kLog2E);
-    softmax.rescale(sums);
-    add_rows(sums, scores, shared.v);
+    softmax.update(scores, a.scale * kLog2E);
+    softmax.rescale(acc);
+    add_rows(acc, scores, shared.v);  // O += P V
   }
-  softmax.store(sums, head, top, a.lse);
+  softmax.store(acc, head, top, a.lse);
 }

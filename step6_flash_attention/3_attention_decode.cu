@@ -44,8 +44,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 
   // This block's steps, of which each warp takes every kWarps-th.
   const int64_t steps = ceil_div(head.visible(place.first + queries_a_tile - 1), kKeys);
-  const int begin = steps * blockIdx.y / gridDim.y + warp,
-            end = steps * (blockIdx.y + 1) / gridDim.y;
+  const int begin = steps * blockIdx.y / gridDim.y + warp;
+  const int end = steps * (blockIdx.y + 1) / gridDim.y;
 
   // Asking L2 for the first of them is harmless even while the kernel before is writing the cache.
   for (int i = 0; i < kPrefetched && begin + i * kWarps < end; ++i) {
@@ -67,7 +67,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
                                        shared.tiles[warp][which].at(row, chunk) = held[which][i];
                                      });
   };
-  if (kAhead && begin < end) fetch(0, begin), fetch(1, begin);
+  if (kAhead && begin < end) {
+    fetch(0, begin);
+    fetch(1, begin);
+  }
 
   for (int i = threadIdx.x; i < kRows * kDimChunks; i += kThreads) {
     const int row = i / kDimChunks, chunk = i % kDimChunks;
@@ -78,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
 
   const int visible[2] = {head.visible(query_of(lane / 4)), head.visible(query_of(lane / 4 + 8))};
-  Strip<kDim> sums = {};
+  Strip<kDim> acc = {};
   StripSoftmax softmax;
   for (int step = begin; step < end; step += kWarps) {
     __syncwarp();
@@ -88,15 +91,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
       put(which);
       if (!kAhead) __syncwarp();
     }
-    if (kAhead && step + kWarps < end) fetch(0, step + kWarps), fetch(1, step + kWarps);
+    if (kAhead && step + kWarps < end) {
+      fetch(0, step + kWarps);
+      fetch(1, step + kWarps);
+    }
     __syncwarp();
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, 0, shared.tiles[warp][0]);
+    dot_rows(scores, shared.q, 0, shared.tiles[warp][0]);  // S = Q Kᵀ
     hide_scores(scores, {visible[0] - step * kKeys, visible[1] - step * kKeys});
-    softmax.weigh(scores, a.scale * kLog2E);
-    softmax.rescale(sums);
-    add_rows(sums, scores, shared.tiles[warp][1]);
+    softmax.update(scores, a.scale * kLog2E);
+    softmax.rescale(acc);
+    add_rows(acc, scores, shared.tiles[warp][1]);  // O += P V
   }
 
   // The warps' parts meet in shared memory, in the place of their tiles.
@@ -109,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int n = 0; n < kDimChunks; ++n) {
       reinterpret_cast<float2&>(shared.parts.o[warp][row][8 * n + lane % 4 * 2]) = {
-          sums[n][2 * h] * softmax.factor(h), sums[n][2 * h + 1] * softmax.factor(h)};
+          acc[n][2 * h] * softmax.factor(h), acc[n][2 * h + 1] * softmax.factor(h)};
     }
   }
   __syncthreads();

@@ -112,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   cp_async_wait<0>();
 
-  thread.for_each_vector(C.rows, C.cols, tile_row, tile_col, [&](int row, int col, float4 sums) {
-    epilogue.store_four(sums, C, blockIdx.z, row, col);
+  thread.for_each_vector(C.rows, C.cols, tile_row, tile_col, [&](int row, int col, float4 acc) {
+    epilogue.store_four(acc, C, blockIdx.z, row, col);
   });
 }

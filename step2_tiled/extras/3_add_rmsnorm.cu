@@ -1,4 +1,4 @@
-// Add a layer's result to the running vector, and normalize the sum, in one kernel.
+// Add a layer's result to the residual stream, and normalize the sum, in one kernel.
 //
 // Apart, the sum would be written and then read back. Here it is written once, for the next layer
 // to add to, and the second pass finds both of its terms still in the cache.

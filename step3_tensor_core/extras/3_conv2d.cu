@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) conv2d(Convolution c) {
     for (int j = 0; j < kWarpN / 4; ++j) {
       const int col = own.col + j / 2 * 8 + lane_index() % 4 * 2 + j % 2;
       if (col >= cols) break;
-      plane[places[col]] = own.sums[i / 2][j / 2][i % 2 * 2 + j % 2] + bias;
+      plane[places[col]] = own.acc[i / 2][j / 2][i % 2 * 2 + j % 2] + bias;
     }
   }
 }

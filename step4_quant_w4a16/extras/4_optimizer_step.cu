@@ -32,9 +32,9 @@ struct Arrays {
 // A lane's share of a block, in registers.
 struct Share {
   Vector<Element, kEach> parameters, gradients;
-  Values states[kMostStates] = {};
+  StateValues states[kMostStates] = {};
 
-  __device__ Share(const Arrays& arrays, Block block, const Maps& maps)
+  __device__ Share(const Arrays& arrays, StateBlock block, const Maps& maps)
       : parameters(block.load(arrays.parameters)), gradients(block.load(arrays.gradients)) {
     for (int k = 0; k < Rule::kStates; ++k) {
       states[k] = arrays.states[k].load(block, maps, k == Rule::kSquares);
@@ -69,12 +69,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Findings findings;
 
   size_t index = blockIdx.x * kWarps + warp_index();
-  for (; index * kBlockSize < arrays.count; index += gridDim.x * kWarps) {
-    const size_t left = arrays.count - index * kBlockSize;
-    const Block block{index, left < kBlockSize ? static_cast<int>(left) : kBlockSize};
+  for (; index * kStateBlockSize < arrays.count; index += gridDim.x * kWarps) {
+    const size_t left = arrays.count - index * kStateBlockSize;
+    const StateBlock block{index,
+                           left < kStateBlockSize ? static_cast<int>(left) : kStateBlockSize};
     // Told that the block is whole, the compiler starts all its loads with no branch between them.
-    Share mine = block.count == kBlockSize ? Share(arrays, {index, kBlockSize}, maps)
-                                           : Share(arrays, block, maps);
+    Share mine = block.count == kStateBlockSize ? Share(arrays, {index, kStateBlockSize}, maps)
+                                                : Share(arrays, block, maps);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) update(mine, i, numbers, clip, cap, findings);
 

@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  Sum sums[kRows / 16][kTokens / 8][4] = {};
+  Sum acc[kRows / 16][kTokens / 8][4] = {};
 #pragma unroll(kTokens < 32 ? 2 : 1)
   for (int first = 4 * warp_index(); first < w_chunks; first += 4 * kWarps) {
     const int chunk = first + lane % 4;
@@ -54,13 +54,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
           for (int i = 0; i < 4; ++i) {
             a[i] = widened(weights[2 * r + i % 2].values, 4 * part + j + i / 2);
           }
-          for (int n = 0; n < kTokens / 8; ++n) mma<Element>(sums[r][n], a, b[n][j], b[n][j + 1]);
+          for (int n = 0; n < kTokens / 8; ++n) mma<Element>(acc[r][n], a, b[n][j], b[n][j + 1]);
         }
       }
     }
   }
 
-  add_partial_sums<kWarps>(sums, first_token, top, M, N, [&](size_t token, int row, Sum sum) {
+  add_partial_sums<kWarps>(acc, first_token, top, M, N, [&](size_t token, int row, Sum sum) {
     y[token * N + row] = float(sum) * scales.rows[token] * scales.cols[row];
   });
 }

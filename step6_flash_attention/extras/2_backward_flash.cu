@@ -1,6 +1,6 @@
 // Attention's backward pass on CUDA cores, for float32 and for cards without mma.
 //
-// The forward pass kept no weights. Each is made again from its score and its query's log-sum-exp.
+// The forward pass did not keep P. It is made again from the scores and each query's log-sum-exp.
 
 #include "attention/float_tile.cuh"
 #include "attention/gradients.cuh"
@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   shared.first.load(walk.own().first, walk.place.first);
   shared.second.load(walk.own().second, walk.place.first);
 
-  float first_sums[kWarpQueries][kLaneDims] = {}, second_sums[kWarpQueries][kLaneDims] = {};
+  float first_acc[kWarpQueries][kLaneDims] = {}, second_acc[kWarpQueries][kLaneDims] = {};
   for (int step = 0; step < walk.steps(); ++step) {
     const Side side = walk.other(step);
     const int other = walk.first_other(step) + lane_index();
@@ -30,25 +30,25 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       __syncthreads();
     };
 
-    float weights[kWarpQueries], d[kWarpQueries];
+    float p[kWarpQueries], d[kWarpQueries];
     load(side.first);
-    dot_rows(weights, shared.first, shared.other);
+    dot_rows(p, shared.first, shared.other);
     load(side.second);
     dot_rows(d, shared.second, shared.other);
 #pragma unroll
     for (int r = 0; r < kWarpQueries; ++r) {
       const auto [lse, delta] = walk.terms(walk.member(step), kForKeys ? other : top + r);
-      weights[r] = walk.sees(top + r, other) ? exp2f(weights[r] * (a.scale * kLog2E) - lse) : 0;
-      d[r] = weights[r] * (d[r] - delta);
+      p[r] = walk.sees(top + r, other) ? exp2f(p[r] * (a.scale * kLog2E) - lse) : 0;
+      d[r] = p[r] * (d[r] - delta);
     }
-    if (kForKeys) add_rows(second_sums, weights, shared.other);
+    if (kForKeys) add_rows(second_acc, p, shared.other);
     load(side.first);
-    add_rows(first_sums, d, shared.other);
+    add_rows(first_acc, d, shared.other);
   }
 
 #pragma unroll
   for (int r = 0; r < kWarpQueries; ++r) {
-    store_row(walk.first_result(), top + r, first_sums[r], a.scale);
-    if (kForKeys) store_row(walk.second_result(), top + r, second_sums[r], 1);
+    store_row(walk.first_result(), top + r, first_acc[r], a.scale);
+    if (kForKeys) store_row(walk.second_result(), top + r, second_acc[r], 1);
   }
 }

@@ -1,7 +1,7 @@
 // Attention's backward pass on tensor cores. Every product is one of the forward pass's two.
 //
-// A block that owns keys computes the scores transposed, with keys as the rows. Its weights then
-// lie just as its sums for dK and dV want their A.
+// A block that owns keys computes the scores transposed, with keys as the rows. P then
+// lies just as the products for dK and dV want their A.
 
 #include "attention/strip_gradients.cuh"
 #include "attention/strip_products.cuh"
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   copy_rows<kThreads>(shared.own[1], walk.own().second, walk.place.first);
   if (!kForKeys && i < kOwn) shared.terms[i] = walk.terms(0, walk.place.first + i);
 
-  Strip<kDim> first_sums = {}, second_sums = {};
+  Strip<kDim> first_acc = {}, second_acc = {};
   for (int step = 0; step < walk.steps(); ++step) {
     const int other = walk.first_other(step);
     __syncthreads();
@@ -35,15 +35,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (kForKeys && i < kOthers) shared.terms[i] = walk.terms(walk.member(step), other + i);
     __syncthreads();
 
-    Strip<kOthers> weights, d;
-    dot_rows(weights, shared.own[0], row, shared.other[0]);  // Q K^T
-    dot_rows(d, shared.own[1], row, shared.other[1]);        // dP = dO V^T
-    to_weights(weights, terms, walk, top, other);
-    to_score_gradients(d, weights, terms);
-    if (kForKeys) add_rows(second_sums, weights, shared.other[1]);  // dV += P^T dO
-    add_rows(first_sums, d, shared.other[0]);                       // dK += dS^T Q, or dQ += dS K
+    Strip<kOthers> p, d;
+    dot_rows(p, shared.own[0], row, shared.other[0]);  // Q K^T
+    dot_rows(d, shared.own[1], row, shared.other[1]);  // dP = dO V^T
+    to_probabilities(p, terms, walk, top, other);
+    to_score_gradients(d, p, terms);
+    if (kForKeys) add_rows(second_acc, p, shared.other[1]);  // dV += P^T dO
+    add_rows(first_acc, d, shared.other[0]);                 // dK += dS^T Q, or dQ += dS K
   }
 
-  store_strip(walk.first_result(), top, first_sums, {a.scale, a.scale});
-  if (kForKeys) store_strip(walk.second_result(), top, second_sums, {1, 1});
+  store_strip(walk.first_result(), top, first_acc, {a.scale, a.scale});
+  if (kForKeys) store_strip(walk.second_result(), top, second_acc, {1, 1});
 }

@@ -35,7 +35,7 @@ __device__ void produce(Shared& shared, const Walk<kOwn, kOthers>& walk, const S
   for (int step = 0; step < walk.steps(); ++step, ring.advance()) {
     const int member = walk.member(step), row = walk.first_other(step), slot = ring.slot;
     const int other_head = kForKeys ? walk.query_head(member) : head / walk.a.group;
-    shared.empty[slot].wait(ring.lap ^ 1);
+    shared.empty[slot].wait(ring.phase ^ 1);
     if (lane == 0) {
       tma_load_rows(shared.other[slot][0], other.first, batch, other_head, row, shared.full[slot]);
       tma_load_rows(shared.other[slot][1], other.second, batch, other_head, row, shared.full[slot]);
@@ -52,35 +52,35 @@ __device__ void produce(Shared& shared, const Walk<kOwn, kOthers>& walk, const S
 
 __device__ void consume(Shared& shared, const Walk<kOwn, kOthers>& walk) {
   const int warp = warp_index(), group_row = warp / 4 * kWgmmaM, top = walk.place.first + 16 * warp;
-  Strip<kDim> first_sums = {}, second_sums = {};
+  Strip<kDim> first_acc = {}, second_acc = {};
   RingPosition<kStages> ring;
   if (walk.steps() > 0) shared.own_full.wait(0);
   for (int step = 0; step < walk.steps(); ++step, ring.advance()) {
     const auto& other = shared.other[ring.slot];
     const QueryTerms* terms = kForKeys ? shared.terms[ring.slot] : shared.terms[0] + 16 * warp;
-    Strip<kOthers> weights, d;
-    RoundedStrip<kOthers> rounded_weights, rounded_d;
-    shared.full[ring.slot].wait(ring.lap);
-    start_dot_rows(weights, shared.own[0], group_row, other[0]);
+    Strip<kOthers> p, d;
+    RoundedStrip<kOthers> rounded_p, rounded_d;
+    shared.full[ring.slot].wait(ring.phase);
+    start_dot_rows(p, shared.own[0], group_row, other[0]);
     start_dot_rows(d, shared.own[1], group_row, other[1]);
 
-    wgmma_finish<1>(weights);
-    to_weights(weights, terms, walk, top, walk.first_other(step));
+    wgmma_finish<1>(p);
+    to_probabilities(p, terms, walk, top, walk.first_other(step));
     wgmma_finish(d);
-    to_score_gradients(d, weights, terms);
+    to_score_gradients(d, p, terms);
     round_strip(rounded_d, d);
-    if constexpr (kForKeys) round_strip(rounded_weights, weights);
-    start_add_rows(first_sums, rounded_d, other[0]);
+    if constexpr (kForKeys) round_strip(rounded_p, p);
+    start_add_rows(first_acc, rounded_d, other[0]);
     if constexpr (kForKeys) {
-      start_add_rows(second_sums, rounded_weights, other[1]);
-      wgmma_finish(second_sums);
+      start_add_rows(second_acc, rounded_p, other[1]);
+      wgmma_finish(second_acc);
     }
-    wgmma_finish(first_sums);
+    wgmma_finish(first_acc);
     shared.empty[ring.slot].arrive();  // every lane, since each has read terms
   }
 
-  store_strip(walk.first_result(), top, first_sums, {walk.a.scale, walk.a.scale});
-  if (kForKeys) store_strip(walk.second_result(), top, second_sums, {1, 1});
+  store_strip(walk.first_result(), top, first_acc, {walk.a.scale, walk.a.scale});
+  if (kForKeys) store_strip(walk.second_result(), top, second_acc, {1, 1});
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

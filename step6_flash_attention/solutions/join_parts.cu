@@ -11,13 +11,13 @@ extern "C" __global__ void join_parts(const float* part_o, const float* part_lse
   part_o += query * parts * dim;
   part_lse += query * parts;
 
-  float largest = -kInfinity, total = 0, weighted = 0;
-  for (int part = 0; part < parts; ++part) largest = fmaxf(largest, part_lse[part]);
+  float row_max = -kInfinity, row_sum = 0, weighted = 0;
+  for (int part = 0; part < parts; ++part) row_max = fmaxf(row_max, part_lse[part]);
   for (int part = 0; part < parts; ++part) {
-    const float weight = expf(part_lse[part] - largest);
-    total += weight;
+    const float weight = expf(part_lse[part] - row_max);
+    row_sum += weight;
     weighted += weight * part_o[part * dim + d];
   }
-  o[query * dim + d] = weighted / total;
-  if (d == 0) lse[query] = largest + logf(total);
+  o[query * dim + d] = weighted / row_sum;
+  if (d == 0) lse[query] = row_max + logf(row_sum);
 }

@@ -45,14 +45,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   for (int step = 0; step < kStages; ++step) request(step);
 
-  Sum sums[kTileN / 8][4] = {};  // each warp holds a strip of 16 rows
+  Sum acc[kTileN / 8][4] = {};  // each warp holds a strip of 16 rows
   for (int step = 0; step < steps; ++step) {
     shared.full[step % kStages].wait(step / kStages % 2);
-    shared.stages[step % kStages].multiply(sums, warp / 4, step > 0);
-    wgmma_finish(sums);
+    shared.stages[step % kStages].multiply(acc, warp / 4, step > 0);
+    wgmma_finish(acc);
     __syncthreads();  // both warpgroups are done with this stage, so it can be filled again
     request(step + kStages);
   }
 
-  store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, epilogue);
+  store_strip(acc, C, batch, tile_row + 16 * warp, tile_col, epilogue);
 }

@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     // Producer.
     if (lane != 0) return;
     for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
-      shared.empty[ring.slot].wait(ring.lap ^ 1);  // emptied on the lap before, or never used
+      shared.empty[ring.slot].wait(ring.phase ^ 1);  // emptied in the phase before, or never used
       Mbarrier& full = shared.full[ring.slot];
       full.arrive_expecting(sizeof(Tiles));
       shared.stages[ring.slot].a.load(A, batch, tile_row, k0, full);
@@ -49,18 +49,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   } else {
     // Consumers.
-    Sum sums[kTileN / 8][4] = {};
+    Sum acc[kTileN / 8][4] = {};
     int previous = 0;
     for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
-      shared.full[ring.slot].wait(ring.lap);
-      shared.stages[ring.slot].multiply(sums, warp / 4, k0 > 0);
+      shared.full[ring.slot].wait(ring.phase);
+      shared.stages[ring.slot].multiply(acc, warp / 4, k0 > 0);
       wgmma_wait<1>();  // this step runs on, and the one before has finished with its stage
       if (k0 > 0 && lane == 0) shared.empty[previous].arrive();
       previous = ring.slot;
     }
-    wgmma_finish(sums);
+    wgmma_finish(acc);
 
     // Epilogue.
-    store_strip(sums, C, batch, tile_row + 16 * warp, tile_col, epilogue);
+    store_strip(acc, C, batch, tile_row + 16 * warp, tile_col, epilogue);
   }
 }

@@ -20,9 +20,9 @@ constexpr int kTileM = TILE_M, kTileN = TILE_N, kCluster = CLUSTER;
 constexpr int kConsumerWarps = kTileM / 16;
 // One more warp is the producer. Only four warps together can give their registers to the others,
 // which large tiles need for fp8, or for a bias and an activation.
-constexpr bool kNeedsMore = kIsFp8<Element> || kSameType<Epilogue, Fused>;
-constexpr bool kTrade = kNeedsMore && kTileM == 128 && kTileN > 128;
-constexpr int kThreads = (kConsumerWarps + (kTrade ? 4 : 1)) * kWarpSize;
+constexpr bool kNeedsMoreRegisters = kIsFp8<Element> || kSameType<Epilogue, Fused>;
+constexpr bool kReallocateRegisters = kNeedsMoreRegisters && kTileM == 128 && kTileN > 128;
+constexpr int kThreads = (kConsumerWarps + (kReallocateRegisters ? 4 : 1)) * kWarpSize;
 using Tiles = Stage<kTileM, kTileN>;
 
 #ifndef STAGES  // as many as fit a block's 227 KB, less the outputs and 1 KB for the barriers
@@ -47,7 +47,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
   const int rank = blockIdx.x % kCluster;
 
   if (threadIdx.x == 0) {
-    prefetch(A), prefetch(B), prefetch(C_map);
+    prefetch(A);
+    prefetch(B);
+    prefetch(C_map);
     for (Mbarrier& barrier : shared.full) barrier.init(1);
     for (Mbarrier& barrier : shared.empty) barrier.init(kCluster * kConsumerWarps);
     publish_mbarriers();
@@ -60,12 +62,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
   RingPosition<kStages> ring;
   if (warp >= kConsumerWarps) {
     // Producer.
-    if constexpr (kTrade) give_up_registers<40>();
+    if constexpr (kReallocateRegisters) give_up_registers<40>();
     const bool leads = warp == kConsumerWarps && lane == 0;
     for (int index = cluster; leads && index < order.count; index += clusters) {
       const auto [batch, tile_row, tile_col] = order[index];
       for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
-        shared.empty[ring.slot].wait(ring.lap ^ 1);  // emptied on the lap before, or never used
+        shared.empty[ring.slot].wait(ring.phase ^ 1);  // emptied in the phase before, or never used
         Mbarrier& full = shared.full[ring.slot];
         full.arrive_expecting(sizeof(Tiles));
         const int k = shuffled<kTileK>(k0, K, index);  // k0, unless autotuning says otherwise
@@ -75,28 +77,28 @@ extern "C" __global__ void __launch_bounds__(kThreads) __cluster_dims__(kCluster
     }
   } else {
     // Consumers.
-    if constexpr (kTrade) claim_registers<232>();
+    if constexpr (kReallocateRegisters) claim_registers<232>();
     const auto release = [&](int slot) {
       if (lane < kCluster) shared.empty[slot].arrive_in_block(lane);
     };
     Outbox outbox{shared.output[warp]};
     for (int index = cluster; index < order.count; index += clusters) {
       const auto [batch, tile_row, tile_col] = order[index];
-      Sum sums[kTileN / 8][4] = {};
+      Sum acc[kTileN / 8][4] = {};
       int previous = 0;
       for (int k0 = 0; k0 < K; k0 += kTileK, ring.advance()) {
-        shared.full[ring.slot].wait(ring.lap);
-        shared.stages[ring.slot].multiply(sums, warp / 4, k0 > 0);
+        shared.full[ring.slot].wait(ring.phase);
+        shared.stages[ring.slot].multiply(acc, warp / 4, k0 > 0);
         wgmma_wait<1>();  // this step runs on, and the one before has finished with its stage
         if (k0 > 0) release(previous);
         previous = ring.slot;
       }
-      wgmma_finish(sums);
+      wgmma_finish(acc);
       release(previous);
 
       // Epilogue.
       const int top = tile_row + rank * kTileM + 16 * warp;
-      outbox.send(epilogue.apply(sums, C, batch, top, tile_col), C_map, batch, top, tile_col);
+      outbox.send(epilogue.apply(acc, C, batch, top, tile_col), C_map, batch, top, tile_col);
     }
     outbox.drain();
   }

@@ -25,9 +25,10 @@ constexpr int kBlocks = BLOCKS;  // that share an SM
 constexpr int kSplit = SPLIT;    // blocks that divide K
 constexpr int kConsumerWarps = kRows / kPackedRows, kConsumers = kConsumerWarps * kWarpSize;
 
-// With many sums the consumers need the producer's registers, and only whole warpgroups can trade.
-constexpr bool kTrade = kTokens >= 128;
-constexpr int kThreads = kConsumers + (kTrade ? kWarpgroupSize : kWarpSize);
+// With many accumulators the consumers need the producer's registers, which only a whole warpgroup
+// can give up.
+constexpr bool kReallocateRegisters = kTokens >= 128;
+constexpr int kThreads = kConsumers + (kReallocateRegisters ? kWarpgroupSize : kWarpSize);
 constexpr int kBlockRegisters = 65536 / (kBlocks * kThreads) / 8 * 8 * kThreads;
 constexpr int kProducerRegisters = 32;
 constexpr int kConsumerRegisters =
@@ -43,7 +44,7 @@ constexpr int kStages = 224 * 1024 / kBlocks / sizeof(Stage);  // as many as fit
 struct Shared {
   union {
     Stage stages[kStages];
-    float sums[kTokens][kRows + 4];
+    float partial[kTokens][kRows + 4];
   };
   Mbarrier full[kStages], empty[kStages];
 };
@@ -85,14 +86,15 @@ __device__ __nv_bfloat162 scaled(__nv_bfloat162 codes, float d) {
 }
 
 // One Q4_0 block is decoded while the wgmmas of the one before it run.
-__device__ void consume(Shared& shared, int steps, int warp, float (&sums)[kTokens / 8][4]) {
+__device__ void consume(Shared& shared, int steps, int warp, float (&acc)[kTokens / 8][4]) {
   const int lane = lane_index();
   RingPosition<kStages> ring;
   // If a path could skip the loop and reach wgmma_finish, the compiler would wait after each wgmma.
   if (steps == 0) return;
-  for (int step = 0, previous = 0; step < steps; ++step, previous = ring.slot, ring.advance()) {
+  int previous = 0;
+  for (int step = 0; step < steps; ++step, ring.advance()) {
     const Stage& stage = shared.stages[ring.slot];
-    shared.full[ring.slot].wait(ring.lap);
+    shared.full[ring.slot].wait(ring.phase);
     LaneWeights weights[kDepth];
     for (int t = 0; t < kDepth; ++t) {
       weights[t] = {stage.weights[warp][t].codes[lane], stage.weights[warp][t].scales[lane / 4]};
@@ -110,14 +112,15 @@ __device__ void consume(Shared& shared, int steps, int warp, float (&sums)[kToke
       // A Q4_0 block is 64 bytes of a row of x, and a wgmma takes two chunks of those.
       const uint64_t b = descriptor + (t * sizeof(stage.x[0]) + block % 2 * 64) / kChunkBytes;
       wgmma_begin();
-      wgmma_from_registers<Element>(sums, a[0], b);
-      wgmma_from_registers<Element>(sums, a[1], b + 2);
+      wgmma_from_registers<Element>(acc, a[0], b);
+      wgmma_from_registers<Element>(acc, a[1], b + 2);
       wgmma_commit();
       wgmma_wait<1>();
       if (block == 0 && step > 0 && lane == 0) shared.empty[previous].arrive();
     }
+    previous = ring.slot;
   }
-  wgmma_finish(sums);
+  wgmma_finish(acc);
 }
 
 __device__ void consumers_sync() { asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory"); }
@@ -127,7 +130,7 @@ __device__ void add_and_store(const Shared& shared, const Part& part, Element* y
   const int vectors = min(kTokens, M - part.first_token) * (kRows / 4);
   for (int i = blockIdx.z * kConsumers + threadIdx.x; i < vectors; i += kSplit * kConsumers) {
     const int token = i / (kRows / 4), row = i % (kRows / 4) * 4, left = N - part.top - row;
-    const float& own = shared.sums[token][row];
+    const float& own = shared.partial[token][row];
     float total[4] = {};
     for (int rank = 0; rank < kSplit; ++rank) {
       const auto four = load_vector<4>(kSplit > 1 ? &in_block(own, rank) : &own);
@@ -154,7 +157,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) __cluster_dims__
                   (rank + 1) * steps / kSplit - first_step};
 
   if (threadIdx.x == 0) {
-    prefetch(x), prefetch(W);
+    prefetch(x);
+    prefetch(W);
     for (Mbarrier& barrier : shared.full) barrier.init(1);
     for (Mbarrier& barrier : shared.empty) barrier.init(kConsumerWarps);
     publish_mbarriers();
@@ -163,14 +167,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) __cluster_dims__
   let_next_kernel_start();
 
   if (warp >= kConsumerWarps) {
-    if constexpr (kTrade) give_up_registers<kProducerRegisters>();
+    if constexpr (kReallocateRegisters) give_up_registers<kProducerRegisters>();
     if (threadIdx.x == kConsumers) produce(shared, part, x, W);
   } else {
-    if constexpr (kTrade) claim_registers<kConsumerRegisters>();
-    float sums[kTokens / 8][4] = {};
-    consume(shared, part.steps, warp, sums);
+    if constexpr (kReallocateRegisters) claim_registers<kConsumerRegisters>();
+    float acc[kTokens / 8][4] = {};
+    consume(shared, part.steps, warp, acc);
 
-    // The sums are y transposed. They turn round in shared memory, in the place of the ring.
+    // The accumulators are y transposed. They turn round in shared memory, in the ring's place.
     wait_for_previous_kernel();  // before reading the bias or writing y
     consumers_sync();
     for (int lower = 0; lower < 2; ++lower) {
@@ -178,11 +182,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks) __cluster_dims__
       const float start = bias && rank == 0 && part.top + row < N ? float(bias[part.top + row]) : 0;
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i) {
-        shared.sums[i / 2 * 8 + lane % 4 * 2 + i % 2][row] = start + sums[i / 2][2 * lower + i % 2];
+        shared.partial[i / 2 * 8 + lane % 4 * 2 + i % 2][row] =
+            start + acc[i / 2][2 * lower + i % 2];
       }
     }
-    kSplit > 1 ? cluster_sync_memory() : consumers_sync();
+    if (kSplit > 1) {
+      cluster_sync_memory();
+    } else {
+      consumers_sync();
+    }
     add_and_store(shared, part, y, M, N);
-    if (kSplit > 1) cluster_sync();  // a block may not leave while another reads its sums
+    if (kSplit > 1) cluster_sync();  // a block may not leave while another reads its partial sums
   }
 }

@@ -18,7 +18,7 @@ constexpr int kTokens = TOKENS, kRows = ROWS;
 constexpr int kRowTiles = kRows / kWgmmaM, kTokenTiles = kTokens / 2 / kTileTokens;  // of a warp
 constexpr int kConsumerWarps = 8, kThreads = 3 * kWarpgroupSize;
 constexpr int kStages = 3, kDepth = 4;  // the latter counts tiles of weights along K in one stage
-using Sums = float[kRowTiles][kTokenTiles][4];
+using Accumulators = float[kRowTiles][kTokenTiles][4];
 
 struct __align__(128) Stage {
   PackedTile weights[kRows / kPackedRows][kDepth];
@@ -31,7 +31,7 @@ struct Shared {
 };
 
 // One warp's share of a stage: its tiles of weights start at `down`, and of tokens at `along`.
-__device__ void multiply(Sums& sums, const Stage& stage, int down, int along) {
+__device__ void multiply(Accumulators& acc, const Stage& stage, int down, int along) {
   const int lane = lane_index();
   LaneWeights weights[kRowTiles];
 #pragma unroll
@@ -56,7 +56,7 @@ __device__ void multiply(Sums& sums, const Stage& stage, int down, int along) {
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       for (int n = 0; n < kTokenTiles; ++n) {
-        add_block(sums[r][n], sumi[r][n], weights[r].scale(block % 2), scales[n]);
+        add_block(acc[r][n], sumi[r][n], weights[r].scale(block % 2), scales[n]);
       }
     }
   }
@@ -70,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int top = blockIdx.x * kRows, first_token = blockIdx.y * kTokens;
 
   if (threadIdx.x == 0) {
-    prefetch(x), prefetch(W);
+    prefetch(x);
+    prefetch(W);
     for (Mbarrier& barrier : shared.full) barrier.init(1);
     for (Mbarrier& barrier : shared.empty) barrier.init(kConsumerWarps);
     publish_mbarriers();
@@ -87,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int step = 0; step < steps; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Mbarrier& full = shared.full[ring.slot];
-      shared.empty[ring.slot].wait(ring.lap ^ 1);
+      shared.empty[ring.slot].wait(ring.phase ^ 1);
       full.arrive_expecting(sizeof(Stage));
       tma_load(stage.weights, W, top / kPackedRows, step * kDepth, 0, full);
       tma_load(stage.x, x, 2 * step * kDepth, first_token / kTileTokens, 0, full);
@@ -96,15 +97,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     // Consumers.
     claim_registers<232>();
     const int down = warp % 4 * kRowTiles, along = warp / 4 * kTokenTiles;
-    Sums sums = {};
+    Accumulators acc = {};
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      shared.full[ring.slot].wait(ring.lap);
-      multiply(sums, shared.stages[ring.slot], down, along);
+      shared.full[ring.slot].wait(ring.phase);
+      multiply(acc, shared.stages[ring.slot], down, along);
       __syncwarp();  // every lane has read its scales
       if (lane == 0) shared.empty[ring.slot].arrive();
     }
 
-    // Epilogue. The sums are y transposed, so eight lanes write eight neighbours.
+    // Epilogue. The accumulators are y transposed, so eight lanes write eight neighbours.
 #pragma unroll
     for (int r = 0; r < 2 * kRowTiles; ++r) {
       const int row = top + down * kPackedRows + 8 * r + lane / 4;
@@ -113,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int i = 0; i < 2 * kTokenTiles; ++i) {
         const size_t token = first_token + (along + i / 2) * kTileTokens + lane % 4 * 2 + i % 2;
-        if (token < M) y[token * N + row] = start + sums[r / 2][i / 2][r % 2 * 2 + i % 2];
+        if (token < M) y[token * N + row] = start + acc[r / 2][i / 2][r % 2 * 2 + i % 2];
       }
     }
   }

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_cp_async(Att
   const int row = 16 * warp_index(), top = place.first + row;
   const int steps = ceil_div(head.visible(place.first + kQueries - 1), kKeys);
 
-  Strip<kDim> sums = {};
+  Strip<kDim> acc = {};
   StripSoftmax softmax;
   // One group for each step. Past the last it is empty, which keeps the counting simple.
   const auto request = [&](int step) {
@@ -55,11 +55,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_cp_async(Att
     request(step + kStages - 1);
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, row, shared.k[step % kStages]);
+    dot_rows(scores, shared.q, row, shared.k[step % kStages]);  // S = Q Kᵀ
     mask_strip(scores, head, top, step * kKeys);
-    softmax.weigh(scores, a.scale * kLog2E);
-    softmax.rescale(sums);
-    add_rows(sums, scores, shared.v[step % kStages]);
+    softmax.update(scores, a.scale * kLog2E);
+    softmax.rescale(acc);
+    add_rows(acc, scores, shared.v[step % kStages]);  // O += P V
   }
-  softmax.store(sums, head, top, a.lse);
+  softmax.store(acc, head, top, a.lse);
 }

@@ -1,7 +1,7 @@
 // Attention on Hopper: a producer has TMA bring the tiles, and two warpgroups use wgmma.
 //
-// wgmma leaves its sums as mma does, so the softmax between the products is attention_mma's. The
-// weights go back in from the registers. Each warpgroup still does one thing after another.
+// wgmma leaves its accumulators as mma does, so the softmax between the products is the same.
+// P goes back in from the registers. Each warpgroup still does one thing after another.
 
 #include "attention/attention_ring.cuh"
 #include "attention/strip_softmax.cuh"
@@ -16,28 +16,28 @@ __device__ void consume(Shared& shared, const Attention& a) {
   const int first = work.first, steps = uniform(work.steps);
   if (steps == 0) return;
   const int warp = warp_index(), top = first + 16 * warp;
-  Strip<kDim> sums = {};
+  Strip<kDim> acc = {};
   StripSoftmax softmax;
   RingPosition<Shared::kStages> ring;
   for (int step = 0; step < steps; ++step, ring.advance()) {
     Strip<kKeys> scores;
-    shared.k_full[ring.slot].wait(ring.lap);
-    start_dot_rows(scores, shared.q[0], warp / 4 * kWgmmaM, shared.k[ring.slot]);
+    shared.k_full[ring.slot].wait(ring.phase);
+    start_dot_rows(scores, shared.q[0], warp / 4 * kWgmmaM, shared.k[ring.slot]);  // S = Q Kᵀ
     wgmma_finish(scores);
     release(shared.k_empty[ring.slot]);
 
-    RoundedStrip<kKeys> weights;
+    RoundedStrip<kKeys> p;
     mask_strip(scores, head, top, step * kKeys);
-    softmax.weigh(scores, a.scale * kLog2E);
-    softmax.rescale(sums);
-    round_strip(weights, scores);
+    softmax.update(scores, a.scale * kLog2E);
+    softmax.rescale(acc);
+    round_strip(p, scores);
 
-    shared.v_full[ring.slot].wait(ring.lap);
-    start_add_rows(sums, weights, shared.v[ring.slot]);
-    wgmma_finish(sums);
+    shared.v_full[ring.slot].wait(ring.phase);
+    start_add_rows(acc, p, shared.v[ring.slot]);  // O += P V
+    wgmma_finish(acc);
     release(shared.v_empty[ring.slot]);
   }
-  softmax.store(sums, head, top, a.lse);
+  softmax.store(acc, head, top, a.lse);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

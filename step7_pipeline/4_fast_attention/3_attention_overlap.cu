@@ -1,8 +1,8 @@
 // Attention in which the softmax runs while the tensor cores do: the rung that the library runs.
 //
-// A warpgroup starts the scores of one step and the weighted sum of the step before, and weighs the
-// former while the latter is still running. The blocks are persistent, so the producer fetches the
-// next queries and keys while the consumers finish with these.
+// A warpgroup starts S = Q Kᵀ for one step and O += P V for the step before, and takes the softmax
+// of the former while the latter is still running. The blocks are persistent, so the producer
+// fetches the next queries and keys while the consumers finish with these.
 
 #include "attention/attention_ring.cuh"
 #include "attention/strip_softmax.cuh"
@@ -32,9 +32,10 @@ __device__ void produce(Shared& shared, const AttentionMaps& maps, const Attenti
   const Tiles tiles = a.query_tiles(kQueries);
   const int along = tiles.along(), items = paired ? ceil_div(along, 2) : along;
   for (int turn = 0;; ++turn) {
-    const int item = blockIdx.x + (turn >> paired) * gridDim.x, i = item % items;
+    const int round = paired ? turn / 2 : turn;
+    const int item = blockIdx.x + round * gridDim.x, i = item % items;
     if (item / items * along >= tiles.count()) return producer.finish();
-    const bool second = turn & paired;
+    const bool second = paired && turn % 2 == 1;
     if (second && 2 * i + 1 == along) continue;  // the middle one has no partner
     producer.bring(tiles[item / items * along + (second ? i : along - 1 - i)]);
   }
@@ -42,45 +43,45 @@ __device__ void produce(Shared& shared, const AttentionMaps& maps, const Attenti
 
 // So many steps, at least one, for this warp's queries in stage `stage`.
 __device__ void attend(Shared& shared, Ring& ring, const Work& work, int stage, int steps,
-                       float scale, Softmax& softmax, Strip<kDim>& sums) {
+                       float scale, Softmax& softmax, Strip<kDim>& acc) {
   const int warp = warp_index(), top = work.first + 16 * warp;
   const int unmasked = uniform(work.head.visible(top) / kKeys);
   Strip<kKeys> scores;
-  RoundedStrip<kKeys> weights;
+  RoundedStrip<kKeys> p;
 
   const auto start_scores = [&] {
-    shared.k_full[ring.slot].wait(ring.lap);
+    shared.k_full[ring.slot].wait(ring.phase);
     start_dot_rows(scores, shared.q[stage], warp / 4 * kWgmmaM, shared.k[ring.slot]);
   };
-  const auto weigh = [&](int step) {
+  const auto take_softmax = [&](int step) {
     release(shared.k_empty[ring.slot]);
     if (step == steps - 1) release(shared.q_empty[stage]);
     if (step >= unmasked) mask_strip(scores, work.head, top, step * kKeys);
-    softmax.weigh(scores, scale);
+    softmax.update(scores, scale);
     // This loop also keeps the assembler from moving the next wait for wgmma above the softmax.
-    shared.v_full[ring.slot].wait(ring.lap);
+    shared.v_full[ring.slot].wait(ring.phase);
   };
 
   start_scores();
   wgmma_finish(scores);
-  weigh(0);
-  round_strip(weights, scores);
+  take_softmax(0);
+  round_strip(p, scores);
 
   for (int step = 1; step < steps; ++step) {
     const int before = ring.slot;
     ring.advance();
     start_scores();
-    start_add_rows(sums, weights, shared.v[before]);
+    start_add_rows(acc, p, shared.v[before]);
     wgmma_finish<1>(scores);
-    weigh(step);  // while the weighted sum of the step before runs
-    wgmma_finish(sums);
+    take_softmax(step);  // while O += P V of the step before runs
+    wgmma_finish(acc);
     release(shared.v_empty[before]);
-    softmax.rescale(sums);
-    round_strip(weights, scores);
+    softmax.rescale(acc);
+    round_strip(p, scores);
   }
 
-  start_add_rows(sums, weights, shared.v[ring.slot]);
-  wgmma_finish(sums);
+  start_add_rows(acc, p, shared.v[ring.slot]);
+  wgmma_finish(acc);
   release(shared.v_empty[ring.slot]);
   ring.advance();
 }
@@ -97,18 +98,20 @@ __device__ void consume(Shared& shared, const Attention& a) {
     const int first = work.first + warp / 4 * kWgmmaM;
     const int seen = first < work.head.q.count ? work.head.visible(first + kWgmmaM - 1) : 0;
     const int steps = uniform(ceil_div(seen, kKeys));
-    Strip<kDim> sums = {};
+    Strip<kDim> acc = {};
     Softmax softmax;
     if (steps > 0) {
-      attend(shared, ring, work, stage, steps, a.scale * kLog2E, softmax, sums);
+      attend(shared, ring, work, stage, steps, a.scale * kLog2E, softmax, acc);
     } else {
       release(shared.q_empty[stage]);
     }
-    softmax.store(sums, work.head, work.first + 16 * warp, a.lse);
+    softmax.store(acc, work.head, work.first + 16 * warp, a.lse);
 
     for (int step = steps; step < all_steps; ++step, ring.advance()) {  // the rest only pass by
-      shared.k_full[ring.slot].wait(ring.lap), release(shared.k_empty[ring.slot]);
-      shared.v_full[ring.slot].wait(ring.lap), release(shared.v_empty[ring.slot]);
+      shared.k_full[ring.slot].wait(ring.phase);
+      release(shared.k_empty[ring.slot]);
+      shared.v_full[ring.slot].wait(ring.phase);
+      release(shared.v_empty[ring.slot]);
     }
   }
 }
@@ -118,7 +121,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                       const __grid_constant__ Attention a, int paired) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    prefetch(maps.q), prefetch(maps.k), prefetch(maps.v);
+    prefetch(maps.q);
+    prefetch(maps.k);
+    prefetch(maps.v);
     shared.init(kConsumerWarps);
   }
   __syncthreads();

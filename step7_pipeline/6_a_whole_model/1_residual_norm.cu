@@ -1,8 +1,8 @@
-// Add a branch's result to a token's running vector, and apply RMSNorm for the next branch.
+// Add a sublayer's result to a token's residual stream, and apply RMSNorm for the next sublayer.
 //
 // With one token this is one block, and its time is all waiting. So the sum and the norm share a
-// launch, and the weights are fetched while the kernel before is still at work. The running vector
-// stays in float32: once it is large, float16 would round the branches' small additions away.
+// launch, and the weights are fetched while the kernel before is still at work. The residual stream
+// stays in float32: once it is large, float16 would round the sublayers' small additions away.
 
 #include "base/element.cuh"
 #include "base/reduce.cuh"
@@ -28,9 +28,9 @@ __device__ void load_share(Vector<T, 4> (&share)[kVectors], const T* row) {
   }
 }
 
-// A block for each token. x += branch, unless that is null, and then y = RMSNorm(x).
+// A block for each token. x += sublayer, unless that is null, and then y = RMSNorm(x).
 extern "C" __global__ void __launch_bounds__(kThreads)
-    residual_norm(float* x, const Element* branch, const float* weight, Element* y, float eps) {
+    residual_norm(float* x, const Element* sublayer, const float* weight, Element* y, float eps) {
   const size_t start = size_t{blockIdx.x} * kHidden;
   Vector<float, 4> weights[kVectors], sums[kVectors];
   Vector<Element, 4> added[kVectors];
@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   load_share(weights, weight);
   wait_for_previous_kernel();
   load_share(sums, x + start);
-  load_share(added, branch ? branch + start : nullptr);
+  load_share(added, sublayer ? sublayer + start : nullptr);
 
   float squares = 0.0f;
 #pragma unroll

@@ -36,7 +36,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int i = threadIdx.x; i < vocab; i += kThreads) {
     float score = isfinite(float(logits[i])) ? float(logits[i]) : kInfinity;
     if (temperature > 0) score += temperature * gumbel_noise(seed, position, i);
-    if (score > best) best = score, own = i;
+    if (score > best) {
+      best = score;
+      own = i;
+    }
   }
 
   // A float holds any token's number exactly, so a second maximum finds the lowest of the winners.

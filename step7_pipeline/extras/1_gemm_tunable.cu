@@ -27,9 +27,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Warp own = multiply_block(a.K, [&](TileA& a_tile, TileB& b_tile, int k0) {
     const int k = shuffled<kTileK>(k0, a.K, index);
     if constexpr (ALIGNED) {
-      a.copy(a_tile, tile.row, k), b.copy(b_tile, tile.col, k);
+      a.copy(a_tile, tile.row, k);
+      b.copy(b_tile, tile.col, k);
     } else {
-      a.gather(a_tile, tile.row, k), b.gather(b_tile, tile.col, k);
+      a.gather(a_tile, tile.row, k);
+      b.gather(b_tile, tile.col, k);
     }
   });
 
@@ -37,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int m = 0; m < kWarpM / 16; ++m) {
       const int top = tile.row + own.row + 16 * m;
-      store_strip(own.sums[m], C, blockIdx.z, top, tile.col + own.col, epilogue);
+      store_strip(own.acc[m], C, blockIdx.z, top, tile.col + own.col, epilogue);
     }
   } else {
     for_each_sum(own, [&](int row, int col, Sum sum) {

@@ -48,9 +48,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     // Producer.
     if (lane != 0) return;
     for_each_tile(problems, tiles, [&](const Problem& p, int top, int left) {
-      refresh(p.a), refresh(p.b);
+      refresh(p.a);
+      refresh(p.b);
       for (int k0 = 0, K = p.K; k0 < K; k0 += kTileK, ring.advance()) {
-        shared.empty[ring.slot].wait(ring.lap ^ 1);
+        shared.empty[ring.slot].wait(ring.phase ^ 1);
         Mbarrier& full = shared.full[ring.slot];
         full.arrive_expecting(sizeof(Tiles));
         shared.stages[ring.slot].a.load(p.a, 0, top, k0, full);
@@ -62,18 +63,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Outbox outbox{shared.output[warp]};
     for_each_tile(problems, tiles, [&](const Problem& p, int top, int left) {
       if (lane == 0) refresh(p.c);
-      Sum sums[kTileN / 8][4] = {};
+      Sum acc[kTileN / 8][4] = {};
       int previous = 0;
       for (int k0 = 0, K = p.K; k0 < K; k0 += kTileK, ring.advance()) {
-        shared.full[ring.slot].wait(ring.lap);
-        shared.stages[ring.slot].multiply(sums, warp / 4, k0 > 0);
+        shared.full[ring.slot].wait(ring.phase);
+        shared.stages[ring.slot].multiply(acc, warp / 4, k0 > 0);
         wgmma_wait<1>();
         if (k0 > 0 && lane == 0) shared.empty[previous].arrive();
         previous = ring.slot;
       }
-      wgmma_finish(sums);
+      wgmma_finish(acc);
       if (lane == 0) shared.empty[previous].arrive();
-      outbox.send(sums, p.c, 0, top + 16 * warp, left);
+      outbox.send(acc, p.c, 0, top + 16 * warp, left);
     });
     outbox.drain();
   }

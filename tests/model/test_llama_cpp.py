@@ -102,7 +102,7 @@ def test_the_comparison_notices_rows_left_in_llama_cpps_order(wide, monkeypatch)
     assert share_of_noise(ks.Llama.load(path), path, wide) > 1
 
 
-def test_stretch_means_the_same(tmp_path):
+def test_rope_scaling_means_the_same(tmp_path):
     scaling = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}
     factors = {"rope_freqs.weight": np.linspace(8, 1, 32, dtype=np.float32)}
     path = convert(toy.write(tmp_path), tmp_path / "toy.gguf", metadata=scaling, tensors=factors)

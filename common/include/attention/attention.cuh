@@ -80,7 +80,11 @@ struct Tiles {
     int low = 0, high = sequences.batches;  // search for the last sequence that starts by `tile`
     while (high - low > 1) {
       const int middle = (low + high) / 2;
-      (first_tile(middle) <= tile ? low : high) = middle;
+      if (first_tile(middle) <= tile) {
+        low = middle;
+      } else {
+        high = middle;
+      }
     }
     return {low, head, max(tile - first_tile(low), 0) * size};
   }

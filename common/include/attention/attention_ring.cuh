@@ -28,9 +28,14 @@ struct AttentionRing {
   __device__ void init(int consumer_warps) {
     v_landed.init(1);
     for (int slot = 0; slot < kStages; ++slot) {
-      k_full[slot].init(1), k_empty[slot].init(consumer_warps);
-      v_full[slot].init(1), v_empty[slot].init(consumer_warps);
-      if (slot < kQueryStages) q_full[slot].init(1), q_empty[slot].init(consumer_warps);
+      k_full[slot].init(1);
+      k_empty[slot].init(consumer_warps);
+      v_full[slot].init(1);
+      v_empty[slot].init(consumer_warps);
+      if (slot < kQueryStages) {
+        q_full[slot].init(1);
+        q_empty[slot].init(consumer_warps);
+      }
     }
     publish_mbarriers();
   }
@@ -54,7 +59,7 @@ struct Producer {
   const AttentionMaps& maps;
   const Attention& a;
   RingPosition<2> ring = {};
-  uint32_t index = 0, landed_lap = 0;
+  uint32_t index = 0, landed_phase = 0;
 
   // Waits for room for the next tile of queries, and describes it. Gives its stage.
   __device__ int announce(const Work& work) {
@@ -77,21 +82,22 @@ struct Producer {
     const Span keys = a.keys[place.batch];
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const int first = keys.first + step * kKeys, slot = ring.slot;
-      shared.k_empty[slot].wait(ring.lap ^ 1);
+      shared.k_empty[slot].wait(ring.phase ^ 1);
       if (leader) tma_load_rows(shared.k[slot], maps.k, batch, kv_head, first, shared.k_full[slot]);
       if (step == 0) {
         const int stage = announce({head, place.first, steps});
-        if (leader)
+        if (leader) {
           tma_load_rows(shared.q[stage], maps.q, batch, place.head, top, shared.q_full[stage]);
+        }
       }
 
       const int own = keys.count - step * kKeys;
       const bool ragged = own < kKeys && first + own < a.keys.rows;
       Mbarrier& landed = ragged ? shared.v_landed : shared.v_full[slot];
-      shared.v_empty[slot].wait(ring.lap ^ 1);
+      shared.v_empty[slot].wait(ring.phase ^ 1);
       if (leader) tma_load_rows(shared.v[slot], maps.v, batch, kv_head, first, landed);
       if (ragged) clear_values(slot, own);
-      __syncwarp();  // no lane may fall a lap behind the barriers
+      __syncwarp();  // no lane may fall a phase behind the barriers
     }
   }
 
@@ -102,9 +108,10 @@ struct Producer {
   }
 
   // TMA pads only at an array's end. Where a sequence ends before that, anything may follow, and
-  // even a weight of 0 would let a NaN in.
+  // even a probability of 0 would let a NaN in.
   __device__ void clear_values(int slot, int from_row) {
-    shared.v_landed.wait(landed_lap), landed_lap ^= 1;
+    shared.v_landed.wait(landed_phase);
+    landed_phase ^= 1;
 #pragma unroll 1
     for (int i = from_row * kDimChunks + lane_index(); i < kKeys * kDimChunks; i += kWarpSize) {
       shared.v[slot].at(i / kDimChunks, i % kDimChunks) = {};

@@ -6,6 +6,9 @@
 #include <base/reduce.cuh>
 #include <base/vector.cuh>
 
+// Where another header also has a kThreads, this one is float_tile::kThreads.
+inline namespace float_tile {
+
 #ifndef WARPS
 #define WARPS 4
 #endif
@@ -45,43 +48,43 @@ __device__ inline void dot_rows(float (&dots)[kWarpQueries], const FloatTile<kQu
   }
 }
 
-// Adds the tile's rows to this warp's sums. Lane l brings the weights of row l.
-__device__ inline void add_rows(float (&sums)[kWarpQueries][kLaneDims],
-                                const float (&weights)[kWarpQueries],
-                                const FloatTile<kKeys>& tile) {
+// Adds the tile's rows to this warp's accumulators. Lane l brings P for row l.
+__device__ inline void add_rows(float (&acc)[kWarpQueries][kLaneDims],
+                                const float (&p)[kWarpQueries], const FloatTile<kKeys>& tile) {
   __shared__ __align__(16) float exchange[kWarps][kKeys][kWarpQueries + 4];
   auto& all = exchange[threadIdx.x / kWarpSize];
   __syncwarp();
   for (int r = 0; r < kWarpQueries; r += 4) {
-    reinterpret_cast<float4&>(all[lane_index()][r]) = {weights[r], weights[r + 1], weights[r + 2],
-                                                       weights[r + 3]};
+    reinterpret_cast<float4&>(all[lane_index()][r]) = {p[r], p[r + 1], p[r + 2], p[r + 3]};
   }
   __syncwarp();
 #pragma unroll 4
   for (int row = 0; row < kKeys; ++row) {
-    const auto weight = load_vector<kWarpQueries>(all[row]);
+    const auto row_p = load_vector<kWarpQueries>(all[row]);
     for (int i = 0; i < kLaneDims; ++i) {
       const float value = tile.values[row][lane_index() + i * kWarpSize];
-      for (int r = 0; r < kWarpQueries; ++r) sums[r][i] += weight[r] * value;
+      for (int r = 0; r < kWarpQueries; ++r) acc[r][i] += row_p[r] * value;
     }
   }
 }
 
-// One of a warp's rows of sums, times a factor.
-__device__ inline void store_row(const Rows<Element>& rows, int row, const float (&sums)[kLaneDims],
+// One of a warp's rows of accumulators, times a factor.
+__device__ inline void store_row(const Rows<Element>& rows, int row, const float (&acc)[kLaneDims],
                                  float factor) {
   for (int i = 0; i < kLaneDims; ++i) {
     const int d = lane_index() + i * kWarpSize;
-    if (row < rows.count && d < rows.width) rows[row][d] = sums[i] * factor;
+    if (row < rows.count && d < rows.width) rows[row][d] = acc[i] * factor;
   }
 }
 
-// A query's results, from a lane's share of its total weight. One that saw no key gives zeros.
+// A query's results, from a lane's share of its row sum. One that saw no key gives zeros.
 __device__ inline void finish_row(const Attention& a, const Head& head, int query,
-                                  const float (&sums)[kLaneDims], float largest, float share) {
-  const float total = warp_sum(share);
-  store_row(head.o, query, sums, total == 0 ? 0 : 1 / total);
+                                  const float (&acc)[kLaneDims], float row_max, float share) {
+  const float row_sum = warp_sum(share);
+  store_row(head.o, query, acc, row_sum == 0 ? 0 : 1 / row_sum);
   if (a.lse && lane_index() == 0 && query < head.q.count) {
-    a.lse[head.first_row + query] = largest + logf(total);
+    a.lse[head.first_row + query] = row_max + logf(row_sum);
   }
 }
+
+}  // namespace float_tile

@@ -70,7 +70,7 @@ struct Walk {
     return kForKeys ? queries(member(step)) : Side{head.k, head.v};
   }
 
-  // A query that does not exist, or sees no key, has an infinite lse here: its weights are all 0.
+  // A query that does not exist, or sees no key, has an infinite lse here: its row of P is all 0.
   __device__ QueryTerms terms(int member, int query) const {
     if (query >= head.q.count) return {kInfinity, 0};
     return g.terms[head.first_row + size_t(member) * a.queries.rows + query];

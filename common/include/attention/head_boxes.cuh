@@ -48,15 +48,15 @@ __device__ inline void start_dot_rows(float (&dots)[kOthers / 8][4], const HeadT
   wgmma_commit();
 }
 
-// Starts sums += weights * tile, as one group. wgmma transposes the tile, 16 rows at a time.
+// Starts acc += p * tile, as one group. wgmma transposes the tile, 16 rows at a time.
 template <int kOthers>
-__device__ inline void start_add_rows(Strip<kDim>& sums, const uint32_t (&weights)[kOthers / 16][4],
+__device__ inline void start_add_rows(Strip<kDim>& acc, const uint32_t (&p)[kOthers / 16][4],
                                       const HeadTile<kOthers>& tile) {
   const uint64_t b = wgmma_descriptor(uniform(shared_address(&tile)), sizeof(tile.boxes[0]));
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < kOthers / 16; ++k) {
-    wgmma_from_registers<Element, true, false>(sums, weights[k], b + k * 16 * kRowChunks);
+    wgmma_from_registers<Element, true, false>(acc, p[k], b + k * 16 * kRowChunks);
   }
   wgmma_commit();
 }

@@ -49,8 +49,8 @@ __device__ inline void copy_rows(HeadTile<kRows>& tile, const Rows<const Element
                                   });
 }
 
-// 16 rows by kCols sums, as mma and wgmma leave them. Of fragment n, lane 4g + t holds columns
-// 8n + 2t and the next, in row g and then in row g + 8.
+// 16 rows by kCols accumulators, as mma and wgmma leave them. Of fragment n, lane 4g + t holds
+// columns 8n + 2t and the next, in row g and then in row g + 8.
 template <int kCols>
 using Strip = float[kCols / 8][4];
 
@@ -70,12 +70,12 @@ __device__ inline uint32_t round_two(float left, float right) {
   return bit_cast<uint32_t>(__floats2bfloat162_rn(left, right));
 }
 
-// Two fragments of sums side by side are one fragment of A, with every value in the right lane.
+// Two accumulator fragments side by side are one fragment of A, with every value in the right lane.
 template <int kCount>
-__device__ inline void round_strip(uint32_t (&a)[kCount / 2][4], const float (&sums)[kCount][4]) {
+__device__ inline void round_strip(uint32_t (&a)[kCount / 2][4], const float (&acc)[kCount][4]) {
 #pragma unroll
   for (int i = 0; i < 2 * kCount; ++i) {
-    a[i / 4][i % 4] = round_two(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    a[i / 4][i % 4] = round_two(acc[i / 2][i % 2 * 2], acc[i / 2][i % 2 * 2 + 1]);
     asm volatile("" : "+r"(a[i / 4][i % 4]));  // now, and not when the tensor cores are waiting
   }
 }
@@ -89,14 +89,15 @@ __device__ inline uint4 gather_chunk(uint32_t (&words)[4]) {
     for (int i = 0; i < 4; ++i) {
       if (i & bit) continue;
       const uint32_t got = __shfl_xor_sync(0xffffffff, odd ? words[i] : words[i + bit], bit);
-      words[i] = odd ? got : words[i], words[i + bit] = odd ? words[i + bit] : got;
+      words[i] = odd ? got : words[i];
+      words[i + bit] = odd ? words[i + bit] : got;
     }
   }
   return {words[0], words[1], words[2], words[3]};
 }
 
 // Writes the strip's rows from `top` on. A lane's two rows each have their own factor.
-__device__ inline void store_strip(const Rows<Element>& rows, int top, const Strip<kDim>& sums,
+__device__ inline void store_strip(const Rows<Element>& rows, int top, const Strip<kDim>& acc,
                                    const float (&factors)[2]) {
   const int own = lane_index() % 4;
 #pragma unroll
@@ -107,7 +108,7 @@ __device__ inline void store_strip(const Rows<Element>& rows, int top, const Str
     for (int n = 0; n < kDimChunks; n += 4) {
       uint32_t words[4];
       for (int i = 0; i < 4; ++i) {
-        words[i] = round_two(sums[n + i][2 * h] * factors[h], sums[n + i][2 * h + 1] * factors[h]);
+        words[i] = round_two(acc[n + i][2 * h] * factors[h], acc[n + i][2 * h + 1] * factors[h]);
       }
       const uint4 chunk = gather_chunk(words);
       if (n + own < chunks) __stwb(first + n, chunk);

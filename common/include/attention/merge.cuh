@@ -12,7 +12,7 @@ struct Merged {
 
   __device__ static Merged of_no_keys() { return {{}, -kInfinity}; }
 
-  // Each counts as much as its total weight, which is exp(lse).
+  // Each counts as much as its row sum, which is exp(lse).
   __device__ void add(const Merged& other) {
     const float larger = fmaxf(lse, other.lse);
     if (lse == -kInfinity && other.lse == -kInfinity) return;

@@ -24,21 +24,21 @@ __device__ inline void dot_rows(float (&dots)[kOthers / 8][4], HeadTile<kRows>& 
   }
 }
 
-// sums += weights * tile. This sum runs down the tile's columns, so ldmatrix has to transpose.
+// acc += p * tile. This sum runs down the tile's columns, so ldmatrix has to transpose.
 template <int kOthers>
-__device__ inline void add_rows(Strip<kDim>& sums, const float (&weights)[kOthers / 8][4],
+__device__ inline void add_rows(Strip<kDim>& acc, const float (&p)[kOthers / 8][4],
                                 HeadTile<kOthers>& tile) {
   const int lane = lane_index();
   RoundedStrip<kOthers> a;
-  round_strip(a, weights);
+  round_strip(a, p);
 #pragma unroll
   for (int k = 0; k < kOthers / 16; ++k) {
 #pragma unroll
     for (int chunk = 0; chunk < kDimChunks; chunk += 2) {
       uint32_t b[4];
       ldmatrix_x4_transposed(b, &tile.at(16 * k + lane % 16, chunk + lane / 16));
-      mma<Element>(sums[chunk], a[k], b[0], b[1]);
-      mma<Element>(sums[chunk + 1], a[k], b[2], b[3]);
+      mma<Element>(acc[chunk], a[k], b[0], b[1]);
+      mma<Element>(acc[chunk + 1], a[k], b[2], b[3]);
     }
   }
 }

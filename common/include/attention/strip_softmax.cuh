@@ -31,36 +31,38 @@ __device__ inline void mask_strip(float (&scores)[kCount][4], const Head& head, 
   hide_scores(scores, {head.visible(query) - first_key, head.visible(query + 8) - first_key});
 }
 
-// The state of a lane's two rows. Scores count in powers of two: `scale` includes log2(e).
-// With kSlack, `largest` stays as it is until a score is that much larger, which seldom happens.
-template <int kSlack = 0>
+// The state of a lane's two rows. Scores count in powers of two: `scale` includes log2(e). With a
+// threshold, `row_max` stays as it is until a score is that much larger, which seldom happens.
+template <int kRescaleThreshold = 0>
 struct StripSoftmax {
-  float largest[2] = {-kInfinity, -kInfinity};
-  float total[2] = {};  // of this lane's weights alone, until `finish`
-  float shrink[2];      // by which all that came before the last tile has to be multiplied
+  float row_max[2] = {-kInfinity, -kInfinity};
+  float row_sum[2] = {};    // of this lane's columns alone, until `finish`
+  float rescale_factor[2];  // by which all that came before the last tile has to be multiplied
 
-  // Turns a tile's scores into its weights.
+  // Turns a tile's scores into P, which is not yet divided by the row sum.
   template <int kCount>
-  __device__ void weigh(float (&scores)[kCount][4], float scale) {
+  __device__ void update(float (&scores)[kCount][4], float scale) {
     float base[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float here = -kInfinity;
+      float tile_max = -kInfinity;
 #pragma unroll
-      for (int n = 0; n < kCount; ++n)
-        here = fmaxf(here, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
-      for (int bit = 1; bit < 4; bit *= 2)
-        here = fmaxf(here, __shfl_xor_sync(0xffffffff, here, bit));
+      for (int n = 0; n < kCount; ++n) {
+        tile_max = fmaxf(tile_max, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
+      }
+      for (int bit = 1; bit < 4; bit *= 2) {
+        tile_max = fmaxf(tile_max, __shfl_xor_sync(0xffffffff, tile_max, bit));
+      }
 
-      const float before = largest[h];
-      largest[h] = here * scale > before + kSlack ? here * scale : before;
-      base[h] = largest[h] == -kInfinity ? 0 : largest[h];  // no key seen yet
-      shrink[h] = fast_exp2(before - base[h]);
-      total[h] *= shrink[h];
+      const float before = row_max[h];
+      row_max[h] = tile_max * scale > before + kRescaleThreshold ? tile_max * scale : before;
+      base[h] = row_max[h] == -kInfinity ? 0 : row_max[h];  // no key seen yet
+      rescale_factor[h] = fast_exp2(before - base[h]);
+      row_sum[h] *= rescale_factor[h];
     }
 
     // The multiply-add below does not round score * scale, but `base` was rounded. If it is huge,
-    // that difference alone could overflow a weight, so then the scores are rounded alike first.
+    // that difference alone could overflow P, so then the scores are rounded alike first.
     if (__any_sync(0xffffffff, fmaxf(fabsf(base[0]), fabsf(base[1])) > 0x1p24f)) {
 #pragma unroll
       for (int i = 0; i < 4 * kCount; ++i) scores[i / 4][i % 4] *= scale;
@@ -72,33 +74,35 @@ struct StripSoftmax {
       const int h = i % 4 / 2;
       float& score = scores[i / 4][i % 4];
       score = fast_exp2(score * scale - base[h]);
-      total[h] += score;
+      row_sum[h] += score;
     }
   }
 
-  __device__ void rescale(Strip<kDim>& sums) const {
-    if (kSlack && __all_sync(0xffffffff, shrink[0] == 1 && shrink[1] == 1)) return;
+  __device__ void rescale(Strip<kDim>& acc) const {
+    if (kRescaleThreshold > 0 &&
+        __all_sync(0xffffffff, rescale_factor[0] == 1 && rescale_factor[1] == 1))
+      return;
 #pragma unroll
-    for (int i = 0; i < 4 * kDimChunks; ++i) sums[i / 4][i % 4] *= shrink[i % 4 / 2];
+    for (int i = 0; i < 4 * kDimChunks; ++i) acc[i / 4][i % 4] *= rescale_factor[i % 4 / 2];
   }
 
-  // Adds up the totals of the four lanes that share a row.
+  // Adds up the row sums of the four lanes that share a row.
   __device__ void finish() {
-    for (float& sum : total) {
+    for (float& sum : row_sum) {
       for (int bit = 1; bit < 4; bit *= 2) sum += __shfl_xor_sync(0xffffffff, sum, bit);
     }
   }
 
   // A row that saw no key gives zeros, and a log-sum-exp of minus infinity.
-  __device__ float factor(int h) const { return total[h] == 0 ? 0 : __fdividef(1, total[h]); }
+  __device__ float factor(int h) const { return row_sum[h] == 0 ? 0 : __fdividef(1, row_sum[h]); }
   __device__ float log_sum_exp(int h) const {
-    return (largest[h] + __log2f(total[h])) * (1 / kLog2E);
+    return (row_max[h] + __log2f(row_sum[h])) * (1 / kLog2E);
   }
 
   // Writes the results of the queries from `top` on.
-  __device__ void store(const Strip<kDim>& sums, const Head& head, int top, float* lse) {
+  __device__ void store(const Strip<kDim>& acc, const Head& head, int top, float* lse) {
     finish();
-    store_strip(head.o, top, sums, {factor(0), factor(1)});
+    store_strip(head.o, top, acc, {factor(0), factor(1)});
     for (int h = 0; h < 2 && lse && lane_index() % 4 == 0; ++h) {
       const int query = top + lane_index() / 4 + 8 * h;
       if (query < head.q.count) lse[head.first_row + query] = log_sum_exp(h);

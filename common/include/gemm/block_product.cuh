@@ -1,7 +1,7 @@
 // One block's tile of a product, for any type and any card. The kernel says how tiles are fetched.
 //
 // This is gemm_cp_async's loop with every size a macro. Convolution, grouped products and the
-// tunable GEMM differ only in where their tiles come from, and where their sums go.
+// tunable GEMM differ only in where their tiles come from, and where their results go.
 
 #pragma once
 
@@ -10,6 +10,9 @@
 #include <gemm/tile_copy.cuh>
 #include <gemm/warp_tile.cuh>
 #include <ptx/cp_async.cuh>
+
+// Where another header also has a kThreads, this one is block_product::kThreads.
+inline namespace block_product {
 
 #ifndef TILE_M  // the library picks these to suit the shape
 #define TILE_M 64
@@ -45,7 +48,7 @@ struct Shared {
   TileB b[kStages][kDepth];
 };
 
-// For types that mma lacks. Each lane computes the very sums that mma would have left with it.
+// For types that mma lacks. Each lane computes the very elements that mma would have left with it.
 struct PlainWarpTile : WarpTile<kWarpM, kWarpN> {
   using WarpTile::WarpTile;
 
@@ -60,7 +63,7 @@ struct PlainWarpTile : WarpTile<kWarpM, kWarpN> {
         const Chunk b = (Chunk&)b_tile.at(own_col + n / 2 * 8 + n % 2, chunk);
 #pragma unroll
         for (int m = 0; m < kWarpM / 8; ++m) {
-          Sum& sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
+          Sum& sum = acc[m / 2][n / 2][m % 2 * 2 + n % 2];
           for (int k = 0; k < kChunkElements; ++k) sum += Sum(a[m][k]) * Sum(b[k]);
         }
       }
@@ -88,8 +91,8 @@ __device__ inline void for_each_tile(int step, int K, Visit visit) {
   }
 }
 
-// Gives this warp's sums. fetch(a, b, k0) fills, or starts to fill, the tiles for K from k0 on,
-// and is called for each k0 in turn.
+// Gives this warp's accumulators. fetch(a, b, k0) fills, or starts to fill, the tiles for K from k0
+// on, and is called for each k0 in turn.
 template <typename Fetch>
 __device__ inline Warp multiply_block(int K, Fetch fetch) {
   const int warp = threadIdx.x / kWarpSize, steps = ceil_div(K, kDepth * kTileK);
@@ -102,7 +105,10 @@ __device__ inline Warp multiply_block(int K, Fetch fetch) {
 
   for (int step = 0; step < kStages - 1; ++step) request(step);
   for (int step = 0; step < steps; ++step) {
-    if (kStages == 1) __syncthreads(), request(step);  // nothing is fetched ahead
+    if (kStages == 1) {  // nothing is fetched ahead
+      __syncthreads();
+      request(step);
+    }
     if constexpr (ASYNC_COPIES) cp_async_wait<(kStages > 1 ? kStages - 2 : 0)>();
     if constexpr (WARPGROUPS) fence_for_tma();  // wgmma reads shared memory as TMA does
     __syncthreads();
@@ -110,7 +116,7 @@ __device__ inline Warp multiply_block(int K, Fetch fetch) {
     for_each_tile(step, K, [&](TileA& a, TileB& b, int) { own.multiply(a, b); });
 #if WARPGROUPS  // the product has only started, so the lanes are free to fetch
     request(step + kStages - 1);
-    wgmma_finish(own.sums[0]);
+    wgmma_finish(own.acc[0]);
 #endif
   }
   return own;
@@ -121,9 +127,11 @@ template <typename Visit>
 __device__ inline void for_each_sum(Warp& own, Visit visit) {
 #pragma unroll
   for (int m = 0; m < kWarpM / 16; ++m) {
-    for_each_pair(own.sums[m], [&](int row, int col, Sum x, Sum y) {
+    for_each_pair(own.acc[m], [&](int row, int col, Sum x, Sum y) {
       visit(own.row + 16 * m + row, own.col + col, x);
       visit(own.row + 16 * m + row, own.col + col + 1, y);
     });
   }
 }
+
+}  // namespace block_product

@@ -20,7 +20,7 @@ struct WgmmaTile : WarpTile<16, kN> {
     wgmma_begin();
 #pragma unroll
     for (int chunk = 0; chunk < kRowChunks; chunk += 2) {
-      wgmma<Element, true, true>(this->sums[0], a + chunk, b + chunk, true);
+      wgmma<Element, true, true>(this->acc[0], a + chunk, b + chunk, true);
     }
     wgmma_commit();
   }

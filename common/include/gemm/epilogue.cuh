@@ -16,7 +16,7 @@ struct ScaleList {
 struct Scales {
   ScaleList rows, cols;
 
-  // There are no registers for a second strip, so the floats take the place of the sums.
+  // There are no registers for a second strip, so the floats take the place of the accumulators.
   template <int kCount>
   __device__ auto& apply(Sum (&strip)[kCount][4], const Matrix<Output>&, int, int top,
                          int left) const {

@@ -1,6 +1,6 @@
-// Writing out sums that lie in registers as mma and wgmma leave them.
+// Writing out accumulators that lie in registers as mma and wgmma leave them.
 //
-// A fragment is 16 x 8 sums spread over a warp. Lane l holds four: columns 2 * (l % 4) and the
+// A fragment is 16 x 8 values spread over a warp. Lane l holds four: columns 2 * (l % 4) and the
 // next, in row l / 4 and in the row eight below. A strip is fragments side by side.
 
 #pragma once
@@ -31,7 +31,12 @@ struct Blend {
   template <int kCount>
   __device__ auto& apply(Sum (&strip)[kCount][4], const Matrix<Output>& C, int batch, int top,
                          int left) const {
-    if (alpha != 1) for_each_pair(strip, [&](int, int, Sum& x, Sum& y) { x *= alpha, y *= alpha; });
+    if (alpha != 1) {
+      for_each_pair(strip, [&](int, int, Sum& x, Sum& y) {
+        x *= alpha;
+        y *= alpha;
+      });
+    }
     if (beta == 0) return strip;  // C may hold anything, NaN included
     for_each_pair(strip, [&](int row, int col, Sum& x, Sum& y) {
       if (!C.contains(top + row, left + col)) return;

@@ -69,7 +69,8 @@ struct Bias {
                       int left) const {
     if constexpr (BIAS_BY_ROW) {
       for_each_pair(strip, [&](int row, int col, Sum& x, Sum& y) {
-        x += at(C, batch, top + row, left + col), y += at(C, batch, top + row, left + col + 1);
+        x += at(C, batch, top + row, left + col);
+        y += at(C, batch, top + row, left + col + 1);
       });
     } else {
       // There are no registers to load all that a lane needs at once, and one load after another
@@ -80,7 +81,8 @@ struct Bias {
       for (int i = 0; i < 2 * kCount; ++i) {
         const int n = i / 2, lane = n % 4 * 8 + lane_index() % 4 * 2 + i % 2;
         const Sum bias = __shfl_sync(0xffffffff, own[n / 4], lane);
-        strip[n][i % 2] += bias, strip[n][i % 2 + 2] += bias;
+        strip[n][i % 2] += bias;
+        strip[n][i % 2 + 2] += bias;
       }
     }
   }
@@ -99,7 +101,8 @@ struct Fused {
     blend.apply(strip, C, batch, top, left);
     if constexpr (kHasBias) bias.add(strip, C, batch, top, left);
     for_each_pair(strip, [](int, int, Sum& x, Sum& y) {
-      x = activation::ACTIVATION(x), y = activation::ACTIVATION(y);
+      x = activation::ACTIVATION(x);
+      y = activation::ACTIVATION(y);
     });
     return strip;
   }
@@ -109,21 +112,21 @@ struct Fused {
     return activation::ACTIVATION(kHasBias ? value + bias.at(C, batch, row, col) : value);
   }
 
-  // For kernels whose sums are not fragments: one sum, or four neighbouring floats.
+  // For kernels whose accumulators are not fragments: one sum, or four neighbouring floats.
   __device__ void store(Sum sum, const Matrix<Output>& C, int batch, int row, int col) const {
     Output& c = *C.at(batch, row, col);
     const Sum old = blend.beta == 0 ? 0 : Sum(c);
     c = Output(finish(blend.alpha * sum + blend.beta * old, C, batch, row, col));
   }
 
-  __device__ void store_four(float4 sums, const Matrix<Output>& C, int batch, int row,
+  __device__ void store_four(float4 four, const Matrix<Output>& C, int batch, int row,
                              int col) const {
     float4& c = *reinterpret_cast<float4*>(C.at(batch, row, col));
     const float4 old = blend.beta == 0 ? float4{} : c;
     const auto one = [&](Sum sum, Sum before, int i) {
       return float(finish(blend.alpha * sum + blend.beta * before, C, batch, row, col + i));
     };
-    c = {one(sums.x, old.x, 0), one(sums.y, old.y, 1), one(sums.z, old.z, 2),
-         one(sums.w, old.w, 3)};
+    c = {one(four.x, old.x, 0), one(four.y, old.y, 1), one(four.z, old.z, 2),
+         one(four.w, old.w, 3)};
   }
 };

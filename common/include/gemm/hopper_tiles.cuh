@@ -2,13 +2,11 @@
 
 #pragma once
 
-#include <base/swizzle.cuh>
 #include <gemm/matrix.cuh>
-#include <gemm/tensor_types.cuh>
+#include <gemm/tile_k.cuh>
 #include <ptx/tma.cuh>
 #include <ptx/wgmma_fp8.cuh>
 
-constexpr int kTileK = kRowBytes / sizeof(Element);
 constexpr int kSlices = kRowBytes / 32;  // one wgmma takes 32 bytes of K
 
 // kWidth rows of A, or columns of B, by kTileK. TMA moves boxes whose rows are 128 bytes long:
@@ -57,14 +55,14 @@ struct Stage {
   OperandTile<kTileM, A_ALONG_K> a;
   OperandTile<kTileN, B_ALONG_K> b;
 
-  // Starts one warpgroup's product as one group of wgmmas. Unless `add`, it replaces the sums.
-  // fp8 is different: its product is done on return, and is always added.
-  __device__ void multiply(Sum (&sums)[kTileN / 8][4], int warpgroup, bool add) const {
-    if constexpr (kIsFp8<Element>) return multiply_fp8<Element>(sums, a, b, warpgroup);
+  // Starts one warpgroup's product as one group of wgmmas. Unless `add`, it replaces the
+  // accumulators. fp8 is different: its product is done on return, and is always added.
+  __device__ void multiply(Sum (&acc)[kTileN / 8][4], int warpgroup, bool add) const {
+    if constexpr (kIsFp8<Element>) return multiply_fp8<Element>(acc, a, b, warpgroup);
     wgmma_begin();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      wgmma<Element, A_ALONG_K, B_ALONG_K>(sums, a.descriptor(warpgroup * kWgmmaM, slice),
+      wgmma<Element, A_ALONG_K, B_ALONG_K>(acc, a.descriptor(warpgroup * kWgmmaM, slice),
                                            b.descriptor(0, slice), add || slice > 0);
     }
     wgmma_commit();

@@ -4,6 +4,8 @@
 
 #include <gemm/block_product.cuh>
 
+inline namespace block_product {
+
 // A as M x K, or B as N x K.
 struct Operand {
   const Element* data;
@@ -37,3 +39,5 @@ struct Operand {
     }
   }
 };
+
+}  // namespace block_product

@@ -24,7 +24,8 @@ struct Outbox {
     for (int next = 0; next < kCount; next += kFragments) {
       // If boxes do not divide the strip, the last one overlaps its neighbour.
       const int first = min(next, kCount - kFragments);
-      SwizzledTile<16>& box = boxes[turn ^= 1];
+      turn ^= 1;
+      SwizzledTile<16>& box = boxes[turn];
       if (lane_index() == 0) tma_store_wait<1>();  // this box's last contents have left
       __syncwarp();
 

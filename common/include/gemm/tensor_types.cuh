@@ -1,4 +1,4 @@
-// The three types of a tensor-core product: Element (A and B), Sum, and Output (C).
+// The three types of a tensor-core product: Element (A and B), Sum (accumulators), Output (C).
 
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #include <base/element.cuh>
 
-// Sums are 32 bits wide, unless doubles go in.
+// Accumulators are 32 bits wide, unless doubles go in.
 constexpr bool kIntegers = kSameType<Element, int8_t> || kSameType<Element, uint8_t> ||
                            kSameType<Element, short> || kSameType<Element, int>;
 using Sum = Either<kIntegers, int, Either<kSameType<Element, double>, double, float>>;

@@ -13,8 +13,8 @@ __device__ inline float4 load4(const float* matrix, int rows, int cols, int row,
 
 __device__ inline float4& as_float4(float& first) { return reinterpret_cast<float4&>(first); }
 
-// kM x kN sums, in patches of 4 x 4. A warp's lanes form a grid of 4 x 8, so their patches cover
-// 16 x 32 elements together, and a thread's next patch lies that far down or across.
+// kM x kN accumulators, in patches of 4 x 4. A warp's lanes form a grid of 4 x 8, so their patches
+// cover 16 x 32 elements together, and a thread's next patch lies that far down or across.
 template <int kM, int kN>
 struct ThreadTile {
   static_assert(kM % 4 == 0 && kN % 4 == 0, "a thread owns whole patches of 4 x 4");
@@ -26,7 +26,7 @@ struct ThreadTile {
     float a[kM], b[kN];
   };
 
-  __align__(16) float sums[kM][kN] = {};
+  __align__(16) float acc[kM][kN] = {};
   int row, col;  // of the first patch, within the block's tile
 
   // Four neighbouring lanes form a square, and so want only two different vectors of A and two of
@@ -54,12 +54,12 @@ struct ThreadTile {
 #pragma unroll
       for (int i = 0; i < kN; ++i) {
         const int n = m % 2 ? kN - 1 - i : i;
-        sums[m][n] += values.a[m] * values.b[n];
+        acc[m][n] += values.a[m] * values.b[n];
       }
     }
   }
 
-  // C is M x N. Calls visit(row, col, sums) for each of the thread's vectors that lie within it.
+  // C is M x N. Calls visit(row, col, acc) for each of the thread's vectors that lie within it.
   template <typename Visit>
   __device__ void for_each_vector(int M, int N, int tile_row, int tile_col, Visit visit) {
 #pragma unroll
@@ -68,7 +68,7 @@ struct ThreadTile {
       for (int n = 0; n < kN; n += 4) {
         const int i = tile_row + row + m / 4 * 4 * kLanesDown + m % 4;
         const int j = tile_col + col + n * kLanesAcross;
-        if (i < M && j < N) visit(i, j, as_float4(sums[m][n]));
+        if (i < M && j < N) visit(i, j, as_float4(acc[m][n]));
       }
     }
   }

@@ -2,11 +2,9 @@
 
 #pragma once
 
-#include <base/swizzle.cuh>
 #include <gemm/matrix.cuh>
-#include <gemm/tensor_types.cuh>
+#include <gemm/tile_k.cuh>
 
-constexpr int kTileK = kRowBytes / sizeof(Element);
 constexpr int kChunkElements = kChunkBytes / sizeof(Element);
 
 // Calls visit(row, chunk, source, inside) for this thread's share of a tile of kRows rows, whose

@@ -6,12 +6,12 @@
 #include <gemm/epilogue.cuh>
 #include <ptx/mma.cuh>
 
-// kM x kN sums, as fragments of 16 x 8.
+// kM x kN accumulators, as fragments of 16 x 8.
 template <int kM, int kN>
 struct WarpTile {
   static_assert(kM % 16 == 0 && kN % 16 == 0, "one ldmatrix covers 16 rows");
 
-  Sum sums[kM / 16][kN / 8][4] = {};
+  Sum acc[kM / 16][kN / 8][4] = {};
   int row, col;  // of its corner, within the block's tile
 
   __device__ WarpTile(int row, int col) : row(row), col(col) {}
@@ -34,8 +34,8 @@ struct WarpTile {
       for (int m = 0; m < kM / 16; ++m) {
 #pragma unroll
         for (int n = 0; n < kN / 16; ++n) {
-          mma<Element>(sums[m][2 * n], a[m], b[n][0], b[n][1]);
-          mma<Element>(sums[m][2 * n + 1], a[m], b[n][2], b[n][3]);
+          mma<Element>(acc[m][2 * n], a[m], b[n][0], b[n][1]);
+          mma<Element>(acc[m][2 * n + 1], a[m], b[n][2], b[n][3]);
         }
       }
     }
@@ -45,7 +45,7 @@ struct WarpTile {
                         const Epilogue& epilogue) {
 #pragma unroll
     for (int m = 0; m < kM / 16; ++m) {
-      store_strip(sums[m], C, blockIdx.z, tile_row + row + 16 * m, tile_col + col, epilogue);
+      store_strip(acc[m], C, blockIdx.z, tile_row + row + 16 * m, tile_col + col, epilogue);
     }
   }
 };

@@ -9,33 +9,33 @@
 // Float32; codes with a scale for each block of 256; or codes with one scale for the whole tensor.
 enum class Format { kFloats, kBlockWise, kStatic };
 
-constexpr int kBlockSize = 256;
-constexpr int kEach = kBlockSize / kWarpSize;  // elements for a lane
-constexpr int kWidth = 4;                      // of them are neighbours: 16 bytes of floats
+constexpr int kStateBlockSize = 256;
+constexpr int kEach = kStateBlockSize / kWarpSize;  // elements for a lane
+constexpr int kStateWidth = 4;                      // of them are neighbours: 16 bytes of floats
 
-using Values = Vector<float, kEach>;
+using StateValues = Vector<float, kEach>;
 
 // A block of an array. Only the last can be short.
-struct Block {
+struct StateBlock {
   size_t index;
   int count;
 
   // Where this lane's element i lies in it. The lanes' vectors are side by side.
   __device__ int place(int i) const {
-    return (i / kWidth * kWarpSize + lane_index()) * kWidth + i % kWidth;
+    return (i / kStateWidth * kWarpSize + lane_index()) * kStateWidth + i % kStateWidth;
   }
 
-  __device__ bool has(int i) const { return count == kBlockSize || place(i) < count; }
+  __device__ bool has(int i) const { return count == kStateBlockSize || place(i) < count; }
 
   // Elements beyond the end are 0.
   template <typename T>
   __device__ Vector<T, kEach> load(const T* array) const {
-    const T* first = array + index * kBlockSize;
+    const T* first = array + index * kStateBlockSize;
     Vector<T, kEach> mine;
-    if (count == kBlockSize) {
-      for (int i = 0; i < kEach; i += kWidth) {
-        const Vector<T, kWidth> vector = load_vector<kWidth>(first + place(i));
-        for (int j = 0; j < kWidth; ++j) mine[i + j] = vector[j];
+    if (count == kStateBlockSize) {
+      for (int i = 0; i < kEach; i += kStateWidth) {
+        const Vector<T, kStateWidth> vector = load_vector<kStateWidth>(first + place(i));
+        for (int j = 0; j < kStateWidth; ++j) mine[i + j] = vector[j];
       }
     } else {
       for (int i = 0; i < kEach; ++i) mine[i] = has(i) ? first[place(i)] : T(0.0f);
@@ -45,11 +45,11 @@ struct Block {
 
   template <typename T>
   __device__ void store(T* array, const Vector<T, kEach>& mine) const {
-    T* first = array + index * kBlockSize;
-    if (count == kBlockSize) {
-      for (int i = 0; i < kEach; i += kWidth) {
-        Vector<T, kWidth> vector;
-        for (int j = 0; j < kWidth; ++j) vector[j] = mine[i + j];
+    T* first = array + index * kStateBlockSize;
+    if (count == kStateBlockSize) {
+      for (int i = 0; i < kEach; i += kStateWidth) {
+        Vector<T, kStateWidth> vector;
+        for (int j = 0; j < kStateWidth; ++j) vector[j] = mine[i + j];
         if constexpr (sizeof(T) == 1) {
           __stwb(reinterpret_cast<int*>(first + place(i)), reinterpret_cast<const int&>(vector));
         } else {
@@ -84,21 +84,21 @@ struct StoredState {
   const float* old_scales;
   float* new_scales;  // for kBlockWise, the same array
 
-  __device__ Values load(Block block, const Maps& maps, bool squares) const {
+  __device__ StateValues load(StateBlock block, const Maps& maps, bool squares) const {
     if constexpr (kFormat == Format::kFloats) {
       return block.load(data);
     } else {
       const CodeBook<8>& book = (squares ? maps.for_squares : maps.with_sign).book;
       const float scale = old_scales[kFormat == Format::kBlockWise ? block.index : 0];
       const Vector<uint8_t, kEach> codes = block.load(data);
-      Values values;
+      StateValues values;
       for (int i = 0; i < kEach; ++i) values[i] = block.has(i) ? book.values[codes[i]] * scale : 0;
       return values;
     }
   }
 
   // The map has 1 but not -1. So the scale keeps its sign, and the extreme value is stored exactly.
-  __device__ float new_scale(Block block, const Values& values) const {
+  __device__ float new_scale(StateBlock block, const StateValues& values) const {
     if constexpr (kFormat == Format::kStatic) return *new_scales;
     float scale = 0.0f;
     for (int i = 0; i < kEach; ++i) scale = farther(scale, values[i]);
@@ -107,7 +107,8 @@ struct StoredState {
     return scale;
   }
 
-  __device__ void store(Block block, const Values& values, const Maps& maps, bool squares) const {
+  __device__ void store(StateBlock block, const StateValues& values, const Maps& maps,
+                        bool squares) const {
     if constexpr (kFormat == Format::kFloats) {
       block.store(data, values);
     } else {

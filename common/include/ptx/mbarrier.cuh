@@ -55,13 +55,16 @@ __device__ inline void publish_mbarriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// A place in a ring of kStages buffers, and the parity of the lap around it.
+// A place in a ring of kStages buffers, and the parity of the phase that its barriers are in.
 template <int kStages>
 struct RingPosition {
   int slot = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
   __device__ void advance() {
-    if (++slot == kStages) slot = 0, lap ^= 1;
+    if (++slot == kStages) {
+      slot = 0;
+      phase ^= 1;
+    }
   }
 };

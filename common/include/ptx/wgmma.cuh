@@ -23,7 +23,7 @@ __device__ inline uint64_t wgmma_plain_descriptor(uint32_t address, uint64_t byt
   return address / 16 % (1 << 14) | 128 / 16 << 16 | bytes_for_eight_rows / 16 << 32;
 }
 
-// Comes before a group of wgmmas: the sums' registers are the tensor cores' from here on.
+// Comes before a group of wgmmas: the accumulators are the tensor cores' from here on.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Closes the group.
@@ -37,17 +37,17 @@ __device__ inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The same, so that these sums may be read. The compiler takes them to be ready as soon as a wgmma
-// is issued; the empty statements keep it from moving a read above the wait.
+// The same, so that these accumulators may be read. The compiler takes them to be ready as soon as
+// a wgmma is issued; the empty statements keep it from moving a read above the wait.
 template <int kPending = 0, typename Sum, int kCount>
-__device__ inline void wgmma_finish(Sum (&sums)[kCount][4]) {
+__device__ inline void wgmma_finish(Sum (&acc)[kCount][4]) {
   wgmma_wait<kPending>();
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {
     if constexpr (kSameType<Sum, float>) {
-      asm volatile("" : "+f"(sums[i / 4][i % 4]));
+      asm volatile("" : "+f"(acc[i / 4][i % 4]));
     } else {
-      asm volatile("" : "+r"(sums[i / 4][i % 4]));
+      asm volatile("" : "+r"(acc[i / 4][i % 4]));
     }
   }
 }
@@ -84,7 +84,7 @@ __device__ inline void claim_registers() {
 #define NAMES_256 NAMES_224 \
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 
-#define FRAGMENT(C, n) C(sums[n][0]), C(sums[n][1]), C(sums[n][2]), C(sums[n][3])
+#define FRAGMENT(C, n) C(acc[n][0]), C(acc[n][1]), C(acc[n][2]), C(acc[n][3])
 #define FOUR_FRAGMENTS(C, n) \
   FRAGMENT(C, n), FRAGMENT(C, n + 1), FRAGMENT(C, n + 2), FRAGMENT(C, n + 3)
 #define SUMS_16(C) FRAGMENT(C, 0), FRAGMENT(C, 1)
@@ -118,11 +118,11 @@ __device__ inline void claim_registers() {
     if constexpr (kSameType<T, int8_t>)        { WGMMA(N, "k32.s32.s8.s8", "+r", ""); }  \
   }
 
-// Starts sums = A * B, or sums += A * B if `add`, over 32 bytes of K. `a` and `b` are descriptors.
-// Each warp's sums are a strip of kCount fragments, laid out as mma's are. Initialize them even
-// if they are to be replaced, or CUDA 12.8's assembler makes every wgmma wait for the one before.
+// Starts acc = A * B, or acc += A * B if `add`, over 32 bytes of K. `a` and `b` are descriptors.
+// Each warp's accumulators are a strip of kCount fragments, laid out as mma's are. Initialize them
+// even if they are to be replaced, or CUDA 12.8's assembler makes each wgmma wait for the last.
 template <typename T, bool kAAlongK, bool kBAlongK, typename Sum, int kCount>
-__device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uint32_t add) {
+__device__ inline void wgmma(Sum (&acc)[kCount][4], uint64_t a, uint64_t b, uint32_t add) {
   static_assert(kCount == 22 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
   static_assert(sizeof(T) == 2 || (kAAlongK && kBAlongK), "only 16-bit operands can be transposed");
   WGMMA_IF_WIDTH(32)  WGMMA_IF_WIDTH(64)  WGMMA_IF_WIDTH(96)  WGMMA_IF_WIDTH(128)
@@ -148,10 +148,10 @@ __device__ inline void wgmma(Sum (&sums)[kCount][4], uint64_t a, uint64_t b, uin
     else                     WGMMA_FROM_REGISTERS(N, "k32.s32.s8.s8", "=r", "0");            \
   }
 
-// Starts sums += A * B over 32 bytes of K. Each warp holds its 16 rows of A as mma's fragment.
-// Like the sums, those registers are the tensor cores' until the wait. Without kAdd, sums = A * B.
+// Starts acc += A * B over 32 bytes of K. Each warp holds its 16 rows of A as mma's fragment. Like
+// acc, those registers are the tensor cores' until the wait. Without kAdd, acc = A * B.
 template <typename T, bool kAdd = true, bool kBAlongK = true, typename Sum, int kCount>
-__device__ inline void wgmma_from_registers(Sum (&sums)[kCount][4], const uint32_t (&a)[4],
+__device__ inline void wgmma_from_registers(Sum (&acc)[kCount][4], const uint32_t (&a)[4],
                                             uint64_t b) {
   static_assert(kCount == 2 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
   static_assert(kAdd || kSameType<T, int8_t>, "only int8 sums can be replaced here");

@@ -16,9 +16,9 @@
   FP8_IF_WIDTH(64, C) FP8_IF_WIDTH(96, C) FP8_IF_WIDTH(128, C) \
   FP8_IF_WIDTH(160, C) FP8_IF_WIDTH(192, C)
 
-// As `wgmma`. Without kAdd the sums are only written, so they need no value before.
+// As `wgmma`. Without kAdd the accumulators are only written, so they need no value before.
 template <typename T, bool kAdd, int kCount>
-__device__ inline void wgmma_fp8(float (&sums)[kCount][4], uint64_t a, uint64_t b) {
+__device__ inline void wgmma_fp8(float (&acc)[kCount][4], uint64_t a, uint64_t b) {
   static_assert(kCount % 4 == 0 && 8 <= kCount && kCount <= 24, "no fp8 wgmma of this width here");
   uint32_t add = kAdd;
   if constexpr (kAdd) { FP8_ANY_WIDTH("+f") } else { FP8_ANY_WIDTH("=f") }
@@ -26,9 +26,9 @@ __device__ inline void wgmma_fp8(float (&sums)[kCount][4], uint64_t a, uint64_t 
 // clang-format on
 
 // One warpgroup's product of two tiles, 128 of K. It is summed from zero, and then the lanes add it
-// to the real sums in full float32. The other warpgroup has the tensor cores meanwhile.
+// to the real accumulators in full float32. The other warpgroup has the tensor cores meanwhile.
 template <typename T, typename Sum, int kCount, typename TileA, typename TileB>
-__device__ inline void multiply_fp8(Sum (&sums)[kCount][4], const TileA& a, const TileB& b,
+__device__ inline void multiply_fp8(Sum (&acc)[kCount][4], const TileA& a, const TileB& b,
                                     int warpgroup) {
   constexpr int kPart = kCount > 24 ? kCount / 2 : kCount;  // what the registers have room for
 #pragma unroll
@@ -43,6 +43,6 @@ __device__ inline void multiply_fp8(Sum (&sums)[kCount][4], const TileA& a, cons
     }
     wgmma_commit();
     wgmma_finish(part);
-    for (int i = 0; i < 4 * kPart; ++i) sums[n + i / 4][i % 4] += part[i / 4][i % 4];
+    for (int i = 0; i < 4 * kPart; ++i) acc[n + i / 4][i % 4] += part[i / 4][i % 4];
   }
 }

@@ -49,28 +49,37 @@ struct PairOf<__nv_bfloat16> {
 };
 using Pair = PairOf<Element>::Type;
 
-#ifndef CODE_BOOK
-// Register i of a word's fragment: two codes less 8, as exact 16-bit floats.
-__device__ inline Pair decode(uint32_t word, int i) {
-  constexpr uint32_t kMagic = PairOf<Element>::kMagic;
-  uint32_t both;  // ((word >> 4 * i) & 0x000f000f) | kMagic, with & and | as one instruction
-  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(both) : "r"(word >> 4 * i), "n"(kMagic));
-  return bit_cast<Pair>(both) - bit_cast<Pair>(kMagic | 0x00080008);
-}
+struct Q4_0Decoder {
+  // Register i of a word's fragment: two codes less 8, as exact 16-bit floats.
+  __device__ static Pair decode(uint32_t word, int i) {
+    constexpr uint32_t kMagic = PairOf<Element>::kMagic;
+    uint32_t both;  // ((word >> 4 * i) & 0x000f000f) | kMagic, with & and | as one instruction
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(both) : "r"(word >> 4 * i), "n"(kMagic));
+    return bit_cast<Pair>(both) - bit_cast<Pair>(kMagic | 0x00080008);
+  }
 
-// The scales of rows g and g + 8, for one of the tile's two blocks.
-__device__ inline __half2 scales_of(const uint2& scales, int block) {
-  return bit_cast<__half2>((&scales.x)[block]);
-}
-#else
+  // The scales of rows g and g + 8, for one of the tile's two blocks.
+  __device__ static __half2 scales_of(const uint2& scales, int block) {
+    return bit_cast<__half2>((&scales.x)[block]);
+  }
+};
+
 // NF4 and FP4, which step 4's extras add, use the same tiles. Their codes are looked up, and each
 // row has one float32 scale for both blocks.
-__device__ inline Pair decode(uint32_t word, int i) {
-  return bit_cast<Pair>(RegisterBook{CODE_BOOK}.pair(word, i));
-}
+template <uint32_t... kBook>
+struct CodeBookDecoder {
+  __device__ static Pair decode(uint32_t word, int i) {
+    return bit_cast<Pair>(RegisterBook{kBook...}.pair(word, i));
+  }
 
-__device__ inline float2 scales_of(const uint2& scales, int) { return bit_cast<float2>(scales); }
+  __device__ static float2 scales_of(const uint2& scales, int) { return bit_cast<float2>(scales); }
+};
+
+#ifndef DECODER  // the library picks it to suit the format
+#define DECODER Q4_0Decoder
 #endif
+
+__device__ inline Pair decode(uint32_t word, int i) { return DECODER::decode(word, i); }
 
 __device__ inline float2 as_floats(__half2 pair) { return __half22float2(pair); }
 __device__ inline float2 as_floats(float2 pair) { return pair; }
@@ -81,5 +90,5 @@ struct LaneWeights {
   uint2 scales;
 
   __device__ uint32_t word(int j) const { return (&codes.x)[j]; }
-  __device__ auto scale(int block) const { return scales_of(scales, block); }
+  __device__ auto scale(int block) const { return DECODER::scales_of(scales, block); }
 };

@@ -7,7 +7,7 @@
 // Each warp holds fragments of 16 rows by 8 tokens. This adds them up across the block's warps, and
 // calls store(token, row, sum) once for each sum that lies within M tokens and N rows.
 template <int kWarps, typename Sum, int kDown, int kAcross, typename Store>
-__device__ inline void add_partial_sums(const Sum (&sums)[kDown][kAcross][4], int first_token,
+__device__ inline void add_partial_sums(const Sum (&acc)[kDown][kAcross][4], int first_token,
                                         int top, int M, int N, Store store) {
   constexpr int kRows = 16 * kDown, kTokens = 8 * kAcross;
   __shared__ Sum partial[kWarps][kTokens][kRows + 4];
@@ -15,7 +15,7 @@ __device__ inline void add_partial_sums(const Sum (&sums)[kDown][kAcross][4], in
   for (int r = 0; r < kDown; ++r) {
     for (int n = 0; n < kAcross; ++n) {
       for (int i = 0; i < 4; ++i) {
-        partial[warp][8 * n + lane % 4 * 2 + i % 2][16 * r + lane / 4 + i / 2 * 8] = sums[r][n][i];
+        partial[warp][8 * n + lane % 4 * 2 + i % 2][16 * r + lane / 4 + i / 2 * 8] = acc[r][n][i];
       }
     }
   }

@@ -16,7 +16,7 @@ constexpr int kTileTokens = 8;
 struct TokenScale {
   float d, compensation;  // the latter is -8 s
 };
-using LaneScales = Vector<TokenScale, 2>;  // a lane's sums belong to two neighbouring tokens
+using LaneScales = Vector<TokenScale, 2>;  // a lane accumulates for two neighbouring tokens
 
 // One block from each of 8 tokens, in 320 bytes. All the tiles of one block of K lie side by side.
 struct TokenTile {
@@ -26,11 +26,11 @@ struct TokenTile {
   __device__ LaneScales own_scales() const { return load_vector<2>(&scales[lane_index() % 4 * 2]); }
 };
 
-// The formula, for the four sums that a lane holds of a fragment: two rows by two tokens.
-__device__ inline void add_block(float (&sums)[4], const int (&sumi)[4], __half2 d_w,
+// The formula, for the four accumulators that a lane holds of a fragment: two rows by two tokens.
+__device__ inline void add_block(float (&acc)[4], const int (&sumi)[4], __half2 d_w,
                                  const LaneScales& scales) {
   for (int i = 0; i < 4; ++i) {
     const auto [d_a, compensation] = scales[i % 2];
-    sums[i] += float(i < 2 ? d_w.x : d_w.y) * (d_a * sumi[i] + compensation);
+    acc[i] += float(i < 2 ? d_w.x : d_w.y) * (d_a * sumi[i] + compensation);
   }
 }

@@ -5,6 +5,9 @@
 #include <base/element.cuh>
 #include <base/vector.cuh>
 
+// Where another header also has a kThreads, this one is elementwise::kThreads.
+inline namespace elementwise {
+
 constexpr int kThreads = 256;
 constexpr int kWidth = 16 / sizeof(Element);  // elements in a vector, which one instruction moves
 
@@ -20,3 +23,5 @@ __device__ inline void pointwise(const Element* x, Element* y, size_t n, Functio
     for (size_t i = first; i < n; ++i) y[i] = f(x[i]);
   }
 }
+
+}  // namespace elementwise

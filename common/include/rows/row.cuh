@@ -7,6 +7,9 @@
 #include <base/element.cuh>
 #include <base/vector.cuh>
 
+// Where another header also has a kThreads, this one is row_team::kThreads.
+inline namespace row_team {
+
 // The launch fits these to the length of the rows.
 #ifndef TEAM
 #define TEAM 256
@@ -150,3 +153,5 @@ class Row {
   uint4 held_[kVectors];        // as bits, so that 16-bit values stay two to a register
   Element held_ends_[kEnds];
 };
+
+}  // namespace row_team

@@ -10,6 +10,8 @@
 #include <ptx/cluster.cuh>
 #include <rows/row.cuh>
 
+inline namespace row_team {
+
 using Values = Vector<Element, kWidth>;
 
 // A vector as a register holds it: as bits, so that 16-bit values stay two to a register.
@@ -187,3 +189,5 @@ __device__ inline void team_sums(float (&values)[kCount], int round) {
     }
   }
 }
+
+}  // namespace row_team

@@ -18,15 +18,15 @@ class Config:
     windowed: bool = False  # whether `context` is cut to its sliding window
     eps: float = 1e-5
     theta: float = 10000.0
-    stretch: tuple[float, ...] = ()  # for long contexts: how much slower each pair turns
+    rope_scaling: tuple[float, ...] = ()  # for long contexts: how much slower each pair turns
     tied: bool = False  # whether the embedding is also the head
 
     @property
     def frequencies(self) -> list[float]:
         """The radians by which RoPE turns each pair of a head, from one position to the next."""
         pairs = self.head_dim // 2
-        stretch = self.stretch or (1.0,) * pairs
-        return [self.theta ** (-pair / pairs) / stretch[pair] for pair in range(pairs)]
+        factors = self.rope_scaling or (1.0,) * pairs
+        return [self.theta ** (-pair / pairs) / factors[pair] for pair in range(pairs)]
 
     @property
     def limit_in_words(self) -> str:

@@ -55,20 +55,22 @@ class Decoder:
     @simulator.quietly()
     def __call__(self, tokens: Tensor, cache: Cache, rows: slice = slice(None)) -> Tensor:
         """Add these tokens to the cache, and give the logits that follow those in `rows`."""
-        x, branch = embed(self.weights.embedding, tokens, cache.length), None
+        x, sublayer = embed(self.weights.embedding, tokens, cache.length), None
         for layer, (K, V) in zip(self.weights.layers, cache.layers, strict=True):
-            branch = self.attend(layer, self.norm(x, branch, layer.attention_norm), K, V, cache)
-            branch = self.feed_forward(layer, self.norm(x, branch, layer.mlp_norm))
-        assert branch is not None
-        return self.linear(self.norm(x[rows], branch[rows], self.weights.norm), self.weights.head)
+            sublayer = self.attend(layer, self.norm(x, sublayer, layer.attention_norm), K, V, cache)
+            sublayer = self.feed_forward(layer, self.norm(x, sublayer, layer.mlp_norm))
+        assert sublayer is not None
+        return self.linear(self.norm(x[rows], sublayer[rows], self.weights.norm), self.weights.head)
 
-    def norm(self, x: Tensor, branch: Tensor | None, weight: Tensor) -> Tensor:
-        """Add the last branch's result to x, and give the next branch's input."""
-        y: Tensor = residual_norm(x, branch, weight, self.config.eps, dtypes.of(self.weights.dtype))
+    def norm(self, x: Tensor, sublayer: Tensor | None, weight: Tensor) -> Tensor:
+        """Add the last sublayer's result to x, and give the next sublayer's input."""
+        y: Tensor = residual_norm(
+            x, sublayer, weight, self.config.eps, dtypes.of(self.weights.dtype)
+        )
         return y
 
     def attend(self, layer: Layer, y: Tensor, K: Tensor, V: Tensor, cache: Cache) -> Tensor:
-        """The branch in which tokens look at each other."""
+        """The sublayer in which tokens look at each other."""
         qkv = self.linear(y, layer.qkv)
         rope_cache(qkv, K, V, cache.length, self.weights.frequencies)
         Q = qkv.view(len(y), -1, self.config.head_dim)[:, : self.config.heads]
@@ -78,5 +80,5 @@ class Decoder:
         return self.linear(out.flatten(1), layer.o)
 
     def feed_forward(self, layer: Layer, y: Tensor) -> Tensor:
-        """The branch in which each token is on its own."""
+        """The sublayer in which each token is on its own."""
         return self.linear(swiglu(self.linear(y, layer.gate_up)), layer.down)

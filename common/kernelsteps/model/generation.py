@@ -12,7 +12,7 @@ from kernelsteps.ops.small.decoder_steps import sample
 from kernelsteps.runtime import devices, gpu
 from kernelsteps.runtime.errors import ModelError
 
-# The most tokens in one pass. It bounds the memory for the branches, and a simulated launch's time.
+# The most tokens in one pass. It bounds the activations' memory, and a simulated launch's time.
 PIECE, SIMULATED_PIECE = 2048, 128
 LAST, NONE = slice(-1, None), slice(0)
 

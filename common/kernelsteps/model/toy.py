@@ -49,9 +49,11 @@ def write(folder: Path, config: Config = TINY, seed: int = 0) -> Path:
 
 
 def _settings(config: Config) -> dict[str, object]:
-    if len(set(config.stretch)) > 1:
-        raise ValueError("toy: config.json can only hold a stretch that is the same for all pairs")
-    scaling = {"rope_type": "linear", "factor": config.stretch[0]} if config.stretch else None
+    if len(set(config.rope_scaling)) > 1:
+        raise ValueError("toy: config.json can only hold one RoPE scaling factor for all pairs")
+    scaling = (
+        {"rope_type": "linear", "factor": config.rope_scaling[0]} if config.rope_scaling else None
+    )
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

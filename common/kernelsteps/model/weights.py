@@ -44,7 +44,7 @@ class Weights:
     norm: Tensor
     head: Matrix
     frequencies: Tensor  # float64
-    dtype: torch.dtype = torch.float16  # of the branches, the cache and any dense matrix
+    dtype: torch.dtype = torch.float16  # of the sublayers, the cache and any dense matrix
 
     def matrices(self) -> Iterator[Matrix]:
         """Those that every token is multiplied by."""

@@ -250,7 +250,8 @@ class Blockwise(Encoding):
         """The code book as a RegisterBook: see look_up.cuh."""
         pairs = self.book.values.astype(element.numpy).view(np.uint8).reshape(-1, 2)
         words = np.ascontiguousarray(pairs.T).view("<u4").ravel()
-        return (f"-DCODE_BOOK={','.join(f'{word:#x}' for word in words)}",)
+        book = ",".join(f"{word:#x}" for word in words)
+        return f"-DCODE_BOOK={book}", "-DDECODER=CodeBookDecoder<CODE_BOOK>"
 
 
 NESTED = Blockwise("dynamic8", DYNAMIC8, 256)

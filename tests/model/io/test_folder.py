@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config", [toy.TINY, replace(SMALL, tied=True, theta=5e5, stretch=(4.0,) * 8)]
+    "config", [toy.TINY, replace(SMALL, tied=True, theta=5e5, rope_scaling=(4.0,) * 8)]
 )
 def test_a_toy_comes_back_as_it_was_written(tmp_path, config):
     checkpoint = open_model(toy.write(tmp_path, config))

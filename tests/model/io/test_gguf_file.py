@@ -80,7 +80,7 @@ def test_without_a_head_the_embedding_is_tied(folder, path):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "factors", "stretch"),
+    ("scaling", "factors", "rope_scaling"),
     [
         ({"scaling.type": "linear", "scaling.factor": 4.0}, None, (4,) * 8),
         ({"scale_linear": 2.0}, None, (2,) * 8),
@@ -88,10 +88,10 @@ def test_without_a_head_the_embedding_is_tied(folder, path):
         ({}, np.arange(1, 9, dtype=np.float32), tuple(range(1, 9))),
     ],
 )
-def test_scaling_becomes_stretch(folder, path, scaling, factors, stretch):
+def test_each_kind_of_rope_scaling(folder, path, scaling, factors, rope_scaling):
     metadata = {f"llama.rope.{key}": value for key, value in scaling.items()}
     convert(folder, path, metadata=metadata, tensors={"rope_freqs.weight": factors})
-    assert open_model(path).config.stretch == stretch
+    assert open_model(path).config.rope_scaling == rope_scaling
 
 
 @pytest.mark.parametrize(

@@ -123,17 +123,17 @@ def test_every_tile_on_hopper_with_either_compiler():
 @pytest.mark.parametrize(
     ("rung", "file", "old", "new"),
     [
-        (FLASH, FLASH.file, "sum *= shrink", "sum *= 1"),
-        (FLASH, FLASH.file, "largest[r] == -kInfinity ? 0 : largest[r]", "largest[r]"),
+        (FLASH, FLASH.file, "sum *= rescale_factor", "sum *= 1"),
+        (FLASH, FLASH.file, "row_max[r] == -kInfinity ? 0 : row_max[r]", "row_max[r]"),
         (
             FLASH,
             "common/include/attention/attention.cuh",
             "query + diagonal + 1",
             "query + diagonal",
         ),
-        (MMA, MMA.file, "softmax.rescale(sums);", ""),
+        (MMA, MMA.file, "softmax.rescale(acc);", ""),
         (MMA, MMA.file, "mask_strip(scores, head, top, step * kKeys);", ""),
-        (OVERLAP, OVERLAP.file, "softmax.rescale(sums);", ""),
+        (OVERLAP, OVERLAP.file, "softmax.rescale(acc);", ""),
     ],
 )
 def test_a_broken_kernel_fails_its_check(edit, rung, file, old, new):

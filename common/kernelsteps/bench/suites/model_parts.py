@@ -38,7 +38,7 @@ def parts(decoder: Decoder, cache: Cache) -> dict[str, LaunchGroup]:
             lambda: [linear(x, w) for w in matrices], sum(w.nbytes for w in matrices)
         )
 
-    x, branch = row(config.hidden).float(), row(config.hidden)
+    x, sublayer = row(config.hidden).float(), row(config.hidden)
     qkv, gate_up, logits = map(row, (layers[0].qkv.shape[0], 2 * config.intermediate, config.vocab))
     Q = row(config.heads * config.head_dim).view(config.heads, 1, -1)
     norms = [w for layer in layers for w in (layer.attention_norm, layer.mlp_norm)] + [weights.norm]
@@ -55,7 +55,7 @@ def parts(decoder: Decoder, cache: Cache) -> dict[str, LaunchGroup]:
             ],
             Cache.bytes_for(weights, int(length)),
         ),
-        "residual_norm": LaunchGroup(lambda: [decoder.norm(x, branch, w) for w in norms]),
+        "residual_norm": LaunchGroup(lambda: [decoder.norm(x, sublayer, w) for w in norms]),
         "rope_cache": LaunchGroup(
             lambda: [rope_cache(qkv, K, V, length, weights.frequencies) for K, V in cache.layers]  # type: ignore[func-returns-value]
         ),

@@ -101,27 +101,27 @@ EXERCISES = (
         kind="fill in",
         title="An online softmax in every lane",
         task="Compute `o = softmax(scores) @ values`, with a warp for each query, reading each "
-        "score once. Unlike in `attention_flash`, each lane keeps a `largest` of its own, and the "
+        "score once. Unlike in `attention_flash`, each lane keeps a `row_max` of its own, and the "
         "lanes meet only after the loop. The scores may be in the thousands, of either sign.",
         hints=(
             "The loop's body is that of `online` in the lesson, with a tile of one key.",
             "After the loop, every lane's sums are taken against a different number, so they "
             "cannot be added as they are.",
-            "Multiply both sums by `expf(largest - warp_max(largest))`, and then use `warp_sum`.",
+            "Multiply both sums by `expf(row_max - warp_max(row_max))`, and then use `warp_sum`.",
         ),
         edits={
             """\
-    const float before = largest;
-    largest = fmaxf(before, score);
-    const float shrink = expf(before - largest), weight = expf(score - largest);
-    total = total * shrink + weight;
-    weighted = weighted * shrink + weight * value;
+    const float before = row_max;
+    row_max = fmaxf(before, score);
+    const float rescale_factor = expf(before - row_max), weight = expf(score - row_max);
+    row_sum = row_sum * rescale_factor + weight;
+    weighted = weighted * rescale_factor + weight * value;
 """: "    // TODO: take this key in. About five lines.\n",
             """\
-  const float factor = expf(largest - warp_max(largest));
-  total = warp_sum(total * factor);
+  const float factor = expf(row_max - warp_max(row_max));
+  row_sum = warp_sum(row_sum * factor);
   weighted = warp_sum(weighted * factor);
-""": "  // TODO: make total and weighted those of the whole warp. About three lines.\n",
+""": "  // TODO: make row_sum and weighted those of the whole warp. About three lines.\n",
         },
         cases=_online_average,
         fails=WRONG_OUTPUT,
@@ -138,13 +138,13 @@ EXERCISES = (
         "padding must give 0. The kernel worked until a very short text met a very long one.",
         hints=(
             "Which is the least padding that goes wrong? What else here has that size?",
-            "Follow a first tile in which every key is hidden. What are `shrink` and `weight`?",
-            "-inf less -inf is a NaN. While `largest` is -inf, subtract some other number.",
+            "Follow a first tile that is all hidden. What are `rescale_factor` and `weight`?",
+            "-inf less -inf is a NaN. While `row_max` is -inf, subtract some other number.",
         ),
         edits={
-            "    const float base = largest == -kInfinity ? 0 : largest;\n": "",
-            "before - base": "before - largest",
-            "score - base": "score - largest",
+            "    const float base = row_max == -kInfinity ? 0 : row_max;\n": "",
+            "before - base": "before - row_max",
+            "score - base": "score - row_max",
         },
         cases=_left_padding,
         fails=WRONG_OUTPUT,
@@ -190,20 +190,20 @@ EXERCISES = (
             "A part counts in proportion to `exp(part_lse)`, which may not fit in a float.",
             "It is a softmax over the parts. They are few, so go through them twice: once for the "
             "largest log-sum-exp, and once for the sums.",
-            "With `weight = expf(part_lse[part] - largest)`, the whole's log-sum-exp is `largest` "
+            "With `weight = expf(part_lse[part] - row_max)`, the whole's log-sum-exp is `row_max` "
             "plus the logarithm of the weights' total. One thread writes that.",
         ),
         edits={
             """\
-  float largest = -kInfinity, total = 0, weighted = 0;
-  for (int part = 0; part < parts; ++part) largest = fmaxf(largest, part_lse[part]);
+  float row_max = -kInfinity, row_sum = 0, weighted = 0;
+  for (int part = 0; part < parts; ++part) row_max = fmaxf(row_max, part_lse[part]);
   for (int part = 0; part < parts; ++part) {
-    const float weight = expf(part_lse[part] - largest);
-    total += weight;
+    const float weight = expf(part_lse[part] - row_max);
+    row_sum += weight;
     weighted += weight * part_o[part * dim + d];
   }
-  o[query * dim + d] = weighted / total;
-  if (d == 0) lse[query] = largest + logf(total);
+  o[query * dim + d] = weighted / row_sum;
+  if (d == 0) lse[query] = row_max + logf(row_sum);
 """: "  // TODO: about nine lines.\n"
         },
         cases=_join_parts,

@@ -37,7 +37,7 @@ def read_config(settings: FileSettings) -> Config:
         tied=settings.flag("tie_word_embeddings"),
     )
     check_heads(settings.source, config)
-    config = replace(config, stretch=_stretch(settings, rope, config))
+    config = replace(config, rope_scaling=_rope_scaling(settings, rope, config))
     # The cache of transformers forgets what lies beyond either of these, in a Llama too.
     for key in ("sliding_window", "attention_chunk_size"):
         if settings.get(key):
@@ -59,7 +59,7 @@ def _refuse_variations(settings: FileSettings) -> None:
     )
 
 
-def _stretch(settings: FileSettings, rope: FileSettings, config: Config) -> tuple[float, ...]:
+def _rope_scaling(settings: FileSettings, rope: FileSettings, config: Config) -> tuple[float, ...]:
     key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.choice(key, ("default", "linear", "llama3"), "default")
     if kind == "default":
@@ -67,21 +67,21 @@ def _stretch(settings: FileSettings, rope: FileSettings, config: Config) -> tupl
     if kind == "linear":
         return (rope.number("factor"),) * (config.head_dim // 2)
     key = "original_max_position_embeddings"  # at the top level, it wins
-    return _llama3_stretch(rope, config, settings.count(key, rope.count(key, config.context)))
+    return _llama3_scaling(rope, config, settings.count(key, rope.count(key, config.context)))
 
 
-def _llama3_stretch(rope: FileSettings, config: Config, original: int) -> tuple[float, ...]:
+def _llama3_scaling(rope: FileSettings, config: Config, original: int) -> tuple[float, ...]:
     """Pairs that turned often in the original context keep their speed. Slow ones lose it."""
     factor = rope.number("factor")
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if many < few:
         raise rope.wrong("high_freq_factor", f"at least low_freq_factor, which is {few}")
 
-    def stretch(frequency: float) -> float:
+    def pair_factor(frequency: float) -> float:
         turns = original * frequency / math.tau
         if turns >= many:
             return 1.0
         kept = (turns - few) / (many - few) if turns > few else 0.0
         return factor / (1 + kept * (factor - 1))
 
-    return tuple(map(stretch, config.frequencies))
+    return tuple(map(pair_factor, config.frequencies))

@@ -19,7 +19,7 @@ from kernelsteps.quant.ggml import FOR_WEIGHTS
 from kernelsteps.runtime.errors import ModelError
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
-_STRETCH = "rope_freqs.weight"
+_ROPE_FACTORS = "rope_freqs.weight"
 _SLAB = 2**22  # values converted at a time, since gguf makes several float32 copies of them
 
 
@@ -32,7 +32,9 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     check_heads(str(path), config)
     if settings.get("llama.attention.sliding_window"):
         config = config.within(settings.count("llama.attention.sliding_window"))
-    config = replace(config, stretch=_stretch(path, settings, config, entries.pop(_STRETCH, None)))
+    config = replace(
+        config, rope_scaling=_rope_scaling(path, settings, config, entries.pop(_ROPE_FACTORS, None))
+    )
     shapes = config.shapes()
     check_names(str(path), [in_gguf(ours) for ours in shapes], entries)
     tensors = {}
@@ -79,7 +81,7 @@ def _config(settings: FileSettings, entries: dict[str, TensorInfo]) -> Config:
     )
 
 
-def _stretch(
+def _rope_scaling(
     path: Path, settings: FileSettings, config: Config, entry: TensorInfo | None
 ) -> tuple[float, ...]:
     """llama.cpp has one factor for all pairs and, for Llama 3's scaling, one for each."""
@@ -89,9 +91,9 @@ def _stretch(
             factor = settings.number(key) if settings.get(key) else factor
     if entry is None:
         return () if factor == 1 else (factor,) * pairs
-    factors = _stored(path, _STRETCH, entry, (pairs,)).read().double()
+    factors = _stored(path, _ROPE_FACTORS, entry, (pairs,)).read().double()
     if not (factors.isfinite() & (factors > 0)).all():
-        raise ModelError(f"{path}: {_STRETCH} must hold positive numbers. Download it again")
+        raise ModelError(f"{path}: {_ROPE_FACTORS} must hold positive numbers. Download it again")
     return tuple((factor * factors).tolist())
 
 

@@ -25,7 +25,7 @@ LADDER = EMBED, RESIDUAL_NORM, ROPE_CACHE, SWIGLU, SAMPLE = tuple(
         "6_a_whole_model/5_sample.cu": "the largest logit, with noise",
     }.items()
 )
-WIDTH = 8  # rows of a branch must be whole vectors, which hold at most so many elements
+WIDTH = 8  # rows of a sublayer must be whole vectors, which hold at most so many elements
 
 
 def _kernel(call: Call, rung: Rung, element: DType, *options: str) -> tuple[Kernel, int]:
@@ -52,11 +52,11 @@ def embed(table: Any, tokens: Any, length: Any) -> Any:
     return x.owner
 
 
-def residual_norm(x: Any, branch: Any, weight: Any, eps: float, dtype: DType) -> Any:
-    """Add `branch`, unless it is None, to `x` in place. Gives the RMSNorm of the sum."""
+def residual_norm(x: Any, sublayer: Any, weight: Any, eps: float, dtype: DType) -> Any:
+    """Add `sublayer`, unless it is None, to `x` in place. Gives the RMSNorm of the sum."""
     me, (tokens, hidden) = RESIDUAL_NORM.name, x.shape
     total, weights = describe(me, "x", x), describe(me, "weight", weight)
-    added = [] if branch is None else [describe(me, "branch", branch)]
+    added = [] if sublayer is None else [describe(me, "sublayer", sublayer)]
     with calling(me, [total, weights, *added], [total]) as call:
         kernel, threads = _kernel(call, RESIDUAL_NORM, dtype, f"-DHIDDEN={hidden}")
         y, more = call.new(x.shape, dtype), call.view(added[0]) if added else None
