@@ -6,8 +6,8 @@
 //
 // To check it: kernelsteps check gemv_q5_0
 
-#include "quant/blocks.cuh"
 #include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -5,8 +5,8 @@
 //
 // To check it: kernelsteps check row_squares
 
-#include "quant/blocks.cuh"
 #include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

@@ -6,8 +6,8 @@
 //
 // To check it: kernelsteps check two_bit_dot
 
-#include "quant/blocks.cuh"
 #include "base/reduce.cuh"
+#include "quant/blocks.cuh"
 
 constexpr int kThreads = 128;  // a warp for each row
 

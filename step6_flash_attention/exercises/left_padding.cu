@@ -16,21 +16,21 @@ extern "C" __global__ void left_padding(const float* scores, const float* values
   const int text = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize, lane = lane_index();
   if (text >= texts) return;
 
-  float largest = -kInfinity, total = 0, weighted = 0;
+  float row_max = -kInfinity, row_sum = 0, weighted = 0;
   for (int first = 0; first < keys; first += kWarpSize) {
     const int key = first + lane;
     const bool visible = key >= padding[text] && key < keys;
     const float score = visible ? scores[text * keys + key] : -kInfinity;
     const float value = visible ? values[text * keys + key] : 0;
 
-    const float before = largest;
-    largest = fmaxf(before, warp_max(score));
-    const float shrink = expf(before - largest), weight = expf(score - largest);
-    total = total * shrink + weight;
-    weighted = weighted * shrink + weight * value;
+    const float before = row_max;
+    row_max = fmaxf(before, warp_max(score));
+    const float rescale_factor = expf(before - row_max), weight = expf(score - row_max);
+    row_sum = row_sum * rescale_factor + weight;
+    weighted = weighted * rescale_factor + weight * value;
   }
 
-  total = warp_sum(total);
+  row_sum = warp_sum(row_sum);
   weighted = warp_sum(weighted);
-  if (lane == 0) o[text] = total == 0 ? 0 : weighted / total;
+  if (lane == 0) o[text] = row_sum == 0 ? 0 : weighted / row_sum;
 }

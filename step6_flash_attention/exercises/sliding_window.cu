@@ -19,20 +19,20 @@ extern "C" __global__ void sliding_window(const float4* Q, const float4* K, cons
   const int thread = threadIdx.x, top = blockIdx.x * kTile, query = top + thread;
   const float4 q = query < length ? Q[query] : float4{};
 
-  float largest = -kInfinity, total = 0, weighted = 0;
+  float row_max = -kInfinity, row_sum = 0, weighted = 0;
   for (int first = 0; first < length; first += kTile) {
     k[thread] = first + thread < length ? K[first + thread] : float4{};
     v[thread] = first + thread < length ? V[first + thread] : 0;
     __syncthreads();
     for (int j = 0; j < kTile; ++j) {
       if (first + j > query || first + j <= query - window) continue;  // the mask
-      const float score = dot(q, k[j]), before = largest;
-      largest = fmaxf(before, score);
-      const float shrink = __expf(before - largest), weight = __expf(score - largest);
-      total = total * shrink + weight;
-      weighted = weighted * shrink + weight * v[j];
+      const float score = dot(q, k[j]), before = row_max;
+      row_max = fmaxf(before, score);
+      const float rescale_factor = __expf(before - row_max), weight = __expf(score - row_max);
+      row_sum = row_sum * rescale_factor + weight;
+      weighted = weighted * rescale_factor + weight * v[j];
     }
     __syncthreads();
   }
-  if (query < length) o[query] = weighted / total;
+  if (query < length) o[query] = weighted / row_sum;
 }

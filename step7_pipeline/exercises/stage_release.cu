@@ -30,14 +30,14 @@ extern "C" __global__ void stage_release(const __grid_constant__ TensorMap x, fl
   if (warp_index() == kConsumerWarps) {
     if (lane_index() != 0) return;
     for (int left = 0; left < cols; left += kCols, ring.advance()) {
-      empty[ring.slot].wait(ring.lap ^ 1);
+      empty[ring.slot].wait(ring.phase ^ 1);
       full[ring.slot].arrive_expecting(sizeof(boxes[0]));
       tma_load(&boxes[ring.slot], x, 0, top, left, full[ring.slot]);
     }
   } else {
     float sum = 0;
     for (int left = 0; left < cols; left += kCols, ring.advance()) {
-      full[ring.slot].wait(ring.lap);
+      full[ring.slot].wait(ring.phase);
       for (int chunk = 0; chunk < kRowChunks; ++chunk) {
         const float4 four = reinterpret_cast<float4&>(boxes[ring.slot].at(threadIdx.x, chunk));
         sum += four.x + four.y + four.z + four.w;
