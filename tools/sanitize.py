@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ def layers() -> None:
             layer(forced, shape)
 
 
-def variants(rung: LinearRung) -> Iterator[tuple[LinearRung, tuple[int, int, int]]]:
+def variants(rung: LinearRung) -> Iterator[tuple[Any, tuple[int, int, int]]]:
     """The rung as it is, and then held to each of its tilings, with a shape that is ragged."""
     if not rung.refuses(dtypes.FLOAT16, backends.card()):
         yield rung, (3, 77, 416)
@@ -107,10 +107,8 @@ def eight_bit_layers() -> None:
             x, w = (draw(-1, 2, (rows, k)).astype(np.float32) for rows in (m, n))
             x[:, ::32], w[:, ::32] = 127, -8
             for given in (x, ks.quantize(x, "q8_1")):
-                with mock.patch.object(w4a8_ladder, "LADDER", [forced]):
-                    y = ks.linear(
-                        given, ks.quantize(w, "q4_0"), w[:, 1], activations="q8_1", kernel=rung.name
-                    )
+                q = ks.quantize(w, "q4_0")
+                y = ks.linear(given, q, w[:, 1], activations="q8_1", kernel=forced)
                 if not np.array_equal(y, x @ w.T + w[:, 1]):
                     raise SystemExit(f"{rung.name} is wrong at {m, n, k}")
 
@@ -123,10 +121,9 @@ def scaled_products() -> None:
     for rung, (m, n, k), name in runs:
         a = draw(-2, 3, (m, k)).astype(QUANT_TYPES[name].activation_types[0].numpy)
         b, scales = draw(-8, 8, (k, n), np.int8), [draw(1, 4, size) / 4 for size in (m, n)]
-        kernel = rung.name if m <= 32 else None
-        with mock.patch.object(scaled_ladder, "LADDER", [rung]):
-            given = a, ks.prepare_weights(b, name), *scales
-            c = ks.quantized_gemm(*given, quant_type=name, dtype="float32", kernel=kernel)
+        kernel: Any = rung if m <= 32 else None
+        given = a, ks.prepare_weights(b, name), *scales
+        c = ks.quantized_gemm(*given, quant_type=name, dtype="float32", kernel=kernel)
         if not np.array_equal(c, a.astype(float) @ b * scales[0][:, None] * scales[1]):
             raise SystemExit(f"quantized_gemm is wrong for {name} at {m, n, k}")
 
@@ -235,9 +232,11 @@ def attention() -> None:
         for dim, tiles in attention_ladder.OVERLAP_TILES.items():
             for tile in tiles:  # with more tiles than SMs, so that a block takes a second one
                 x = torch.ones(140, 20, dim, device=place).half()
-                with mock.patch.object(attention_ladder, "overlap_tile", return_value=tile):
-                    if not torch.equal(ks.flash_attention(x, x, x, causal=True), x):
-                        raise SystemExit(f"attention_overlap is wrong with tiles of {tile}")
+                forced: Any = dataclasses.replace(
+                    attention_ladder.OVERLAP, tiling=lambda *_, one=tile: one
+                )
+                if not torch.equal(ks.flash_attention(x, x, x, causal=True, kernel=forced), x):
+                    raise SystemExit(f"attention_overlap is wrong with tiles of {tile}")
 
 
 def products() -> None:

@@ -13,6 +13,7 @@ from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives import copy
 from kernelsteps.runtime import cards, dtypes, nvrtc, sources
 from kernelsteps.runtime.kernel import from_course
+from kernelsteps.runtime.spec import macro_options
 from tests.support import A100, H100, RTX5090, T4, V100
 
 CARDS = [V100, T4, A100, H100, RTX5090]
@@ -26,13 +27,12 @@ def build(rung, dtype, card, *, output=None, compiler=None, more=(), **variant):
     output = output or gemm_ladder.usual_result(dtype)
     options = (*rung.options(dtype, output, **variant), *more)
     compiler = compiler or compiler_for(card)
-    geometry = rung.geometry
     kernel = from_course(
-        rung.file, rung.name, compiler, card.architecture, options, geometry.expressions
+        rung.file, rung.name, compiler, card.architecture, options, rung.expressions
     )
     assert "warning #" not in kernel.log
     assert "Potential Performance Loss" not in kernel.log  # ptxas has serialized the wgmmas
-    shared = kernel.resources.static_shared_bytes + kernel.constants[geometry.shared_bytes]
+    shared = kernel.resources.static_shared_bytes + kernel.constants[rung.shared_bytes]
     assert shared <= card.shared_bytes
     return kernel
 
@@ -73,14 +73,14 @@ def test_every_tiling_in_every_layout(rung, dtype, tiling):
     for along_k in itertools.product(*rung.layouts(dtype)):
         kernel = build(rung, dtype, H100, along_k=along_k, tiling=tiling)
         assert_in_registers(kernel)
-        assert [kernel.constants[size] for size in rung.geometry.tile] == [tiling.m, tiling.n]
+        assert [kernel.constants[size] for size in rung.tile] == [tiling.m, tiling.n]
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
 def test_each_depth_takes_more_shared_memory(rung):
     kernels = [build(rung, next(iter(rung.types)), H100, stages=stages) for stages in DEPTHS]
-    two, three, four = (kernel.constants[rung.geometry.shared_bytes] for kernel in kernels)
+    two, three, four = (kernel.constants[rung.shared_bytes] for kernel in kernels)
     assert two < three < four
 
 
@@ -97,10 +97,11 @@ def test_with_a_cuda_12_driver(card):
 @pytest.mark.thorough
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.architecture)
 def test_the_small_kernels(card):
-    kernels = [(r.file, r.name) for name in ("fill", "arange", "mul") for r in LADDERS[name]]
-    for (file, name), dtype in itertools.product([*kernels, (copy.FILE, copy.NAME)], dtypes.ALL):
-        options = copy.type_options(dtype, dtype)
-        assert_in_registers(from_course(file, name, compiler_for(card), card.architecture, options))
+    specs = [rung for name in ("fill", "arange", "mul") for rung in LADDERS[name]]
+    for spec, dtype in itertools.product([*specs, copy.COPY], dtypes.ALL):
+        options = macro_options(ELEMENT=dtype, OUTPUT=dtype)
+        target = compiler_for(card), card.architecture
+        assert_in_registers(from_course(spec.file, spec.name, *target, options))
 
 
 @pytest.mark.thorough

@@ -1,6 +1,5 @@
 """Run the code of older cards here: the simulator and the driver both take their PTX."""
 
-import contextvars
 import dataclasses
 
 import numpy as np
@@ -29,9 +28,9 @@ def older(request, monkeypatch):
         return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
 
     monkeypatch.setattr(cards, "card", lambda index: older)
-    monkeypatch.setattr(simulator, "_card", contextvars.ContextVar("card", default=older))
     monkeypatch.setattr(call, "from_course", as_ptx)
-    return older
+    with simulator.dispatching_as(older):
+        yield older
 
 
 @pytest.mark.thorough

@@ -180,16 +180,12 @@ def test_blocks_of_256_need_only_an_entry_and_a_trait(older_copy, monkeypatch):
 def test_the_kernels_compile_for_every_card(form, card):
     entry, embed = ggml.FORMATS[form], decoder_steps.EMBED
     options = *entry.options(), *entry.options("TABLE")[-1:], "-DELEMENT=__nv_bfloat16"
-    kernels = [
-        (*ggml.QUANTIZE_BLOCKS, ()),
-        (*ggml.DEQUANTIZE_BLOCKS, ()),
-        (embed.file, embed.name, ()),
-        *((rung.file, rung.name, rung.constants) for rung in (NAIVE, WARP)),
-    ]
+    specs = ggml.QUANTIZE_BLOCKS, ggml.DEQUANTIZE_BLOCKS, embed, NAIVE, WARP
     sizes = {"sizeof(Block)": entry.block_bytes, "Block::kValues": entry.block_size}
     for compiler in {compiler_for(card), nvrtc.find((12,))}:
-        for file, name, own in kernels:
-            kernel = from_course(file, name, compiler, card.architecture, options, (*sizes, *own))
+        for spec in specs:
+            asked = (*sizes, *spec.expressions)
+            kernel = from_course(spec.file, spec.name, compiler, card.architecture, options, asked)
             assert sizes.items() <= kernel.constants.items()
             assert "warning #" not in kernel.log
             assert_in_registers(kernel)

@@ -1,6 +1,7 @@
 """Check rungs in the simulator, and count what they do there."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry, Race
@@ -21,7 +22,8 @@ def usual_shape(dtype: DType) -> tuple[int, int, int]:
 def count(problem: Problem, kernel: str) -> Entry:
     """Run a rung as it runs on a large problem: with large tiles, and more of them than SMs."""
     require_simulable("counts", problem.dtype, problem.shape[:2], problem.shape[2])
-    with backends.use_backend("sim"), simulator.recording() as reports, simulator.shrunk(2):
+    on_two_sms = simulator.dispatching_as(replace(simulator.CARD, multiprocessors=2))
+    with backends.use_backend("sim"), simulator.recording() as reports, on_two_sms:
         verdict = problem.attempt(kernel)
     if not verdict.passed:
         return Entry(kernel=kernel, status="wrong", note=verdict.detail)

@@ -365,28 +365,14 @@ def resources(*kernels: str) -> Table:
     """What each GEMM rung takes from an SM, according to the compiler."""
     card, compiler, rows = backends.card(), backends.compiler(), []
     for rung in (gemm_ladder.named("resources", kernel) for kernel in kernels):
-        element, geometry = problems.usual_type(rung), rung.geometry
+        element = problems.usual_type(rung)
         options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
-        kernel = from_course(
-            rung.file, rung.name, compiler, card.architecture, options, geometry.expressions
-        )
-        threads = "×".join(str(kernel.constants[size]) for size in geometry.block)
+        target = compiler, card.architecture
+        kernel = from_course(rung.file, rung.name, *target, options, rung.expressions)
+        threads = "×".join(str(kernel.constants[size]) for size in rung.block)
         used = kernel.resources
-        shared = used.static_shared_bytes + kernel.constants[geometry.shared_bytes]
-        rows.append(
-            [
-                rung.name,
-                threads,
-                str(used.registers),
-                f"{shared / 1024:.1f}",
-                str(used.spilled_bytes),
-            ]
-        )
-    header = [
-        "Kernel",
-        "Threads a block",
-        "Registers a thread",
-        "Shared KB a block",
-        "Bytes spilled",
-    ]
+        shared = (used.static_shared_bytes + kernel.constants[rung.shared_bytes]) / 1024
+        taken = str(used.registers), f"{shared:.1f}", str(used.spilled_bytes)
+        rows.append([rung.name, threads, *taken])
+    header = "Kernel", "Threads a block", "Registers a thread", "Shared KB a block", "Bytes spilled"
     return Table(f"Compiled for {card.name} (SM{card.sm})", header, rows)

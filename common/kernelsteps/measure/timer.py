@@ -14,10 +14,12 @@ from kernelsteps.measure.room import needs_room
 from kernelsteps.ops.small.elementwise import mul
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.spec import KernelSpec
 
 REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
 MOST_LAUNCHES = 1024
 WARM_ROUNDS, ROUNDS = 4, 16
+_READ = KernelSpec("common/kernels/read_bytes.cu", per_block="kBytes", dependent=True)
 SLOW_SECONDS, SLOW_ROUNDS = 0.1, 4  # a longer graph runs in fewer of the rounds
 DIRECT_CALLS, HEAD_START_CYCLES = 4, 8_000_000  # of a turn without a graph; some 4 ms
 
@@ -118,12 +120,9 @@ def race_directly(rivals: Mapping[str, Callable[[], object]]) -> dict[str, Timin
 def read(data: torch.Tensor, times: int = 1) -> None:
     """Launch a kernel that only reads these bytes."""
     with calling("read", [array := describe("read", "data", data)]) as call:
-        file, constants = "common/kernels/read_bytes.cu", ("kThreads", "kBytes")
-        kernel = call.kernel(file, "read_bytes", (), constants)
-        threads, each = kernel.constants.values()
-        arguments = call.view(array), data.nbytes // 16, None
-        grid = -(-data.nbytes // each), times
-        call.launch(kernel, grid, (threads,), arguments, 0, call.card.sm >= 90)
+        kernel = call.kernel(_READ)
+        grid = kernel.blocks(data.nbytes), times
+        kernel.launch(grid, call.view(array), data.nbytes // 16, None)
 
 
 @needs_room

@@ -2,29 +2,45 @@
 
 import array
 import enum
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
-from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.call import BoundKernel, Call
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8, DType
-from kernelsteps.runtime.kernel import Kernel
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.spec import macro_options
+from kernelsteps.runtime.structs import Struct
+
+_STATE = Struct("StoredState<kFormat>", {"data old_scales new_scales": "pointer"})
+_ARRAYS = Struct(
+    "Arrays",
+    {
+        "parameters gradients": "pointer",
+        "count": "int64",
+        "states[0] states[1] states[2]": _STATE,
+        "maps clip cap findings": "pointer",
+    },
+)
+_NUMBERS = Struct(
+    "Numbers",
+    {
+        "keep[0] keep[1] keep[2] take[0] take[1] take[2]": "float32",
+        "unbias_mean unbias_root eps extra rate sign decay shrink skip_zeros": "float32",
+    },
+)
+_SCALES = Struct("Scales", {"of_state[0] of_state[1] of_state[2]": "pointer"})
 
 _EXTRAS = "step4_quant_w4a16/extras"
 STEP = Rung(
-    file=f"{_EXTRAS}/4_optimizer_step.cu", idea="any rule on any state's format", types=FLOAT_TYPES
+    f"{_EXTRAS}/4_optimizer_step.cu",
+    "any rule on any state's format",
+    per_block="kThreads * kEach",
+    constants=("sizeof(Findings)",),
+    structs=(_ARRAYS, _NUMBERS),
 )
-LIMITS = Rung(
-    file=f"{_EXTRAS}/5_optimizer_limits.cu", idea="static scales, and the cap", types=FLOAT_TYPES
-)
-CLIP = Rung(
-    file=f"{_EXTRAS}/6_optimizer_clip.cu", idea="a percentile without sorting", types=FLOAT_TYPES
-)
-CONSTANTS = ("kThreads", "kThreads * kEach", "sizeof(Findings)")
+LIMITS = Rung(f"{_EXTRAS}/5_optimizer_limits.cu", "static scales, and the cap", structs=(_SCALES,))
+CLIP = Rung(f"{_EXTRAS}/6_optimizer_clip.cu", "a percentile without sorting")
 
 # These three are part of the stored format.
 BLOCK_SIZE, HISTORY, MOST_STATES = 256, 100, 3
@@ -65,7 +81,8 @@ class Numbers(NamedTuple):
         unused = (0,) * (MOST_STATES - len(self.keep))
         rule = self.unbias_mean, self.unbias_root, self.eps, self.extra
         common = self.rate, self.sign, self.decay, self.shrink, self.skip_zeros
-        return array.array("f", self.keep + unused + self.take + unused + rule + common).tobytes()
+        values = self.keep + unused + self.take + unused + rule + common
+        return _NUMBERS.pack(*array.array("f", values))  # what is too large becomes infinity
 
 
 class StepOptions(NamedTuple):
@@ -94,8 +111,7 @@ class StepAddresses(NamedTuple):
 
 def options(rule: str, form: StateFormat, dtype: DType, preview: bool) -> tuple[str, ...]:
     """The compiler options that select the update rule, the state's format and the type."""
-    chosen = f"-DRULE={rule}", f"-DFORMAT={form.value}", f"-DELEMENT={dtype.c_name}"
-    return *chosen, f"-DPREVIEW={int(preview)}"
+    return macro_options(RULE=rule, FORMAT=form.value, ELEMENT=dtype, PREVIEW=preview)
 
 
 def _three(addresses: Sequence[int]) -> tuple[int, ...]:
@@ -107,7 +123,7 @@ class Stepper:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._kernels: dict[tuple[object, ...], BoundKernel] = {}
 
     def run(self, step: StepOptions, arrays: StepAddresses) -> None:
         """One launch. Clipping adds two, and a static scale or a cap adds two."""
@@ -117,9 +133,9 @@ class Stepper:
             cap, old_scales = self._limits(step, arrays, clip)
         self._pass(step, arrays, old_scales, clip, cap, preview=False)
 
-    def _kernel(self, rung: Rung, *choices: str) -> Kernel:
+    def _kernel(self, rung: Rung, *choices: str) -> BoundKernel:
         if (key := (rung, choices)) not in self._kernels:
-            self._kernels[key] = self._call.kernel(rung.file, rung.name, choices, CONSTANTS)
+            self._kernels[key] = self._call.kernel(rung, *choices)
         return self._kernels[key]
 
     def _pass(
@@ -133,31 +149,22 @@ class Stepper:
     ) -> tuple[int, int]:
         """Over the whole parameter. Gives the address and the count of a preview's findings."""
         kernel = self._kernel(STEP, *options(step.rule, step.format, step.dtype, preview))
-        threads, each, findings_bytes = kernel.constants.values()
-        blocks, findings = min(-(-arrays.size // each), MOST_BLOCKS), 0
+        blocks, findings = min(kernel.blocks(arrays.size), MOST_BLOCKS), 0
         if preview:
-            findings = self._call.scratch((blocks, findings_bytes), UINT8, "the findings").pointer
-        states = zip(_three(arrays.states), _three(old_scales), _three(arrays.scales), strict=True)
-        words = *arrays[:3], *sum(states, ()), arrays.maps, clip, cap, findings
-        self._call.launch(
-            kernel, (blocks,), (threads,), (struct.pack("<16Q", *words), step.numbers)
-        )
+            shape = blocks, kernel["sizeof(Findings)"]
+            findings = self._call.scratch(shape, UINT8, "the findings").pointer
+        states = map(_STATE.pack, _three(arrays.states), _three(old_scales), _three(arrays.scales))
+        packed = _ARRAYS.pack(*arrays[:3], *states, arrays.maps, clip, cap, findings)
+        kernel.launch(blocks, packed, step.numbers)
         return findings, blocks
-
-    def _one_block(self, rung: Rung, *values: object) -> None:
-        kernel = self._kernel(rung)
-        self._call.launch(kernel, (1,), (kernel.constants["kThreads"],), values)
-
-    def _floats(self, count: int, name: str) -> View:
-        return self._call.scratch((count,), FLOAT32, name)
 
     def _clip(self, step: StepOptions, arrays: StepAddresses) -> int:
         """The address of the gradient's factor."""
         descent = StepOptions("Descent", StateFormat.FLOATS, step.dtype, Numbers(rate=0).packed())
         alone = StepAddresses(arrays.gradients, arrays.gradients, arrays.size)
         findings = self._pass(descent, alone, (), 0, 0, preview=True)
-        clip = self._floats(1, "the gradient's factor")
-        self._one_block(CLIP, *findings, arrays.history, step.number, step.percentile, clip)
+        clip = self._call.scratch((1,), FLOAT32, "the gradient's factor")
+        self._kernel(CLIP).launch(1, *findings, arrays.history, step.number, step.percentile, clip)
         return clip.pointer
 
     def _limits(
@@ -165,9 +172,10 @@ class Stepper:
     ) -> tuple[int, Sequence[int]]:
         """The addresses of the direction's factor, and of the scales with which to decode."""
         findings = self._pass(step, arrays, arrays.scales, clip, 0, preview=True)
-        cap, old = self._floats(1, "the cap"), self._floats(MOST_STATES, "the old scales")
+        cap = self._call.scratch((1,), FLOAT32, "the cap")
+        old = self._call.scratch((MOST_STATES,), FLOAT32, "the old scales")
         static = arrays.scales if step.format is StateFormat.STATIC else ()
-        scales = struct.pack("<3Q", *_three(static))
-        self._one_block(LIMITS, *findings, step.max_unorm, cap, scales, old)
+        scales = _SCALES.pack(*_three(static))
+        self._kernel(LIMITS).launch(1, *findings, step.max_unorm, cap, scales, old)
         moved = [old.pointer + k * FLOAT32.size for k in range(len(static))]
         return cap.pointer, moved or arrays.scales

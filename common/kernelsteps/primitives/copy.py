@@ -1,30 +1,28 @@
 """Move data between layouts and types on the device, with a kernel of our own."""
 
-import struct
-
 from kernelsteps.runtime.call import Call
-from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.spec import KernelSpec
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View, collapse, stacks
 
-FILE, NAME, CONSTANTS = "common/kernels/copy_matrix.cu", "copy_matrix", ("kTile", "kThreads")
+STRIDED_FIELDS = {"data": "pointer", "batch_stride row_stride col_stride rows cols": "int64"}
+_STRIDED = Struct("Strided<Output>", STRIDED_FIELDS)
+COPY = KernelSpec("common/kernels/copy_matrix.cu", per_block="kTile", structs=(_STRIDED,))
 
 
-def type_options(element: DType, output: DType) -> tuple[str, ...]:
-    """The compiler options that set a kernel's Element and Output."""
-    return f"-DELEMENT={element.c_name}", f"-DOUTPUT={output.c_name}"
+def strided(stack: View, struct: Struct = _STRIDED) -> bytes:
+    """A stack of matrices, as a struct that has STRIDED_FIELDS."""
+    return struct.pack(stack.pointer, *stack.strides, *stack.shape[1:])
 
 
 def copy_matrices(call: Call, source: View, destination: View) -> None:
     """Copy matrices with the same batch axes. Sizes may differ: it pads with zeros, or crops."""
     if not destination.size:
         return
-    kernel = call.kernel(FILE, NAME, type_options(source.dtype, destination.dtype), CONSTANTS)
-    tile, threads = (kernel.constants[name] for name in CONSTANTS)
+    kernel = call.kernel(COPY, ELEMENT=source.dtype, OUTPUT=destination.dtype)
     for pair in stacks(source, destination):
         batches, rows, cols = pair[1].shape
-        blocks = batches * -(-rows // tile) * -(-cols // tile)
-        strided = [struct.pack("<Q5q", v.pointer, *v.strides, *v.shape[1:]) for v in pair]
-        call.launch(kernel, (blocks,), (threads,), strided)
+        kernel.launch(batches * kernel.blocks(rows) * kernel.blocks(cols), *map(strided, pair))
 
 
 def copy(call: Call, source: View, destination: View) -> None:

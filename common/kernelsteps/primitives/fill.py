@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kernelsteps.primitives.copy import type_options
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import Call
@@ -10,14 +9,13 @@ from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.views import View
 
-THREADS = 256
 ANY_TYPE = dict.fromkeys(dtypes.ALL, OLDEST_SM)
-FILL = Rung(file="step1_fp32_gemm/1_fill.cu", idea="one thread per element", types=ANY_TYPE)
+FILL = Rung("step1_fp32_gemm/1_fill.cu", "one thread per element", types=ANY_TYPE, block=("256",))
 
 
 def launch_elementwise(call: Call, rung: Rung, output: View, values: Sequence[object]) -> None:
-    kernel = call.kernel(rung.file, rung.name, type_options(output.dtype, output.dtype))
-    call.launch(kernel, (-(-output.size // THREADS),), (THREADS,), (*values, output.size))
+    kernel = call.kernel(rung, ELEMENT=output.dtype, OUTPUT=output.dtype)
+    kernel.launch_over(output.size, *values, output.size)
 
 
 def clear(call: Call, view: View) -> None:

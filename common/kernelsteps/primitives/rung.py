@@ -2,29 +2,27 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import PurePosixPath
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.errors import CardLimitError
+from kernelsteps.runtime.spec import KernelSpec
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Rung:
+@dataclass(frozen=True, eq=False)
+class Rung(KernelSpec):
     """One kernel that adds one idea."""
 
-    file: str  # from the top of the course; "stage/3_name.cu" holds the kernel `name`
     idea: str
-    types: Mapping[DType, int]  # each input type, and the oldest SM that runs it
+    _: KW_ONLY
+    # Each input type, and the oldest SM that runs it.
+    types: Mapping[DType, int] = field(default_factory=FLOAT_TYPES.copy)
     hopper_only: bool = False  # wgmma exists on SM90 and on no later card
-
-    @property
-    def name(self) -> str:
-        """The rung's name, which is also its kernel's."""
-        return self.file.rpartition("/")[2].partition("_")[2].removesuffix(".cu")
 
     @property
     def stage(self) -> str:
@@ -62,8 +60,10 @@ _R = TypeVar("_R", bound=Rung)
 
 
 def find(operator: str, name: object, rungs: Collection[_R]) -> _R:
-    """The rung with this name."""
+    """The rung with this name. A variant of one, such as with a fixed tiling, stands for itself."""
     by_name = {rung.name: rung for rung in rungs}
+    if isinstance(name, Rung) and name.name in by_name:
+        return cast(_R, name)
     if isinstance(name, str) and name in by_name:
         return by_name[name]
     near = difflib.get_close_matches(str(name), by_name, n=1)

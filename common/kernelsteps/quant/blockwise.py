@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.primitives.copy import contiguous, copy
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant import tiles
 from kernelsteps.quant.code_books import DYNAMIC8, FP4, NF4, CodeBook
 from kernelsteps.quant.encoding import Encoding, Part, Shape, owned_part, part
 from kernelsteps.quant.tiles import PACKED_K
 from kernelsteps.runtime.arrays import describe
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import BoundKernel, Call, calling
 from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8, DType
-from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.views import View
 
 BOOKS = {"nf4": NF4, "fp4": FP4, "dynamic8": DYNAMIC8}
@@ -31,21 +30,20 @@ BLOCK_SIZES = tuple(32 << doublings for doublings in range(8))
 
 _EXTRAS = "step4_quant_w4a16/extras"
 QUANTIZE = Rung(
-    file=f"{_EXTRAS}/1_quantize_blockwise.cu",
-    idea="a team of threads makes a block, and searches a code book",
-    types=FLOAT_TYPES,
+    f"{_EXTRAS}/1_quantize_blockwise.cu",
+    "a team of threads makes a block, and searches a code book",
+    per_block="kChunk",
 )
 DEQUANTIZE = Rung(
-    file=f"{_EXTRAS}/2_dequantize_blockwise.cu",
-    idea="a code book in shared memory",
-    types=FLOAT_TYPES,
+    f"{_EXTRAS}/2_dequantize_blockwise.cu", "a code book in shared memory", per_block="kChunk"
 )
 REPACK = Rung(
-    file=f"{_EXTRAS}/3_repack_codes.cu",
-    idea="whole bytes move into the tensor cores' order",
+    f"{_EXTRAS}/3_repack_codes.cu",
+    "whole bytes move into the tensor cores' order",
     types={UINT8: OLDEST_SM},
+    per_block="kTiles",
 )
-ADD_UP_FILE = "common/kernels/add_up.cu"
+ADD_UP = KernelSpec("common/kernels/add_up.cu")
 _BLOCKS_AN_SM = 32  # beyond that, a block takes several chunks and copies its tree only once
 
 
@@ -164,10 +162,9 @@ class Blockwise(Encoding):
         self.inner.decode(call, inner, shape, scales, offset=offset)
         return scales
 
-    def _kernel(self, call: Call, rung: Rung, element: DType) -> Kernel:
-        sizes = f"-DBITS={self.book.bits}", f"-DBLOCK_SIZE={self.block_size or BLOCK_SIZES[0]}"
-        options = f"-DELEMENT={element.c_name}", *sizes
-        return call.kernel(rung.file, rung.name, options, ("kThreads", "kChunk"))
+    def _kernel(self, call: Call, rung: Rung, element: DType) -> BoundKernel:
+        block_size = self.block_size or BLOCK_SIZES[0]
+        return call.kernel(rung, ELEMENT=element, BITS=self.book.bits, BLOCK_SIZE=block_size)
 
     def encode(
         self,
@@ -183,10 +180,9 @@ class Blockwise(Encoding):
             scales: View | None = call.scratch((self.blocks(count),), FLOAT32)
         else:
             scales = self._scales(call, stored, count)
-        threads, chunk = kernel.constants.values()
-        grid = min(-(-count // chunk), _BLOCKS_AN_SM * call.card.multiprocessors)
-        arguments = contiguous(call, values, 16), offset, stored, scales, count, first_bad
-        call.launch(kernel, (grid,), (threads,), (*arguments, self.book.tree))
+        grid = min(kernel.blocks(count), _BLOCKS_AN_SM * call.card.multiprocessors)
+        aligned = contiguous(call, values, 16)
+        kernel.launch(grid, aligned, offset, stored, scales, count, first_bad, self.book.tree)
         if self.inner and scales:
             inner, mean = split_nested(self.tail(stored, count))
             _mean(call, scales, mean)
@@ -209,10 +205,9 @@ class Blockwise(Encoding):
     ) -> None:
         """`offset` is added to every value."""
         kernel = self._kernel(call, DEQUANTIZE, values.dtype)
-        threads, chunk = kernel.constants.values()
         scales, start = self._scales(call, stored, math.prod(shape)), first * math.prod(shape[1:])
         arguments = stored, scales, offset, values, start, values.size, self.book.raw
-        call.launch(kernel, (-(-values.size // chunk),), (threads,), arguments)
+        kernel.launch_over(values.size, *arguments)
 
     def refuses_tiles(self, shape: Shape) -> str | None:
         """A row of a tile has one scale, and the values are 16-bit floats."""
@@ -233,10 +228,9 @@ class Blockwise(Encoding):
             ends = self.tail(plain, count), self.tail(packed, count)
             copy(call, *(ends[::-1] if back else ends))
         scales = None if back and self.inner else self._scales(call, plain, count)
-        options = (f"-DBACK={int(back)}",)
-        kernel = call.kernel(REPACK.file, REPACK.name, options, ("kThreads", "kTiles"))
+        kernel = call.kernel(REPACK, BACK=back)
         sizes = *shape, self.block_size or 0
-        tiles.repack(call, kernel, (plain, scales), tiles.tiles_in(packed, shape), *sizes)
+        tiles.repack(kernel, (plain, scales), tiles.tiles_in(packed, shape), *sizes)
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
         """Fill `packed`."""
@@ -263,8 +257,7 @@ def split_nested(tail: View) -> tuple[View, View]:
 
 
 def _mean(call: Call, values: View, mean: View) -> None:
-    kernel = call.kernel(ADD_UP_FILE, "add_up", (), ("kThreads",))
-    threads = kernel.constants["kThreads"]
-    sums = call.scratch((min(-(-values.size // threads), 1024),), FLOAT32)
-    call.launch(kernel, sums.shape, (threads,), (values, sums, values.size, 1 / (values.size or 1)))
-    call.launch(kernel, (1,), (threads,), (sums, mean, sums.size, 1.0))
+    kernel = call.kernel(ADD_UP)
+    sums = call.scratch((min(kernel.blocks(values.size), 1024),), FLOAT32)
+    kernel.launch(sums.size, values, sums, values.size, 1 / (values.size or 1))
+    kernel.launch(1, sums, mean, sums.size, 1.0)

@@ -8,27 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.primitives.copy import contiguous
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant import tiles
 from kernelsteps.quant.encoding import Encoding, Shape
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import UINT8, DType
+from kernelsteps.runtime.spec import KernelSpec, macro_options
 from kernelsteps.runtime.views import View
 
 _STAGE = "step4_quant_w4a16"
-QUANTIZE = Rung(file=f"{_STAGE}/1_quantize.cu", idea="a thread makes a block", types=FLOAT_TYPES)
-DEQUANTIZE = Rung(
-    file=f"{_STAGE}/2_dequantize.cu", idea="a thread makes a vector", types=FLOAT_TYPES
-)
+QUANTIZE = Rung(f"{_STAGE}/1_quantize.cu", "a thread makes a block")
+DEQUANTIZE = Rung(f"{_STAGE}/2_dequantize.cu", "a thread makes a vector", per_block="kBlocks")
 REPACK = Rung(
-    file=f"{_STAGE}/5_repack.cu", idea="the tensor cores' order", types={UINT8: OLDEST_SM}
+    f"{_STAGE}/5_repack.cu", "the tensor cores' order", types={UINT8: OLDEST_SM}, per_block="kTiles"
 )
-UNPACK_FILE = "common/kernels/unpack.cu"
-# The same conversions for any format that has a trait. Each is a file and its kernel.
-QUANTIZE_BLOCKS = "common/kernels/quantize_blocks.cu", "quantize_blocks"
-DEQUANTIZE_BLOCKS = "common/kernels/dequantize_blocks.cu", "dequantize_blocks"
+UNPACK = KernelSpec("common/kernels/unpack.cu")
+# The same conversions for any format that has a trait.
+QUANTIZE_BLOCKS = KernelSpec("common/kernels/quantize_blocks.cu")
+DEQUANTIZE_BLOCKS = KernelSpec("common/kernels/dequantize_blocks.cu", per_block="kBlocks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +80,11 @@ class Format(Encoding):
             raise ValueError(
                 f"quantize: {self.name} can only be read, by QuantizedTensor.from_bytes"
             )
-        rules = f"-DSYMMETRIC={int(symmetric)}", f"-DSUM_OF_CODES={int(sum_of_codes)}"
-        options = f"-DELEMENT={values.dtype.c_name}", *self.options(), *rules
-        file, name = QUANTIZE_BLOCKS if self.trait else (QUANTIZE.file, QUANTIZE.name)
-        kernel = call.kernel(file, name, options, ("kThreads",))
-        count, threads = values.size // self.block_size, kernel.constants["kThreads"]
-        arguments = contiguous(call, values, 16), stored, count, first_bad
-        call.launch(kernel, (-(-count // threads),), (threads,), arguments)
+        spec = QUANTIZE_BLOCKS if self.trait else QUANTIZE
+        rules = macro_options(SYMMETRIC=symmetric, SUM_OF_CODES=sum_of_codes)
+        kernel = call.kernel(spec, *self.options(), *rules, ELEMENT=values.dtype)
+        count = values.size // self.block_size
+        kernel.launch_over(count, contiguous(call, values, 16), stored, count, first_bad)
 
     def fault(self, block: int, shape: Shape) -> str:
         """By the block's slice."""
@@ -103,12 +99,10 @@ class Format(Encoding):
 
     def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
         """Fill `values`."""
-        options = f"-DELEMENT={values.dtype.c_name}", *self.options()
-        file, name = DEQUANTIZE_BLOCKS if self.trait else (DEQUANTIZE.file, DEQUANTIZE.name)
-        kernel = call.kernel(file, name, options, ("kThreads", "kBlocks"))
-        count, (threads, blocks) = values.size // self.block_size, kernel.constants.values()
-        arguments = stored.narrowed(0, first, shape[0]), values, count
-        call.launch(kernel, (-(-count // blocks),), (threads,), arguments)
+        spec = DEQUANTIZE_BLOCKS if self.trait else DEQUANTIZE
+        kernel = call.kernel(spec, *self.options(), ELEMENT=values.dtype)
+        count = values.size // self.block_size
+        kernel.launch_over(count, stored.narrowed(0, first, shape[0]), values, count)
 
     def refuses_plain_rungs(self) -> str | None:
         """They take any struct that has as many values as Q4_0."""
@@ -126,15 +120,12 @@ class Format(Encoding):
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
         """Fill `packed`."""
-        kernel = call.kernel(REPACK.file, REPACK.name, (), ("kThreads", "kTiles"))
-        tiles.repack(call, kernel, (stored,), packed, *shape)
+        tiles.repack(call.kernel(REPACK), (stored,), packed, *shape)
 
     def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
         """The reverse."""
-        kernel = call.kernel(UNPACK_FILE, "unpack", (), ("kThreads",))
-        threads, (n, k) = kernel.constants["kThreads"], shape
-        grid = -(-(n * k // self.block_size) // threads)
-        call.launch(kernel, (grid,), (threads,), (packed, stored, n, k))
+        n, k = shape
+        call.kernel(UNPACK).launch_over(n * k // self.block_size, packed, stored, n, k)
 
     def decoder(self, element: DType) -> tuple[str, ...]:
         """The same for every type."""

@@ -11,15 +11,19 @@ from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
+from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.views import View
 
 EXTRAS = "step5_w4a8_compensation/extras"
-NARROW = Rung(file=f"{EXTRAS}/1_narrow.cu", idea="two weights a byte", types={INT8: OLDEST_SM})
+NARROW = Rung(f"{EXTRAS}/1_narrow.cu", "two weights a byte", types={INT8: OLDEST_SM})
 WIDEN = Rung(
-    file=f"{EXTRAS}/2_widen.cu",
-    idea="weights in the activations' type",
+    f"{EXTRAS}/2_widen.cu",
+    "weights in the activations' type",
     types=dict.fromkeys((INT8, FLOAT16, BFLOAT16), OLDEST_SM),
+    per_block="kThreads * kVectors",
+    dependent=True,
 )
+FIND_WIDE = KernelSpec("common/kernels/find_wide.cu", per_block="kValues")
 ROW_UNIT = 128  # bytes. A stored row is padded with zeros to whole cache lines.
 
 
@@ -65,9 +69,7 @@ def require_four_bits(operator: str, call: Call, matrix: Array, quant_type: Quan
         return
     by_columns = not view.is_contiguous and view.transposed().is_contiguous
     values = contiguous(call, view.transposed() if by_columns else view)
-    kernel = call.kernel("common/kernels/find_wide.cu", "find_wide", (), ("kThreads", "kValues"))
-    threads, each = kernel.constants.values()
-    call.launch(kernel, (-(-view.size // each),), (threads,), (values, view.size, first_bad.view))
+    call.kernel(FIND_WIDE).launch_over(view.size, values, view.size, first_bad.view)
     if (index := first_bad.index()) is not None:
         row, col = np.unravel_index(index, view.shape, "F" if by_columns else "C")
         raise ValueError(
@@ -83,22 +85,17 @@ def store(call: Call, bits: int, weights: View, stored: View) -> None:
         return
     padded = call.scratch((stored.shape[0], 2 * stored.shape[1]), INT8)
     copy_matrices(call, weights, padded)
-    kernel = call.kernel(NARROW.file, NARROW.name, (), ("kThreads",))
-    words, threads = stored.size // 4, kernel.constants["kThreads"]
-    call.launch(kernel, (-(-words // threads),), (threads,), (padded, stored, words))
+    words = stored.size // 4
+    call.kernel(NARROW).launch_over(words, padded, stored, words)
 
 
 def widened(call: Call, bits: int, stored: View, k: int, room: View | None) -> View:
     """The N x K weights in the type of `room`, which has space for their padding too."""
     if room is None:  # int8 needs none
         return stored._replace(dtype=INT8).narrowed(1, 0, k)
-    options = f"-DELEMENT={room.dtype.c_name}", f"-DBITS={bits}"
-    kernel = call.kernel(WIDEN.file, WIDEN.name, options, ("kThreads", "kThreads * kVectors"))
-    wide, (threads, each) = room.narrowed(0, 0, stored.shape[0]), kernel.constants.values()
+    wide = room.narrowed(0, 0, stored.shape[0])
     count = wide.size * wide.dtype.size // 16
-    call.launch(
-        kernel, (-(-count // each),), (threads,), (stored, wide, count), 0, call.card.sm >= 90
-    )
+    call.kernel(WIDEN, ELEMENT=room.dtype, BITS=bits).launch_over(count, stored, wide, count)
     return wide.narrowed(1, 0, k)
 
 

@@ -11,20 +11,18 @@ import numpy as np
 
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fill import clear
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.encoding import Encoding, Part, Shape, owned_part, part
-from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.call import BoundKernel, Call
 from kernelsteps.runtime.dtypes import FLOAT32, INT8
-from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.views import View
 
 QUANTIZE_ROWS = Rung(
-    file="step5_w4a8_compensation/extras/5_quantize_rows.cu",
-    idea="a block takes a row, and leaves the outliers out",
-    types=FLOAT_TYPES,
+    "step5_w4a8_compensation/extras/5_quantize_rows.cu",
+    "a block takes a row, and leaves the outliers out",
 )
-DEQUANTIZE_FILE = "common/kernels/dequantize_rows.cu"
+DEQUANTIZE_ROWS = KernelSpec("common/kernels/dequantize_rows.cu")
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,7 @@ class RowInt8(Encoding):
         """Fill `values`."""
         rows = math.prod(values.shape[:-1])
         codes, scales = (view.narrowed(0, first, rows) for view in self.parts(stored, shape))
-        kernel, threads = _kernel(call, DEQUANTIZE_FILE, "dequantize_rows", values)
-        call.launch(kernel, (rows,), (threads,), (codes, scales, values, shape[-1]))
+        _kernel(call, DEQUANTIZE_ROWS, values).launch(rows, codes, scales, values, shape[-1])
 
 
 ROW_INT8 = RowInt8()
@@ -104,12 +101,9 @@ def quantize_rows(
     threshold: float = 0,
 ) -> None:
     """`x` is contiguous and aligned. With a `mask`, its columns become zeros."""
-    kernel, threads = _kernel(call, QUANTIZE_ROWS.file, QUANTIZE_ROWS.name, x)
     arguments = x, codes, scales, x.shape[-1], mask, float(threshold), first_bad
-    call.launch(kernel, scales.shape, (threads,), arguments)
+    _kernel(call, QUANTIZE_ROWS, x).launch(scales.shape, *arguments)
 
 
-def _kernel(call: Call, file: str, name: str, values: View) -> tuple[Kernel, int]:
-    options = f"-DELEMENT={values.dtype.c_name}", f"-DWIDTH={1 if values.shape[-1] % 4 else 4}"
-    kernel = call.kernel(file, name, options, ("kThreads",))
-    return kernel, kernel.constants["kThreads"]
+def _kernel(call: Call, spec: KernelSpec, values: View) -> BoundKernel:
+    return call.kernel(spec, ELEMENT=values.dtype, WIDTH=1 if values.shape[-1] % 4 else 4)

@@ -1,9 +1,8 @@
 """The tiles of packed.cuh, in which the fast rungs read 4-bit weights."""
 
 from kernelsteps.quant.encoding import Shape, part
-from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.call import BoundKernel
 from kernelsteps.runtime.dtypes import UINT8
-from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
 
 PACKED_ROWS, PACKED_K, PACKED_BYTES = 16, 64, 576  # a PackedTile
@@ -19,10 +18,9 @@ def tiles_in(packed: View, shape: Shape) -> View:
     return part(packed, 0, packed_shape(*shape), UINT8)
 
 
-def repack(call: Call, kernel: Kernel, plain: tuple[object, ...], tiles: View, *sizes: int) -> None:
+def repack(kernel: BoundKernel, plain: tuple[object, ...], tiles: View, *sizes: int) -> None:
     """Launch a kernel that gives each tile a warp. `sizes` start with N and K."""
-    count, (threads, each) = tiles.size // PACKED_BYTES, kernel.constants.values()
-    call.launch(kernel, (-(-count // each),), (threads,), (*plain, tiles, *sizes))
+    kernel.launch_over(tiles.size // PACKED_BYTES, *plain, tiles, *sizes)
     # A dependent launch reads tiles without waiting for the kernel before it. So let that be one
     # with no rows, which as an ordinary launch starts only once the tiles are visible.
-    call.launch(kernel, (1,), (threads,), (*plain, tiles, 0, PACKED_K, *sizes[2:]))
+    kernel.launch(1, *plain, tiles, 0, PACKED_K, *sizes[2:])

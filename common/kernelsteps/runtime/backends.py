@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelsteps.runtime import cards, gpu, simulator
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.context import setting
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.nvrtc import Nvrtc
 from kernelsteps.sim.settings import Settings
@@ -80,12 +81,9 @@ def use_backend(
         if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) > 0):
             raise ValueError(f"{label} is {limit!r}, but must be a number above 0")
     given = {key: value for key, value in {"check": check, **limits}.items() if value is not None}
-    token = _chosen.set({**(_chosen.get() or {}), **given, "name": name})
-    try:
+    with setting(_chosen, {**(_chosen.get() or {}), **given, "name": name}):
         backend()
         yield
-    finally:
-        _chosen.reset(token)
 
 
 @contextlib.contextmanager
@@ -95,11 +93,9 @@ def rehearsal(inner: bool = False) -> Iterator[None]:
     No array is written and nothing is printed. Of a large grid only the first and the last cluster
     run, and the counts are scaled up from those. With `inner`, two inside the grid run instead.
     """
-    token = _chosen.set({**(_chosen.get() or {}), "name": "sim", "rehearsal": True, "inner": inner})
-    try:
+    chosen = {**(_chosen.get() or {}), "name": "sim", "rehearsal": True, "inner": inner}
+    with setting(_chosen, chosen):
         yield
-    finally:
-        _chosen.reset(token)
 
 
 def settings() -> Settings:

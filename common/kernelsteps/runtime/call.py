@@ -11,12 +11,15 @@ import numpy as np
 
 from kernelsteps.runtime import arguments, backends, devices, gpu
 from kernelsteps.runtime.arrays import Array, Kind, describe, overlaps
+from kernelsteps.runtime.context import setting
 from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.gpu import Gpu
 from kernelsteps.runtime.kernel import Kernel, from_course
 from kernelsteps.runtime.recorder import Recorder
 from kernelsteps.runtime.simulator import Simulator
+from kernelsteps.runtime.spec import KernelSpec, macro_options
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -48,12 +51,8 @@ def watching(dry: bool = False) -> Iterator[list[Launch]]:
     With `dry` they are compiled and listed but not run, so results hold rubbish.
     """
     launches: list[Launch] = []
-    token, dry_token = _watchers.set((*_watchers.get(), launches)), _dry.set(dry or _dry.get())
-    try:
+    with setting(_watchers, (*_watchers.get(), launches)), setting(_dry, dry or _dry.get()):
         yield launches
-    finally:
-        _dry.reset(dry_token)
-        _watchers.reset(token)
 
 
 def is_watched() -> bool:
@@ -64,12 +63,8 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For launches that are only written down."""
-    token, dry_token = _watchers.set(()), _dry.set(False)
-    try:
+    with setting(_watchers, ()), setting(_dry, False):
         yield
-    finally:
-        _dry.reset(dry_token)
-        _watchers.reset(token)
 
 
 class Call:
@@ -133,20 +128,22 @@ class Call:
         return array
 
     def kernel(
-        self, file: str, name: str, options: tuple[str, ...] = (), constants: tuple[str, ...] = ()
-    ) -> Kernel:
-        """A course file's kernel, compiled for this call's card."""
-        compiler = self.device.compiler
-        return from_course(file, name, compiler, self.card.architecture, options, constants)
+        self, spec: KernelSpec, *options: str, structs: tuple[Struct, ...] = (), **macros: object
+    ) -> "BoundKernel":
+        """The kernel, compiled for this call's card with these options and macros.
+
+        `structs` are those beyond the spec's own, which depend on the options.
+        """
+        options += macro_options(**macros)
+        target = self.device.compiler, self.card.architecture
+        questions = spec.expressions, spec.structs + structs
+        kernel = from_course(spec.file, spec.name, *target, options, *questions)
+        return BoundKernel(self, spec, kernel)
 
     def tensor_map(self, stack: View, box_rows: int) -> bytes:
         """A TensorMap argument (see tma.cuh) for row-major matrices, in swizzled 128-byte rows."""
         box = *(1 for _ in stack.shape[:-2]), box_rows, 128 // stack.dtype.size
         return self.device.tensor_map(stack, box, swizzled=True)
-
-    def plain_tensor_map(self, stack: View, box: tuple[int, int, int]) -> bytes:
-        """The same with a box of any shape, which is not swizzled."""
-        return self.device.tensor_map(stack, box, swizzled=False)
 
     def launch(
         self,
@@ -220,6 +217,33 @@ class Call:
                 self.device.fetch(landing.ctypes.data, start, end - start)
                 here = there._replace(pointer=there.pointer - start + landing.ctypes.data)
                 array.view.as_numpy()[...] = here.as_numpy()
+
+
+class BoundKernel:
+    """A compiled kernel, with the call that it runs in. `kernel["kRows"]` is a constant's value."""
+
+    def __init__(self, call: Call, spec: KernelSpec, kernel: Kernel) -> None:
+        self._call, self._spec, self._kernel = call, spec, kernel
+        self.per_block = kernel.constants[spec.per_block or spec.block[0]]
+
+    def __getitem__(self, expression: str) -> int:
+        return self._kernel.constants[expression]
+
+    def blocks(self, items: int) -> int:
+        """How many blocks it takes for so many items."""
+        return -(-items // self.per_block)
+
+    def launch(self, grid: int | tuple[int, ...], *arguments: object) -> None:
+        """Start it with the block and the shared memory that its spec names."""
+        call, spec, sizes = self._call, self._spec, self._kernel.constants
+        grid = grid if isinstance(grid, tuple) else (grid,)
+        block = [sizes[name] for name in spec.block]
+        dependent = spec.dependent and call.card.sm >= 90
+        call.launch(self._kernel, grid, block, arguments, sizes[spec.shared_bytes], dependent)
+
+    def launch_over(self, items: int, *arguments: object) -> None:
+        """Start it with enough blocks for so many items."""
+        self.launch(self.blocks(items), *arguments)
 
 
 def _dim3(kernel: Kernel, name: str, given: Sequence[int], least: int, most: gpu.Dim3) -> gpu.Dim3:

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.compiler import compile_source, full_options, headers
 from kernelsteps.runtime.errors import CompileError
-from kernelsteps.runtime.nvrtc import Nvrtc
+from kernelsteps.runtime.nvrtc import Nvrtc, Output
+from kernelsteps.runtime.structs import Struct, assertions
 from kernelsteps.sim.printable import printable
 
 _PARAMETER = re.compile(r"\.param\s[^,]*?\.([busf])(\d+)\s[^,\[]*(?:\[(\d+)\])?")
@@ -59,11 +61,12 @@ def build(
     architecture: str,
     options: Sequence[str] = (),
     constants: Sequence[str] = (),
+    structs: Sequence[Struct] = (),
 ) -> Kernel:
     """Compile the kernel `name`.
 
     `constants` are C++ expressions, such as "kTileM" or "sizeof(Shared)". The compiler evaluates
-    them, so the host never repeats a number that stands in the source.
+    them, so the host never repeats a number that stands in the source. It also checks `structs`.
     """
     included = headers(code, filename, full_options(architecture, options))
     texts = {filename: code} | {str(path): text for path, text in included.items()}
@@ -71,7 +74,7 @@ def build(
         f'extern "C" {{ __device__ long long kernelsteps_constant_{index} = {expression}; }}\n'
         for index, expression in enumerate(constants)
     )
-    output = compile_source(code, filename, compiler, architecture, options)
+    output = _compile_checked(code, structs, filename, compiler, architecture, options)
     values = dict(re.findall(r"kernelsteps_constant_(\d+) = (\d+);", output.ptx))  # 0 is left out
     return Kernel(
         name,
@@ -83,6 +86,18 @@ def build(
         {expression: int(values.get(str(index), 0)) for index, expression in enumerate(constants)},
         {path: printable(text) for path, text in texts.items()},
     )
+
+
+def _compile_checked(code: str, structs: Sequence[Struct], filename: str, *rest: Any) -> Output:
+    try:
+        return compile_source(code + assertions(structs), filename, *rest)
+    except CompileError as error:
+        if not structs:
+            raise
+        reasons = re.findall(r"error: (?:static assertion failed with )?(.*)", str(error))
+    compile_source(code, filename, *rest)  # if it has errors of its own, report only those
+    listed = "\n".join(dict.fromkeys(reasons))
+    raise CompileError(f"{filename} has a struct that is not as the library packs it:\n\n{listed}")
 
 
 def _parameters(ptx: str, filename: str, name: str) -> tuple[Parameter, ...]:
@@ -141,9 +156,10 @@ def from_course(
     architecture: str,
     options: tuple[str, ...] = (),
     constants: tuple[str, ...] = (),
+    structs: tuple[Struct, ...] = (),
 ) -> Kernel:
     """The kernel in a course file, built again whenever that file or a header has been saved."""
-    key = (sources.roots(), file, name, compiler, architecture, options, constants)
+    key = (sources.roots(), file, name, compiler, architecture, options, constants, structs)
     if known := _built.get(key):
         kernel, stamps = known
         if all(_stamp(path) == stamp for path, stamp in stamps.items()):
@@ -157,6 +173,6 @@ def from_course(
             root / sources.INCLUDE_DIR / sources.header_name(header) for root in sources.roots()
         )
         stamps |= {one: _stamp(one) for one in (header, *copies)}  # a copy may come later
-    kernel = build(code, str(path), name, compiler, architecture, options, constants)
+    kernel = build(code, str(path), name, compiler, architecture, options, constants, structs)
     _built[key] = kernel, stamps
     return kernel

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import gc
 import math
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from kernelsteps.runtime import gpu, nvrtc
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.context import setting
 from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.gpu import Dim3
 from kernelsteps.runtime.kernel import Kernel
@@ -53,31 +53,20 @@ def compiler() -> nvrtc.Nvrtc:
 def recording() -> Iterator[list[Report]]:
     """Gives a list that gains the report of each simulated launch."""
     reports: list[Report] = []
-    token = _recordings.set((*_recordings.get(), reports))
-    try:
+    with setting(_recordings, (*_recordings.get(), reports)):
         yield reports
-    finally:
-        _recordings.reset(token)
 
 
-@contextlib.contextmanager
-def shrunk(multiprocessors: int) -> Iterator[None]:
-    """Dispatch as for a card with so few SMs, so that a small problem is treated as a large one."""
-    token = _card.set(dataclasses.replace(CARD, multiprocessors=multiprocessors))
-    try:
-        yield
-    finally:
-        _card.reset(token)
+def dispatching_as(other: Card) -> contextlib.AbstractContextManager[None]:
+    """In a `with` block, choose and compile kernels as for another card."""
+    return setting(_card, other)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Show no launch's progress, which would overwrite a line of the caller's."""
-    token = _quiet_seconds.set(math.inf)
-    try:
+    with setting(_quiet_seconds, math.inf):
         yield
-    finally:
-        _quiet_seconds.reset(token)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ def tiles_and_splits(product: Product, card: Card) -> Iterator[GemmConfig]:
     tilings = rung.tilings_for(dtype) or other_kernels.block_tilings(dtype, card)
     if not rung.tilings and other_kernels.has_mma(dtype, card):
         tilings = (*tilings, *_MORE_MMA)
-    if dtype in FP8 and not rung.hopper_only:  # it runs as float16, whose tiles are not its own
+    if dtype in FP8 and not rung.wgmma:  # it runs as float16, whose tiles are not its own
         return
     for tiling in tilings:
         room = card.multiprocessors // work.waves(tiling.m, tiling.n, 1)

@@ -15,8 +15,9 @@ from kernelsteps.ops.attention import arguments as attention_arguments
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.attention import launch as attention_launch
 from kernelsteps.ops.attention.ladder import CP_ASYNC, DECODE, LADDER, NAIVE, OVERLAP
-from kernelsteps.runtime import gpu
+from kernelsteps.runtime import dtypes, gpu
 from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import calling
 from tests.ops.linear.test_linear import require
 from tests.support import card, torch_device
 
@@ -222,17 +223,17 @@ def test_decoding_divides_the_keys(group, queries):
 @pytest.mark.parametrize(
     ("dim", "tile"), [(d, t) for d, tiles in attention_ladder.OVERLAP_TILES.items() for t in tiles]
 )
-def test_a_persistent_block_takes_several_tiles(causal, dim, tile, monkeypatch):
-    monkeypatch.setattr(attention_ladder, "overlap_tile", lambda problem, card: tile)
-    launch = attention_launch.run
-
-    def on_two_sms(call, *arguments):
-        call.card = dataclasses.replace(call.card, multiprocessors=2)
-        launch(call, *arguments)
-
-    monkeypatch.setattr(attention_launch, "run", on_two_sms)
+def test_a_persistent_block_takes_several_tiles(causal, dim, tile):
+    require(OVERLAP)
+    forced = dataclasses.replace(OVERLAP, tiling=lambda problem, card: tile)
     q, k, v = inputs(1, 3, 1, 2 * tile[0] + 70, 200, dim)
-    assert_right(*run(OVERLAP, q, k, v, causal=causal, return_lse=True), q, k, v, causal)
+    unused = "head_dim", "softmax_scale", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k"
+    given = attention_arguments.checked(q, k, v, causal=causal, **dict.fromkeys(unused))
+    with calling("test", given.arrays) as call:
+        call.card = dataclasses.replace(call.card, multiprocessors=2)
+        o, lse = call.new(q.shape, dtypes.FLOAT16), call.new(given.lse_shape, dtypes.FLOAT32)
+        attention_launch.run(call, forced, given.problem(call, o, lse))
+    assert_right(o.owner, lse.owner, q, k, v, causal)
 
 
 @every_rung

@@ -95,7 +95,7 @@ def build(rung, card, dim, *options, compiler=None):
     assert "Potential Performance Loss" not in kernel.log
     shared = kernel.resources.static_shared_bytes + kernel.constants[rung.shared_bytes]
     assert shared <= card.shared_bytes
-    if rung.hopper_only:  # with fewer at the start, the consumers' claim would hang
+    if rung.tensor_maps:  # with fewer at the start, the consumers' claim would hang
         assert kernel.resources.registers == 65536 // kernel.constants["kThreads"] // 8 * 8
     return kernel
 

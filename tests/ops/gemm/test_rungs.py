@@ -7,7 +7,6 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps.ops.gemm import ladder as gemm_ladder
-from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.runtime.call import watching
 from tests.support import (
     RUNGS,
@@ -156,13 +155,12 @@ TILINGS = [
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("kernel", "dtype", "tiling"), TILINGS)
-def test_every_tiling(kernel, dtype, tiling, monkeypatch):
+def test_every_tiling(kernel, dtype, tiling):
     rung = dataclasses.replace(gemm_ladder.named("test", kernel), tilings=(tiling,))
-    monkeypatch.setattr(gemm_request, "FORCEABLE", [rung])
     k = 80 if simulated() and dtype == "float32" else 1168
     a, b = small_integers((2, 336, k), dtype), small_integers((2, k, 528), dtype, 1)
     with watching() as launches:
-        assert_equal(ks.matmul(a, b.mT.copy().mT, kernel=kernel), exact(a, b))
-        assert_equal(ks.matmul(a.mT.copy().mT, b, kernel=kernel), exact(a, b))
+        assert_equal(ks.matmul(a, b.mT.copy().mT, kernel=rung), exact(a, b))
+        assert_equal(ks.matmul(a.mT.copy().mT, b, kernel=rung), exact(a, b))
     sizes = [launch.kernel.constants for launch in launches if launch.kernel.name == kernel]
     assert {(one["kTileM"], one["kTileN"]) for one in sizes} == {(tiling.m, tiling.n)}

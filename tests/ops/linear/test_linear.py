@@ -75,13 +75,12 @@ def test_any_shape(rung, m, n, blocks, prepare):
 
 @pytest.mark.thorough
 @every_tiling
-def test_every_tiling(rung, tiling, monkeypatch):
+def test_every_tiling(rung, tiling):
     require(rung)
     forced = dataclasses.replace(rung, tiling=lambda shape, card: tiling)
-    monkeypatch.setattr(w4a16_ladder, "LADDER", [forced])
     m, n, k = tiling.tokens + 3, tiling.rows + 20, 4256
     (weights, q), x = whole_weights(n, k), small_integers((m, k), "float16")
-    assert_equal(ks.linear(x, q.prepare(), kernel=rung.name), exact(x, weights.T))
+    assert_equal(ks.linear(x, q.prepare(), kernel=forced), exact(x, weights.T))
 
 
 @pytest.mark.thorough
@@ -93,7 +92,7 @@ def test_no_tiling_spills_or_serializes(rung, tiling):
         decoder = encodings.ENCODINGS[form].decoder(dtype)
         options = *decoder, f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 32), H100)
         kernel = from_course(
-            rung.file, rung.name, compiler_of(13), "sm_90a", options, rung.constants
+            rung.file, rung.name, compiler_of(13), "sm_90a", options, rung.expressions
         )
         assert "Potential Performance Loss" not in kernel.log
         assert_in_registers(kernel)
@@ -112,7 +111,7 @@ def test_the_kernels_compile_for_every_card(other):
         for rung in (rung for rung in LADDER if not rung.refuses(dtypes.FLOAT16, other)):
             options = "-DELEMENT=__half", *rung.options((1, 4096, 4096), other)
             kernel = from_course(
-                rung.file, rung.name, compiler, other.architecture, options, rung.constants
+                rung.file, rung.name, compiler, other.architecture, options, rung.expressions
             )
             assert "warning #" not in kernel.log
             assert_in_registers(kernel)

@@ -78,11 +78,10 @@ def test_the_usual_result_does_not_overflow(dtype, quant_type):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("tiling", FEW_ROWS.tilings, ids=str)
-def test_every_tiling(tiling, monkeypatch):
+def test_every_tiling(tiling):
     forced = dataclasses.replace(FEW_ROWS, tiling=lambda shape, card: tiling)
-    monkeypatch.setattr(scaled_ladder, "LADDER", [forced])
     a, b, *scales = operands(tiling.tokens + 3, tiling.rows + 20, 4300, "w4a8")
-    c = ks.quantized_gemm(a, b, *scales, quant_type="w4a8", kernel=FEW_ROWS.name)
+    c = ks.quantized_gemm(a, b, *scales, quant_type="w4a8", kernel=forced)
     assert_equal(c, product(a, b, *scales))
     for bits, dtype in FORMS:
         options = f"-DBITS={bits}", f"-DELEMENT={dtype.c_name}", *forced.options((1, 1, 1), H100)

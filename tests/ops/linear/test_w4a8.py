@@ -88,13 +88,12 @@ def test_any_shape(rung, m, n, blocks, prepare, on_the_way):
 
 
 @every_tiling
-def test_every_tiling(rung, tiling, monkeypatch):
+def test_every_tiling(rung, tiling):
     require(rung)
     forced = dataclasses.replace(rung, tiling=lambda shape, card: tiling)
-    monkeypatch.setattr(w4a8_ladder, "LADDER", [forced])
     m, n, k = tiling.tokens + 3, tiling.rows + 20, 2208
     (weights, q), x = whole_weights(n, k), whole_tokens((m, k))
-    result = ks.linear(x, q.prepare(), activations="q8_1", kernel=rung.name)
+    result = ks.linear(x, q.prepare(), activations="q8_1", kernel=forced)
     assert_equal(result, exact(x, weights.T))
 
 
@@ -115,7 +114,7 @@ def test_the_kernels_compile_for_every_card(other):
     for compiler in {compiler_for(other), nvrtc.find((12,))}:
         for rung in (PACK_TOKENS, *LADDER):
             if not rung.refuses(dtypes.FLOAT16, other):
-                needed = getattr(rung, "constants", ())
+                needed = rung.expressions
                 kernel = from_course(rung.file, rung.name, compiler, other.architecture, (), needed)
                 assert "warning #" not in kernel.log
                 assert_in_registers(kernel)

@@ -90,10 +90,10 @@ def test_rows_for_a_block_for_a_cluster_and_too_long_for_one(shape, dtype):
     ids=str,
 )
 @pytest.mark.parametrize("sm", [75, 90])
-def test_a_team_takes_many_rows(shape, dtype, sm, monkeypatch):
+def test_a_team_takes_many_rows(shape, dtype, sm):
     """On a card with one SM. Without clusters, the longer rows do not fit a team's registers."""
-    monkeypatch.setattr(simulator, "card", lambda: type(H100)("tiny", sm, 1, 64 << 10, 1 << 20))
-    with ks.use_backend("sim"):
+    tiny = type(H100)("tiny", sm, 1, 64 << 10, 1 << 20)
+    with ks.use_backend("sim"), simulator.dispatching_as(tiny):
         assert_row_gradients(shape, dtype)
 
 

@@ -1,7 +1,6 @@
 """Softmax, RMSNorm, SiLU, GELU and RoPE against float64."""
 
 import math
-from contextvars import ContextVar
 
 import numpy as np
 import pytest
@@ -96,17 +95,17 @@ def test_softmax_of_a_row_too_long_for_a_cluster():
     assert_right(ks.softmax(x), expect_softmax(x), "float32")
 
 
-def test_only_long_rows_go_to_a_cluster_and_only_on_a_card_that_has_them(monkeypatch):
+def test_only_long_rows_go_to_a_cluster_and_only_on_a_card_that_has_them():
     def chosen(cols, **more):
         with ks.use_backend("sim"), watching(dry=True) as launches:
             ks.softmax(np.zeros((2, cols), np.float32), **more)
         return launches[-1].kernel.name
 
     assert (chosen(32768), chosen(32772)) == ("softmax_block", "softmax_cluster")
-    monkeypatch.setattr(simulator, "_card", ContextVar("card", default=A100))
-    assert chosen(32772) == "softmax_block"
-    with pytest.raises(CardLimitError, match="softmax_cluster needs SM90"):
-        chosen(32772, kernel="softmax_cluster")
+    with simulator.dispatching_as(A100):
+        assert chosen(32772) == "softmax_block"
+        with pytest.raises(CardLimitError, match="softmax_cluster needs SM90"):
+            chosen(32772, kernel="softmax_cluster")
 
 
 # Multiples of 1/16, so that a shift is exact, and near enough for no result to underflow.

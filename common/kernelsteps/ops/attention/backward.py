@@ -1,45 +1,42 @@
 """The kernels of attention's backward pass, the choice among them, and their launch."""
 
-import struct
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kernelsteps.ops.attention.heads import (
+    ATTENTION,
+    HEADS,
     Attention,
     Staging,
     clear_unowned,
     heads_argument,
     heads_map,
 )
-from kernelsteps.ops.attention.ladder import HOPPER_TYPES, MMA_TYPES, STAGE, AttentionRung
+from kernelsteps.ops.attention.ladder import STAGE, AttentionRung, hopper_rung, mma_rung
 from kernelsteps.primitives.copy import copy_matrices
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT32
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
 _EXTRAS = f"{STAGE}/extras"
-TERMS = Rung(file=f"{_EXTRAS}/1_backward_terms.cu", idea="two numbers a query", types=FLOAT_TYPES)
+_GRADIENTS = Struct("Gradients", {"d_o d_q d_k d_v": HEADS, "terms": "pointer"})
+_SIDE_MAPS = Struct("SideMaps", {"first second": "TensorMap"})
+TERMS = Rung(
+    f"{_EXTRAS}/1_backward_terms.cu",
+    "two numbers a query",
+    constants=("kQueries",),
+    structs=(ATTENTION, _GRADIENTS),
+)
+_BACKWARD: dict[str, Any] = {"constants": ("kOwn", "kOthers"), "structs": TERMS.structs}
 LADDER = FLASH, MMA, WGMMA = (
     AttentionRung(
-        file=f"{_EXTRAS}/2_backward_flash.cu",
-        idea="the weights are made again, and not stored",
-        types=FLOAT_TYPES,
+        f"{_EXTRAS}/2_backward_flash.cu", "the weights are made again, and not stored", **_BACKWARD
     ),
-    AttentionRung(
-        file=f"{_EXTRAS}/3_backward_mma.cu",
-        idea="the backward pass on tensor cores",
-        types=MMA_TYPES,
-        tensor_cores=True,
-    ),
-    AttentionRung(
-        file=f"{_EXTRAS}/4_backward_wgmma.cu",
-        idea="the same with TMA and wgmma",
-        types=HOPPER_TYPES,
-        hopper_only=True,
-        tensor_cores=True,
-    ),
+    mma_rung(f"{_EXTRAS}/3_backward_mma.cu", "the backward pass on tensor cores", **_BACKWARD),
+    hopper_rung(f"{_EXTRAS}/4_backward_wgmma.cu", "the same with TMA and wgmma", **_BACKWARD),
 )
 
 
@@ -76,27 +73,25 @@ def run(call: Call, rung: AttentionRung, problem: Attention, gradients: Gradient
     for view, owners in zip(results, (problem.queries, problem.keys, problem.keys), strict=True):
         clear_unowned(call, view, owners)
     terms = call.scratch((problem.query_rows, 2), FLOAT32, "the queries' terms")
-    arrays = b"".join(map(heads_argument, (d_o, *results))) + struct.pack("<Q", terms.pointer)
-    shared = problem.packed(), arrays
+    arrays = map(heads_argument, (d_o, *results))
+    shared = problem.packed(), _GRADIENTS.pack(*arrays, terms.pointer)
 
-    options = *problem.options, f"-DWIDTH={8 if rung.tensor_cores else 1}"
-    kernel = call.kernel(TERMS.file, TERMS.name, options, ("kThreads", "kQueries"))
-    threads, queries = kernel.constants.values()
-    grid = (problem.queries.tiles(queries) * problem.heads,)
-    call.launch(kernel, grid, (threads,), (*shared, gradients.d_lse))
+    kernel = call.kernel(TERMS, *problem.options, WIDTH=8 if rung.tensor_cores else 1)
+    blocks = problem.queries.tiles(kernel["kQueries"]) * problem.heads
+    kernel.launch(blocks, *shared, gradients.d_lse)
 
-    sides = (problem.q, d_o), (problem.k, problem.v)
-    for for_keys, sequences in enumerate((problem.queries, problem.keys)):
+    options, more = problem.options, (_SIDE_MAPS,) if rung.tensor_maps else ()
+    if problem.padded_dim > 128 and call.card.shared_bytes <= 64 * 1024:
+        options += ("-DWARPS=2",)
+    of_queries, of_keys = (problem.q, d_o), (problem.k, problem.v)
+    passes = (problem.queries, of_queries, of_keys), (problem.keys, of_keys, of_queries)
+    for for_keys, (sequences, own, others) in enumerate(passes):
         if not gradients.wanted[for_keys]:
             continue
-        constants = "kThreads", "kOwn", "kOthers", rung.shared_bytes
-        options = *problem.options, f"-DFOR_KEYS={for_keys}"
-        if problem.padded_dim > 128 and call.card.shared_bytes <= 64 * 1024:
-            options += ("-DWARPS=2",)
-        kernel = call.kernel(rung.file, rung.name, options, constants)
-        threads, own, others, shared_bytes = kernel.constants.values()
-        boxes = ((sides[for_keys], own), (sides[1 - for_keys], others)) if rung.hopper_only else ()
-        maps = [b"".join(heads_map(call, view, rows) for view in side) for side, rows in boxes]
-        grid = (sequences.tiles(own) * sides[for_keys][0].shape[1],)
-        call.launch(kernel, grid, (threads,), (*maps, *shared), shared_bytes)
+        kernel = call.kernel(rung, *options, FOR_KEYS=for_keys, structs=more)
+        maps = []
+        if rung.tensor_maps:
+            for side, rows in ((own, kernel["kOwn"]), (others, kernel["kOthers"])):
+                maps.append(_SIDE_MAPS.pack(*(heads_map(call, view, rows) for view in side)))
+        kernel.launch(sequences.tiles(kernel["kOwn"]) * own[0].shape[1], *maps, *shared)
     staging.finish()

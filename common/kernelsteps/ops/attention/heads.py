@@ -1,13 +1,28 @@
 """An attention problem as its kernels see it: the host's side of attention.cuh."""
 
-import struct
 from dataclasses import dataclass, replace
 
 from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.spec import KernelSpec
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
-CLEAR_FILE = "common/kernels/clear_unowned.cu"
+HEADS = Struct(
+    "Heads<Element>", {"data": "pointer", "batch_stride head_stride row_stride": "int64"}
+)
+_SEQUENCES = Struct("Sequences", {"starts lengths": "pointer", "batches rows": "int32"})
+ATTENTION = Struct(
+    "Attention",
+    {
+        "q k v o": HEADS,
+        "lse": "pointer",
+        "queries keys": _SEQUENCES,
+        "heads group dim mask": "int32",
+        "scale": "float32",
+    },
+)
+CLEAR = KernelSpec("common/kernels/clear_unowned.cu", structs=(HEADS, _SEQUENCES))
 MAX_HEAD_DIM = 256
 MASKS = {False: 0, True: 1, "bottom_right": 1, "top_left": 2}
 
@@ -30,7 +45,7 @@ class Sequences:
     def packed(self) -> bytes:
         """The bytes of the struct Sequences, for a kernel's argument."""
         pointers = (view.pointer if view else 0 for view in (self.starts, self.lengths))
-        return struct.pack("<QQii", *pointers, self.batches, self.rows)
+        return _SEQUENCES.pack(*pointers, self.batches, self.rows)
 
 
 @dataclass(frozen=True)
@@ -74,17 +89,11 @@ class Attention:
 
     def packed(self) -> bytes:
         """The bytes of the struct Attention, for a kernel's argument."""
-        return b"".join(
-            [
-                *map(heads_argument, (self.q, self.k, self.v, self.o)),
-                struct.pack("<Q", self.lse.pointer if self.lse else 0),
-                self.queries.packed(),
-                self.keys.packed(),
-                struct.pack(
-                    "<4if4x", self.heads, self.group, self.q.shape[3], self.mask, self.scale
-                ),
-            ]
-        )
+        arrays = map(heads_argument, (self.q, self.k, self.v, self.o))
+        lse = self.lse.pointer if self.lse else 0
+        sequences = self.queries.packed(), self.keys.packed()
+        sizes = self.heads, self.group, self.q.shape[3]
+        return ATTENTION.pack(*arrays, lse, *sequences, *sizes, self.mask, self.scale)
 
 
 def _steps(view: View) -> tuple[int, ...]:
@@ -94,19 +103,17 @@ def _steps(view: View) -> tuple[int, ...]:
 
 def heads_argument(view: View) -> bytes:
     """The view as the struct Heads of attention.cuh."""
-    return struct.pack("<Q3q", view.pointer, *_steps(view))
+    return HEADS.pack(view.pointer, *_steps(view))
 
 
 def clear_unowned(call: Call, view: View, sequences: Sequences, lse: View | None = None) -> None:
     """Fill the rows of a packed result that no sequence owns. Only the device knows which."""
     if not sequences.starts:
         return
-    options = (f"-DELEMENT={view.dtype.c_name}",)
-    kernel = call.kernel(CLEAR_FILE, "clear_unowned", options, ("kThreads",))
     _, heads, rows, dim = view.shape
-    arguments = heads_argument(view), lse, sequences.packed(), heads, dim
+    kernel = call.kernel(CLEAR, ELEMENT=view.dtype)
     blocks = min(-(-rows // 16), call.card.multiprocessors)
-    call.launch(kernel, (blocks,), (kernel.constants["kThreads"],), arguments)
+    kernel.launch(blocks, heads_argument(view), lse, sequences.packed(), heads, dim)
 
 
 def heads_map(call: Call, view: View, box_rows: int) -> bytes:

@@ -1,84 +1,20 @@
 """The attention ladder: every rung, declared once, its tile sizes, and the choice among them."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelsteps.ops.attention.heads import Attention
-from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.ops.attention.heads import ATTENTION, Attention
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16
+from kernelsteps.runtime.structs import Struct
 
 STAGE = "step6_flash_attention"
 MMA_TYPES = {FLOAT16: 75, BFLOAT16: 80}
-HOPPER_TYPES = {FLOAT16: 90, BFLOAT16: 90}
 DECODE_QUERIES = 16  # of the average sequence, at most
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class AttentionRung(Rung):
-    """A kernel of attention, or of its backward pass."""
-
-    tensor_cores: bool = False  # and then it moves its rows as 16-byte vectors
-    stores_scores: bool = False  # whether it takes room for all of them
-    pipelined: bool = False  # whether it has STAGES
-    shared_bytes: str = "sizeof(Shared)"  # dynamic
-
-
-LADDER = NAIVE, TILED, FLASH, MMA, DECODE, CP_ASYNC, WGMMA, OVERLAP = (
-    AttentionRung(
-        file="step1_fp32_gemm/7_attention_naive.cu",
-        idea="a warp per query, and every score in memory",
-        types=FLOAT_TYPES,
-        stores_scores=True,
-        shared_bytes="0",
-    ),
-    AttentionRung(
-        file="step2_tiled/6_attention_tiled.cu",
-        idea="a block's queries share tiles of keys and values",
-        types=FLOAT_TYPES,
-        stores_scores=True,
-    ),
-    AttentionRung(
-        file=f"{STAGE}/1_attention_flash.cu",
-        idea="online softmax, so that no score is stored",
-        types=FLOAT_TYPES,
-    ),
-    AttentionRung(
-        file=f"{STAGE}/2_attention_mma.cu",
-        idea="both products on tensor cores",
-        types=MMA_TYPES,
-        tensor_cores=True,
-    ),
-    AttentionRung(
-        file=f"{STAGE}/3_attention_decode.cu",
-        idea="few queries, with the keys divided among blocks",
-        types=MMA_TYPES,
-        tensor_cores=True,
-    ),
-    AttentionRung(
-        file="step7_pipeline/4_fast_attention/1_attention_cp_async.cu",
-        idea="a cp.async pipeline",
-        types={FLOAT16: 80, BFLOAT16: 80},
-        tensor_cores=True,
-        pipelined=True,
-    ),
-    AttentionRung(
-        file="step7_pipeline/4_fast_attention/2_attention_wgmma.cu",
-        idea="TMA, wgmma and warp roles",
-        types=HOPPER_TYPES,
-        hopper_only=True,
-        tensor_cores=True,
-    ),
-    AttentionRung(
-        file="step7_pipeline/4_fast_attention/3_attention_overlap.cu",
-        idea="the softmax runs while the tensor cores do",
-        types=HOPPER_TYPES,
-        hopper_only=True,
-        tensor_cores=True,
-    ),
-)
-MERGE = Rung(file=f"{STAGE}/4_merge_parts.cu", idea="joins decoding's parts", types=MMA_TYPES)
-
+PARTS = Struct("Parts", {"o lse": "pointer", "count": "int32"})
+MAPS = Struct("AttentionMaps", {"q k v": "TensorMap"})
 
 # For each head size, attention_overlap's tiles: queries by keys.
 OVERLAP_TILES = {
@@ -91,13 +27,89 @@ OVERLAP_TILES = {
 def overlap_tile(problem: Attention, card: Card) -> tuple[int, int]:
     """The largest is fastest on long sequences, but wastes the most at edges. Timed on an H100."""
     tiles = OVERLAP_TILES[problem.padded_dim]
+    small, large = tiles[0], tiles[-1]
     keys = problem.keys.rows // (problem.keys.batches if problem.keys.starts else 1)
     if problem.padded_dim == 128:
-        small, large = (-(-keys // size) * size for _, size in tiles)
-        return tiles[not problem.mask and large <= 1.04 * small]
-    wanted = tiles[-1] if keys > 2048 else tiles[:2][-1]
-    fills_the_card = problem.queries.tiles(wanted[0]) * problem.heads >= 2 * card.multiprocessors
-    return wanted if fills_the_card else tiles[0]
+        with_small, with_large = (-(-keys // size) * size for _, size in tiles)
+        wastes_little = not problem.mask and with_large <= 1.04 * with_small
+        return large if wastes_little else small
+    if problem.padded_dim == 64 and keys <= 2048:
+        large = tiles[1]
+    fills_the_card = problem.queries.tiles(large[0]) * problem.heads >= 2 * card.multiprocessors
+    return large if fills_the_card else small
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionRung(Rung):
+    """A kernel of attention, or of its backward pass."""
+
+    shared_bytes: str = "sizeof(Shared)"
+    constants: tuple[str, ...] = ("kQueries",)
+    structs: tuple[Struct, ...] = (ATTENTION,)
+    tensor_cores: bool = False  # and then it moves its rows as 16-byte vectors
+    tensor_maps: bool = False  # whether its first arguments are those
+    stores_scores: bool = False  # whether it takes room for all of them
+    splits_keys: bool = False  # whether it leaves parts for MERGE
+    pipelined: bool = False  # whether it has STAGES
+    persistent: bool = False  # whether it takes one block for each SM, not for each tile
+    tiling: Callable[[Attention, Card], tuple[int, int]] | None = None  # picks QUERIES and KEYS
+
+
+mma_rung = functools.partial(AttentionRung, types=MMA_TYPES, tensor_cores=True)
+hopper_rung = functools.partial(
+    mma_rung,
+    types={FLOAT16: 90, BFLOAT16: 90},
+    hopper_only=True,
+    tensor_maps=True,
+    constants=("kQueries", "kKeys"),
+    structs=(ATTENTION, MAPS),
+)
+LADDER = NAIVE, TILED, FLASH, MMA, DECODE, CP_ASYNC, WGMMA, OVERLAP = (
+    AttentionRung(
+        "step1_fp32_gemm/7_attention_naive.cu",
+        "a warp per query, and every score in memory",
+        stores_scores=True,
+        shared_bytes="0",
+    ),
+    AttentionRung(
+        "step2_tiled/6_attention_tiled.cu",
+        "a block's queries share tiles of keys and values",
+        stores_scores=True,
+    ),
+    AttentionRung(f"{STAGE}/1_attention_flash.cu", "online softmax, so that no score is stored"),
+    mma_rung(f"{STAGE}/2_attention_mma.cu", "both products on tensor cores"),
+    mma_rung(
+        f"{STAGE}/3_attention_decode.cu",
+        "few queries, with the keys divided among blocks",
+        constants=("kRows",),
+        structs=(ATTENTION, PARTS),
+        dependent=True,
+        splits_keys=True,
+    ),
+    mma_rung(
+        "step7_pipeline/4_fast_attention/1_attention_cp_async.cu",
+        "a cp.async pipeline",
+        types={FLOAT16: 80, BFLOAT16: 80},
+        pipelined=True,
+    ),
+    hopper_rung(
+        "step7_pipeline/4_fast_attention/2_attention_wgmma.cu", "TMA, wgmma and warp roles"
+    ),
+    hopper_rung(
+        "step7_pipeline/4_fast_attention/3_attention_overlap.cu",
+        "the softmax runs while the tensor cores do",
+        dependent=True,
+        persistent=True,
+        tiling=overlap_tile,
+    ),
+)
+MERGE = Rung(
+    f"{STAGE}/4_merge_parts.cu",
+    "joins decoding's parts",
+    types=MMA_TYPES,
+    structs=DECODE.structs,
+    dependent=True,
+)
 
 
 def choose(problem: Attention, card: Card, pipelined: bool) -> AttentionRung:

@@ -1,12 +1,10 @@
 """Run one attention rung on any arrays: copy those that it cannot use in place, then launch."""
 
 import math
-import struct
 from dataclasses import replace
 
-from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.attention.heads import Attention, Staging, clear_unowned, heads_map
-from kernelsteps.ops.attention.ladder import DECODE, FLASH, MERGE, OVERLAP, AttentionRung
+from kernelsteps.ops.attention.ladder import FLASH, MAPS, MERGE, PARTS, AttentionRung
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.views import View
@@ -18,24 +16,16 @@ def run(call: Call, rung: AttentionRung, problem: Attention, stages: int | None 
     """Fill O, and the log-sum-exp if there is one."""
     if not problem.o.size:
         return
-    if rung.hopper_only and not problem.k.size:  # a tensor map needs some rows
+    if rung.tensor_maps and not problem.k.size:  # a tensor map needs some rows
         rung = FLASH
     scores = _room_for_scores(call, rung, problem) if rung.stores_scores else None
     staging = Staging(call, rung.tensor_cores)
     problem = replace(staging.inputs_of(problem), o=staging.output(problem.o))
     clear_unowned(call, problem.o, problem.queries, problem.lse)
-    if rung is DECODE:
-        _decode(call, problem)
-    elif rung.hopper_only:
-        _with_tensor_maps(call, rung, problem)
+    if rung.splits_keys:
+        _decode(call, rung, problem)
     else:
-        options = (*problem.options, f"-DSTAGES={stages}") if stages else problem.options
-        constants = "kThreads", "kQueries", rung.shared_bytes
-        kernel = call.kernel(rung.file, rung.name, options, constants)
-        threads, queries, shared_bytes = kernel.constants.values()
-        arguments = (problem.packed(), scores) if scores else (problem.packed(),)
-        grid = (problem.queries.tiles(queries) * problem.heads,)
-        call.launch(kernel, grid, (threads,), arguments, shared_bytes)
+        _by_tiles(call, rung, problem, stages, scores)
     staging.finish()
 
 
@@ -57,27 +47,29 @@ def no_room(rung: AttentionRung, scores: int) -> ValueError:
     )
 
 
-def _with_tensor_maps(call: Call, rung: AttentionRung, problem: Attention) -> None:
-    options = problem.options
-    if rung is OVERLAP:
-        options += tuple(
-            f"-D{name}={size}"
-            for name, size in zip(
-                ("QUERIES", "KEYS"), attention_ladder.overlap_tile(problem, call.card), strict=True
-            )
-        )
-    constants = "kThreads", "kQueries", "kKeys", rung.shared_bytes
-    kernel = call.kernel(rung.file, rung.name, options, constants)
-    threads, queries, keys, shared_bytes = kernel.constants.values()
-    boxes = (problem.q, queries), (problem.k, keys), (problem.v, keys)
-    arguments: list[object] = [b"".join(heads_map(call, *box) for box in boxes), problem.packed()]
-    blocks = problem.queries.tiles(queries) * problem.heads
-    if rung is OVERLAP:
-        arguments.append(int(problem.mask != 0 and blocks > call.card.multiprocessors))
+def _by_tiles(
+    call: Call, rung: AttentionRung, problem: Attention, stages: int | None, scores: View | None
+) -> None:
+    options = (*problem.options, f"-DSTAGES={stages}") if stages else problem.options
+    if rung.tiling:
+        queries, keys = rung.tiling(problem, call.card)
+        options += f"-DQUERIES={queries}", f"-DKEYS={keys}"
+    kernel = call.kernel(rung, *options)
+    blocks = problem.queries.tiles(kernel["kQueries"]) * problem.heads
+    arguments: list[object] = [problem.packed(), scores] if scores else [problem.packed()]
+    if rung.tensor_maps:
+        q = heads_map(call, problem.q, kernel["kQueries"])
+        k, v = (heads_map(call, view, kernel["kKeys"]) for view in (problem.k, problem.v))
+        arguments.insert(0, MAPS.pack(q, k, v))
+    if rung.persistent:
+        most = call.card.multiprocessors
+        paired = problem.mask != 0 and blocks > most
         # Spare tiles recur among packed ones. An odd stride deals them out more evenly.
-        sms = call.card.multiprocessors
-        blocks = min(blocks, (sms - 1) | 1 if problem.queries.starts else sms)
-    call.launch(kernel, (blocks,), (threads,), arguments, shared_bytes, dependent=rung is OVERLAP)
+        if problem.queries.starts and most % 2 == 0:
+            most -= 1
+        kernel.launch(min(blocks, most), *arguments, paired)
+    else:
+        kernel.launch(blocks, *arguments)
 
 
 def key_parts(tiles: int, keys: int, at_once: int) -> int:
@@ -88,22 +80,17 @@ def key_parts(tiles: int, keys: int, at_once: int) -> int:
     return next(parts for parts, share in zip(choices, busy, strict=True) if share >= enough)
 
 
-def _decode(call: Call, problem: Attention) -> None:
-    constants = "kThreads", "kRows", DECODE.shared_bytes
-    kernel = call.kernel(DECODE.file, DECODE.name, problem.options, constants)
-    threads, rows, shared_bytes = kernel.constants.values()
+def _decode(call: Call, rung: AttentionRung, problem: Attention) -> None:
+    kernel = call.kernel(rung, *problem.options)
+    rows = kernel["kRows"]
     queries_a_tile, tiles_a_query = max(rows // problem.group, 1), -(-problem.group // rows)
     tiles = problem.queries.tiles(queries_a_tile) * problem.k.shape[1] * tiles_a_query
     count = key_parts(tiles, problem.keys.rows, 2 * call.card.multiprocessors)
-    shape = problem.query_rows * (count > 1), count
-    rooms = (
-        call.scratch(size, FLOAT32, "the parts") for size in ((*shape, problem.padded_dim), shape)
-    )
-    shared = problem.packed(), struct.pack("<QQi4x", *(room.pointer for room in rooms), count)
-
-    dependent, arguments = call.card.sm >= 90, (*shared, queries_a_tile, tiles_a_query)
-    call.launch(kernel, (tiles, count), (threads,), arguments, shared_bytes, dependent)
+    shape = problem.query_rows if count > 1 else 0, count
+    o = call.scratch((*shape, problem.padded_dim), FLOAT32, "the parts")
+    lse = call.scratch(shape, FLOAT32, "the parts")
+    arguments = problem.packed(), PARTS.pack(o.pointer, lse.pointer, count)
+    kernel.launch((tiles, count), *arguments, queries_a_tile, tiles_a_query)
     if count > 1:
-        merge = call.kernel(MERGE.file, MERGE.name, problem.options, ("kThreads",))
-        grid = (problem.queries.tiles(1) * problem.heads,)
-        call.launch(merge, grid, (merge.constants["kThreads"],), shared, 0, dependent)
+        merge = call.kernel(MERGE, *problem.options)
+        merge.launch(problem.queries.tiles(1) * problem.heads, *arguments)

@@ -1,7 +1,6 @@
 """ks.conv2d: its arguments, and its launches."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,13 +19,10 @@ from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import MAX_GRID, Call, calling
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import MAX_EXTENT, View, collapse
 
 _ME, _EXTRAS = "conv2d", "step3_tensor_core/extras"
-CHANNELS_LAST = Rung(
-    file=f"{_EXTRAS}/2_channels_last.cu", idea="a pixel's channels side by side", types=EVERY_TYPE
-)
-CONV2D = Rung(file=f"{_EXTRAS}/3_conv2d.cu", idea="an implicit GEMM", types=EVERY_TYPE)
 _MOST_STEP = 2**15  # for a stride, a padding or a dilation, so that coordinates fit an int
 
 
@@ -39,6 +35,41 @@ class ConvAxis(NamedTuple):
     stride: int
     padding: int
     dilation: int
+
+
+_AXIS = Struct("Axis", dict.fromkeys(ConvAxis._fields, "int32"))
+_IMAGES = Struct(
+    "Images",
+    {
+        "data": "pointer",
+        "image_stride channel_stride row_stride col_stride": "int64",
+        "images groups channels rows cols": "uint32",
+    },
+)
+_CONVOLUTION = Struct(
+    "Convolution",
+    {
+        "input weights bias result": "pointer",
+        "image_stride filter_stride pixel_stride": "int64",
+        "images groups filters chunks": "int32",
+        "down across": _AXIS,
+    },
+)
+CHANNELS_LAST = Rung(
+    f"{_EXTRAS}/2_channels_last.cu",
+    "a pixel's channels side by side",
+    types=EVERY_TYPE,
+    structs=(_IMAGES,),
+    dependent=True,
+)
+CONV2D = Rung(
+    f"{_EXTRAS}/3_conv2d.cu",
+    "an implicit GEMM",
+    types=EVERY_TYPE,
+    shared_bytes="sizeof(Shared)",
+    structs=(_CONVOLUTION,),
+    dependent=True,
+)
 
 
 @traceable
@@ -164,12 +195,10 @@ def _channels_last(call: Call, x: View, groups: int) -> View:
     if channels == _padded(channels, x) and turned.is_contiguous and x.pointer % 16 == 0:
         return turned
     result = call.scratch((images, rows, cols, groups, _padded(channels, x)), x.dtype)
-    options = (f"-DELEMENT={x.dtype.c_name}",)
-    kernel = call.kernel(CHANNELS_LAST.file, CHANNELS_LAST.name, options, ("kThreads",))
-    threads, pairs = kernel.constants["kThreads"], -(-result.shape[-1] * x.dtype.size // 32)
-    source = struct.pack("<Q4q5I4x", x.pointer, *x.strides, images, groups, channels, rows, cols)
-    grid = (-(-2 * pairs * math.prod(result.shape[:-1]) // threads),)
-    call.launch(kernel, grid, (threads,), (source, result), dependent=call.card.sm >= 90)
+    source = _IMAGES.pack(x.pointer, *x.strides, images, groups, channels, rows, cols)
+    pairs = -(-result.shape[-1] * x.dtype.size // 32)
+    chunks = 2 * pairs * math.prod(result.shape[:-1])
+    call.kernel(CHANNELS_LAST, ELEMENT=x.dtype).launch_over(chunks, source, result)
     return result
 
 
@@ -191,13 +220,12 @@ def _run(
     hopper = call.card.sm == 90 and other_kernels.has_mma(dtype, call.card)
     tilings = gemm_tilings.WGMMA if hopper else rung.tilings
     tiling = gemm_tilings.best(tilings, TilingProblem(groups, filters, count, 0, True), call.card)
-    options = (*rung.options(dtype, y.dtype, tiling=tiling), f"-DOFFSET={(bias or y).dtype.c_name}")
-    kernel = call.kernel(CONV2D.file, CONV2D.name, options, ("kThreads", "sizeof(Shared)"))
-    threads, shared_bytes = kernel.constants.values()
+    options = rung.options(dtype, y.dtype, tiling=tiling)
+    kernel = call.kernel(CONV2D, *options, OFFSET=(bias or y).dtype)
     pointers = pixels.pointer, weights.pointer, bias.pointer if bias else 0, result.pointer
-    sizes = images, groups, filters, _padded(w.shape[1], w) * dtype.size // 16, *axes[0], *axes[1]
-    problem = struct.pack("<4Q3q16i", *pointers, *result.strides[:2], pixel_stride, *sizes)
-    grid = -(-count // tiling.n), -(-filters // tiling.m), groups
-    call.launch(kernel, grid, (threads,), (problem,), shared_bytes, call.card.sm >= 90)
+    sizes = images, groups, filters, _padded(w.shape[1], w) * dtype.size // 16
+    down, across = (_AXIS.pack(*axis) for axis in axes)
+    problem = _CONVOLUTION.pack(*pointers, *result.strides[:2], pixel_stride, *sizes, down, across)
+    kernel.launch((-(-count // tiling.n), -(-filters // tiling.m), groups), problem)
     if result is not y:
         copy(call, result, y)

@@ -7,13 +7,7 @@ from kernelsteps.primitives import scalars
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.fill import zeros
 from kernelsteps.primitives.first_bad import FirstBad
-from kernelsteps.primitives.floats import (
-    FLOAT_TYPES,
-    as_float32,
-    describe_floats,
-    describe_scales,
-    result_type,
-)
+from kernelsteps.primitives.floats import as_float32, describe_floats, describe_scales, result_type
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.quant.from_parts import checked_shape
@@ -23,9 +17,9 @@ from kernelsteps.runtime.dtypes import FLOAT32, INT8, INT32, INT64
 from kernelsteps.runtime.views import MAX_EXTENT
 
 SPMM_COO = Rung(
-    file="step5_w4a8_compensation/extras/7_spmm_coo.cu",
-    idea="a run of entries, and an atomic add when the row changes",
-    types=FLOAT_TYPES,
+    "step5_w4a8_compensation/extras/7_spmm_coo.cu",
+    "a run of entries, and an atomic add when the row changes",
+    constants=("kRun",),
 )
 _NAME = "spmm_coo"
 
@@ -76,19 +70,15 @@ def spmm_coo(
     rung = SPMM_COO if kernel is None else find(_NAME, kernel, [SPMM_COO])
 
     with calling(_NAME, read, stream=stream, device_id=device_id) as call:
-        types = {"ELEMENT": element, "INDEX": entries[0].view.dtype, "DENSE": dense.view.dtype}
-        options = tuple(f"-D{name}={one.c_name}" for name, one in types.items())
-        compiled = call.kernel(rung.file, rung.name, options, ("kThreads", "kRun"))
-        (threads, run), count = compiled.constants.values(), entries[0].view.size
+        index, count = entries[0].view.dtype, entries[0].view.size
+        compiled = call.kernel(rung, ELEMENT=element, INDEX=index, DENSE=dense.view.dtype)
         b = call.view(dense).transposed() if turned else call.view(dense)
         sums, first_bad = zeros(call, (m, n), FLOAT32), FirstBad(call, check)
-        arguments = (
-            *(contiguous(call, call.view(one)) for one in entries),
-            *(count, b, *b.strides, as_float32(call, call.view(factors)) if factors else None),
-            *(sums, m, n, k, first_bad.view),
-        )
-        grid = -(-count // run) * max(-(-n // threads), 1)  # with no columns, it still checks
-        call.launch(compiled, (grid,), (threads,), arguments)
+        lists = [contiguous(call, call.view(one)) for one in entries]
+        floats = as_float32(call, call.view(factors)) if factors else None
+        runs = -(-count // compiled["kRun"])
+        grid = runs * max(compiled.blocks(n), 1)  # with no columns, it still checks
+        compiled.launch(grid, *lists, count, b, *b.strides, floats, sums, m, n, k, first_bad.view)
         copy(call, sums, call.view(result := call.new((m, n), output)))
         entry = first_bad.index()
     if entry is not None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +9,22 @@ from typing import Any
 from kernelsteps.ops import enums
 from kernelsteps.ops.enums import BLOCKED, Layout
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
-from kernelsteps.primitives.copy import copy_matrices
+from kernelsteps.primitives.copy import STRIDED_FIELDS, copy_matrices, strided
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.scalars import is_whole
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import MAX_EXTENT, View, stacks
 
 SIDE = 16
+_STRIDED = Struct("Strided", STRIDED_FIELDS)
 BLOCK_MATRIX = Rung(
-    file="step3_tensor_core/extras/4_block_matrix.cu",
-    idea="store a matrix as blocks of 16 x 16",
+    "step3_tensor_core/extras/4_block_matrix.cu",
+    "store a matrix as blocks of 16 x 16",
     types=EVERY_TYPE,
+    structs=(_STRIDED,),
 )
 
 
@@ -151,14 +153,11 @@ def convert(call: Call, plain: View, blocks: View, layout: Layout, to_blocks: bo
     """Copy one to the other."""
     if not plain.size:
         return
-    options = f"-DELEMENT={plain.dtype.c_name}", f"-DTO_BLOCKS={int(to_blocks)}"
-    kernel = call.kernel(BLOCK_MATRIX.file, BLOCK_MATRIX.name, options)
+    kernel = call.kernel(BLOCK_MATRIX, ELEMENT=plain.dtype, TO_BLOCKS=to_blocks)
     count = math.prod(blocks.shape[-4:-2])
     flat = View.contiguous(blocks.pointer, (*plain.shape[:-2], count, SIDE * SIDE), blocks.dtype)
     for one, stored in stacks(plain if layout is Layout.ZN else plain.transposed(), flat):
-        arguments = struct.pack("<Q5q", one.pointer, *one.strides, *one.shape[1:]), stored
-        grid = (one.shape[0] * count,)
-        call.launch(kernel, grid, (SIDE * SIDE,), (*arguments, stored.strides[0]))
+        kernel.launch(one.shape[0] * count, strided(one, _STRIDED), stored, stored.strides[0])
 
 
 def is_stored_as(view: View, layout: Layout) -> bool:

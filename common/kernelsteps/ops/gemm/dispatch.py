@@ -57,7 +57,8 @@ def choose(
             rung = other_kernels.tunable(dtype, card)
         if rung in other_kernels.GEMV_LADDER and product.c.shape[-1] == 1:
             product = product.transposed()
-        return KernelChoice(product, rung, (config or USUAL).stages, (config or USUAL).split_k or 1)
+        config = config or USUAL
+        return KernelChoice(product, rung, config.stages, config.split_k or 1)
     if config is None and (remembered := tuned.recall(card, product)):
         with contextlib.suppress(ValueError):  # as after an edit of the file
             return _following(operator, product, card, remembered)
@@ -70,13 +71,12 @@ def _following(operator: str, product: Product, card: Card, config: GemmConfig) 
     if free and (vector := _as_vector(product)):
         rung = GEMV_COLUMNS if gemm_launch.reads_in_place(GEMV_COLUMNS, vector) else GEMV_ROWS
         if config.enable_padding or gemm_launch.reads_in_place(rung, vector):
-            return KernelChoice(
-                vector, rung, None, config.split_k or _vector_parts(rung, vector, card)
-            )
+            parts = config.split_k or _vector_parts(rung, vector, card)
+            return KernelChoice(vector, rung, None, parts)
 
     aligned = config.enable_padding or all(map(_is_aligned, (product.a, product.b, product.c)))
     rung, stages = gemm_config.rung_for(operator, config, dtype, card, aligned)
-    if dtype in FP8 and aligned and not rung.hopper_only:  # float16 holds every value exactly
+    if dtype in FP8 and aligned and not rung.wgmma:  # float16 holds every value exactly
         rung, stages = gemm_config.rung_for(operator, config, FLOAT16, card, aligned)
         rung = replace(rung, types={FLOAT16: rung.types[FLOAT16]})
     return KernelChoice(product, rung, stages, config.split_k or _parts(rung, product, card))
@@ -101,7 +101,7 @@ def _split(product: Product, blocks: int, room: int, least_bytes: int) -> int:
 
 def _vector_parts(rung: GemmRung, product: Product, card: Card) -> int:
     work, size = product.workload, product.a.dtype.size
-    if rung is GEMV_ROWS:
+    if rung.b_along_k:  # a warp for each row
         return _split(product, work.batches * -(-work.n // 4), 4 * card.multiprocessors, 16384)
     blocks = work.batches * -(-work.n * size // 128)
     return _split(product, blocks, card.multiprocessors // 2, 2048 * size)
@@ -112,7 +112,7 @@ def _parts(rung: GemmRung, product: Product, card: Card) -> int:
     work = product.workload
     if rung.signature is Signature.POINTERS or work.k_bytes < 4 * _LEAST_PART:
         return 1
-    if rung.hopper_only:
+    if rung.wgmma:
         return _hopper_parts(rung, product, card)
     m, n = min(((t.m, t.n) for t in rung.tilings), key=lambda s: s[0] * s[1], default=(128, 128))
     return _split(product, work.waves(m, n, 1), card.multiprocessors, _LEAST_PART)

@@ -1,11 +1,11 @@
 """The GEMM ladder: every rung, declared once, and the choice among them."""
 
 import enum
+import functools
 from dataclasses import dataclass
 
 from kernelsteps.ops.gemm import tilings as gemm_tilings
 from kernelsteps.ops.gemm.tilings import Tiling, TilingProblem
-from kernelsteps.primitives.copy import type_options
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import (
@@ -21,6 +21,7 @@ from kernelsteps.runtime.dtypes import (
     DType,
 )
 from kernelsteps.runtime.errors import CardLimitError
+from kernelsteps.runtime.spec import macro_options
 
 RACED_TYPES = (FLOAT32, FLOAT16, BFLOAT16, INT8)  # those that have a ladder to climb
 # Each input type, and the type of its sums.
@@ -41,47 +42,36 @@ class Signature(enum.Enum):
     TENSOR_MAPS = "tensor maps of A, B and perhaps C, then C as a Matrix, and K"
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """A launch's sizes, as C++ expressions that are evaluated in the rung's own file."""
-
-    tile: tuple[str, str] = ("kTileM", "kTileN")  # the part of C that one block computes
-    block: tuple[str, ...] = ("kThreads",)
-    shared_bytes: str = "0"  # dynamic
-    cluster: str = "1"
-    box_rows: tuple[str, ...] = ()  # for each tensor map
-
-    @property
-    def expressions(self) -> tuple[str, ...]:
-        """Every C++ expression that the compiler must evaluate for a launch."""
-        return (*self.tile, *self.block, self.shared_bytes, self.cluster, *self.box_rows)
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GemmRung(Rung):
     """A rung of C = alpha * A * B + beta * C."""
 
-    signature: Signature
-    geometry: Geometry = Geometry()
+    signature: Signature = Signature.MATRICES
+    tile: tuple[str, str] = ("kTileM", "kTileN")  # the part of C that one block computes
+    cluster: str = "1"
+    box_rows: tuple[str, ...] = ()  # for each tensor map
+    wgmma: bool = False  # whether it multiplies with those instructions
     alignment: int = 16  # bytes, of every row's start and length
     any_layout: bool = False  # whether it has A_ALONG_K and B_ALONG_K
     b_along_k: bool = True  # or else, without those, B is stored as K x N
     pipelined: bool = False  # whether it has STAGES
     persistent: bool = False  # whether it takes one block for each SM, not for each tile
-    dependent: bool = False  # whether it waits for the previous kernel by itself
     epilogue: bool = False  # whether it takes an Epilogue, and not just alpha and beta
     fused: bool = False  # whether it takes a Fused, whatever is asked of it
     single_stores: bool = False  # whether C may lie on any boundary
     tilings: tuple[Tiling, ...] = ()
     macros: tuple[tuple[str, int], ...] = ()  # further ones, for a variant
 
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        """Those of its tile too."""
+        return *super().expressions, *self.tile, self.cluster, *self.box_rows
+
     def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
         """For A and for B: the values of "K is contiguous" that it reads, the best first."""
         if self.signature is Signature.POINTERS:
             return (True,), (False,)
-        if self.any_layout and not (
-            self.hopper_only and dtype.size == 1
-        ):  # wgmma cannot turn bytes
+        if self.any_layout and not (self.wgmma and dtype.size == 1):  # wgmma cannot turn bytes
             return (True, False), (True, False)
         return (True,), (self.b_along_k,)
 
@@ -104,170 +94,94 @@ class GemmRung(Rung):
         stages: int | None = None,
     ) -> tuple[str, ...]:
         """The compiler options for one variant."""
-        macros: dict[str, object] = {**(tiling.macros if tiling else {}), **dict(self.macros)}
+        macros: dict[str, object] = {"ELEMENT": dtype, "OUTPUT": output}
+        macros |= (tiling.macros if tiling else {}) | dict(self.macros)
         if self.any_layout:
-            macros |= {"A_ALONG_K": int(along_k[0]), "B_ALONG_K": int(along_k[1])}
+            macros["A_ALONG_K"], macros["B_ALONG_K"] = along_k
         if stages:
             macros["STAGES"] = stages
-        return (
-            *type_options(dtype, output),
-            *(f"-D{key}={value}" for key, value in macros.items()),
-        )
+        return macro_options(**macros)
 
 
-_FP32 = {FLOAT32: 70}
 _HOPPER = {FLOAT16: 90, BFLOAT16: 90, INT8: 90}
-_SQUARE = Geometry(tile=("kTile", "kTile"), block=("kTile", "kTile"))
-_RING = Geometry(shared_bytes="sizeof(Shared)")
-_BOX_A, _BOX_B = "decltype(Tiles::a)::kBoxRows", "decltype(Tiles::b)::kBoxRows"
-_BOX_C = "Outbox::kRows"
+BOX_A, BOX_B = "decltype(Tiles::a)::kBoxRows", "decltype(Tiles::b)::kBoxRows"
+BOX_C = "Outbox::kRows"
+
+_dense_rung = functools.partial(GemmRung, types={FLOAT32: 70}, signature=Signature.POINTERS)
+_square_rung = functools.partial(
+    _dense_rung, tile=("kTile", "kTile"), block=("kTile", "kTile"), alignment=4
+)
+_mma_rung = functools.partial(GemmRung, types={FLOAT16: 75, BFLOAT16: 80}, epilogue=True)
+_hopper_rung = functools.partial(
+    GemmRung,
+    types=_HOPPER,
+    hopper_only=True,
+    wgmma=True,
+    signature=Signature.TENSOR_MAPS,
+    shared_bytes="sizeof(Shared)",
+    box_rows=(BOX_A, BOX_B),
+    epilogue=True,
+    any_layout=True,
+    pipelined=True,
+)
 
 # Among the rungs that take a type, each is faster than the one before it.
 LADDER = (
-    GemmRung(
-        file="step1_fp32_gemm/4_gemm_naive.cu",
-        idea="one thread per element of C",
-        types=_FP32,
-        signature=Signature.POINTERS,
-        geometry=_SQUARE,
-        alignment=4,
+    _square_rung("step1_fp32_gemm/4_gemm_naive.cu", "one thread per element of C"),
+    _square_rung(
+        "step1_fp32_gemm/5_gemm_coalesced.cu", "neighbouring threads read neighbouring memory"
     ),
-    GemmRung(
-        file="step1_fp32_gemm/5_gemm_coalesced.cu",
-        idea="neighbouring threads read neighbouring memory",
-        types=_FP32,
-        signature=Signature.POINTERS,
-        geometry=_SQUARE,
-        alignment=4,
+    _square_rung("step2_tiled/1_gemm_shared_tiles.cu", "a block shares its tiles of A and B"),
+    _dense_rung(
+        "step2_tiled/2_gemm_register_tiles.cu", "a thread computes 8 x 8 elements", alignment=4
     ),
+    _dense_rung("step2_tiled/3_gemm_vector_loads.cu", "16-byte accesses without bank conflicts"),
+    _dense_rung("step2_tiled/4_gemm_warp_tiles.cu", "warp tiles and double buffering"),
     GemmRung(
-        file="step2_tiled/1_gemm_shared_tiles.cu",
-        idea="a block shares its tiles of A and B",
-        types=_FP32,
-        signature=Signature.POINTERS,
-        geometry=_SQUARE,
-        alignment=4,
-    ),
-    GemmRung(
-        file="step2_tiled/2_gemm_register_tiles.cu",
-        idea="a thread computes 8 x 8 elements",
-        types=_FP32,
-        signature=Signature.POINTERS,
-        alignment=4,
-    ),
-    GemmRung(
-        file="step2_tiled/3_gemm_vector_loads.cu",
-        idea="16-byte accesses without bank conflicts",
-        types=_FP32,
-        signature=Signature.POINTERS,
-    ),
-    GemmRung(
-        file="step2_tiled/4_gemm_warp_tiles.cu",
-        idea="warp tiles and double buffering",
-        types=_FP32,
-        signature=Signature.POINTERS,
-    ),
-    GemmRung(
-        file="step3_tensor_core/1_gemm_wmma.cu",
-        idea="tensor cores, through WMMA",
+        "step3_tensor_core/1_gemm_wmma.cu",
+        "tensor cores, through WMMA",
         types={FLOAT16: 70, BFLOAT16: 80},
-        signature=Signature.MATRICES,
     ),
-    GemmRung(
-        file="step3_tensor_core/2_gemm_mma.cu",
-        idea="mma and ldmatrix, with known layouts",
-        types={FLOAT16: 75, BFLOAT16: 80},
-        signature=Signature.MATRICES,
-        epilogue=True,
-    ),
-    GemmRung(
-        file="step3_tensor_core/3_gemm_swizzled.cu",
-        idea="swizzled shared memory",
-        types={FLOAT16: 75, BFLOAT16: 80},
-        signature=Signature.MATRICES,
-        epilogue=True,
-    ),
-    GemmRung(
-        file="step3_tensor_core/4_gemm_int8.cu",
-        idea="int8 with int32 sums",
-        types={INT8: 75},
-        signature=Signature.MATRICES,
-        epilogue=True,
-    ),
-    GemmRung(
-        file="step7_pipeline/1_gemm_cp_async.cu",
-        idea="a cp.async pipeline",
+    _mma_rung("step3_tensor_core/2_gemm_mma.cu", "mma and ldmatrix, with known layouts"),
+    _mma_rung("step3_tensor_core/3_gemm_swizzled.cu", "swizzled shared memory"),
+    _mma_rung("step3_tensor_core/4_gemm_int8.cu", "int8 with int32 sums", types={INT8: 75}),
+    _mma_rung(
+        "step7_pipeline/1_gemm_cp_async.cu",
+        "a cp.async pipeline",
         types={FLOAT16: 80, BFLOAT16: 80, INT8: 80},
-        signature=Signature.MATRICES,
-        epilogue=True,
-        geometry=_RING,
+        shared_bytes="sizeof(Shared)",
         pipelined=True,
     ),
     GemmRung(
-        file="step7_pipeline/2_gemm_fp32_pipelined.cu",
-        idea="the pipeline in fp32, down to the registers",
+        "step7_pipeline/2_gemm_fp32_pipelined.cu",
+        "the pipeline in fp32, down to the registers",
         types={FLOAT32: 80},
-        signature=Signature.MATRICES,
-        geometry=_RING,
+        shared_bytes="sizeof(Shared)",
         any_layout=True,
         pipelined=True,
         fused=True,
         tilings=gemm_tilings.FP32,
     ),
-    GemmRung(
-        file="step7_pipeline/2_hopper/1_gemm_wgmma.cu",
-        idea="TMA feeds wgmma",
-        types=_HOPPER,
-        hopper_only=True,
-        signature=Signature.TENSOR_MAPS,
-        epilogue=True,
-        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
-        any_layout=True,
-        pipelined=True,
+    _hopper_rung("step7_pipeline/2_hopper/1_gemm_wgmma.cu", "TMA feeds wgmma"),
+    _hopper_rung(
+        "step7_pipeline/2_hopper/2_gemm_warp_specialized.cu", "a producer warp and consumer warps"
     ),
-    GemmRung(
-        file="step7_pipeline/2_hopper/2_gemm_warp_specialized.cu",
-        idea="a producer warp and consumer warps",
-        types=_HOPPER,
-        hopper_only=True,
-        signature=Signature.TENSOR_MAPS,
-        epilogue=True,
-        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
-        any_layout=True,
-        pipelined=True,
-    ),
-    GemmRung(
-        file="step7_pipeline/2_hopper/3_gemm_persistent.cu",
-        idea="persistent blocks that never drain the pipeline",
-        types=_HOPPER,
-        hopper_only=True,
-        signature=Signature.TENSOR_MAPS,
-        epilogue=True,
+    _hopper_rung(
+        "step7_pipeline/2_hopper/3_gemm_persistent.cu",
+        "persistent blocks that never drain the pipeline",
         persistent=True,
-        geometry=Geometry(shared_bytes="sizeof(Shared)", box_rows=(_BOX_A, _BOX_B)),
-        any_layout=True,
-        pipelined=True,
     ),
-    GemmRung(
-        file="step7_pipeline/2_hopper/4_gemm_cluster.cu",
-        idea="TMA stores the results, and loads for two blocks at once",
+    _hopper_rung(
+        "step7_pipeline/2_hopper/4_gemm_cluster.cu",
+        "TMA stores the results, and loads for two blocks at once",
         types=_HOPPER | dict.fromkeys(FP8, 90),
-        hopper_only=True,
-        signature=Signature.TENSOR_MAPS,
-        epilogue=True,
         persistent=True,
-        geometry=Geometry(
-            shared_bytes="sizeof(Shared)",
-            cluster="kCluster",
-            box_rows=(_BOX_A, f"{_BOX_B} / kCluster", _BOX_C),
-        ),
-        any_layout=True,
-        pipelined=True,
+        cluster="kCluster",
+        box_rows=(BOX_A, f"{BOX_B} / kCluster", BOX_C),
         dependent=True,
         tilings=gemm_tilings.HOPPER,
     ),
 )
-_BY_NAME = {rung.name: rung for rung in LADDER}
 
 
 def usual_result(dtype: DType) -> DType:
@@ -277,7 +191,7 @@ def usual_result(dtype: DType) -> DType:
 
 def named(operator: str, name: object) -> GemmRung:
     """The rung with this name."""
-    return find(operator, name, _BY_NAME.values())
+    return find(operator, name, LADDER)
 
 
 def highest(dtype: DType, card: Card, pipelined: bool | None = None) -> GemmRung | None:

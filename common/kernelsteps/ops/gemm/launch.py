@@ -1,16 +1,20 @@
 """Run one GEMM rung on any operands: copy those that it cannot use in place, then launch."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Signature
-from kernelsteps.ops.gemm.product import Product
+from kernelsteps.ops.gemm.product import BLEND, FUSED, SCALES, Product
 from kernelsteps.primitives.copy import copy_matrices
-from kernelsteps.runtime.call import MAX_GRID, Call
+from kernelsteps.runtime.call import MAX_GRID, BoundKernel, Call
 from kernelsteps.runtime.dtypes import FLOAT32, DType
-from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
+
+MATRIX = Struct(
+    "Matrix<Output>",
+    {"data": "pointer", "pitch batch_stride": "int64", "batches rows cols": "int32"},
+)
 
 
 def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None) -> None:
@@ -26,8 +30,10 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
 
     a, b, c = product.a, product.b, product.c
     dtype, (m, n), k = a.dtype, c.shape[-2:], a.shape[-1]
-    if dense or k == 0:  # a dense rung has no pitch to hide padding in, and TMA needs some K
-        n, k = _padded(rung, n, dtype) if dense else n, _padded(rung, k, dtype)
+    if dense:  # it has no pitch to hide padding in
+        n = _padded(rung, n, dtype)
+    if dense or k == 0:  # and TMA needs some K
+        k = _padded(rung, k, dtype)
     a_layouts, b_layouts = rung.layouts(dtype)
     a, a_along_k = _operand(call, rung, a, (m, k), a_layouts)
     b, b_along_k = _operand(call, rung, b, (n, k), b_layouts)
@@ -41,12 +47,16 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     along_k = a_along_k, b_along_k
     tiling = rung.tiling(product.workload, call.card, dtype)
     options = (*rung.options(dtype, output, along_k, tiling, stages), *product.options)
-    kernel = call.kernel(rung.file, rung.name, options, rung.geometry.expressions)
+    epilogue = _epilogue(rung, product)
+    structs = (MATRIX, epilogue) if epilogue else (MATRIX,)
+    kernel = call.kernel(rung, *options, structs=() if dense else structs)
 
     # A grid's y and z stop at 65535, so taller products and longer stacks go in several launches.
-    most_rows = MAX_GRID[1] * kernel.constants[rung.geometry.tile[0]]
+    most_rows = MAX_GRID[1] * kernel[rung.tile[0]]
     for piece in product.pieces(1 if dense else MAX_GRID[2], most_rows):
-        _launch(call, rung, kernel, piece, along_k)
+        last = [piece.packed(epilogue)] if epilogue else [piece.alpha, piece.beta]
+        operands = _operands(call, rung, kernel, piece, along_k)
+        kernel.launch(_grid(call, rung, kernel, piece.c), *operands, *last)
 
     if not in_place:
         copy_matrices(call, result, c)
@@ -60,7 +70,15 @@ def wants_transposing(rung: GemmRung, c: View) -> bool:
 def reads_in_place(rung: GemmRung, product: Product) -> bool:
     """Whether neither operand would have to be copied."""
     pairs = zip((product.a, product.b), rung.layouts(product.a.dtype), strict=True)
-    return all(any(usable(rung, v if k else v.transposed()) for k in ks) for v, ks in pairs)
+    return all(layout_of(rung, [view], layouts) is not None for view, layouts in pairs)
+
+
+def layout_of(rung: GemmRung, views: Sequence[View], layouts: Sequence[bool]) -> bool | None:
+    """The first of these values of "K is contiguous" with which it can read all the views."""
+    for along_k in layouts:
+        if all(usable(rung, view if along_k else view.transposed()) for view in views):
+            return along_k
+    return None
 
 
 def _padded(rung: GemmRung, length: int, dtype: DType) -> int:
@@ -87,9 +105,8 @@ def _operand(
     call: Call, rung: GemmRung, view: View, shape: tuple[int, int], layouts: Sequence[bool]
 ) -> tuple[View, bool]:
     """An input of this shape, (rows, K), that the rung can read, and whether K is contiguous."""
-    for along_k in layouts:
-        if view.shape[-2:] == shape and usable(rung, view if along_k else view.transposed()):
-            return view, along_k
+    if view.shape[-2:] == shape and (along_k := layout_of(rung, [view], layouts)) is not None:
+        return view, along_k
     if layouts[0]:
         return _staged(call, rung, view, shape, view.dtype, read=True), True
     turned = _staged(call, rung, view.transposed(), (shape[1], shape[0]), view.dtype, read=True)
@@ -116,48 +133,37 @@ def stored(rung: GemmRung, stack: View, as_is: bool) -> View:
 
 
 def matrix(stack: View) -> bytes:
-    """A Matrix argument: see matrix.cuh."""
-    return struct.pack("<Qqqiii4x", stack.pointer, stack.strides[1], stack.strides[0], *stack.shape)
+    """As a kernel's argument."""
+    return MATRIX.pack(stack.pointer, stack.strides[1], stack.strides[0], *stack.shape)
 
 
-def _epilogue(rung: GemmRung, product: Product) -> Sequence[object]:
-    """The kernel's last arguments."""
+def _epilogue(rung: GemmRung, product: Product) -> Struct | None:
+    """The kernel's last parameter, unless it ends with a plain alpha and beta."""
+    sums = SUM_TYPES[product.a.dtype]
     if product.scales:
-        return [product.scales.packed()]
+        return SCALES
     if rung.fused or product.is_fused:
-        return [product.packed_fused()]
-    return [product.packed_blend()] if rung.epilogue else [product.alpha, product.beta]
+        return FUSED[sums]
+    return BLEND[sums] if rung.epilogue else None
 
 
-def _launch(
-    call: Call, rung: GemmRung, kernel: Kernel, product: Product, along_k: tuple[bool, bool]
-) -> None:
-    geometry, value = rung.geometry, kernel.constants.__getitem__
-    (batches, m, n), k = product.c.shape, product.a.shape[-1]
-    a, b = stored(rung, product.a, along_k[0]), stored(rung, product.b, along_k[1])
-    c = stored(rung, product.c, True)
-
-    tile_m, tile_n = map(value, geometry.tile)
-    cluster = value(geometry.cluster)
-    across, down = -(-n // tile_n), -(-m // (tile_m * cluster))
-    grid: tuple[int, ...] = (across, down, batches)
+def _grid(call: Call, rung: GemmRung, kernel: BoundKernel, c: View) -> tuple[int, ...]:
+    (batches, m, n), cluster = c.shape, kernel[rung.cluster]
+    down, across = -(-m // (kernel[rung.tile[0]] * cluster)), -(-n // kernel[rung.tile[1]])
     if rung.persistent:
-        grid = (min(across * down * batches, call.card.multiprocessors // cluster) * cluster,)
+        return (min(across * down * batches, call.card.multiprocessors // cluster) * cluster,)
+    return across, down, batches
 
-    operands: Sequence[object]
+
+def _operands(
+    call: Call, rung: GemmRung, kernel: BoundKernel, product: Product, along_k: tuple[bool, bool]
+) -> Sequence[object]:
+    """The kernel's arguments before its epilogue."""
+    a, b = stored(rung, product.a, along_k[0]), stored(rung, product.b, along_k[1])
+    c, k = stored(rung, product.c, True), product.a.shape[-1]
     if rung.signature is Signature.POINTERS:
-        operands = a, b, c, m, n, k
-    elif rung.signature is Signature.MATRICES:
-        operands = matrix(a), matrix(b), matrix(c)
-    else:
-        boxes = zip((a, b, c), map(value, geometry.box_rows), strict=False)
-        operands = *(call.tensor_map(*box) for box in boxes), matrix(c), k
-
-    call.launch(
-        kernel,
-        grid,
-        tuple(map(value, geometry.block)),
-        (*operands, *_epilogue(rung, product)),
-        value(geometry.shared_bytes),
-        rung.dependent and call.card.sm >= 90,
-    )
+        return a, b, c, *c.shape[1:], k
+    if rung.signature is Signature.MATRICES:
+        return matrix(a), matrix(b), matrix(c)
+    boxes = zip((a, b, c), rung.box_rows, strict=False)
+    return *(call.tensor_map(stack, kernel[rows]) for stack, rows in boxes), matrix(c), k

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import tilings as gemm_tilings
-from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Geometry, Signature
+from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -13,10 +13,9 @@ EVERY_TYPE = dict.fromkeys(SUM_TYPES, 70)
 _MMA_SINCE = {FLOAT16: 75, BFLOAT16: 80, INT8: 75}
 
 GEMV_ROWS = GemmRung(
-    file="step1_fp32_gemm/extras/4_gemv_rows.cu",
-    idea="a warp for each row of the matrix",
+    "step1_fp32_gemm/extras/4_gemv_rows.cu",
+    "a warp for each row of the matrix",
     types=EVERY_TYPE,
-    signature=Signature.MATRICES,
     dependent=True,
     fused=True,
     single_stores=True,
@@ -30,14 +29,16 @@ GEMV_COLUMNS = replace(
 GEMV_LADDER = (GEMV_ROWS, GEMV_COLUMNS)
 
 SUM_PARTS = Rung(
-    file="step2_tiled/extras/2_sum_parts.cu", idea="add split-K's parts in order", types=EVERY_TYPE
+    "step2_tiled/extras/2_sum_parts.cu",
+    "add split-K's parts in order",
+    types=EVERY_TYPE,
+    dependent=True,
 )
 TUNABLE = GemmRung(
-    file="step7_pipeline/extras/1_gemm_tunable.cu",
-    idea="every size, and the order, is a macro",
+    "step7_pipeline/extras/1_gemm_tunable.cu",
+    "every size, and the order, is a macro",
     types=EVERY_TYPE,
-    signature=Signature.MATRICES,
-    geometry=Geometry(shared_bytes="sizeof(Shared)"),
+    shared_bytes="sizeof(Shared)",
     pipelined=True,
     fused=True,
 )
@@ -54,15 +55,10 @@ def block_tilings(dtype: DType, card: Card) -> tuple[gemm_tilings.WarpTiling, ..
     return gemm_tilings.MMA if has_mma(dtype, card) else gemm_tilings.PLAIN
 
 
-def block_macros(dtype: DType, card: Card) -> tuple[tuple[str, int], ...]:
-    """The macros that say whether a block may use tensor cores and asynchronous copies."""
-    return ("TENSOR_CORES", int(has_mma(dtype, card))), ("ASYNC_COPIES", int(card.sm >= 80))
-
-
 def tunable(dtype: DType, card: Card, aligned: bool = True) -> GemmRung:
     """TUNABLE for this type. Unless `aligned`, it takes rows on any boundary, in both layouts."""
-    rung = replace(TUNABLE, tilings=block_tilings(dtype, card), macros=block_macros(dtype, card))
+    macros = ("TENSOR_CORES", has_mma(dtype, card)), ("ASYNC_COPIES", card.sm >= 80)
+    rung = replace(TUNABLE, tilings=block_tilings(dtype, card), macros=macros)
     if aligned:
         return rung
-    macros = (*rung.macros, ("ALIGNED", 0))
-    return replace(rung, alignment=1, any_layout=True, macros=macros)
+    return replace(rung, alignment=1, any_layout=True, macros=(*macros, ("ALIGNED", 0)))

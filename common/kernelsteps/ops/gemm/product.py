@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,9 +12,18 @@ from kernelsteps.ops.gemm.ladder import SUM_TYPES
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.spec import macro_options
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import MAX_EXTENT, View, collapse, stacks
 
 ACTIVATIONS = ("none", "relu", "gelu", "swish")
+
+# The epilogues. Blend and Fused differ with the type of the sums.
+_SCALE_LIST = Struct("ScaleList", {"values": "pointer", "count": "int32"})
+_BIAS = Struct("Bias<Sum>", {"data": "pointer", "pitch batch_stride": "int64"})
+SCALES = Struct("Scales", {"rows cols": _SCALE_LIST})
+BLEND = {sums: Struct("Blend", {"alpha beta": sums.name}) for sums in SUM_TYPES.values()}
+FUSED = {sums: Struct("Fused", {"blend": blend, "bias": _BIAS}) for sums, blend in BLEND.items()}
 
 
 class Scales(NamedTuple):
@@ -30,9 +38,9 @@ class Scales(NamedTuple):
         return Scales(*(view and view.narrowed(0, first, view.size) for view, first in pairs))
 
     def packed(self) -> bytes:
-        """A Scales argument: see epilogue.cuh."""
+        """As a kernel's argument."""
         lists = ((view.pointer, view.size) if view else (0, 0) for view in self)
-        return b"".join(struct.pack("<Qi4x", *one) for one in lists)
+        return SCALES.pack(*itertools.starmap(_SCALE_LIST.pack, lists))
 
 
 @dataclass(frozen=True)
@@ -58,9 +66,8 @@ class Product:
         """What the choice of tile depends on."""
         size, (m, n) = self.a.dtype.size, self.c.shape[-2:]
         whole_lines = not any(max(view.strides[-2:]) * size % 128 for view in (self.a, self.b))
-        return TilingProblem(
-            math.prod(self.c.shape[:-2]), m, n, self.a.shape[-1] * size, whole_lines
-        )
+        batches, k_bytes = math.prod(self.c.shape[:-2]), self.a.shape[-1] * size
+        return TilingProblem(batches, m, n, k_bytes, whole_lines)
 
     def transposed(self) -> "Product":
         """The same work, seen as c^T = b * a^T."""
@@ -113,20 +120,20 @@ class Product:
             return ("-DEPILOGUE=Scales",)
         if not self.is_fused:
             return ()
-        options = ["-DEPILOGUE=Fused", f"-DACTIVATION={self.activation}"]
-        if self.bias:
-            by_row, by_column = (int(step != 0) for step in self.bias.strides[-2:])
-            options += [f"-DBIAS={self.bias.dtype.c_name}", f"-DBIAS_BY_ROW={by_row}"]
-            options += [f"-DBIAS_BY_COLUMN={by_column}"]
-        return tuple(options)
+        options = macro_options(EPILOGUE="Fused", ACTIVATION=self.activation)
+        if bias := self.bias:
+            by_row, by_column = (step != 0 for step in bias.strides[-2:])
+            options += macro_options(BIAS=bias.dtype, BIAS_BY_ROW=by_row, BIAS_BY_COLUMN=by_column)
+        return options
 
-    def packed_blend(self) -> bytes:
-        """A Blend argument: see fragments.cuh."""
+    def packed(self, epilogue: Struct) -> bytes:
+        """For one of `pieces`, the argument of this type: SCALES, or one of BLEND or FUSED."""
+        if self.scales:
+            return self.scales.packed()
+        sums, bias = SUM_TYPES[self.a.dtype], self.bias
         with np.errstate(over="ignore"):
-            return np.array([self.alpha, self.beta], SUM_TYPES[self.a.dtype].numpy).tobytes()
-
-    def packed_fused(self) -> bytes:
-        """For one of `pieces`, a Fused argument: see fused.cuh."""
-        bias = self.bias
+            blend = BLEND[sums].pack(*np.array([self.alpha, self.beta], sums.numpy).tolist())
+        if epilogue.name == "Blend":
+            return blend
         fields = (bias.pointer, bias.strides[1], bias.strides[0]) if bias else (0, 0, 0)
-        return self.packed_blend() + struct.pack("<Qqq", *fields)
+        return epilogue.pack(blend, _BIAS.pack(*fields))

@@ -5,10 +5,11 @@ from dataclasses import replace
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung
 from kernelsteps.ops.gemm.other_kernels import GEMV_ROWS, SUM_PARTS
-from kernelsteps.ops.gemm.product import Product
-from kernelsteps.primitives.copy import copy_matrices, type_options
+from kernelsteps.ops.gemm.product import FUSED, Product
+from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.spec import macro_options
 from kernelsteps.runtime.views import MAX_EXTENT, View
 
 STEP_BYTES = 128  # of K, that the tensor-core rungs take at a time
@@ -26,7 +27,8 @@ def evenest(k: int, dtype: DType, most: int) -> int:
 
     def steps(parts: int) -> float:
         length = part_length(k, dtype, parts)
-        return (length + k % length) * dtype.size / STEP_BYTES + _SECOND_LAUNCH * bool(k % length)
+        rest = k % length
+        return (length + rest) * dtype.size / STEP_BYTES + (_SECOND_LAUNCH if rest else 0)
 
     return min(range(1, max(most, 1) + 1), key=steps)
 
@@ -36,7 +38,7 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None, parts:
     dtype, k = product.a.dtype, product.a.shape[-1]
     length = part_length(k, dtype, parts) if parts > 1 else k
     whole = k // length if length else 0
-    count = whole + (whole * length < k or not whole)
+    count = whole + 1 if whole * length < k or not whole else whole
     sums = call.scratch((count, *product.c.shape), SUM_TYPES[dtype], "the parts' sums")
     first = View(sums.pointer, sums.shape[1:], sums.strides[1:], sums.dtype)
 
@@ -64,13 +66,11 @@ def _add_up(call: Call, product: Product, first: View, apart: int, count: int) -
             copy_matrices(call, c, result)
     # The sums ride along as b, which `pieces` cuts as it cuts c so long as it keeps all the rows.
     product = replace(product, b=first, c=result).with_readable_bias(call)
-    options = (*type_options(product.a.dtype, c.dtype), *product.options)
-    kernel = call.kernel(SUM_PARTS.file, SUM_PARTS.name, options, ("kThreads",))
-    threads = kernel.constants["kThreads"]
+    fused = FUSED[first.dtype]
+    options = *macro_options(ELEMENT=product.a.dtype, OUTPUT=c.dtype), *product.options
+    kernel = call.kernel(SUM_PARTS, *options, structs=(gemm_launch.MATRIX, fused))
     for piece in product.pieces(MAX_EXTENT, MAX_EXTENT):
         sums, out = gemm_launch.matrix(piece.b), gemm_launch.matrix(piece.c)
-        arguments = sums, apart, count, out, piece.packed_fused()
-        grid = (-(-piece.c.size // threads),)
-        call.launch(kernel, grid, (threads,), arguments, dependent=call.card.sm >= 90)
+        kernel.launch_over(piece.c.size, sums, apart, count, out, piece.packed(fused))
     if result is not c:
         copy_matrices(call, result, c)

@@ -41,12 +41,8 @@ class Fp32Tiling:
     @property
     def macros(self) -> dict[str, int]:
         """What the kernel is compiled with."""
-        return {
-            "TILE_M": self.m,
-            "TILE_N": self.n,
-            "THREAD_M": self.thread_m,
-            "THREAD_N": self.thread_n,
-        }
+        tile = {"TILE_M": self.m, "TILE_N": self.n}
+        return tile | {"THREAD_M": self.thread_m, "THREAD_N": self.thread_n}
 
     def cost(self, work: TilingProblem, card: Card) -> float:
         """The busiest SM's share of the work."""

@@ -218,9 +218,10 @@ def _forced(kernel: str, w: QuantizedTensor | None, dtype: DType, eight_bits: bo
     rung = find("linear", kernel, [*w4a16_ladder.LADDER, *w4a8_ladder.LADDER])
     if w is None:
         raise TypeError(f"linear: {kernel} takes quantized weights, and w is dense: quantize it")
-    if rung in w4a8_ladder.LADDER and not eight_bits:
+    takes_eight_bits = any(rung.name == one.name for one in w4a8_ladder.LADDER)
+    if takes_eight_bits and not eight_bits:
         raise TypeError(f"linear: {kernel} takes q8_1 activations: pass activations='q8_1'")
-    if rung in w4a16_ladder.LADDER and eight_bits:
+    if eight_bits and not takes_eight_bits:
         raise TypeError(f"linear: {kernel} takes no q8_1 activations: choose from rungs('w4a8')")
     if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form, w.shape):
         raise TypeError(f"linear: {reason}. Leave `kernel` out")

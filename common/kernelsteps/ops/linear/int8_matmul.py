@@ -11,11 +11,11 @@ from kernelsteps.primitives.floats import as_float32, describe_scales
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, require_together
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import INT8, INT32
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.spec import KernelSpec
 
-SATURATE_FILE = "common/kernels/saturate.cu"
+SATURATE = KernelSpec("common/kernels/saturate.cu")
 _NAME = "int8_matmul"
 
 
@@ -70,12 +70,6 @@ def int8_matmul(
         checked.run(blocked.Operand(result, shape), call, [*map(call.view, read[:2]), sums])
         if not is_plain:
             scales = as_float32(call, call.view(factors)) if factors else None
-            _saturate(call, sums, scales, call.view(result))
+            saturate, y = call.kernel(SATURATE, OUTPUT=result_type), call.view(result)
+            saturate.launch_over(y.size, sums, scales, y, y.size, *y.shape[-2:])
     return result.owner
-
-
-def _saturate(call: Call, sums: View, factors: View | None, y: View) -> None:
-    kernel = call.kernel(SATURATE_FILE, "saturate", (f"-DOUTPUT={y.dtype.c_name}",), ("kThreads",))
-    threads = kernel.constants["kThreads"]
-    arguments = sums, factors, y, y.size, *y.shape[-2:]
-    call.launch(kernel, (-(-y.size // threads),), (threads,), arguments)

@@ -1,5 +1,6 @@
 """What the ladders of a linear layer share: its operands, its kind of rung, and its tilings."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from kernelsteps.quant.encoding import Encoding
 from kernelsteps.runtime.call import MAX_GRID, Call
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.runtime.spec import macro_options
 from kernelsteps.runtime.views import View
 
 Shape = tuple[int, ...]  # M, N, K
@@ -66,22 +68,25 @@ def in_one_wave(tilings: Sequence[MmaTiling], shape: Shape, card: Card) -> MmaTi
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LinearRung(Rung):
-    """A rung of y = x * W^T + bias. Its file has kThreads, and the kRows and kTokens of a block."""
+    """A rung of y = x * W^T + bias."""
 
-    packed: bool = False  # whether it reads repacked tiles, and then it is launched as a dependent
+    constants: tuple[str, ...] = ("kRows", "kTokens")  # of a block
+    packed: bool = False  # whether it reads repacked tiles
+    tensor_maps: bool = False  # whether it takes those, for x and W
+    copies_words: bool = False  # whether it has WORD
     tilings: Sequence[Tiling] = ()
     tiling: Callable[[Shape, Card], Tiling] | None = None  # picks one of those
-    more_constants: tuple[str, ...] = ()
-
-    @property
-    def constants(self) -> tuple[str, ...]:
-        """The C++ expressions that a launch needs."""
-        return "kThreads", "kRows", "kTokens", *self.more_constants
 
     def options(self, shape: Shape, card: Card) -> tuple[str, ...]:
         """The compiler options for the tiling that suits this shape."""
-        macros = self.tiling(shape, card).macros if self.tiling else {}
-        return tuple(f"-D{name}={value}" for name, value in macros.items())
+        return macro_options(**self.tiling(shape, card).macros) if self.tiling else ()
+
+    def word_options(self, blocks: View, form: Encoding, k: int) -> tuple[str, ...]:
+        """If it copies runs of blocks: the widest type on which all of their rows start."""
+        if not self.copies_words:
+            return ()
+        (row_bytes,) = form.storage_shape("linear", (k,))
+        return (f"-DWORD={_WORDS[math.gcd(16, blocks.pointer, row_bytes)]}",)
 
     def refuses_format(self, form: Encoding, shape: Shape) -> str | None:
         """Why it cannot take N x K weights in this format, if it cannot."""
@@ -89,13 +94,13 @@ class LinearRung(Rung):
         return needed and f"{self.name} takes {needed}"
 
 
+packed_rung = functools.partial(LinearRung, packed=True, dependent=True)
+hopper_rung = functools.partial(
+    packed_rung, hopper_only=True, tensor_maps=True, shared_bytes="sizeof(Shared)"
+)
+
+
 def tiles_map(call: Call, tiles: View, box: tuple[int, int]) -> bytes:
     """A TensorMap argument for a grid of tiles, of which one copy brings `box`, unswizzled."""
     words = View.contiguous(tiles.pointer, (*tiles.shape[:2], tiles.shape[2] // 4), INT32)
-    return call.plain_tensor_map(words, (*box, words.shape[2]))
-
-
-def word_option(blocks: View, form: Encoding, k: int) -> str:
-    """For a rung that copies runs of blocks: the widest type on which all of their rows start."""
-    (row_bytes,) = form.storage_shape("linear", (k,))
-    return f"-DWORD={_WORDS[math.gcd(16, blocks.pointer, row_bytes)]}"
+    return call.device.tensor_map(words, (*box, words.shape[2]), swizzled=False)

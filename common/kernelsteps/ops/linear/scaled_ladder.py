@@ -3,6 +3,7 @@
 import functools
 
 from kernelsteps.ops.gemm import ladder as gemm_ladder
+from kernelsteps.ops.gemm.product import SCALES
 from kernelsteps.ops.linear.layer import LinearRung, MmaTiling, in_one_wave
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.narrow import EXTRAS, QuantType
@@ -16,9 +17,11 @@ _TILINGS = (
     *(MmaTiling(32, *sizes) for sizes in ((32, 8, 1), (32, 4, 3))),
 )
 FEW_ROWS = LinearRung(
-    file=f"{EXTRAS}/3_gemm_few_rows.cu",
-    idea="narrow weights whose scales wait for the end",
+    f"{EXTRAS}/3_gemm_few_rows.cu",
+    "narrow weights whose scales wait for the end",
     types={FLOAT16: 75, BFLOAT16: 80, INT8: 75},
+    structs=(SCALES,),
+    dependent=True,
     tilings=_TILINGS,
     tiling=functools.partial(in_one_wave, _TILINGS),
 )

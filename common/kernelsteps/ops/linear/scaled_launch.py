@@ -7,7 +7,7 @@ from kernelsteps.ops.gemm.ladder import GemmRung
 from kernelsteps.ops.gemm.product import Product, Scales
 from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
 from kernelsteps.ops.linear.w4a16_launch import slab_rows
-from kernelsteps.primitives.copy import contiguous, copy_matrices, type_options
+from kernelsteps.primitives.copy import contiguous, copy_matrices
 from kernelsteps.quant import narrow
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.views import View
@@ -32,14 +32,13 @@ def few_rows(call: Call, rung: LinearRung, product: Scaled, bits: int, stored: V
         copy_matrices(call, a, x := call.scratch((m, chunks * 16 // a.dtype.size), a.dtype))
     y = c if c.is_contiguous else call.scratch(c.shape, c.dtype)
 
-    options = *type_options(a.dtype, c.dtype), f"-DBITS={bits}", *rung.options((m, n, k), call.card)
-    kernel = call.kernel(rung.file, rung.name, options, rung.constants)
-    (threads, rows, tokens), top = kernel.constants.values(), 0
-    for piece in LinearOperands(x, None, y).pieces(tokens):
+    tiling = rung.options((m, n, k), call.card)
+    kernel = call.kernel(rung, *tiling, ELEMENT=a.dtype, OUTPUT=c.dtype, BITS=bits)
+    top, w_chunks = 0, stored.shape[1] // 16
+    for piece in LinearOperands(x, None, y).pieces(kernel["kTokens"]):
         count, scales = piece.y.shape[0], product.scales.starting_at(top, 0).packed()
-        arguments = piece.x, stored, piece.y, count, n, chunks, stored.shape[1] // 16, scales
-        grid = -(-n // rows), -(-count // tokens)
-        call.launch(kernel, grid, (threads,), arguments, dependent=call.card.sm >= 90)
+        grid = -(-n // kernel["kRows"]), -(-count // kernel["kTokens"])
+        kernel.launch(grid, piece.x, stored, piece.y, count, n, chunks, w_chunks, scales)
         top += count
     if y is not c:
         copy_matrices(call, y, c)

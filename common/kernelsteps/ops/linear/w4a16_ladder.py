@@ -1,38 +1,29 @@
 """The W4A16 ladder: every rung, declared once, and the choice among them."""
 
 from kernelsteps.ops.linear import w4a16_tilings
-from kernelsteps.ops.linear.layer import LinearRung, Shape
-from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.ops.linear.layer import LinearRung, Shape, hopper_rung, packed_rung
 from kernelsteps.quant.encoding import Encoding
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
 
+_STAGE = "step4_quant_w4a16"
 LADDER = NAIVE, WARP, MMA, WGMMA = (
     LinearRung(
-        file="step4_quant_w4a16/3_w4a16_naive.cu",
-        idea="one thread per output decodes the weights as it goes",
-        types=FLOAT_TYPES,
+        f"{_STAGE}/3_w4a16_naive.cu", "one thread per output decodes the weights as it goes"
     ),
-    LinearRung(
-        file="step4_quant_w4a16/4_w4a16_warp.cu",
-        idea="a warp per row, with wide loads",
-        types=FLOAT_TYPES,
-    ),
-    LinearRung(
-        file="step4_quant_w4a16/6_w4a16_mma.cu",
-        idea="repacked weights, decoded by a bit trick for tensor cores",
+    LinearRung(f"{_STAGE}/4_w4a16_warp.cu", "a warp per row, with wide loads", copies_words=True),
+    packed_rung(
+        f"{_STAGE}/6_w4a16_mma.cu",
+        "repacked weights, decoded by a bit trick for tensor cores",
         types={FLOAT16: 75, BFLOAT16: 80},
-        packed=True,
         tilings=w4a16_tilings.MMA,
         tiling=w4a16_tilings.for_mma,
     ),
-    LinearRung(
-        file="step7_pipeline/3_hopper_w4a16/1_w4a16_wgmma.cu",
-        idea="wgmma takes the weights from registers, for many tokens",
+    hopper_rung(
+        "step7_pipeline/3_hopper_w4a16/1_w4a16_wgmma.cu",
+        "wgmma takes the weights from registers, for many tokens",
         types={FLOAT16: 90, BFLOAT16: 90},
-        hopper_only=True,
-        more_constants=("sizeof(Shared)", "kDepth", "kSplit"),
-        packed=True,
+        constants=("kRows", "kTokens", "kDepth", "kSplit"),
         tilings=w4a16_tilings.WGMMA,
         tiling=w4a16_tilings.for_wgmma,
     ),

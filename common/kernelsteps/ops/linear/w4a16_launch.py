@@ -2,8 +2,7 @@
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map, word_option
-from kernelsteps.ops.linear.w4a16_ladder import WARP
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map
 from kernelsteps.quant.encoding import Encoding
 from kernelsteps.quant.tiles import PACKED_ROWS
 from kernelsteps.runtime.call import Call
@@ -16,25 +15,20 @@ EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
 def run(call: Call, rung: LinearRung, layer: LinearOperands, form: Encoding, weights: View) -> None:
     """`weights` are tiles for a packed rung, and blocks for any other."""
     (m, n), k = layer.y.shape, layer.x.shape[1]
-    options = *form.decoder(layer.x.dtype), f"-DELEMENT={layer.x.dtype.c_name}"
-    options += rung.options((m, n, k), call.card)
-    if rung is WARP:
-        options += (word_option(weights, form, k),)
-    kernel = call.kernel(rung.file, rung.name, options, rung.constants)
-    threads, rows, tokens, shared_bytes, depth, split = (*kernel.constants.values(), 0, 1, 1)[:6]
-
+    options = *rung.options((m, n, k), call.card), *rung.word_options(weights, form, k)
+    kernel = call.kernel(rung, *form.decoder(layer.x.dtype), *options, ELEMENT=layer.x.dtype)
+    rows, tokens = kernel["kRows"], kernel["kTokens"]
+    split = kernel["kSplit"] if "kSplit" in rung.constants else 1  # blocks that divide K
     for piece in layer.pieces(tokens):
-        x, y = piece.x, piece.y
+        x, count = piece.x, piece.x.shape[0]
         operands: tuple[object, object] = x, weights
-        if rung.hopper_only:
+        if rung.tensor_maps:
             operands = (
                 call.tensor_map(x.broadcast((1, *x.shape)), tokens),
-                tiles_map(call, weights, (rows // PACKED_ROWS, depth)),
+                tiles_map(call, weights, (rows // PACKED_ROWS, kernel["kDepth"])),
             )
-        grid = -(-n // rows), -(-x.shape[0] // tokens), split
-        arguments = *operands, layer.bias, y, x.shape[0], n, k
-        dependent = rung.packed and call.card.sm >= 90
-        call.launch(kernel, grid, (threads,), arguments, shared_bytes, dependent)
+        grid = -(-n // rows), -(-count // tokens), split
+        kernel.launch(grid, *operands, layer.bias, piece.y, count, n, k)
 
 
 def dense(call: Call, layer: LinearOperands, weights: View, first: int = 0) -> None:

@@ -3,7 +3,15 @@
 import functools
 import math
 
-from kernelsteps.ops.linear.layer import LinearRung, MmaTiling, Shape, Tiling, in_one_wave
+from kernelsteps.ops.linear.layer import (
+    LinearRung,
+    MmaTiling,
+    Shape,
+    Tiling,
+    hopper_rung,
+    in_one_wave,
+    packed_rung,
+)
 from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.cards import Card
@@ -34,38 +42,29 @@ def _for_wgmma(shape: Shape, card: Card) -> Tiling:
 
 
 PACK_TOKENS = Rung(
-    file=f"{_STAGE}/3_pack_tokens.cu",
-    idea="activations in the tensor cores' order",
-    types=FLOAT_TYPES,
+    f"{_STAGE}/3_pack_tokens.cu",
+    "activations in the tensor cores' order",
+    per_block="kThreads / kTileTokens",
+    constants=("kTileTokens", "sizeof(TokenTile)"),
+    dependent=True,
 )
 LADDER = NAIVE, DP4A, MMA, WGMMA = (
-    LinearRung(
-        file=f"{_STAGE}/1_w4a8_naive.cu",
-        idea="integer sums, and the compensation term",
-        types=FLOAT_TYPES,
-    ),
-    LinearRung(
-        file=f"{_STAGE}/2_w4a8_dp4a.cu",
-        idea="four products in one instruction",
-        types=FLOAT_TYPES,
-    ),
-    LinearRung(
-        file=f"{_STAGE}/4_w4a8_mma.cu",
-        idea="int8 tensor cores, a block at a time",
+    LinearRung(f"{_STAGE}/1_w4a8_naive.cu", "integer sums, and the compensation term"),
+    LinearRung(f"{_STAGE}/2_w4a8_dp4a.cu", "four products in one instruction", copies_words=True),
+    packed_rung(
+        f"{_STAGE}/4_w4a8_mma.cu",
+        "int8 tensor cores, a block at a time",
         types=_INT8_MMA,
-        packed=True,
         tilings=_MMA_TILINGS,
         tiling=functools.partial(in_one_wave, _MMA_TILINGS),
     ),
-    LinearRung(
-        file="step7_pipeline/3_hopper_w4a16/2_w4a8_wgmma.cu",
-        idea="wgmma leaves the warps free to apply the scales, for many tokens",
+    hopper_rung(
+        "step7_pipeline/3_hopper_w4a16/2_w4a8_wgmma.cu",
+        "wgmma leaves the warps free to apply the scales, for many tokens",
         types=dict.fromkeys(FLOAT_TYPES, 90),
-        hopper_only=True,
-        more_constants=("sizeof(Shared)", "kDepth"),
+        constants=("kRows", "kTokens", "kDepth"),
         tilings=tuple(_WGMMA_CYCLES),
         tiling=_for_wgmma,
-        packed=True,
     ),
 )
 

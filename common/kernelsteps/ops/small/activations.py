@@ -1,29 +1,27 @@
 """SiLU and GELU."""
 
+from dataclasses import replace
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
-from kernelsteps.primitives.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.call import calling
 
 _EXTRAS = "step1_fp32_gemm/extras"
-SILU = Rung(file=f"{_EXTRAS}/1_silu.cu", idea="16 bytes to a load", types=FLOAT_TYPES)
-GELU = Rung(file=f"{_EXTRAS}/2_gelu.cu", idea="exact, or by tanh", types=FLOAT_TYPES)
-CONSTANTS = ("kThreads", "kThreads * kWidth")
+SILU = Rung(f"{_EXTRAS}/1_silu.cu", "16 bytes to a load", per_block="kThreads * kWidth")
+GELU = replace(SILU, file=f"{_EXTRAS}/2_gelu.cu", idea="exact, or by tanh")
 
 
 def _apply(rung: Rung, x: Any, stream: object, *options: str) -> Any:
     array = describe_floats(rung.name, "x", x)
-    dtype = array.view.dtype
+    dtype, count = array.view.dtype, array.view.size
     with calling(rung.name, [array], stream=stream) as call:
         result = call.new(array.view.shape, dtype)
-        options = f"-DELEMENT={dtype.c_name}", *options
-        kernel = call.kernel(rung.file, rung.name, options, CONSTANTS)
-        count, (threads, each) = array.view.size, kernel.constants.values()
-        arguments = contiguous(call, call.view(array), VECTOR_BYTES), call.view(result), count
-        call.launch(kernel, (-(-count // each),), (threads,), arguments)
+        kernel = call.kernel(rung, *options, ELEMENT=dtype)
+        aligned = contiguous(call, call.view(array), VECTOR_BYTES)
+        kernel.launch_over(count, aligned, call.view(result), count)
     return result.owner
 
 

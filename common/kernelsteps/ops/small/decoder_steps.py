@@ -6,32 +6,24 @@ number of tokens so far.
 
 from typing import Any
 
-from kernelsteps.primitives.floats import FLOAT_TYPES
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.quant.tensor import QuantizedTensor
 from kernelsteps.runtime.arrays import describe
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import FLOAT32, DType
-from kernelsteps.runtime.kernel import Kernel
 
 LADDER = EMBED, RESIDUAL_NORM, ROPE_CACHE, SWIGLU, SAMPLE = tuple(
-    Rung(file=f"step7_pipeline/{file}", idea=idea, types=FLOAT_TYPES)
-    for file, idea in {
-        "6_a_whole_model/4_embed.cu": "a row of a table, and a count on the device",
-        "6_a_whole_model/1_residual_norm.cu": "the residual's sum in float32, and RMSNorm",
-        "6_a_whole_model/2_rope_cache.cu": "RoPE on the way into the cache",
-        "6_a_whole_model/3_swiglu.cu": "the activation and its product",
-        "6_a_whole_model/5_sample.cu": "the largest logit, with noise",
-    }.items()
+    Rung(f"step7_pipeline/6_a_whole_model/{file}", idea, dependent=dependent)
+    for file, idea, dependent in (
+        ("4_embed.cu", "a row of a table, and a count on the device", False),
+        ("1_residual_norm.cu", "the residual's sum in float32, and RMSNorm", True),
+        ("2_rope_cache.cu", "RoPE on the way into the cache", True),
+        ("3_swiglu.cu", "the activation and its product", True),
+        ("5_sample.cu", "the largest logit, with noise", True),
+    )
 )
 WIDTH = 8  # rows of a sublayer must be whole vectors, which hold at most so many elements
-
-
-def _kernel(call: Call, rung: Rung, element: DType, *options: str) -> tuple[Kernel, int]:
-    options = f"-DELEMENT={element.c_name}", *options
-    kernel = call.kernel(rung.file, rung.name, options, ("kThreads",))
-    return kernel, kernel.constants["kThreads"]
 
 
 def embed(table: Any, tokens: Any, length: Any) -> Any:
@@ -39,16 +31,14 @@ def embed(table: Any, tokens: Any, length: Any) -> Any:
     in_blocks, (vocab, hidden) = isinstance(table, QuantizedTensor), table.shape
     rows = describe(EMBED.name, "table", table.data if in_blocks else table)
     ids, count = describe(EMBED.name, "tokens", tokens), describe(EMBED.name, "length", length)
-    item = (
-        FORMATS[table.format].options("TABLE")
-        if in_blocks
-        else [f"-DTABLE={rows.view.dtype.c_name}"]
-    )
     with calling(EMBED.name, [rows, ids, count], [count]) as call:
-        kernel, threads = _kernel(call, EMBED, FLOAT32, *item)
+        if in_blocks:
+            kernel = call.kernel(EMBED, *FORMATS[table.format].options("TABLE"), ELEMENT=FLOAT32)
+        else:
+            kernel = call.kernel(EMBED, TABLE=rows.view.dtype, ELEMENT=FLOAT32)
         x = call.new((len(tokens), hidden), FLOAT32)
-        arguments = *map(call.view, (rows, ids, x, count)), vocab, hidden
-        call.launch(kernel, (-(-hidden // threads), len(tokens)), (threads,), arguments)
+        grid = kernel.blocks(hidden), len(tokens)
+        kernel.launch(grid, *map(call.view, (rows, ids, x, count)), vocab, hidden)
     return x.owner
 
 
@@ -58,10 +48,9 @@ def residual_norm(x: Any, sublayer: Any, weight: Any, eps: float, dtype: DType) 
     total, weights = describe(me, "x", x), describe(me, "weight", weight)
     added = [] if sublayer is None else [describe(me, "sublayer", sublayer)]
     with calling(me, [total, weights, *added], [total]) as call:
-        kernel, threads = _kernel(call, RESIDUAL_NORM, dtype, f"-DHIDDEN={hidden}")
+        kernel = call.kernel(RESIDUAL_NORM, ELEMENT=dtype, HIDDEN=hidden)
         y, more = call.new(x.shape, dtype), call.view(added[0]) if added else None
-        arguments = call.view(total), more, call.view(weights), call.view(y), eps
-        call.launch(kernel, (tokens,), (threads,), arguments, dependent=call.card.sm >= 90)
+        kernel.launch(tokens, call.view(total), more, call.view(weights), call.view(y), eps)
     return y.owner
 
 
@@ -71,10 +60,9 @@ def rope_cache(qkv: Any, K: Any, V: Any, length: Any, frequencies: Any) -> None:
     arrays = [describe(ROPE_CACHE.name, name, array) for name, array in given.items()]
     (tokens, width), (kv_heads, capacity, dim) = qkv.shape, K.shape
     with calling(ROPE_CACHE.name, arrays, arrays[:3]) as call:
-        kernel, threads = _kernel(call, ROPE_CACHE, arrays[0].view.dtype)
-        grid = -(-width // (2 * threads)), tokens
-        arguments = *map(call.view, arrays), width // dim - 2 * kv_heads, kv_heads, capacity, dim
-        call.launch(kernel, grid, (threads,), arguments, dependent=call.card.sm >= 90)
+        kernel = call.kernel(ROPE_CACHE, ELEMENT=arrays[0].view.dtype)
+        grid, heads = (kernel.blocks(width // 2), tokens), width // dim - 2 * kv_heads
+        kernel.launch(grid, *map(call.view, arrays), heads, kv_heads, capacity, dim)
 
 
 def swiglu(gate_up: Any) -> Any:
@@ -82,11 +70,9 @@ def swiglu(gate_up: Any) -> Any:
     both = describe(SWIGLU.name, "gate_up", gate_up)
     tokens, n, dtype = len(gate_up), gate_up.shape[1] // 2, both.view.dtype
     with calling(SWIGLU.name, [both]) as call:
-        kernel, threads = _kernel(call, SWIGLU, dtype)
-        y = call.new((tokens, n), dtype)
-        grid, arguments = (-(-n * dtype.size // (16 * threads)), tokens), (both, y)
-        values = *map(call.view, arguments), n
-        call.launch(kernel, grid, (threads,), values, dependent=call.card.sm >= 90)
+        kernel = call.kernel(SWIGLU, ELEMENT=dtype)
+        y, vectors = call.new((tokens, n), dtype), -(-n * dtype.size // 16)
+        kernel.launch((kernel.blocks(vectors), tokens), call.view(both), call.view(y), n)
     return y.owner
 
 
@@ -95,6 +81,5 @@ def sample(logits: Any, token: Any, length: Any, temperature: float, seed: int) 
     given = {"logits": logits, "token": token, "length": length}
     arrays = [describe(SAMPLE.name, name, array) for name, array in given.items()]
     with calling(SAMPLE.name, arrays, arrays[1:2]) as call:
-        kernel, threads = _kernel(call, SAMPLE, arrays[0].view.dtype)
-        arguments = *map(call.view, arrays), logits.shape[-1], temperature, seed
-        call.launch(kernel, (1,), (threads,), arguments, dependent=call.card.sm >= 90)
+        kernel = call.kernel(SAMPLE, ELEMENT=arrays[0].view.dtype)
+        kernel.launch(1, *map(call.view, arrays), logits.shape[-1], temperature, seed)

@@ -1,13 +1,13 @@
 """The first kernels: fill, arange and multiply."""
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.fill import ANY_TYPE, FILL, launch_elementwise
-from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.scalars import number
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import dtypes
@@ -15,8 +15,8 @@ from kernelsteps.runtime.arrays import describe, require_output, require_togethe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import DType
 
-ARANGE = Rung(file="step1_fp32_gemm/2_arange.cu", idea="a thread's own index", types=ANY_TYPE)
-MULTIPLY = Rung(file="step1_fp32_gemm/3_multiply.cu", idea="reading memory", types=ANY_TYPE)
+ARANGE = replace(FILL, file="step1_fp32_gemm/2_arange.cu", idea="a thread's own index")
+MULTIPLY = replace(FILL, file="step1_fp32_gemm/3_multiply.cu", idea="reading memory")
 
 
 def _require_type(operator: str, name: str, dtype: DType) -> None:

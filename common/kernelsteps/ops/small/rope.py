@@ -1,38 +1,40 @@
 """Rotary position embedding."""
 
 import math
-import struct
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous, copy
-from kernelsteps.primitives.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.scalars import number
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT64, INT32, INT64, DType
+from kernelsteps.runtime.spec import macro_options
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View, collapse
 
+_LAYOUT = Struct(
+    "Layout",
+    {"batches heads length dim batch_stride head_stride token_stride position_stride": "int64"},
+)
 ROPE = Rung(
-    file="step1_fp32_gemm/extras/3_rope.cu", idea="one angle for several heads", types=FLOAT_TYPES
+    "step1_fp32_gemm/extras/3_rope.cu",
+    "one angle for several heads",
+    constants=("kHeads", "kPairs"),
+    structs=(_LAYOUT,),
 )
 STYLES = ("neox", "interleaved")
 MOST_HEADS = 4  # for each thread
-CONSTANTS = ("kThreads", "kHeads", "kPairs")
 
 
 def options(
     dtype: DType, interleaved: bool, width: int, heads: int, position: DType
 ) -> tuple[str, ...]:
     """For the compiler. `width` is the number of elements in a vector."""
-    return (
-        f"-DELEMENT={dtype.c_name}",
-        f"-DINTERLEAVED={int(interleaved)}",
-        f"-DWIDTH={width}",
-        f"-DHEADS={min(heads, MOST_HEADS)}",
-        f"-DPOSITION={position.c_name}",
-    )
+    types = macro_options(ELEMENT=dtype, POSITION=position)
+    return types + macro_options(INTERLEAVED=interleaved, WIDTH=width, HEADS=min(heads, MOST_HEADS))
 
 
 def describe_heads(operator: str, x: Any, style: object) -> Array:
@@ -93,15 +95,13 @@ def _launch(
     heads, head_stride, _ = axes.pop() if axes and axes[-1][2] == 0 else single
     batches, batch_stride, position_stride = axes.pop() if axes else single
     strides = batch_stride, head_stride, x.strides[-2], position_stride
-    layout = struct.pack("<8q", batches, heads, length, dim, *strides)
+    layout = _LAYOUT.pack(batches, heads, length, dim, *strides)
 
     position_type = INT32 if positions is None else positions.dtype
-    flags = options(x.dtype, interleaved, width, heads, position_type)
-    kernel = call.kernel(ROPE.file, ROPE.name, flags, CONSTANTS)
-    threads, heads_each, pairs_each = kernel.constants.values()
-    count = batches * -(-heads // heads_each) * length * (dim // 2 // pairs_each)
-    arguments = x, y, positions, layout, theta ** (-2 / dim), -2 / dim * math.log2(theta)
-    call.launch(kernel, (-(-count // threads),), (threads,), arguments)
+    kernel = call.kernel(ROPE, *options(x.dtype, interleaved, width, heads, position_type))
+    count = batches * -(-heads // kernel["kHeads"]) * length * (dim // 2 // kernel["kPairs"])
+    ratio, log2_ratio = theta ** (-2 / dim), -2 / dim * math.log2(theta)
+    kernel.launch_over(count, x, y, positions, layout, ratio, log2_ratio)
 
 
 @traceable

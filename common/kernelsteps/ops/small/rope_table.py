@@ -1,21 +1,25 @@
 """Rotary position embedding from tables of cosines and sines."""
 
-import struct
 from typing import Any
 
 from kernelsteps.ops.small import rope
-from kernelsteps.primitives.copy import contiguous
-from kernelsteps.primitives.floats import FLOAT_TYPES, describe_floats
+from kernelsteps.primitives.copy import STRIDED_FIELDS, contiguous, strided
+from kernelsteps.primitives.floats import describe_floats
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.runtime.spec import macro_options
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
 _ME = "rope_table"
+_STRIDES = "batch_stride head_stride token_stride stride position_stride"
+_LAYOUT = Struct("Layout", {"batches heads length dim": "int64", _STRIDES: "int64"})
+_TABLE = Struct("Table", STRIDED_FIELDS)
 ROPE_TABLE = Rung(
-    file="step1_fp32_gemm/extras/6_rope_table.cu", idea="angles from a table", types=FLOAT_TYPES
+    "step1_fp32_gemm/extras/6_rope_table.cu", "angles from a table", structs=(_LAYOUT, _TABLE)
 )
 
 
@@ -76,17 +80,8 @@ def _launch(
     batches, heads = (*x.shape[:-2], 1, 1)[:2]
     strides = *(*x.strides[:-2], 0, 0)[:2], *x.strides[-2:]
     position_stride = x.shape[-2] if positions and positions.size > x.shape[-2] else 0
-    layout = struct.pack("<9q", batches, heads, *x.shape[-2:], *strides, position_stride)
-    stacks = (table.broadcast((batches, *table.shape[-2:])) for table in tables)
-    packed = [struct.pack("<Q5q", one.pointer, *one.strides, *one.shape[1:]) for one in stacks]
-    options = (
-        f"-DELEMENT={x.dtype.c_name}",
-        f"-DINTERLEAVED={int(interleaved)}",
-        f"-DTABLE={tables[0].dtype.c_name}",
-        f"-DPOSITION={(positions.dtype if positions else INT32).c_name}",
-    )
-    kernel = call.kernel(ROPE_TABLE.file, ROPE_TABLE.name, options, ("kThreads",))
-    threads = kernel.constants["kThreads"]
-    call.launch(
-        kernel, (-(-x.size // 2 // threads),), (threads,), (x, y, positions, layout, *packed)
-    )
+    layout = _LAYOUT.pack(batches, heads, *x.shape[-2:], *strides, position_stride)
+    cos, sin = (strided(one.broadcast((batches, *one.shape[-2:])), _TABLE) for one in tables)
+    types = macro_options(TABLE=tables[0].dtype, POSITION=positions.dtype if positions else INT32)
+    kernel = call.kernel(ROPE_TABLE, *types, ELEMENT=x.dtype, INTERLEAVED=interleaved)
+    kernel.launch_over(x.size // 2, x, y, positions, layout, cos, sin)

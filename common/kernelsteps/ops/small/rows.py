@@ -1,6 +1,7 @@
 """Softmax and RMSNorm, which reduce each row to a number and then scale the row by it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,27 +14,9 @@ from kernelsteps.runtime.arrays import require_together
 from kernelsteps.runtime.call import MAX_THREADS, Call, calling
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT32, DType
+from kernelsteps.runtime.spec import macro_options
 from kernelsteps.runtime.views import View, collapse
 
-SOFTMAX_WARP = Rung(
-    file="step1_fp32_gemm/6_softmax_warp.cu", idea="a warp per row", types=FLOAT_TYPES
-)
-SOFTMAX_BLOCK = Rung(
-    file="step2_tiled/5_softmax_block.cu", idea="the row in a block's registers", types=FLOAT_TYPES
-)
-SOFTMAX_CLUSTER = Rung(
-    file="step7_pipeline/4_fast_attention/4_softmax_cluster.cu",
-    idea="a long row in a cluster's registers",
-    types=dict.fromkeys(FLOAT_TYPES, 90),
-)
-SOFTMAX_LADDER = (SOFTMAX_WARP, SOFTMAX_BLOCK, SOFTMAX_CLUSTER)
-RMSNORM = Rung(
-    file="step2_tiled/extras/1_rmsnorm.cu", idea="one block reduction", types=FLOAT_TYPES
-)
-ADD_RMSNORM = Rung(
-    file="step2_tiled/extras/3_add_rmsnorm.cu", idea="the residual's sum too", types=FLOAT_TYPES
-)
-CONSTANTS = ("kThreads", "kRows")
 MOST_BLOCKS = 8  # in a cluster
 
 
@@ -50,13 +33,8 @@ class Team:
     @property
     def options(self) -> tuple[str, ...]:
         """The compiler options that give a kernel this team."""
-        return (
-            f"-DTEAM={self.threads}",
-            f"-DCLUSTER={self.blocks}",
-            f"-DVECTORS={self.vectors}",
-            f"-DRAGGED={int(self.ragged)}",
-            f"-DLONG_ROWS={int(self.long_rows)}",
-        )
+        sizes = macro_options(TEAM=self.threads, CLUSTER=self.blocks, VECTORS=self.vectors)
+        return sizes + macro_options(RAGGED=self.ragged, LONG_ROWS=self.long_rows)
 
 
 def most_vectors(dtype: DType, card: Card) -> int:
@@ -88,13 +66,33 @@ def cluster_for(cols: int, dtype: DType, card: Card) -> Team:
     return Team(MOST_BLOCKS * MAX_THREADS, 4, rest > 0, long_rows=True, blocks=MOST_BLOCKS)
 
 
-def _softmax_rung(x: View, card: Card) -> Rung:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RowRung(Rung):
+    """A kernel that gives each row a team of threads."""
+
+    per_block: str = "kRows"
+    team: Callable[[int, DType, Card], Team] | None = team_for  # None if that is always a warp
+
+
+SOFTMAX_LADDER = SOFTMAX_WARP, SOFTMAX_BLOCK, SOFTMAX_CLUSTER = (
+    RowRung("step1_fp32_gemm/6_softmax_warp.cu", "a warp per row", team=None),
+    RowRung("step2_tiled/5_softmax_block.cu", "the row in a block's registers"),
+    RowRung(
+        "step7_pipeline/4_fast_attention/4_softmax_cluster.cu",
+        "a long row in a cluster's registers",
+        types=dict.fromkeys(FLOAT_TYPES, 90),
+        team=cluster_for,
+    ),
+)
+RMSNORM = RowRung("step2_tiled/extras/1_rmsnorm.cu", "one block reduction")
+ADD_RMSNORM = RowRung("step2_tiled/extras/3_add_rmsnorm.cu", "the residual's sum too")
+
+
+def _softmax_rung(x: View, card: Card) -> RowRung:
     too_long = team_for(x.shape[-1], x.dtype, card).long_rows
-    return (
-        SOFTMAX_CLUSTER
-        if too_long and not SOFTMAX_CLUSTER.refuses(x.dtype, card)
-        else SOFTMAX_BLOCK
-    )
+    if too_long and not SOFTMAX_CLUSTER.refuses(x.dtype, card):
+        return SOFTMAX_CLUSTER
+    return SOFTMAX_BLOCK
 
 
 def _with_pitch(call: Call, x: View) -> tuple[View, int]:
@@ -108,22 +106,18 @@ def _with_pitch(call: Call, x: View) -> tuple[View, int]:
 
 
 def _launch(
-    call: Call, rung: Rung, x: View, y: View, more: tuple[object, ...] = (), *options: str
+    call: Call, rung: RowRung, x: View, y: View, more: tuple[object, ...] = (), *options: str
 ) -> None:
     if not x.size:
         return
     rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
-    options, blocks = (f"-DELEMENT={x.dtype.c_name}", *options), 1
-    if rung is SOFTMAX_WARP:
-        arguments: tuple[object, ...] = contiguous(call, x), y, rows, cols
-    else:
-        x, pitch = _with_pitch(call, x)
-        arguments = x, y, rows, cols, pitch, *more
-        team = (cluster_for if rung is SOFTMAX_CLUSTER else team_for)(cols, x.dtype, call.card)
-        options, blocks = options + team.options, team.blocks
-    kernel = call.kernel(rung.file, rung.name, options, CONSTANTS)
-    threads, each = kernel.constants.values()
-    call.launch(kernel, (-(-rows // each) * blocks,), (threads,), arguments)
+    if rung.team is None:
+        call.kernel(rung, ELEMENT=x.dtype).launch_over(rows, contiguous(call, x), y, rows, cols)
+        return
+    x, pitch = _with_pitch(call, x)
+    team = rung.team(cols, x.dtype, call.card)
+    kernel = call.kernel(rung, *options, *team.options, ELEMENT=x.dtype)
+    kernel.launch(kernel.blocks(rows) * team.blocks, x, y, rows, cols, pitch, *more)
 
 
 @traceable
@@ -178,13 +172,11 @@ def add_rmsnorm(
 
 
 def _normalize(
-    rung: Rung, x: Any, residuals: list[Any], weight: Any, eps: float, stream: object
+    rung: RowRung, x: Any, residuals: list[Any], weight: Any, eps: float, stream: object
 ) -> list[Any]:
     me = rung.name
-    array, weights = (
-        describe_floats(me, "x", x, ("columns",)),
-        describe_floats(me, "weight", weight),
-    )
+    array = describe_floats(me, "x", x, ("columns",))
+    weights = describe_floats(me, "weight", weight)
     others = [describe_floats(me, "residual", one) for one in residuals]
     require_together(me, array, weights, *others)
     shape, dtype, weight_type = array.view.shape, array.view.dtype, weights.view.dtype

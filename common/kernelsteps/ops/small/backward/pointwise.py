@@ -3,19 +3,19 @@
 import math
 from typing import Any
 
-from kernelsteps.ops.small import activations
 from kernelsteps.ops.small.backward.sums import sum_rows
-from kernelsteps.primitives.copy import contiguous, type_options
+from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import VECTOR_BYTES
 from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, FLOAT64
+from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.views import View
 
-ACTIVATION_FILE = "common/kernels/activation_backward.cu"
-MULTIPLY_FILE = "common/kernels/multiply_backward.cu"
+ACTIVATION = KernelSpec("common/kernels/activation_backward.cu", per_block="kThreads * kWidth")
+MULTIPLY = KernelSpec("common/kernels/multiply_backward.cu")
 _THREADS_ON_SM = 1024  # enough to keep memory busy
 
 
@@ -27,12 +27,9 @@ def activation_backward(x: Any, d_y: Any, *, activation: str) -> Any:
     view = arrays[0].view
     with calling(me, arrays) as call:
         d_x = call.new(view.shape, view.dtype)
-        options = f"-DELEMENT={view.dtype.c_name}", f"-DSLOPE={activation}_slope"
-        kernel = call.kernel(ACTIVATION_FILE, me, options, activations.CONSTANTS)
-        threads, each = (kernel.constants[name] for name in activations.CONSTANTS)
+        kernel = call.kernel(ACTIVATION, ELEMENT=view.dtype, SLOPE=f"{activation}_slope")
         inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
-        arguments = *inputs, call.view(d_x), view.size
-        call.launch(kernel, (-(-view.size // each),), (threads,), arguments)
+        kernel.launch_over(view.size, *inputs, call.view(d_x), view.size)
     return d_x.owner
 
 
@@ -80,11 +77,9 @@ def _launch_multiply(
         shape = batches, parts, d_b.shape[-1]
         sums = call.scratch(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32, "the partial sums")
 
-    options = *type_options(dtype, sums.dtype), f"-DWIDTH={width}", f"-DSCALAR={int(scalar)}"
-    kernel = call.kernel(MULTIPLY_FILE, "multiply_backward", options, ("kThreads",))
-    threads, count = kernel.constants["kThreads"], batches * parts * cols // width
+    kernel = call.kernel(MULTIPLY, ELEMENT=dtype, OUTPUT=sums.dtype, WIDTH=width, SCALAR=scalar)
+    count = batches * parts * cols // width
     results = d_a if b else None, sums if a else None
-    arguments = a, b, d_c, *results, batches, rows, cols, parts
-    call.launch(kernel, (-(-count // threads),), (threads,), arguments)
+    kernel.launch_over(count, a, b, d_c, *results, batches, rows, cols, parts)
     if sums is not d_b:
         sum_rows(call, sums, d_b)

@@ -1,7 +1,6 @@
 """The backward pass of rope_table. That of rope is rope itself, by the opposite angles."""
 
 import math
-import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,21 @@ from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import INT32
+from kernelsteps.runtime.spec import KernelSpec, macro_options
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
-X_FILE = "common/kernels/rope_table_backward.cu"
-TABLES_FILE = "common/kernels/rope_angles_backward.cu"
+_STRIDED = Struct("Strided", {"data": "pointer", "batch_stride head_stride token_stride": "int64"})
+_PROBLEM = Struct(
+    "Problem",
+    {"positions": "pointer", "position_stride batches heads length dim tables rows cols": "int64"},
+)
+FOR_X = KernelSpec(
+    "common/kernels/rope_table_backward.cu",
+    constants=("kHeads", "kPairs"),
+    structs=(_STRIDED, _PROBLEM),
+)
+FOR_TABLES = KernelSpec("common/kernels/rope_angles_backward.cu", structs=FOR_X.structs)
 _WARP_SIZE = 32
 
 
@@ -41,22 +51,17 @@ class _Problem:
     @property
     def options(self) -> tuple[str, ...]:
         """What both kernels are compiled with."""
-        return (
-            f"-DELEMENT={self.x.dtype.c_name}",
-            f"-DINTERLEAVED={int(self.interleaved)}",
-            f"-DBY_ELEMENT={int(self.table.shape[-1] == self.x.shape[-1])}",
-            f"-DTABLE={self.table.dtype.c_name}",
-            f"-DPOSITION={(self.positions.dtype if self.positions else INT32).c_name}",
-        )
+        position = self.positions.dtype if self.positions else INT32
+        types = macro_options(ELEMENT=self.x.dtype, TABLE=self.table.dtype, POSITION=position)
+        by_element = self.table.shape[-1] == self.x.shape[-1]
+        return types + macro_options(INTERLEAVED=self.interleaved, BY_ELEMENT=by_element)
 
     def packed(self) -> bytes:
         """The struct Problem."""
         length, positions = self.shape[2], self.positions
         stride = length if positions and positions.size > length else 0
         tables = (1, *self.table.shape)[-3:]
-        return struct.pack(
-            "<Q8q", positions.pointer if positions else 0, stride, *self.shape, *tables
-        )
+        return _PROBLEM.pack(positions.pointer if positions else 0, stride, *self.shape, *tables)
 
 
 def _problem(call: Call, x: Array, table: Array, positions: list[Array], style: str) -> _Problem:
@@ -67,12 +72,10 @@ def _problem(call: Call, x: Array, table: Array, positions: list[Array], style: 
 def _strided(call: Call, array: Array, width: int) -> bytes:
     """The struct Strided, for the array or a copy that can be read in vectors of this width."""
     view = call.view(array).broadcast(array.view.shape)
-    if (
-        view.strides[-1] != 1
-        or math.gcd(view.pointer // view.dtype.size, *view.strides[:-1]) % width
-    ):
+    aligned = math.gcd(view.pointer // view.dtype.size, *view.strides[:-1]) % width == 0
+    if not aligned or view.strides[-1] != 1:
         view = contiguous(call, view, VECTOR_BYTES)
-    return struct.pack("<Q3q", view.pointer, *(*view.strides[:-2], 0, 0)[:2], view.strides[-2])
+    return _STRIDED.pack(view.pointer, *(*view.strides[:-2], 0, 0)[:2], view.strides[-2])
 
 
 @traceable
@@ -90,13 +93,11 @@ def rope_table_backward(d_y: Any, cos: Any, sin: Any, positions: Any = None, *, 
             # No vector may hold both elements that are turned and others.
             together = math.gcd(problem.turned, dim // 2) * (2 if problem.interleaved else 1)
             width = math.gcd(VECTOR_BYTES // problem.x.dtype.size, together)
-            options = *problem.options, f"-DWIDTH={width}"
-            kernel = call.kernel(X_FILE, me, options, ("kThreads", "kHeads", "kPairs"))
-            sizes = kernel.constants
-            count = batches * -(-heads // sizes["kHeads"]) * length * (dim // 2 // sizes["kPairs"])
+            kernel = call.kernel(FOR_X, *problem.options, WIDTH=width)
+            per_token = -(-heads // kernel["kHeads"]) * (dim // 2 // kernel["kPairs"])
             angles = [contiguous(call, call.view(table), VECTOR_BYTES) for table in tables]
             arguments = _strided(call, gradient, width), *angles, call.view(d_x), problem.packed()
-            call.launch(kernel, (-(-count // sizes["kThreads"]),), (sizes["kThreads"],), arguments)
+            kernel.launch_over(batches * length * per_token, *arguments)
     return d_x.owner
 
 
@@ -114,11 +115,9 @@ def rope_angles_backward(
         results = call.view(d_cos), call.view(d_sin)
         if arrays[0].view.size:
             problem = _problem(call, arrays[0], table, given, style)
-            kernel = call.kernel(TABLES_FILE, me, problem.options, ("kThreads",))
-            threads = kernel.constants["kThreads"]
             warps = math.prod(table.view.shape[:-1]) * -(-problem.turned // _WARP_SIZE)
             arguments = *(_strided(call, one, 1) for one in arrays), *results, problem.packed()
-            call.launch(kernel, (-(-warps * _WARP_SIZE // threads),), (threads,), arguments)
+            call.kernel(FOR_TABLES, *problem.options).launch_over(warps * _WARP_SIZE, *arguments)
         else:
             for result in results:
                 clear(call, result)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelsteps.ops.small.backward.sums import sum_rows
-from kernelsteps.ops.small.rows import CONSTANTS, MOST_BLOCKS, Team
+from kernelsteps.ops.small.rows import MOST_BLOCKS, Team
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import VECTOR_BYTES
@@ -14,10 +14,15 @@ from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT32, DType
+from kernelsteps.runtime.spec import KernelSpec, macro_options
 from kernelsteps.runtime.views import View
 
-SOFTMAX_FILE = "common/kernels/softmax_backward.cu"
-RMSNORM_FILE = "common/kernels/rmsnorm_backward.cu"
+SOFTMAX = KernelSpec("common/kernels/softmax_backward.cu", per_block="kRows")
+RMSNORM = KernelSpec(
+    "common/kernels/rmsnorm_backward.cu",
+    per_block="kRows",
+    shared_bytes="kThreads * kVectors * sizeof(Weights)",
+)
 _RMSNORM_THREADS = 512  # on an SM, with up to 128 registers each
 
 
@@ -62,12 +67,9 @@ def softmax_backward(y: Any, d_y: Any) -> Any:
         if d_x.view.size:
             rows, cols = math.prod(shape[:-1]), shape[-1]
             team = softmax_team(cols, dtype, call.card)
-            options = f"-DELEMENT={dtype.c_name}", *team.options
-            kernel = call.kernel(SOFTMAX_FILE, me, options, CONSTANTS)
-            threads, each = kernel.constants["kThreads"], kernel.constants["kRows"]
+            kernel = call.kernel(SOFTMAX, *team.options, ELEMENT=dtype)
             inputs = [contiguous(call, call.view(one), VECTOR_BYTES) for one in arrays]
-            grid = (-(-rows // each) * team.blocks,)
-            call.launch(kernel, grid, (threads,), (*inputs, call.view(d_x), rows, cols))
+            kernel.launch(kernel.blocks(rows) * team.blocks, *inputs, call.view(d_x), rows, cols)
     return d_x.owner
 
 
@@ -100,10 +102,9 @@ def _launch_rmsnorm(
     x, weight, d_y, *residual = inputs
     rows, cols = math.prod(x.shape[:-1]), x.shape[-1]
     team = rmsnorm_team(cols, x.dtype, weight.dtype, call.card)
-    types = f"-DELEMENT={x.dtype.c_name}", f"-DWEIGHT={weight.dtype.c_name}"
-    options = *types, f"-DRESIDUAL={len(residual)}", *team.options
-    kernel = call.kernel(RMSNORM_FILE, "rmsnorm_backward", options, CONSTANTS)
-    threads, teams_in_block = kernel.constants["kThreads"], kernel.constants["kRows"]
+    options = macro_options(ELEMENT=x.dtype, WEIGHT=weight.dtype, RESIDUAL=len(residual))
+    kernel = call.kernel(RMSNORM, *team.options, *options)
+    threads, teams_in_block = kernel["kThreads"], kernel["kRows"]
 
     # One wave of blocks, since each team costs a row of partial sums. A cluster must find its room
     # among neighbouring SMs, which come in pairs, so larger ones leave some unused.
@@ -116,7 +117,6 @@ def _launch_rmsnorm(
     shape = 1, clusters * teams_in_block, cols
     parts = call.scratch(shape, FLOAT32, "the partial sums") if d_weight.size else None
     arguments = x, weight, d_y, residual[0] if residual else None, d_x, parts, rows, cols, eps
-    weight_bytes = threads * team.vectors * VECTOR_BYTES // x.dtype.size * weight.dtype.size
-    call.launch(kernel, (clusters * team.blocks,), (threads,), arguments, weight_bytes)
+    kernel.launch(clusters * team.blocks, *arguments)
     if parts:
         sum_rows(call, parts, d_weight)
