@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     shared.kv.load(head.k, first);
     __syncthreads();
     float dots[kWarpQueries];
-    dot_rows(dots, shared.q, shared.kv);  // S = Q Kᵀ
+    dot_rows(dots, shared.q, shared.kv);  // S = Q K^T
     for (int r = 0; r < kWarpQueries; ++r) {
       if (!seen(r, first + lane)) continue;
       scores[r * pitch + first + lane] = dots[r] * a.scale;

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_flash(Attention
     shared.kv.load(head.k, first);
     __syncthreads();
     float dots[kWarpQueries], p[kWarpQueries];
-    dot_rows(dots, shared.q, shared.kv);  // S = Q Kᵀ
+    dot_rows(dots, shared.q, shared.kv);  // S = Q K^T
     __syncthreads();
 
     shared.kv.load(head.v, first);

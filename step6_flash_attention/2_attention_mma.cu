@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_mma(Attentio
     __syncthreads();
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, row, shared.k);  // S = Q Kᵀ
+    dot_rows(scores, shared.q, row, shared.k);  // S = Q K^T
     mask_strip(scores, head, top, step * kKeys);
     softmax.update(scores, a.scale * kLog2E);
     softmax.rescale(acc);

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     __syncwarp();
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, 0, shared.tiles[warp][0]);  // S = Q Kᵀ
+    dot_rows(scores, shared.q, 0, shared.tiles[warp][0]);  // S = Q K^T
     hide_scores(scores, {visible[0] - step * kKeys, visible[1] - step * kKeys});
     softmax.update(scores, a.scale * kLog2E);
     softmax.rescale(acc);

@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) attention_cp_async(Att
     request(step + kStages - 1);
 
     Strip<kKeys> scores;
-    dot_rows(scores, shared.q, row, shared.k[step % kStages]);  // S = Q Kᵀ
+    dot_rows(scores, shared.q, row, shared.k[step % kStages]);  // S = Q K^T
     mask_strip(scores, head, top, step * kKeys);
     softmax.update(scores, a.scale * kLog2E);
     softmax.rescale(acc);

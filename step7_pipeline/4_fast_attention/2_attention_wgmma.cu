@@ -22,7 +22,7 @@ __device__ void consume(Shared& shared, const Attention& a) {
   for (int step = 0; step < steps; ++step, ring.advance()) {
     Strip<kKeys> scores;
     shared.k_full[ring.slot].wait(ring.phase);
-    start_dot_rows(scores, shared.q[0], warp / 4 * kWgmmaM, shared.k[ring.slot]);  // S = Q Kᵀ
+    start_dot_rows(scores, shared.q[0], warp / 4 * kWgmmaM, shared.k[ring.slot]);  // S = Q K^T
     wgmma_finish(scores);
     release(shared.k_empty[ring.slot]);
 

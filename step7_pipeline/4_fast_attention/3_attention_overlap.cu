@@ -1,6 +1,6 @@
 // Attention in which the softmax runs while the tensor cores do: the rung that the library runs.
 //
-// A warpgroup starts S = Q Kᵀ for one step and O += P V for the step before, and takes the softmax
+// A warpgroup starts S = Q K^T for one step and O += P V for the step before, and takes the softmax
 // of the former while the latter is still running. The blocks are persistent, so the producer
 // fetches the next queries and keys while the consumers finish with these.
 

@@ -1,4 +1,4 @@
-"""The %%cuda magic, and the rehearsal that keeps a broken kernel from a GPU."""
+"""The %%cuda magic, and the dry run that keeps a broken kernel from a GPU."""
 
 import numpy as np
 import pytest
@@ -73,10 +73,10 @@ def test_bad_cells(shell, line, cell, error, text):
         shell.run_cell_magic("cuda", line, cell)
 
 
-def test_a_rehearsal_changes_nothing_and_scales_its_counts(capsys):
+def test_a_dry_run_changes_nothing_and_scales_its_counts(capsys):
     kernel = ks.RawKernel(TWO.replace("+= BY;", '+= 1, printf("!");'), "add")
     x = np.zeros(2**20, np.float32)
-    with backends.rehearsal(), simulator.recording() as reports:
+    with backends.dry_run(), simulator.recording() as reports:
         kernel((2**12,), (256,), (x, len(x)))
         kernel((2,), (256,), (x, len(x)))
     assert [(one.estimated, one.counters.flops) for one in reports] == [(True, 2**20), (False, 512)]
@@ -85,13 +85,13 @@ def test_a_rehearsal_changes_nothing_and_scales_its_counts(capsys):
 
 def test_a_silent_printf_still_counts_its_arguments():
     code = 'extern "C" __global__ void talk(int n) { assert(printf("%d %d", n, n) == 2); }'
-    with backends.rehearsal():
+    with backends.dry_run():
         ks.RawKernel(code, "talk")((2,), (40,), (1,))
 
 
-def test_a_rehearsal_runs_the_last_block():
+def test_a_dry_run_runs_the_last_block():
     kernel, x = ks.RawKernel(UNGUARDED, "add", ["-DBY=1"]), np.zeros(2**20 - 1, np.float32)
-    with backends.rehearsal(), pytest.raises(ks.KernelError, match=r"of block \(4095, 0, 0\)"):
+    with backends.dry_run(), pytest.raises(ks.KernelError, match=r"of block \(4095, 0, 0\)"):
         kernel((2**12,), (256,), (x, len(x)))
 
 
@@ -100,11 +100,11 @@ def test_a_refusal_says_how_to_launch_anyway(monkeypatch, code, text):
     monkeypatch.setattr("kernelsteps.runtime.guarded.SECONDS", 1)
     kernel = GuardedKernel(code, "add", ["-DBY=1"])
     with pytest.raises(ks.KernelError, match=f"(?s){text}.*--unguarded"):
-        kernel._rehearse((2,), (4,), (np.ones(6, np.float32), 6), 0, stream=None)
+        kernel._dry_run((2,), (4,), (np.ones(6, np.float32), 6), 0, stream=None)
 
 
 @pytest.mark.gpu
-def test_a_gpu_gets_only_launches_that_were_rehearsed(monkeypatch):
+def test_a_gpu_gets_only_launches_that_had_a_dry_run(monkeypatch):
     import torch
 
     monkeypatch.setattr("kernelsteps.runtime.guarded.SECONDS", 1)

@@ -240,9 +240,9 @@ def test_the_parts_are_a_whole_steps_launches(model):
     decoder = model._decoder
     task = whole_model.Task.of(shapes.random("toy", toy.TINY), 1, 3)
     run, each = task.ours(decoder), parts(decoder, task.filled(decoder))
-    with watching(dry=True) as whole:
+    with watching(skip=True) as whole:
         run()
-    with watching(dry=True) as apart:
+    with watching(skip=True) as apart:
         for part in each.values():
             part.run()
     assert sorted(kernel_names(whole)) == sorted(["fill", *kernel_names(apart)])

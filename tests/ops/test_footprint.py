@@ -38,7 +38,7 @@ def use_every_operator(size):
 def test_a_new_shape_is_no_new_kernel():
     kernels = []
     for sizes in (range(1, 5), range(5, 30)):
-        with watching(dry=True) as launches:
+        with watching(skip=True) as launches:
             for size in sizes:
                 use_every_operator(size)
         kernels.append({launch.kernel for launch in launches})
@@ -64,7 +64,7 @@ def test_changing_shapes_fill_the_caches_and_then_keep_nothing():
 
     def multiply(size):  # a GPU's larger caches are held to the same in test_warm.py
         a = np.ones((2 + size % 50, 8 + size // 50 * 8), np.float16)
-        with ks.use_backend("sim"), watching(dry=True):
+        with ks.use_backend("sim"), watching(skip=True):
             ks.matmul(a, np.ones((8, a.shape[1]), a.dtype).T)
 
     assert objects_gained(choose, range(2, 2002), range(2002, 4002)) < 100

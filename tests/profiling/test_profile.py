@@ -125,7 +125,7 @@ def test_the_figures_are_those_that_the_first_lesson_works_out():
 def test_extrapolated_counts_are_those_of_the_whole_loop(rung, shape):
     problem = problems.for_rungs("test", [rung], None, shape, counted=False)
     short = work.of_rung(problem, rung).report
-    ((_, whole),) = work.rehearse(problem.runner(rung, torch.Generator()))
+    ((_, whole),) = work.dry_run(problem.runner(rung, torch.Generator()))
     assert short.estimated and not whole.estimated
     assert dict(short.counters) == pytest.approx(dict(whole.counters), rel=0.01)
 
@@ -309,7 +309,7 @@ def test_on_a_gpu_a_rung_is_raced_and_handed_to_nsight(monkeypatch, jobs):
     assert races[0] == ["gemm_coalesced", "cuBLAS"]
     assert found.seconds == SECONDS and found.ceilings.bandwidth == 1e12
     assert "L2 hits, %  12.5" in repr(found) and "stored" not in repr(found)
-    assert [report.kernel for _, report in work.rehearse(jobs[0].run)] == ["gemm_coalesced"]
+    assert [report.kernel for _, report in work.dry_run(jobs[0].run)] == ["gemm_coalesced"]
 
 
 def test_on_a_gpu_a_wrong_rung_gets_no_time(monkeypatch, edit):
@@ -358,7 +358,7 @@ def test_a_faulty_launch_is_never_timed(monkeypatch):
     assert not races
 
 
-def test_a_rehearsal_leaves_a_strided_array_alone():
+def test_a_dry_run_leaves_a_strided_array_alone():
     x = np.arange(64, dtype="f4")
     small("x[2 * i] = 0;", x[::2, None], threads=32, block=32)
     assert x.tolist() == list(range(64))
@@ -370,7 +370,7 @@ def test_a_snapshot_keeps_strides_and_overlaps():
     }"""
     x, kernel = np.arange(8, dtype="i4"), ks.RawKernel(code, "pick")
     args = x.reshape(4, 2)[::-1], x[::2, None], np.zeros(4, "i4"), np.array([10], "i4")
-    ((launch, _),) = work.rehearse(lambda: kernel((1,), (4,), args))
+    ((launch, _),) = work.dry_run(lambda: kernel((1,), (4,), args))
     snapshot = replay.Snapshot.of(launch, args)
     assert len(snapshot.buffers) == 2 and replay.array_bytes(launch, args) == 4 * (8 + 4)
     asserting = code.replace("out[threadIdx.x] =", "assert(60 - 18 * threadIdx.x ==")

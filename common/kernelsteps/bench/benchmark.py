@@ -120,7 +120,7 @@ def benchmark(
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
     _check_in_simulator(mine, small, hint=ragged and check_shapes is None)
-    reports = [report for _, report in mine.rehearse()]
+    reports = [report for _, report in mine.dry_run()]
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
     notes = [f"Yours is right on {len(small)} small shape{'s' * (len(small) > 1)} in the simulator"]
 

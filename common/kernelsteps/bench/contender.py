@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelsteps.bench.suites import attention, gemm, w4a8, w4a16
-from kernelsteps.bench.work import rehearse
+from kernelsteps.bench.work import dry_run
 from kernelsteps.measure import attention_reference, checker, timer
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.problem import Problem
@@ -113,11 +113,11 @@ class Contender:
                 return Verdict(1, torch.inf, f"it has changed its input {name}")
         return verdict
 
-    def rehearse(self) -> list[tuple[Launch, Report]]:
+    def dry_run(self) -> list[tuple[Launch, Report]]:
         """Its launches at the real size, diagnosed and counted in the simulator."""
-        with backends.rehearsal():
+        with backends.dry_run():
             arrays = arrays_for(self.problem, seeded())
-        return rehearse(lambda: self._call(self.problem.shape, [*arrays.inputs, arrays.output]))
+        return dry_run(lambda: self._call(self.problem.shape, [*arrays.inputs, arrays.output]))
 
     def rival(self, sets: int) -> timer.Rival:
         """For the timer, on so many sets of inputs."""

@@ -1,4 +1,4 @@
-"""What one call of a kernel does, found by rehearsing it in the simulator."""
+"""What one call of a kernel does, found by a dry run in the simulator."""
 
 import math
 import re
@@ -104,15 +104,15 @@ class Work:
         return self.has(r"cp\.async")
 
 
-def rehearse(run: Callable[[], object], inner: bool = False) -> list[tuple[Launch, Report]]:
+def dry_run(run: Callable[[], object], inner: bool = False) -> list[tuple[Launch, Report]]:
     """Every launch that the function makes. Raises KernelError for what the simulator can name."""
-    with backends.rehearsal(inner), watching() as launches, simulator.recording() as reports:
+    with backends.dry_run(inner), watching() as launches, simulator.recording() as reports:
         run()
     return list(zip(launches, reports, strict=True))
 
 
 def require_room(caller: str, problem: Problem, kernels: Iterable[str] = ()) -> None:
-    """Refuse a problem whose rehearsal with these rungs could exhaust the host's memory."""
+    """Refuse a problem whose dry run with these rungs could exhaust the host's memory."""
     size = problem.array_bytes
     if any(rung.stores_scores and rung.name in kernels for rung in attention_ladder.LADDER):
         batch, heads, _, queries, keys, _ = problem.shape
@@ -126,17 +126,17 @@ def require_room(caller: str, problem: Problem, kernels: Iterable[str] = ()) -> 
 
 def launches_of(problem: Problem, kernel: str) -> dict[str, Launch]:
     """What a call of the rung would launch on the current backend, by name. None of it runs."""
-    with watching(dry=True):
+    with watching(skip=True):
         run = problem.runner(kernel, seeded())
         with watching() as launches:
             run()
     return {launch.kernel.name: launch for launch in launches}
 
 
-def _rehearsed(problem: Problem, kernel: str) -> tuple[Launch, Report]:
-    with backends.rehearsal(), watching(dry=True):
+def _dry_run_of(problem: Problem, kernel: str) -> tuple[Launch, Report]:
+    with backends.dry_run(), watching(skip=True):
         run = problem.runner(kernel, seeded())
-    return next(pair for pair in rehearse(run) if pair[1].kernel == kernel)
+    return next(pair for pair in dry_run(run) if pair[1].kernel == kernel)
 
 
 def _weighted(*terms: tuple[float, Report]) -> Report:
@@ -162,7 +162,7 @@ def _extrapolated(problem: Problem, launch: Launch) -> Report | None:
     reports = []
     for depth in (rest + step, rest + 2 * step):
         shape = *problem.shape[:axis], depth, *problem.shape[axis + 1 :]
-        short, report = _rehearsed(replace(problem, shape=shape), launch.kernel.name)
+        short, report = _dry_run_of(replace(problem, shape=shape), launch.kernel.name)
         if short != launch:  # the library picks other tiles for it
             return None
         reports.append(report)
@@ -171,11 +171,11 @@ def _extrapolated(problem: Problem, launch: Launch) -> Report | None:
 
 def of_rung(problem: Problem, kernel: str) -> Work:
     """At the problem's real size."""
-    with backends.rehearsal():
+    with backends.dry_run():
         launches = launches_of(problem, kernel)
     launch = launches.pop(kernel)
     masked = problem.layout == "causal"  # and then the counts are no straight line in the keys
-    report = (not masked and _extrapolated(problem, launch)) or _rehearsed(problem, kernel)[1]
+    report = (not masked and _extrapolated(problem, launch)) or _dry_run_of(problem, kernel)[1]
     # The last block may have less to do than the others. The arithmetic shows by how much.
     in_integers = problem.ladder == "w4a8"
     done = report.counters.tensor_flops or (0 if in_integers else report.counters.flops)
@@ -189,7 +189,7 @@ def with_inner_blocks(run: Callable[[], object], launch: Launch, ends: Report) -
     if not ends.estimated:
         return ends
     try:
-        _, inner = rehearse(run, inner=True)[0]
+        _, inner = dry_run(run, inner=True)[0]
     except KernelError:  # they may be waiting for the first block, which does not run with them
         return ends
     share = 2 / math.prod(launch.grid)

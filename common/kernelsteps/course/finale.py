@@ -73,7 +73,7 @@ def launches(cases: Mapping[str, Callable[[], object]]) -> Table:
     """How often each function would launch each kernel. Nothing is run."""
     counts = []
     for work in cases.values():
-        with watching(dry=True) as started, np.errstate(all="ignore"):
+        with watching(skip=True) as started, np.errstate(all="ignore"):
             work()
         counts.append(collections.Counter(launch.kernel.name for launch in started))
     names = dict.fromkeys(name for own in counts for name in own)

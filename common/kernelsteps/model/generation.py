@@ -78,7 +78,7 @@ def _finite(pieces: list[Tensor], cache: Cache) -> Tensor:
     """The pieces of logits as one tensor. Raises ModelError if one of them is not finite."""
     scores = torch.cat(pieces)
     with gpu.failing_clearly():
-        computed = scores[: int(cache.length)]  # none, in a dry run
+        computed = scores[: int(cache.length)]  # none, if the launches are skipped
         least, most = computed.aminmax(dim=1)
         bad_rows = (~(least.isfinite() & most.isfinite())).nonzero()
     if len(bad_rows):

@@ -125,10 +125,10 @@ def _of_launch(
     with_nsight: bool,
 ) -> Profile:
     run = functools.partial(kernel, grid, block, args, shared_mem)
-    rehearsed = work.rehearse(run)
-    if not rehearsed:
+    launched = work.dry_run(run)
+    if not launched:
         raise ValueError(f"profile: grid is {tuple(grid)}, but must have at least one block")
-    launch, report = rehearsed[0]
+    launch, report = launched[0]
     report = work.with_inner_blocks(run, launch, report)
     launch = launch._replace(kernel=compiled(kernel))  # for the real card, if there is one
     counted = work.of_launch(launch, report, replay.array_bytes(launch, args))

@@ -97,7 +97,7 @@ def _compiled(caller: str, kernel: object, dtype: object, shape: object) -> Kern
         work.require_room(caller, problem, [rung.name])
         lacking = rung.refuses(problem.dtype, backends.card())
         simulated = lacking or backends.backend() == "sim"
-        with backends.rehearsal() if simulated else contextlib.nullcontext():
+        with backends.dry_run() if simulated else contextlib.nullcontext():
             return work.launches_of(problem, rung.name)[rung.name].kernel
     if dtype is not None or shape is not None:
         raise ValueError(

@@ -87,13 +87,13 @@ def use_backend(
 
 
 @contextlib.contextmanager
-def rehearsal(inner: bool = False) -> Iterator[None]:
+def dry_run(inner: bool = False) -> Iterator[None]:
     """Try launches out in the simulator, for their diagnoses and counts, and change nothing.
 
     No array is written and nothing is printed. Of a large grid only the first and the last cluster
     run, and the counts are scaled up from those. With `inner`, two inside the grid run instead.
     """
-    chosen = {**(_chosen.get() or {}), "name": "sim", "rehearsal": True, "inner": inner}
+    chosen = {**(_chosen.get() or {}), "name": "sim", "dry_run": True, "inner": inner}
     with setting(_chosen, chosen):
         yield
 

@@ -41,17 +41,17 @@ class Launch(NamedTuple):
 
 
 _watchers: ContextVar[tuple[list[Launch], ...]] = ContextVar("kernelsteps_launches", default=())
-_dry = ContextVar("kernelsteps_dry", default=False)
+_skip = ContextVar("kernelsteps_skip", default=False)
 
 
 @contextlib.contextmanager
-def watching(dry: bool = False) -> Iterator[list[Launch]]:
+def watching(skip: bool = False) -> Iterator[list[Launch]]:
     """Gives a list that gains each of this thread's launches, on either backend.
 
-    With `dry` they are compiled and listed but not run, so results hold rubbish.
+    With `skip` they are compiled and listed but not run, so results hold rubbish.
     """
     launches: list[Launch] = []
-    with setting(_watchers, (*_watchers.get(), launches)), setting(_dry, dry or _dry.get()):
+    with setting(_watchers, (*_watchers.get(), launches)), setting(_skip, skip or _skip.get()):
         yield launches
 
 
@@ -63,7 +63,7 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """For launches that are only written down."""
-    with setting(_watchers, ()), setting(_dry, False):
+    with setting(_watchers, ()), setting(_skip, False):
         yield
 
 
@@ -171,7 +171,7 @@ class Call:
                 "fewer stages"
             )
         if all(grid3):
-            if not _dry.get():
+            if not _skip.get():
                 self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
             for launches in _watchers.get():
                 launches.append(Launch(kernel, grid3, block3, shared_bytes))
@@ -331,7 +331,7 @@ def calling(
             for array in copied:
                 call.upload(array)
         yield call
-        if simulated and backends.settings().rehearsal:
+        if simulated and backends.settings().dry_run:
             return
         call.download([array for array in written if call.is_copied(array)])
         if kind == "torch" and not raw:

@@ -32,11 +32,11 @@ class CellKernel(RawKernel):
 
 
 class GuardedKernel(CellKernel):
-    """Rehearses each launch whose sizes or numbers it has not seen. See `backends.rehearsal`."""
+    """Makes a dry run of each launch whose sizes or numbers it has not seen. See `backends.dry_run`."""
 
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         super().__init__(code, name, options)
-        self._rehearsed: set[str] = set()
+        self._tried: set[str] = set()
 
     def __call__(
         self,
@@ -47,12 +47,12 @@ class GuardedKernel(CellKernel):
         *,
         stream: object = None,
     ) -> None:
-        """As a RawKernel is called. A launch in a CUDA graph cannot be rehearsed."""
+        """As a RawKernel is called. A launch in a CUDA graph can have no dry run."""
         if backends.backend() == "gpu" and isinstance(args, tuple | list):
             key = repr((grid, block, shared_mem, *map(_essence, args)))
-            if key not in self._rehearsed and not self._capturing(args, stream):
-                self._rehearse(grid, block, args, shared_mem, stream=stream)
-                self._rehearsed.add(key)
+            if key not in self._tried and not self._capturing(args, stream):
+                self._dry_run(grid, block, args, shared_mem, stream=stream)
+                self._tried.add(key)
         super().__call__(grid, block, args, shared_mem, stream=stream)
 
     def _capturing(self, args: Sequence[Any], stream: object) -> bool:
@@ -61,9 +61,9 @@ class GuardedKernel(CellKernel):
         with calling(self.name, on_device, stream=stream) as call:
             return call.device.capturing
 
-    def _rehearse(self, *launch: Any, stream: object) -> None:
+    def _dry_run(self, *launch: Any, stream: object) -> None:
         try:
-            with backends.use_backend("sim", max_seconds=SECONDS), backends.rehearsal():
+            with backends.use_backend("sim", max_seconds=SECONDS), backends.dry_run():
                 super().__call__(*launch, stream=stream)
         except KernelError as error:
             if error.diagnosis != "not simulated":

@@ -35,7 +35,7 @@ _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_repo
 _quiet_seconds: ContextVar[float] = ContextVar("kernelsteps_quiet")
 _card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
-# Rehearsals have their own.
+# Dry runs have their own.
 _variables: dict[tuple[str, bool], dict[int, Region]] = {}
 
 
@@ -83,14 +83,14 @@ def _without_collector() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=128)
-def _program(kernel: Kernel, rehearsal: bool) -> "Program":
+def _program(kernel: Kernel, dry_run: bool) -> "Program":
     from kernelsteps.sim.exec.program import Program  # only now: a GPU's user never needs it
 
-    variables = _variables.get((kernel.ptx, rehearsal), {})
+    variables = _variables.get((kernel.ptx, dry_run), {})
     with _without_collector():
         program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
     if any(region.writable for region in variables.values()):
-        _variables[kernel.ptx, rehearsal] = variables
+        _variables[kernel.ptx, dry_run] = variables
     return program
 
 
@@ -149,8 +149,8 @@ class Simulator:
         self._memory.bytes_from(pointer)[: len(content)] = memoryview(content)
 
     def fetch(self, destination: int, pointer: int, size: int) -> None:
-        """Copy bytes from simulated memory to the caller, unless this is a rehearsal."""
-        if not self._settings.rehearsal:
+        """Copy bytes from simulated memory to the caller, unless this is a dry run."""
+        if not self._settings.dry_run:
             self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
@@ -173,7 +173,7 @@ class Simulator:
         from kernelsteps.sim import launch
 
         try:
-            program = _program(kernel, self._settings.rehearsal)
+            program = _program(kernel, self._settings.dry_run)
             _require_launchable(kernel, program, grid, block)
             with contextlib.closing(_Progress(kernel.name)) as progress:
                 report = launch.run(

@@ -24,7 +24,7 @@ _LANES = 1 << 14  # in a batch: enough to hide Python's share, and few enough fo
 _BYTES = 1 << 27  # for a batch's shared and local memory, with what the checks keep about it
 _RESIDENT_LANES = MULTIPROCESSORS * 2048  # blocks that wait for each other must fit a GPU together
 _RESIDENT_BYTES = 1 << 30
-_REHEARSED_LANES = 1 << 13  # a rehearsal of more threads runs only the first and last cluster
+_DRY_RUN_LANES = 1 << 13  # a dry run of more threads runs only the first and last cluster
 _SAMPLE_SECONDS = 0.5  # the least from which the whole launch's time is estimated
 
 
@@ -57,7 +57,7 @@ class _Grid:
         self._rows = max(1, min(_LANES // width, _BYTES // size))
         self.skipped = 0
         self._order: Sequence[int] = range(self._total)
-        if settings.rehearsal and self._total > max(2, _REHEARSED_LANES // width):
+        if settings.dry_run and self._total > max(2, _DRY_RUN_LANES // width):
             self._order = _inner(launch.geometry) if settings.inner else (0, self._total - 1)
             self.skipped, self._total, self._rows = self._total - 2, 2, 1
         self._room = max(1, min(_RESIDENT_LANES // width, _RESIDENT_BYTES // size))
@@ -127,8 +127,8 @@ def run(
         LaunchShape(grid, block, (x, y, z)),
         SharedLayout(program.spans, shared_bytes),
     )
-    choices = settings.check, settings.rehearsal, settings.max_steps
-    records = Tally(), Printout(silent=settings.rehearsal)
+    choices = settings.check, settings.dry_run, settings.max_steps
+    records = Tally(), Printout(silent=settings.dry_run)
     launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records)
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions

@@ -10,5 +10,5 @@ class Settings:
     check: bool = True
     max_steps: float = 2_000_000
     max_seconds: float = 300
-    rehearsal: bool = False  # see `backends.rehearsal`
-    inner: bool = False  # whether a rehearsal runs two inner clusters, and not the first and last
+    dry_run: bool = False  # see `backends.dry_run`
+    inner: bool = False  # whether a dry run runs two inner clusters, and not the first and last

@@ -59,7 +59,7 @@ def test_either_rung(kernel, shapes):
 
 
 def test_aligned_problems_go_to_the_best_rung():
-    with watching(dry=True) as launches:
+    with watching(skip=True) as launches:
         ks.grouped_gemm(ALIGNED, *operands(ALIGNED))
     assert kernel_names(launches) == ["grouped_wgmma" if card().sm == 90 else "grouped_gemm"]
 

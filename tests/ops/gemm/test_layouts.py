@@ -92,7 +92,7 @@ def test_a_result_that_is_passed_in_keeps_its_storage(layout):
 def test_an_input_is_converted_only_if_it_is_stored_otherwise():
     a = np.ones((16, 16), np.float16)
     for left, right, copies in ((a, a.T, 0), (a.T, a.T, 1), (a.T, a, 2)):
-        with watching(dry=True) as launches:
+        with watching(skip=True) as launches:
             ks.matmul(left, right, layout_a=Layout.ROW_MAJOR, layout_b=Layout.COLUMN_MAJOR)
         assert kernel_names(launches).count("copy_matrix") == copies
 

@@ -97,7 +97,7 @@ def test_softmax_of_a_row_too_long_for_a_cluster():
 
 def test_only_long_rows_go_to_a_cluster_and_only_on_a_card_that_has_them():
     def chosen(cols, **more):
-        with ks.use_backend("sim"), watching(dry=True) as launches:
+        with ks.use_backend("sim"), watching(skip=True) as launches:
             ks.softmax(np.zeros((2, cols), np.float32), **more)
         return launches[-1].kernel.name
 

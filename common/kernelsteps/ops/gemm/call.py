@@ -58,6 +58,6 @@ def require_simulable(operator: str, element: DType, shape: tuple[int, ...], k: 
     on_tensor_cores = element in (FLOAT16, BFLOAT16, INT8, *FP8)
     per_second = 1e10 if on_tensor_cores else 5e8  # multiply-adds, a few times what one does
     settings, seconds = backends.settings(), math.prod(shape) * k / per_second
-    if seconds > settings.max_seconds and not settings.rehearsal:
+    if seconds > settings.max_seconds and not settings.dry_run:
         what = f"{operator}: a {element} result of {shape} with K = {k}"
         raise simulator.too_slow(what, seconds, settings, "sizes of 512 or less")

@@ -47,7 +47,7 @@ class SimulatedLaunch:
     memory: Memory
     layout: SharedLayout
     check: bool
-    rehearsal: bool
+    dry_run: bool
     max_steps: float
     tally: Tally
     printout: Printout
@@ -75,7 +75,7 @@ class Batch:
         self.clocks = Clocks(rows, self.width)
         self.shared = SharedMemory(self, launch.layout)
         self.local = LocalMemory(rows, self.width)
-        self.fetched = Fetched(self.geometry, rows) if launch.rehearsal else None
+        self.fetched = Fetched(self.geometry, rows) if launch.dry_run else None
         self.barriers, self.mbarriers = Barriers(self), Mbarriers(self)
         self.copies, self.stores, self.products = Queue(), Queue(), Queue()
 

@@ -1,4 +1,4 @@
-"""What requests to global memory cost L1 and L2. Only a rehearsal takes the time to count it."""
+"""What requests to global memory cost L1 and L2. Only a dry run takes the time to count it."""
 
 import numpy as np
 
