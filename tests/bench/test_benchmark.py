@@ -19,6 +19,7 @@ def _simulated():
         yield
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_without_a_gpu_it_is_counted_beside_the_ladder(operation):
     make, shape, rung = OPERATIONS[operation]
@@ -35,6 +36,7 @@ def test_the_counts_are_of_the_real_shape():
     assert sectors == [5 * 1024**3 // 32] * 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_on_a_gpu_it_is_in_one_race_with_the_rungs_and_the_peer(monkeypatch, operation):
     make, shape, rung = OPERATIONS[operation]
@@ -88,6 +90,7 @@ def test_b_can_be_transposed():
     assert "layout is NT" in repr(ks.benchmark(launch, shape=SHAPE, rungs=[], trans_b=True))
 
 
+@pytest.mark.thorough
 def test_attention_can_be_causal():
     keywords = {"shape": (1, 2, 2, 64, 64, 32), "rungs": ["attention_flash"], "causal": True}
     found = ks.benchmark(kernels.attention(causal=True), "attention", **keywords)

@@ -78,6 +78,7 @@ def test_a_plot_without_our_page_is_somebody_elses(earlier_run, tmp_path):
         output.prepare(tmp_path, output.RUN_FILES)
 
 
+@pytest.mark.thorough
 def test_the_first_releases_output_opens_and_is_replaced(command, earlier_run, tmp_path):
     (tmp_path / "dispatch.png").write_bytes((tmp_path / "ladder.png").read_bytes())  # an older one
     assert sizes(tmp_path) == [32]
@@ -97,6 +98,7 @@ def test_a_study_replaces_only_a_study(command, monkeypatch, tmp_path):
     assert load(tmp_path / "fp8.json") == stored.study("fp8")
 
 
+@pytest.mark.thorough
 def test_a_job_that_does_not_fit_is_listed(command, monkeypatch, tmp_path):
     break_job(monkeypatch, 16, torch.OutOfMemoryError())
     status, text = command(*RUN)

@@ -80,6 +80,7 @@ def test_a_table_says_what_a_card_lacks():
     assert table.notes == ["torch._scaled_mm is unavailable: needs SM89"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError, ks.ModelError])
 def test_a_full_card_stops_the_command_and_not_the_lesson(error, monkeypatch, capsys, tmp_path):
     def job(name):

@@ -23,6 +23,7 @@ def kernelsteps(*arguments, cwd, **environment):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
@@ -40,6 +41,7 @@ def test_run_refuses_and_writes_nothing(tmp_path, arguments, text):
     assert (status, text in output, list(tmp_path.iterdir())) == (2, True, [])
 
 
+@pytest.mark.thorough
 def test_doctor_without_a_gpu(tmp_path):
     status, output = kernelsteps("doctor", cwd=tmp_path, **NO_GPU)
     assert status == 0
@@ -49,6 +51,7 @@ def test_doctor_without_a_gpu(tmp_path):
     assert (status, "MISSING Backend" in output) == (1, True)
 
 
+@pytest.mark.thorough
 def test_run_without_a_gpu_counts_and_labels_the_stored_times(tmp_path):
     arguments = "run", "step1_fp32_gemm/", "--shape", "64×64×64", "--dtype", "fp32"
     status, output = kernelsteps(*arguments, cwd=tmp_path, **NO_GPU)
@@ -71,6 +74,7 @@ def test_a_shape_beyond_the_simulators_patience(tmp_path):
     assert (status, "--shape of 512" in output, "KERNELSTEPS_MAX_SECONDS" in output) == (2, 1, 1)
 
 
+@pytest.mark.thorough
 def test_init_never_overwrites_an_edit(tmp_path):
     folder = tmp_path / "[red] my course"
     status, output = kernelsteps("init", str(folder), cwd=tmp_path)
@@ -92,6 +96,7 @@ def test_init_onto_a_file(tmp_path):
     assert (status, "notes" in output, (tmp_path / "notes").read_text()) == (2, True, "mine")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("marker", "text"), [('{"format": 3}', "upgrade"), ("{", "is damaged")])
 def test_a_copy_that_cannot_be_read(tmp_path, marker, text):
     (tmp_path / sources.MARKER).write_text(marker)
@@ -111,6 +116,7 @@ print(kernel.from_course({file!r}, "gemm_shared_tiles", nvrtc.find((13, 12)), "s
     assert output == "gemm_shared_tiles\n"
 
 
+@pytest.mark.thorough
 def test_the_wheel_carries_the_course(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
     subprocess.run([*build, sources.BUNDLED], check=True, capture_output=True)
@@ -128,6 +134,7 @@ def test_the_wheel_carries_the_course(tmp_path):
         assert (tmp_path / "copy" / file).read_bytes() == content
 
 
+@pytest.mark.thorough
 def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
     kernelsteps("init", ".", cwd=tmp_path)
     kernel = tmp_path / NAIVE
@@ -140,6 +147,7 @@ def test_run_uses_the_readers_kernels_and_fails_on_a_wrong_one(tmp_path):
     assert (tmp_path / "a/b/index.html").is_file()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("old", "new", "text"),
     [

@@ -37,6 +37,7 @@ def generate(folder, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("flags", "loading", "options"),
     [

@@ -67,6 +67,7 @@ def test_every_rung_has_a_verdict_that_nbval_compares():
     assert [rung.name for rung in RACED if f"{rung.name} is right" not in compared] == []
 
 
+@pytest.mark.thorough
 def test_a_broken_kernel_fails_its_notebook(tmp_path):
     copy_out(tmp_path)
     kernel = tmp_path / "step1_fp32_gemm/5_gemm_coalesced.cu"
@@ -77,6 +78,7 @@ def test_a_broken_kernel_fails_its_notebook(tmp_path):
     assert "gemm_coalesced is wrong" in done.stdout
 
 
+@pytest.mark.thorough
 def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

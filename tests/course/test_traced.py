@@ -108,6 +108,7 @@ def test_only_the_last_rung_takes_powers_while_it_multiplies(rung, hidden):
     assert any(time in span for time in powers for span in spans) == hidden
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", RACED, ids=lambda rung: rung.name)
 def test_every_rung_can_be_drawn_and_has_done_its_arithmetic(rung):
     shape = None if rung.name.startswith("attention") else (16, 64, 128)

@@ -107,6 +107,7 @@ def test_sizes_are_found(texts):
     assert all(one.holds(found) for one in conditions)
 
 
+@pytest.mark.thorough
 @settings(max_examples=60)
 @given(st.lists(st.tuples(trees(["+", "%"]), st.sampled_from(["==", "<", ">"])), max_size=2))
 def test_what_is_found_holds_and_small_sizes_are_never_missed(parts):

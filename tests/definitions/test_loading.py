@@ -113,6 +113,7 @@ def places(value, path=()):
             yield from places(value[step], (*path, step))
 
 
+@pytest.mark.thorough
 @settings(max_examples=400)
 @given(st.sampled_from(list(places(course("gemm_q4_0_q8_1")))[1:]), st.booleans(), JSON)
 def test_any_damage_is_a_fault_or_else_is_kept(path, beside, value):

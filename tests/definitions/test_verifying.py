@@ -186,6 +186,7 @@ def outputs(inputs):
     return inputs.replace(":", "_out:")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("op_type", "signature", "axes", "reference", "kernel", "rule"),
     [

@@ -73,6 +73,7 @@ def test_beta_zero_ignores_a_poisoned_c():
     assert expect(a, b, a.dtype, poisoned((48, 40), a.dtype, "cpu"), 2, 0).judge(2 * a @ b).passed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kernel", "dtype", "file", "old", "new"),
     [

@@ -27,6 +27,7 @@ def fail(error):
     raise error
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("error", FULL, ids=repr)
 def test_each_librarys_error_becomes_ours(error):
     with pytest.raises(ks.SetupError, match=r"too little free memory.*close them"):

@@ -47,6 +47,7 @@ def distance(logits, expected):
     return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("weights", "activations", "bound"),
     [("fp16", None, 0.01), ("q4_0", None, 0.01), ("nf4", None, 0.01), ("Q4_0", "q8_1", 0.15)],
@@ -109,6 +110,7 @@ def test_stored_blocks_stay_unless_their_neighbours_differ(folder):
     assert set(map(loading.format_of, loading.load(mixed, "q4_0").matrices())) == {"q4_0"}
 
 
+@pytest.mark.thorough
 def test_greedy_generation_follows_the_logits_in_pieces_of_any_size(model, monkeypatch):
     made = list(model.stream(TOKENS, max_tokens=5))
     scores = exact(model._decoder.weights, TOKENS + made[:-1])[-5:]
@@ -119,6 +121,7 @@ def test_greedy_generation_follows_the_logits_in_pieces_of_any_size(model, monke
     assert distance(model.logits(TOKENS), exact(model._decoder.weights)) < 0.01
 
 
+@pytest.mark.thorough
 def test_a_seed_repeats_a_draw_and_streams_do_not_mix(model):
     draw = functools.partial(model.stream, [1, 2], max_tokens=4, temperature=3)
     first, again, other = zip(
@@ -128,6 +131,7 @@ def test_a_seed_repeats_a_draw_and_streams_do_not_mix(model):
     assert list(draw()) != list(draw())
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:the answer was cut short")
 def test_text_ends_at_a_stop_or_with_the_context(folder):
     checkpoint = locate.open_model(folder)
@@ -191,6 +195,7 @@ def test_a_damaged_weight_is_not_taken_for_an_answer(tmp_path):
         ks.Llama.load(tmp_path, weights="q4_0")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("weights", "activations"), [(None, None), ("nf4", None), ("q4_0", None), ("q4_0", "q8_1")]
 )
@@ -248,6 +253,7 @@ def test_the_parts_are_a_whole_steps_launches(model):
     assert sorted(kernel_names(whole)) == sorted(["fill", *kernel_names(apart)])
 
 
+@pytest.mark.thorough
 def test_a_race_passes_every_stage_and_fails_a_wrong_kernel():
     checkpoint = shapes.random("toy", dataclasses.replace(toy.TINY, layers=1))
     task, runs = whole_model.Task.of(checkpoint, 1, 5), {}

@@ -99,6 +99,7 @@ def test_our_layer_loads_theirs_and_gives_its_answers(form, nested):
     torch.testing.assert_close(ours(tokens()), theirs(tokens()), atol=4e-3, rtol=4e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "options"),
     [("nf4", {"nested": True}), ("fp4", {}), ("int8", {"outlier_threshold": 6})],
@@ -161,6 +162,7 @@ def with_entry(key, function):
     return lambda entries: entries.update({key: function(entries[key])})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

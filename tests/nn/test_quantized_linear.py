@@ -111,6 +111,7 @@ def loaded_without_bias(form):
     return layer, dense
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["q4_0", "nf4", "int8"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_a_layer_that_is_assigned_no_bias_takes_the_type_of_its_first_input(form, dtype):

@@ -44,6 +44,7 @@ WRITES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_write_raises(write, mode):
@@ -110,6 +111,7 @@ def test_a_module_that_reads_it_can_be_compiled_and_traced():
         assert torch.equal(traced(x), x @ dense_layer().weight.T)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", ["a method", "data in place", "a row", "init by keyword", "out", "inplace"]
 )

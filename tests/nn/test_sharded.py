@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as distributed
 
@@ -40,6 +41,7 @@ def one_rank(rank, rendezvous):
     assert torch.equal(d_x, right_d_x.float().cpu())
 
 
+@pytest.mark.thorough
 def test_a_layer_that_is_sharded_by_columns(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     rendezvous = (tmp_path / "rendezvous").as_uri()

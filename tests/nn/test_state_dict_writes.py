@@ -26,6 +26,7 @@ def two_layers(form, dtype):
     return [QuantizedLinear.from_linear(dense_layer(dtype=dtype, seed=n), form) for n in (1, 2)]
 
 
+@pytest.mark.thorough
 @every_layout
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("view", [lambda v: v, lambda v: v.data, lambda v: v.detach()[...]])

@@ -64,6 +64,7 @@ def test_adapters_that_are_frozen_stay_dense_too():
     assert len(layers) == 8 and not [name for name in layers if "lora" in name]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("safe", [False, True])
 @torch.no_grad()
@@ -110,6 +111,7 @@ def test_experts_that_stay_dense_are_named():
         quantized(tiny("Mixtral", num_local_experts=2))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", stored.NAMES)
 def test_save_pretrained_loads_into_a_quantized_model_and_no_other(form, tmp_path):
     model = ks.nn.quantize_model(tiny(), form)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import kernelsteps as ks
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
@@ -56,6 +57,7 @@ def objects_gained(function, before, during):
     return counts[1] - counts[0]
 
 
+@pytest.mark.thorough
 def test_changing_shapes_fill_the_caches_and_then_keep_nothing():
     def choose(size):
         product = imagined_product(size, 64, 64)

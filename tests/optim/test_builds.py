@@ -10,6 +10,7 @@ from kernelsteps.runtime.kernel import from_course
 from tests.support import A100, H100, RTX5090, T4, V100
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
 def test_no_spills(card):
     compiler = nvrtc.find(cards.cuda_majors(card.sm, 13))

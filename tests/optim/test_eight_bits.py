@@ -38,6 +38,7 @@ def largest(values, block):
     return torch.cat([part.abs().max().expand(len(part)) for part in values.split(block)])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "options", "dtype"),
     [

@@ -46,6 +46,7 @@ def test_torch_goes_on_from_32_bits(name):
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "options"),
     [

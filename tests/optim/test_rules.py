@@ -119,6 +119,7 @@ def test_any_strides_and_nothing_beside_them(part):
     assert_close(trained(optim.Adam), trained(torch.optim.Adam))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{}, BLOCK_WISE, STATIC], ids=str)
 def test_a_warp_takes_several_blocks(options, monkeypatch):
     def trained():

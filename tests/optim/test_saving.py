@@ -29,6 +29,7 @@ def through_a_file(optimizer):
     return other
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "dtype"),
     [

@@ -65,6 +65,7 @@ def small(body, *args, threads=N, block=256, head="float* x", options=()):
     return ks.profile(kernel, (threads // block,), (block,), args or (np.ones(N, "f4"),))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", LESSONS)
 def test_the_verdict_on_the_stored_time_is_the_lessons(rung):
     found = ks.profile(rung)
@@ -73,6 +74,7 @@ def test_the_verdict_on_the_stored_time_is_the_lessons(rung):
     assert "(stored run)" in repr(found) and "Your edits change the counts" in found.markdown()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung.name for rung in RACED if rung.name not in LESSONS])
 def test_without_a_stored_time_every_other_rung_gets_a_verdict_and_no_time(rung):
     found = ks.profile(rung, shape=(1, 2, 1, 70, 200, 64) if "attention" in rung else (9, 200, 256))
@@ -281,6 +283,7 @@ def test_the_command_raises_one_kind_of_error(rung, dtype, shape, text):
         cli.measuring.profile(rung, dtype, shape, True)
 
 
+@pytest.mark.thorough
 def test_the_command_prints_a_verdict_or_one_message(tmp_path, edit):
     status, output = kernelsteps("profile", "gemm_mma", "--dtype", "BF16", cwd=tmp_path, **NO_GPU)
     assert (status, "Remove the bank conflicts" in output) == (0, True)

@@ -50,6 +50,7 @@ def test_the_code_books_are_those_of_bitsandbytes(upstream):
         np.testing.assert_array_equal(ours.values, theirs)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("size", [32, 64, 128, 256, 512, 1024, 2048, 4096])
 @pytest.mark.parametrize("form", ["nf4", "dynamic8"])
 def test_every_block_size_with_a_short_last_block(form, size):
@@ -57,6 +58,7 @@ def test_every_block_size_with_a_short_last_block(form, size):
     assert_nearest(ks.quantize(x, form, block_size=size), x)
 
 
+@pytest.mark.thorough
 @every_format
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_type_both_ways(form, dtype):
@@ -172,6 +174,7 @@ def test_the_parts_of_a_tensor_do_not_load_without_its_own_code(form, size, opti
     assert ks.quantize(x, form, code=ks.quantize(x, form).code).format == form
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "options"),
     [

@@ -27,6 +27,7 @@ def assert_like_gguf(x, form):
     assert_equal(ks.dequantize(q, x.dtype), gguf.quants.dequantize(expected, kind))
 
 
+@pytest.mark.thorough
 @every_format
 @every_type
 def test_real_and_random_weights(form, dtype):

@@ -128,6 +128,7 @@ def older_copy(tmp_path):
     return tmp_path
 
 
+@pytest.mark.thorough
 @every_trait
 def test_in_an_older_copy(form, older_copy):
     x = np.random.default_rng(0).standard_normal((5, 96), np.float32)

@@ -103,6 +103,7 @@ def test_a_header_that_the_copy_gains_later_is_used(compiler, tmp_path):
     assert warp_size() == 16
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("major", [12, 13])
 @pytest.mark.parametrize("options", [(), ("-G",)])
 def test_the_compilers_own_headers_in_such_a_folder(tmp_path, major, options):

@@ -76,6 +76,7 @@ MUTANTS = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("expected", "kernel", "header", "old", "new"), MUTANTS)
 def test_mutant(edit, expected, kernel, header, old, new):
     rung = named("test", kernel)

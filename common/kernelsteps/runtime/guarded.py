@@ -32,7 +32,7 @@ class CellKernel(RawKernel):
 
 
 class GuardedKernel(CellKernel):
-    """Makes a dry run of each launch whose sizes or numbers it has not seen. See `backends.dry_run`."""
+    """Makes a dry run of each launch whose sizes or numbers it has not seen."""
 
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         super().__init__(code, name, options)

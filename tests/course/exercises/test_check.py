@@ -112,6 +112,7 @@ def test_a_file_from_any_editor(course, encoding):
         assert exercises.check("add_bias").state == state
 
 
+@pytest.mark.thorough
 def test_the_command(course):
     status, output = kernelsteps("check", "add_bias", cwd=course)
     assert (status, output.splitlines()[0]) == (1, "add_bias: not started")
@@ -131,6 +132,7 @@ def test_the_command(course):
     assert (status, "column_sums: not started" in output) == (1, True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
@@ -167,6 +169,7 @@ def test_a_notebook_shows_the_readers_text_as_text(course, shell):
     assert hints["text/markdown"].endswith("</details>\n" * 3 + "</details>")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("exercise", catalogue.ALL, ids=lambda one: one.name)
 def test_what_is_too_slow_or_has_wrong_numbers_is_drawn(course, shell, exercise):
     outputs = shown(exercises.check(exercise.name))

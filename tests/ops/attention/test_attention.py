@@ -70,6 +70,7 @@ def test_large_heads_and_several_tiles(rung, dim, causal):
     assert_right(*run(rung, q, k, v, causal=causal, return_lse=True), q, k, v, causal)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype"), [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types]
 )
@@ -81,6 +82,7 @@ def test_at_most_twice_the_error_of_torch(rung, dtype):
     assert_right(ours, run(rung, q, k, v, return_lse=True)[1], q, k, v, False)
 
 
+@pytest.mark.thorough
 @few
 @given(st.integers(1, 60), st.integers(1, 100), st.sampled_from(MASKS))
 def test_flash_equals_naive(queries, keys, causal):
@@ -91,6 +93,7 @@ def test_flash_equals_naive(queries, keys, causal):
     torch.testing.assert_close(flash, naive, atol=1e-5, rtol=0)
 
 
+@pytest.mark.thorough
 @every_rung
 @settings(max_examples=4)
 @given(st.integers(1, 149))
@@ -133,6 +136,7 @@ def test_every_kind_of_array_agrees(queries, keys):
         np.testing.assert_array_equal(from_cupy.get(), from_torch.numpy(), strict=True)
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize("causal", MASKS)
 def test_a_cache_with_rubbish_beyond_its_lengths(rung, causal):
@@ -147,6 +151,7 @@ def test_a_cache_with_rubbish_beyond_its_lengths(rung, causal):
         assert_right(o[own], lse[own], q[own], k[own, :, :length], v[own, :, :length], causal)
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_sequences(rung, causal):
@@ -219,6 +224,7 @@ def test_decoding_divides_the_keys(group, queries):
     assert_right(*run(DECODE, q, k, v, causal=True, return_lse=True), q, k, v, True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("dim", "tile"), [(d, t) for d, tiles in attention_ladder.OVERLAP_TILES.items() for t in tiles]
@@ -254,6 +260,7 @@ def test_huge_scores_pick_the_best_key(rung, sign):
     assert torch.equal(run(rung, q, k, v, softmax_scale=3.0), v[:, :, best, None].expand_as(q))
 
 
+@pytest.mark.thorough
 @every_rung
 def test_rows_that_belong_to_no_sequence_are_zero(rung, monkeypatch):
     """As in a batch that is padded for a graph. Only on the host are such starts refused."""

@@ -66,6 +66,7 @@ def test_large_heads_and_several_tiles(rung, causal):
     )
 
 
+@pytest.mark.thorough
 def test_cases_that_can_be_done_by_hand(rung):
     def of_sum(q, k, v, **options):
         arrays = [x.requires_grad_() for x in (q, k, v)]
@@ -82,6 +83,7 @@ def test_cases_that_can_be_done_by_hand(rung):
     assert (not d_q.any(), not d_k.any(), (d_v == 1).all()) == (True, True, True)
 
 
+@pytest.mark.thorough
 def test_the_gradients_are_the_same_every_time(rung):
     arrays = inputs(1, 2, 1, 140, 140, 16)
     first, second = (
@@ -103,6 +105,7 @@ class TestTheLibrarysChoice:
     def test_empty_arrays(self, shape):
         assert_right(inputs(*shape), False)
 
+    @pytest.mark.thorough
     @pytest.mark.parametrize("rung", [FLASH, MMA], ids=lambda rung: rung.name)
     def test_packed_sequences_in_a_cache(self, rung):
         require(rung)

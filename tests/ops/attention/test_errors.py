@@ -120,6 +120,7 @@ def test_every_tile_on_hopper_with_either_compiler():
             assert_in_registers(build(OVERLAP, CARDS[3], dim, *sizes, compiler=compiler_of(major)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "file", "old", "new"),
     [

@@ -69,6 +69,7 @@ def test_channels_last_is_read_in_place_and_multiplied_on_tensor_cores():
     assert ("mma." in launches[0].kernel.ptx) == (card().sm >= 75)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "bias_type", "result_type"),
     [

@@ -46,6 +46,7 @@ def test_no_field_goes_untested():
     assert {field.name for field in dataclasses.fields(GemmConfig)} == {*CHANGES, "cluster_size"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("field", CHANGES)
 def test_a_field_changes_the_kernel_and_not_the_result(field, base):
     assert work_of(dataclasses.replace(BASE, **{field: CHANGES[field]})) != base

@@ -90,6 +90,7 @@ def test_on_other_types_and_kernels(dtype, bias_type, kernel, shape):
     assert_equal(result, np.maximum(exact(a, b) + bias.astype(np.float64), 0))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("activation", "dtype"),
     [*((name, "float16") for name in ACTIVATIONS), ("gelu", "float32"), ("swish", "float32")],

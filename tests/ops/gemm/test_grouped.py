@@ -35,6 +35,7 @@ def assert_products(results, a_list, b_list):
         assert_equal(result, exact(a, b))
 
 
+@pytest.mark.thorough
 @settings(max_examples=20)
 @given(st.data(), st.lists(st.tuples(sizes, sizes, sizes), max_size=4))
 def test_any_problems_with_any_strides_take_one_launch(data, shapes):

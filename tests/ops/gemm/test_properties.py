@@ -49,6 +49,7 @@ def test_int8_is_exact(data, shape, seed):
     assert_equal(ks.matmul(a, b, kernel=kernel), exact(a, b))
 
 
+@pytest.mark.thorough
 @given(st.data(), shapes, seeds)
 def test_any_shape_on_any_rung(data, shape, seed):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data)
@@ -56,6 +57,7 @@ def test_any_shape_on_any_rung(data, shape, seed):
     assert_equal(ks.matmul(a, b, kernel=kernel), exact(a, b))
 
 
+@pytest.mark.thorough
 @given(shapes, seeds, st.sampled_from(["float32", "float16"]))
 def test_the_layout_never_changes_the_result(shape, seed, dtype):
     m, n, k = shape

@@ -37,6 +37,7 @@ def test_ragged_ones(kernel, dtype):
     assert_equal(result, np.full((35, 79), 19))
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
 def test_layouts(kernel, dtype, layout):
@@ -54,6 +55,7 @@ def test_layouts(kernel, dtype, layout):
         assert_equal(result, exact(a, b))
 
 
+@pytest.mark.thorough
 @every_rung
 def test_alpha_and_beta(kernel, dtype):
     a, b = small_integers((150, 80), dtype), small_integers((80, 264), dtype, 1)
@@ -71,6 +73,7 @@ def test_beta_zero_never_reads_c(kernel, dtype, size):
     assert_equal(ks.gemm(ones, ones, c, kernel=kernel), np.full((size, size), size))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("kernel", "dtype"), [p for p in RUNGS_AND_TYPES if p[1] != "int8"])
 def test_sums_are_float32(kernel, dtype):
     a = np.zeros((1, 512), numpy_type(dtype))
@@ -107,6 +110,7 @@ def test_empty(kernel, dtype):
     assert_equal(c, np.full((4, 8), 3))
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize(
     ("left", "right"), [((3,), (3,)), ((3,), ()), ((), (3,)), ((2, 1), (1, 3)), ((2, 3), (2, 3))]
@@ -117,6 +121,7 @@ def test_batches_broadcast(kernel, dtype, left, right):
         assert_equal(ks.matmul(a, b, trans_b=True, kernel=kernel), exact(a, b.swapaxes(-1, -2)))
 
 
+@pytest.mark.thorough
 @every_rung
 def test_views(kernel, dtype):
     a, b = small_integers((96, 96), dtype), small_integers((96, 96), dtype, 1)

@@ -62,6 +62,7 @@ def test_without_padding_nothing_is_copied(m, n, k, by_rows):
     assert len(launched(ks.optimized_gemm, a, b, enable_padding=False)) == 1
 
 
+@pytest.mark.thorough
 @settings(max_examples=20)
 @given(sizes, sizes, st.integers(0, 400), st.integers(1, 7), st.booleans(), storages)
 def test_any_split_of_any_shape(m, n, k, parts, batched, store):
@@ -106,6 +107,7 @@ def test_a_split_gives_the_same_bits_every_time():
     np.testing.assert_allclose(results[0], exact(a, b), rtol=2**-10, atol=1e-3)
 
 
+@pytest.mark.thorough
 @given(st.data(), sizes, sizes | st.integers(250, 600), st.booleans())
 def test_gemv_of_any_shape_and_strides(data, m, k, trans):
     a, x, y = (small_integers(s, "float16", i) for i, s in enumerate([(m, k), k, m]))

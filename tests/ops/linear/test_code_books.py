@@ -91,6 +91,7 @@ def test_a_rung_says_why_it_cannot_take_the_weights():
         ks.linear(x, ks.quantize(w, "nf4"), kernel="w4a16_mma")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "options", "threshold"),
     [

@@ -54,6 +54,7 @@ def whole_weights(n, k, form="q4_0", seed=1):
     return weights, ks.quantize(weights, form)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype"), [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types]
 )
@@ -63,6 +64,7 @@ def test_random_values_are_within_their_bound(rung, dtype):
     assert verdict.passed, verdict.detail
 
 
+@pytest.mark.thorough
 @every_rung
 @given(st.integers(1, 20), st.integers(1, 150), st.integers(1, 12), st.booleans())
 def test_any_shape(rung, m, n, blocks, prepare):
@@ -117,6 +119,7 @@ def test_the_kernels_compile_for_every_card(other):
             assert_in_registers(kernel)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", None])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_format_and_type_with_leading_axes(form, dtype):
@@ -224,6 +227,7 @@ def test_refused(x, form, options, error, text):
         ks.linear(x, ks.quantize(REAL, form) if form else REAL, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [

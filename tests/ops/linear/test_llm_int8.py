@@ -48,6 +48,7 @@ def llm_int8(x, q, threshold):
     return np.where(columns, x, rounded) @ w.T
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("threshold", [0, 6.0, 2.5])
 @pytest.mark.parametrize(
     ("dtype", "shape", "rounding"),

@@ -46,6 +46,7 @@ def product(a, b, scales_a, scales_b):
     return exact(a, b) * scales_a[:, None] * scales_b
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype"),
     [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types if t in RACED_TYPES],
@@ -57,6 +58,7 @@ def test_random_values_are_within_their_bound(rung, dtype):
     assert verdict.passed, verdict.detail
 
 
+@pytest.mark.thorough
 @every_type
 @given(st.integers(0, 140), st.integers(0, 80), st.integers(0, 300), st.booleans())
 def test_any_shape(quant_type, m, n, k, prepare):
@@ -90,6 +92,7 @@ def test_every_tiling(tiling):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("other", CARDS[1:], ids=lambda other: other.architecture)
 def test_the_kernels_compile_for_every_card(other):
     for rung in (narrow.NARROW, narrow.WIDEN, FEW_ROWS):
@@ -102,6 +105,7 @@ def test_the_kernels_compile_for_every_card(other):
         assert_in_registers(build(rung, dtype, other, output=dtypes.FLOAT16, more=more))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kernel", [None, FEW_ROWS.name])
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
 def test_views_in_and_out(quant_type, kernel):
@@ -233,6 +237,7 @@ def test_a_sum_that_could_overflow_is_refused():
         ks.quantized_gemm(a, a.T, quant_type="w8a8")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [

@@ -33,6 +33,7 @@ def converted(x, dtype):
     return x.to(torch_device(), getattr(torch, dtype))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_projection_of_a_layer(weights, dtype):
     require(None, dtype)

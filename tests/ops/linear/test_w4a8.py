@@ -53,6 +53,7 @@ def formula(x, w):
     return (d_w * (d_a * sumi - 8 * s_a)).sum(-1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "dtype"), [pytest.param(r, t, id=f"{r.name}-{t}") for r in LADDER for t in r.types]
 )
@@ -76,6 +77,7 @@ def test_it_uses_the_sum_that_is_stored(rung):
     assert_equal(ks.linear(x, w, activations="q8_1", kernel=rung.name), results[0])
 
 
+@pytest.mark.thorough
 @every_rung
 @given(st.integers(1, 20), st.integers(1, 150), st.integers(1, 12), st.booleans(), st.booleans())
 def test_any_shape(rung, m, n, blocks, prepare, on_the_way):
@@ -87,6 +89,7 @@ def test_any_shape(rung, m, n, blocks, prepare, on_the_way):
     assert_equal(result, exact(x, weights.T) + bias)
 
 
+@pytest.mark.thorough
 @every_tiling
 def test_every_tiling(rung, tiling):
     require(rung)
@@ -97,6 +100,7 @@ def test_every_tiling(rung, tiling):
     assert_equal(result, exact(x, weights.T))
 
 
+@pytest.mark.thorough
 @every_tiling
 def test_no_tiling_spills_or_serializes(rung, tiling):
     options = dataclasses.replace(rung, tiling=lambda shape, card: tiling).options((1, 1, 32), H100)
@@ -109,6 +113,7 @@ def test_no_tiling_spills_or_serializes(rung, tiling):
             assert kernel.resources.registers == 168
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("other", CARDS, ids=lambda other: other.architecture)
 def test_the_kernels_compile_for_every_card(other):
     for compiler in {compiler_for(other), nvrtc.find((12,))}:
@@ -120,6 +125,7 @@ def test_the_kernels_compile_for_every_card(other):
                 assert_in_registers(kernel)
 
 
+@pytest.mark.thorough
 @every_rung
 @pytest.mark.parametrize("block_sum", ["original", "quantized", None])
 @pytest.mark.parametrize("value", [2048, -2048, 60000])
@@ -145,6 +151,7 @@ def test_zero_blocks_are_zero_and_a_bad_block_spoils_only_its_token(rung):
     assert not y[1].any() and not y[:, 7].any() and y[0, 0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_leading_axes_and_the_librarys_choice(dtype):
     weights, q = whole_weights(45, 96)
@@ -231,6 +238,7 @@ def test_blocks_of_another_length_are_refused():
         ks.linear(ks.quantize(REAL[:, :288], "q8_1"), ks.quantize(REAL, "q4_0"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "file", "old", "new"),
     [

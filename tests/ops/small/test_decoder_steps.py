@@ -107,6 +107,7 @@ def test_a_logit_that_is_not_finite_gives_no_token(bad, temperature):
     assert drawn([1, bad, 2], temperature) == -1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_softmax(varied):
     chances, count = np.array([0.6, 0.25, 0.1, 0.05]), 250

@@ -166,6 +166,7 @@ def test_rope(style, positions):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("style", ["neox", "interleaved"])
 @pytest.mark.parametrize(
     ("x", "table", "positions", "dtype"),

@@ -91,6 +91,7 @@ def test_a_bias(shape, axis):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "plain"),
     [("relu", functional.relu), ("gelu", functional.gelu), ("swish", functional.silu)],

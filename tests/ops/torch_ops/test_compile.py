@@ -125,11 +125,13 @@ def test_every_operator_has_a_case():
     assert {registered(case)[0] for case in CASES} == defined - backward
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", [case for case in CASES if "fp8" not in case])  # it cannot compare
 def test_opcheck(case):
     assert set(torch.library.opcheck(*registered(case)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.thorough
 def test_compiled_equals_eager():
     """All cases share one graph, which is quicker. opcheck has taken each through AOTAutograd."""
     functions = {case: getattr(ks, case.split()[0]) for case in CASES}
@@ -220,6 +222,7 @@ def test_a_call_without_a_tensor_among_its_arguments():
     assert torch.equal(compiled(ks.dequantize)(w).double(), dense)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", ["quantize", "grouped_gemm", "GemmOperation.run", "to_layout"])
 def test_a_call_that_no_operator_takes_is_never_left_out_of_a_trace(case):
     operation = ks.GemmOperation(2, 2, 32)
@@ -245,6 +248,7 @@ def test_a_call_that_no_operator_takes_is_never_left_out_of_a_trace(case):
     assert_same([broken(x) for x in inputs], [function(x) for x in inputs])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "mistake",
     [
@@ -290,6 +294,7 @@ def test_no_kernel_is_given_a_fake_tensor():
         ks.quantize(torch.ones(32), "q4_0")
 
 
+@pytest.mark.thorough
 def test_the_first_call_of_a_process_may_be_compiled():
     script = """
 import sys, numpy as np, kernelsteps as ks
