@@ -110,6 +110,7 @@ def test_a_job_that_does_not_fit_is_listed(command, monkeypatch, tmp_path):
         assert skipped.job in report
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("error", "status", "reason"),
     [(KeyboardInterrupt(), 130, "not reached"), (KernelError("the card fell over"), 1, "failed")],

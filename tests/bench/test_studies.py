@@ -23,6 +23,7 @@ CONTESTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS)
 def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make):
     contest = make()

@@ -69,6 +69,7 @@ def test_run_without_a_gpu_counts_and_labels_the_stored_times(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("*/*.png")) == ["counts.png", "ladder.png"]
 
 
+@pytest.mark.thorough
 def test_a_shape_beyond_the_simulators_patience(tmp_path):
     status, output = kernelsteps("run", "1", "--shape", "100000", cwd=tmp_path, **NO_GPU)
     assert (status, "--shape of 512" in output, "KERNELSTEPS_MAX_SECONDS" in output) == (2, 1, 1)

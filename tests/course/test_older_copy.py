@@ -66,6 +66,7 @@ def test_progress_is_kept(copy):
     assert progress(copy) == PROGRESS
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", ["gemm_naive", "w4a16_mma", "gemm_cp_async", "gemm_wgmma"])
 def test_its_rungs_and_those_that_have_moved_suit_the_package(copy, capsys, rung):
     with ks.use_backend("sim"):

@@ -31,6 +31,7 @@ def test_the_course_has_each_type_in_its_stage():
         assert any(f'"{one.name}' in nb.read_text() for nb in path.parents[1].rglob("*.ipynb"))
 
 
+@pytest.mark.thorough
 @every_definition
 def test_the_library_meets_it(path):
     found = outcome(path)

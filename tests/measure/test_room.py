@@ -52,6 +52,7 @@ def test_the_error_does_not_hold_the_arrays():
     assert (arrays[0](), caught.value.__context__) == (None, None)
 
 
+@pytest.mark.thorough
 def test_a_full_card_makes_no_rung_wrong_and_no_peer_unavailable():
     def trial():
         try:
@@ -66,6 +67,7 @@ def test_a_full_card_makes_no_rung_wrong_and_no_peer_unavailable():
     assert unavailable("cuDNN", RuntimeError("No available kernel\nmore")).status == "unavailable"
 
 
+@pytest.mark.thorough
 def test_a_lessons_race_and_a_benchmark_on_a_full_card(monkeypatch):
     pretend_gpu(monkeypatch)
     monkeypatch.setattr(lesson, "_simulated", lambda: False)

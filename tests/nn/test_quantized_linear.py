@@ -43,6 +43,7 @@ def is_prepared(layer):
     return "prepared" in repr(layer.quantized)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", GGML_NAMES)
 def test_the_result_and_the_gradients(form):
     dense = dense_layer(form=form)

@@ -56,6 +56,7 @@ def test_the_quantized_rungs_that_it_has(older, problem, kernel, dtype):
     assert problem((1, 1, 32), dtype).check(kernel).passed
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
 def test_scales_in_the_epilogue_of_its_own_gemm(older, quant_type):
     dtype = dtypes.INT8 if quant_type == "w4a8" else dtypes.FLOAT16

@@ -81,6 +81,7 @@ def test_torch_steps_no_group_if_a_later_one_has_8_bits():
     assert_same(first, parameter(4096))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("bits", [8, 32])
 def test_neither_way_with_bitsandbytes(name, bits):

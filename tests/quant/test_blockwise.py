@@ -69,6 +69,7 @@ def test_every_type_both_ways(form, dtype):
     np.testing.assert_array_equal(ks.dequantize(q, dtype), rounded)
 
 
+@pytest.mark.thorough
 @given(st.sampled_from(FORMATS), st.lists(st.integers(0, 40), max_size=3), st.integers(-30, 30))
 def test_any_shape_and_magnitude(form, shape, power):
     x = np.asarray(normal(shape, "float32") * np.float32(10.0**power))

@@ -36,6 +36,7 @@ def test_real_and_random_weights(form, dtype):
         assert_like_gguf(x.astype(numpy_type(dtype), copy=False), form)
 
 
+@pytest.mark.thorough
 @every_format
 @given(st.integers(0, 2**32 - 1), st.integers(-24, 9), st.integers(1, 40))
 def test_ties_at_any_magnitude(form, seed, exponent, largest):

@@ -33,6 +33,7 @@ def test_the_entries_are_ggmls():
             assert (form.block_size, form.block_bytes) == gguf.GGML_QUANT_SIZES[gguf_type(name)]
 
 
+@pytest.mark.thorough
 @every_trait
 @every_type
 def test_every_magnitude_that_fits(form, dtype):

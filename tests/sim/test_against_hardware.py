@@ -27,6 +27,7 @@ def test_a_probe_gives_what_was_recorded(name):
     assert hardware.digests(hardware.run_probe(name, "sim")) == hardware.recording()["probes"][name]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.name)
 def test_the_counters_are_those_that_nsight_recorded(pattern):
     recorded = hardware.recording()["patterns"][pattern.name]

@@ -38,6 +38,7 @@ def test_it_is_what_its_kind_says(exercise):
     assert max(map(len, code.splitlines())) <= 100
 
 
+@pytest.mark.thorough
 @every_exercise
 def test_it_has_several_shapes_and_each_has_an_output(exercise):
     constants = judge._compiled(exercise, files.solution(exercise), "solution.cu").constants

@@ -104,6 +104,7 @@ def test_no_output_depends_on_a_masked_key(rung, cut):
     assert torch.equal(run(rung, q, k, v, causal=True)[:, :, :cut], before[:, :, :cut])
 
 
+@pytest.mark.thorough
 @settings(max_examples=4)
 @given(st.integers(1, 400), st.sampled_from(MASKS))
 def test_depth_never_changes_the_result(keys, causal):
@@ -114,6 +115,7 @@ def test_depth_never_changes_the_result(keys, causal):
     assert torch.equal(run(CP_ASYNC, *arrays, causal=causal, stages=3), results[0])
 
 
+@pytest.mark.thorough
 @every_rung
 @settings(max_examples=3)
 @given(st.integers(0, 1), st.integers(0, 2))
@@ -189,6 +191,7 @@ def test_views(rung, monkeypatch):
     )
 
 
+@pytest.mark.thorough
 @every_rung
 def test_cases_that_can_be_done_by_hand(rung):
     def attend(queries, values, heads=1, **options):
@@ -242,6 +245,7 @@ def test_a_persistent_block_takes_several_tiles(causal, dim, tile):
     assert_right(o.owner, lse.owner, q, k, v, causal)
 
 
+@pytest.mark.thorough
 @every_rung
 def test_scores_that_keep_growing(rung):
     q, k, v = inputs(1, 1, 1, 9, 600, 16)

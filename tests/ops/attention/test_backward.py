@@ -97,6 +97,7 @@ class TestTheLibrarysChoice:
     def _unforced(self, monkeypatch, choose=attention_backward.choose):
         monkeypatch.setattr(attention_backward, "choose", choose)
 
+    @pytest.mark.thorough
     @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 20), (torch.float16, 256)])
     def test_what_the_tensor_cores_do_not_take(self, dtype, dim):
         assert_right(inputs(1, 2, 1, 20, 40, dim, dtype), True, with_lse=True)

@@ -48,6 +48,7 @@ def test_any_problems_with_any_strides_take_one_launch(data, shapes):
     assert_products(c, a, b)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kernel", ks.rungs("grouped_gemm"))
 @pytest.mark.parametrize("shapes", [RAGGED, ALIGNED], ids=["ragged", "aligned"])
 def test_either_rung(kernel, shapes):

@@ -41,6 +41,7 @@ def test_float16_is_within_its_bound(data, shape, seed, alpha, beta):
     assert verdict.passed, verdict.detail
 
 
+@pytest.mark.thorough
 @given(st.data(), shapes, seeds)
 def test_int8_is_exact(data, shape, seed):
     require(None, "int8")
@@ -68,6 +69,7 @@ def test_the_layout_never_changes_the_result(shape, seed, dtype):
     assert_equal(ks.matmul(np.asfortranarray(a), np.asfortranarray(b)), plain)
 
 
+@pytest.mark.thorough
 @given(st.data(), shapes, st.integers(1, 15))
 def test_misaligned_arrays_match_fresh_copies(data, shape, offset):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data)

@@ -66,6 +66,7 @@ def test_alpha_and_beta(kernel, dtype):
         assert_equal(c, expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("kernel", "dtype"), [pair for pair in RUNGS if pair[1] != "int8"])
 @pytest.mark.parametrize("size", [17, 24])
 def test_beta_zero_never_reads_c(kernel, dtype, size):
@@ -96,6 +97,7 @@ def test_int8_extremes(kernel, dtype):
     )
 
 
+@pytest.mark.thorough
 @every_rung
 def test_empty(kernel, dtype):
     def product(left, right):
@@ -142,6 +144,7 @@ def test_views(kernel, dtype):
         assert_equal(whole, expected)
 
 
+@pytest.mark.thorough
 @every_rung
 def test_column_major_output(kernel, dtype):
     a, b = small_integers((48, 32), dtype), small_integers((32, 80), dtype, 1)

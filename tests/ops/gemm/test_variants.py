@@ -53,6 +53,7 @@ def test_without_preload_the_rung_has_no_pipeline():
     assert not named("test", launch.kernel.name).pipelined
 
 
+@pytest.mark.thorough
 @settings(max_examples=10)
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans())
 def test_without_padding_nothing_is_copied(m, n, k, by_rows):

@@ -38,6 +38,7 @@ def test_every_code_in_every_place(rung, form, dtype):
     np.testing.assert_array_equal(y.T, ks.dequantize(q, dtype))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", FAST, ids=lambda rung: rung.name)
 @pytest.mark.parametrize("options", [{}, {"nested": True}, {"block_size": 256}], ids=str)
 def test_a_ragged_layer_with_a_bias(rung, options):

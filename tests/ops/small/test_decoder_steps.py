@@ -118,6 +118,7 @@ def test_draws_follow_the_softmax(varied):
     assert tokens[:8] == [drawn(logits, 2.0, **{varied: index}) for index in range(8)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("card", [V100, T4, A100, H100, RTX5090], ids=lambda c: c.architecture)
 def test_they_compile_cleanly_and_no_load_can_pass_the_wait(card):
     compiler = nvrtc.find(cards.cuda_majors(card.sm, 13))

@@ -80,6 +80,7 @@ def test_rows_for_a_block_for_a_cluster_and_too_long_for_one(shape, dtype):
     assert_row_gradients(shape, dtype)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

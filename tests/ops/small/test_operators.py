@@ -116,6 +116,7 @@ scores = arrays.arrays(
 )
 
 
+@pytest.mark.thorough
 @every_rung
 @given(x=scores, shift=st.integers(-100000, 100000))
 def test_softmax_is_positive_sums_to_one_and_ignores_a_shift(kernel, x, shift):
@@ -150,6 +151,7 @@ def test_rmsnorm_ignores_a_scale(x, power):
     np.testing.assert_allclose(ks.rmsnorm(x * 2.0**power, weight, 0), y, rtol=1e-6)
 
 
+@pytest.mark.thorough
 @every_type
 def test_activations_from_the_least_value_to_the_largest(dtype):
     """On every finite value of 16 bits, and in float32 on those of both kinds."""
@@ -237,6 +239,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.thorough
 @every_operator
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_a_view_gives_what_its_copy_gives(operator, view):

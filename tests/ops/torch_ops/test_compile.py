@@ -148,6 +148,7 @@ def test_compiled_equals_eager():
     assert_same(with_arguments(fast), with_arguments(every_call))
 
 
+@pytest.mark.thorough
 def test_one_graph_serves_every_size_in_both_directions():
     w = exact_weights(8, 64)[1].prepare()
 
@@ -171,6 +172,7 @@ def test_the_dense_weights_are_not_kept_for_the_backward_pass():
     assert [one.dtype for one in saved] == [torch.uint8]
 
 
+@pytest.mark.thorough
 def test_the_small_operators_train_in_one_graph_of_any_size():
     def block(x, weight):
         h, total = ks.add_rmsnorm(x, ks.rope(x), weight)

@@ -123,6 +123,7 @@ def test_the_call_runs_and_the_backward_pass_raises(case):
         (x.sum() + y.sum()).backward()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CALLS)
 def test_without_a_gradient_nothing_is_recorded(case):
     x = tracked()
