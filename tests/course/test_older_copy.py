@@ -21,6 +21,7 @@ from kernelsteps.cli.copy_out import copy_out, course_files
 from kernelsteps.course import exercises, lesson
 from kernelsteps.course.exercises import catalogue, judge, wording
 from kernelsteps.runtime import sources
+from kernelsteps.runtime.compiler import compile_source
 from kernelsteps.runtime.copy_record import CopyRecord
 from tests.cli.test_full_disk import contents, no_room_beyond
 
@@ -56,7 +57,7 @@ def progress(copy):
 
 def message(folder, capsys):
     """What a new process would say."""
-    sources._say_if_behind.cache_clear()
+    sources._say.cache_clear()
     capsys.readouterr()
     sources.use_nearest(folder)
     return capsys.readouterr().err
@@ -243,6 +244,44 @@ def test_the_message_names_an_edit_that_is_no_longer_read(copy, capsys):
     append(copy / SAMPLE)
     _, named = message(copy, capsys).splitlines()
     assert (SAMPLE in named, MOVED in named) == (True, True)
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_an_edit_is_named_when_it_comes_after_the_first_lesson_call(copy, capsys, upgraded):
+    if upgraded:
+        (copy / "mine.cu").write_text('#include "tma.cuh"')
+        copy_out(copy)
+    message(copy, capsys)
+    append(copy / TMA)
+    lesson.start()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert (TMA in line, "common/include/ptx/tma.cuh" in line) == (True, True)
+
+
+def test_after_init_a_readers_headers_go_with_the_new_ones(copy):
+    def run(*headers):
+        code = "".join(f'#include "{header}"\n' for header in headers)
+        ks.RawKernel(code + 'extern "C" __global__ void f() {}', "f").simulate((1,), (1,), ())
+
+    (copy / "mine.cu").write_text('#include "reduce.cuh"\n#include "tma.cuh"')
+    kept = {Path(file).name for file in copy_out(copy).kept if file.endswith(".cuh")}
+    assert kept == {"tma.cuh", "mbarrier.cuh"}
+    sources.use_nearest(copy)
+    run("reduce.cuh", "swizzle.cuh", "tma.cuh", "quant/blocks.cuh")
+    with pytest.raises(ks.CompileError, match=r"earlier versions of these headers: .*/tma\.cuh"):
+        run("tma.cuh", "gemm/outbox.cuh")
+
+
+@pytest.mark.thorough
+def test_every_released_kernel_compiles_with_the_headers_that_init_keeps(copy, compiler):
+    shutil.copytree(copy, mine := copy / "mine", ignore=shutil.ignore_patterns("include", "exerc*"))
+    copy_out(copy)
+    sources.use_nearest(copy)
+    assert not (copy / "common/include/basics.cuh").exists()
+    kernels = sorted(mine.rglob("*.cu"))
+    assert len(kernels) > 100
+    for path in kernels:
+        assert compile_source(path.read_text(), str(path), compiler, "sm_90a").cubin
 
 
 def test_a_clone_gets_no_message_and_is_not_rewritten(copy, capsys):

@@ -75,11 +75,16 @@ struct CodeBookDecoder {
   __device__ static float2 scales_of(const uint2& scales, int) { return bit_cast<float2>(scales); }
 };
 
-#ifndef DECODER  // the library picks it to suit the format
-#define DECODER Q4_0Decoder
+#ifdef CODE_BOOK
+using Decoder = CodeBookDecoder<CODE_BOOK>;
+#else
+using Decoder = Q4_0Decoder;
 #endif
 
-__device__ inline Pair decode(uint32_t word, int i) { return DECODER::decode(word, i); }
+__device__ inline Pair decode(uint32_t word, int i) { return Decoder::decode(word, i); }
+__device__ inline auto scales_of(const uint2& scales, int block) {
+  return Decoder::scales_of(scales, block);
+}
 
 __device__ inline float2 as_floats(__half2 pair) { return __half22float2(pair); }
 __device__ inline float2 as_floats(float2 pair) { return pair; }
@@ -90,5 +95,5 @@ struct LaneWeights {
   uint2 scales;
 
   __device__ uint32_t word(int j) const { return (&codes.x)[j]; }
-  __device__ auto scale(int block) const { return DECODER::scales_of(scales, block); }
+  __device__ auto scale(int block) const { return scales_of(scales, block); }
 };

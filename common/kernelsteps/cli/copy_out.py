@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +26,18 @@ _PATTERNS = (
     "docs/*.json",
     "common/include/**/*.cuh",
     "common/kernels/**/*.cu",
+)
+# Headers of 0.1.0 with names that their moved versions lack.
+_CHANGED_INTERFACE = tuple(
+    f"{sources.INCLUDE_DIR}/{name}.cuh"
+    for name in (
+        "mbarrier",
+        "optimizer_state",
+        "strip_gradients",
+        "strip_softmax",
+        "thread_tile",
+        "warp_tile",
+    )
 )
 _PYTEST_INI = b"[pytest]\naddopts = -ra\n"
 _INCLUDE = re.compile(r'#\s*include\s*\\?["<]([^">\\\n]+)')  # a notebook escapes its quotes
@@ -64,21 +76,37 @@ def _source_files(folder: Path) -> Iterator[str]:
                 yield path.relative_to(folder).as_posix()
 
 
-def _still_included(folder: Path, dropped: Collection[str], current: Collection[str]) -> set[str]:
-    """The dropped files that the reader's own include, directly or not. `current` ones are ours."""
-    if not dropped:
-        return set()
-    included = set[str]()
-    waiting = [f for f in _source_files(folder) if f not in dropped and f not in current]
+def _reached(folder: Path, files: Iterable[str], among: Collection[str]) -> set[str]:
+    """Those of `among` that these files include, directly or through each other."""
+    included, waiting = set[str](), list(files)
     while waiting:
         file = waiting.pop()
         with contextlib.suppress(OSError):
             names = _INCLUDE.findall(sources.read_text(folder / file))
             places = Path(file).parent, Path(sources.INCLUDE_DIR)
             reached = {os.path.normpath(place / name) for place in places for name in names}
-            waiting += reached.intersection(dropped) - included
-            included |= reached.intersection(dropped)
+            waiting += reached.intersection(among) - included
+            included |= reached.intersection(among)
     return included
+
+
+def _still_needed(
+    folder: Path, dropped: Collection[str], current: Collection[str], unedited: Collection[str]
+) -> set[str]:
+    """The dropped files that the reader's own include, unless a moved one serves as well.
+
+    One that stayed without need would clash with its moved self. `current` files are ours.
+    """
+    if not dropped:
+        return set()
+    own = (file for file in _source_files(folder) if file not in dropped and file not in current)
+    included = _reached(folder, own, dropped)
+    unlike = {
+        file
+        for file in included
+        if file not in unedited or file in _CHANGED_INTERFACE or not sources.moved_to(file)
+    }
+    return {file for file in included if unlike & {file, *_reached(folder, [file], dropped)}}
 
 
 def copy_out(folder: Path) -> CopyChanges:
@@ -115,7 +143,7 @@ def copy_out(folder: Path) -> CopyChanges:
             changes.kept[file] = "but this version has a new one: to get it, rename yours and rerun"
 
     dropped = [file for file in present if file not in ours]
-    included = _still_included(top, dropped, ours.keys() - changes.kept.keys())
+    included = _still_needed(top, dropped, ours.keys() - changes.kept.keys(), unedited)
     for file in dropped:
         if file in included:
             changes.kept[file] = "which your files include. This version's own do not read it"

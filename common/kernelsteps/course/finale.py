@@ -84,7 +84,7 @@ def launches(cases: Mapping[str, Callable[[], object]]) -> Table:
 
 
 _PRODUCT, _ATTENTION, _SMALL = (pastel(index) for index in (4, 5, 1))
-_BRANCHES = (
+_SUBLAYERS = (
     (
         ("RMSNorm", _SMALL),
         ("q, k, v", _PRODUCT),
@@ -97,7 +97,7 @@ _BRANCHES = (
 
 
 def layer_picture() -> Picture:
-    """The running vector as a line, and the two branches that leave it and come back."""
+    """The residual stream as a line, and the two sublayers that leave it and come back."""
     figure = Figure((10, 2.5), layout="constrained")
     axes = figure.subplots()
 
@@ -106,9 +106,9 @@ def layer_picture() -> Picture:
         axes.annotate("", end, start, arrowprops=props)
 
     left = 0.3
-    for branch in _BRANCHES:
+    for sublayer in _SUBLAYERS:
         arrow((left + 0.5, 1.5), (left + 0.5, 0.6))
-        for index, (name, colour) in enumerate(branch):
+        for index, (name, colour) in enumerate(sublayer):
             if index:
                 arrow((left - 0.25, 0.3), (left, 0.3))
             box(axes, left, 0, 1, 0.6, colour, name, fontsize=9)

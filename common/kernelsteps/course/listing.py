@@ -24,6 +24,12 @@ def path_of(name: str) -> Path:
     return sources.locate(files[name])
 
 
+def _title(path: Path) -> str:
+    """With its folder, unless that is the notebook's own."""
+    in_lesson_folder = path.parent.name[:1].isdigit()
+    return f"{path.parent.name}/{path.name}" if in_lesson_folder else sources.header_name(path)
+
+
 def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str:
     """From the first line that contains `start` up to, but without, the next that contains `stop`.
 
@@ -35,7 +41,7 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
     part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
     return fenced(
-        f"`{path.name}`{part}", "python" if path.suffix == ".py" else "c++", lines[first:end]
+        f"`{_title(path)}`{part}", "python" if path.suffix == ".py" else "c++", lines[first:end]
     )
 
 
@@ -47,7 +53,7 @@ def _changes(before: str, after: str) -> tuple[str, list[str]]:
     old, new = path_of(before), path_of(after)
     changes = list(difflib.unified_diff(code(old), code(new), n=2, lineterm=""))[3:]
     lines = ["..." if line.startswith("@@") else line for line in changes]
-    return f"From `{old.name}` to `{new.name}`", lines
+    return f"From `{_title(old)}` to `{_title(new)}`", lines
 
 
 def diff(before: str, after: str) -> str:

@@ -245,7 +245,7 @@ class Blockwise(Encoding):
         pairs = self.book.values.astype(element.numpy).view(np.uint8).reshape(-1, 2)
         words = np.ascontiguousarray(pairs.T).view("<u4").ravel()
         book = ",".join(f"{word:#x}" for word in words)
-        return f"-DCODE_BOOK={book}", "-DDECODER=CodeBookDecoder<CODE_BOOK>"
+        return (f"-DCODE_BOOK={book}",)
 
 
 NESTED = Blockwise("dynamic8", DYNAMIC8, 256)

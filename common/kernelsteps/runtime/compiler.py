@@ -21,6 +21,10 @@ _NO_LIBRARY = """
 NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
 its like, include "base/basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
 __int_as_float(0x7f800000), or use <cuda/std/limits>. Write M_PI out."""
+_TWO_VERSIONS = """
+
+Your copy of the course has earlier versions of these headers: {}. They clash with today's.
+Include every header with its folder, as in "base/reduce.cuh"."""
 
 
 def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
@@ -86,6 +90,12 @@ def _with_byte_order_marks(included: Mapping[Path, str]) -> Headers:
     return marked
 
 
+def _older_headers(included: Mapping[Path, str]) -> list[str]:
+    """Those that a reader's copy has kept from before the headers moved to folders."""
+    files = {str(path): f"{sources.INCLUDE_DIR}/{path.name}" for path in included}
+    return [path for path, file in files.items() if path.endswith(file) and sources.moved_to(file)]
+
+
 def compile_source(
     code: str, filename: str, compiler: Nvrtc, architecture: str, options: Sequence[str] = ()
 ) -> Output:
@@ -108,6 +118,8 @@ def compile_source(
     if not output.cubin:
         log = re.sub(r"^(\S.*?)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
         hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) else ""
+        if "already been defined" in log and (older := _older_headers(included)):
+            hint += _TWO_VERSIONS.format(", ".join(older))
         raise CompileError(
             f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"
         )

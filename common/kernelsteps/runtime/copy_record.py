@@ -88,3 +88,13 @@ class CopyRecord:
             and (ours := digest_in(package, file)) != written
             and digest_in(root, file) not in (None, ours)
         ]
+
+    def edited_and_dropped(self, root: Path, package: Path) -> list[str]:
+        """The files at `root` that the reader has changed, and that the package no longer has."""
+        return [
+            file
+            for file, original in self.originals.items()
+            if file.endswith((".cu", ".cuh"))
+            and not (package / file).exists()
+            and digest_in(root, file) not in (None, original)
+        ]

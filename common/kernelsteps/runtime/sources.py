@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from kernelsteps.runtime.copy_record import CopyRecord, digest_in, is_clone
+from kernelsteps.runtime.copy_record import CopyRecord, is_clone
 from kernelsteps.runtime.errors import SetupError
 from kernelsteps.sim.printable import printable
 
@@ -81,23 +81,23 @@ def around_working_directory() -> Path | None:
         return None
 
 
-@functools.cache  # so that it speaks once in a process
+@functools.cache  # so that each thing is said once in a process
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
 def _say_if_behind(root: Path) -> None:
     if root == BUNDLED or is_clone(root):
         return
     record = CopyRecord.read(root / MARKER)
-    if not (outdated := record.outdated(root, BUNDLED)):
-        return
-    message = (
-        "This copy of the course is from another version of kernelsteps. To upgrade it, keeping "
-        f"your edits and your progress, run: kernelsteps init {shlex.quote(str(root))}"
-    )
-    for file in outdated:
-        if not (BUNDLED / file).exists() and digest_in(root, file) != record.files[file]:
-            message += f"\nThis version has no {file}, so its own files ignore your edits there."
-            if new := moved_to(file):
-                message += f" After the upgrade, make them in {new}."
-    print(printable(message), file=sys.stderr)
+    if record.outdated(root, BUNDLED):
+        _say(
+            "This copy of the course is from another version of kernelsteps. To upgrade it, "
+            f"keeping your edits and your progress, run: kernelsteps init {shlex.quote(str(root))}"
+        )
+    for file in record.edited_and_dropped(root, BUNDLED):
+        cure = f" In an upgraded copy, make them in {new}." if (new := moved_to(file)) else ""
+        _say(f"This version has no {file}, so its own files ignore your edits there.{cure}")
 
 
 def use_nearest(start: Path, quiet: bool = False) -> Path:

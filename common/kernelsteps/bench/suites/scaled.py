@@ -51,7 +51,7 @@ class ScaledProblem(problem.Problem):
     layout: str = ""
 
     ladder = "quantized_gemm"
-    # One element; inside one tile; ragged on every side; more rows than a tile; K for many laps.
+    # One element; inside one tile; ragged on every side; more rows than a tile; K for many steps.
     check_shapes = ((1, 1, 1), (3, 13, 96), (11, 77, 301), (37, 136, 128), (2, 40, 4640))
 
     def __post_init__(self) -> None:

@@ -112,7 +112,7 @@ class W4A16Problem(problem.Problem):
     layout: str = "Q4_0"
 
     ladder = "w4a16"
-    # One block; inside one tile; ragged on every side; more tokens than a tile; K for many laps.
+    # One block; inside one tile; ragged on every side; more tokens than a tile; K for many steps.
     check_shapes = ((1, 1, 32), (3, 13, 96), (11, 77, 416), (37, 136, 128), (2, 40, 4640))
 
     def inputs(self, generator: torch.Generator) -> tuple[Tensor, QuantizedTensor]:

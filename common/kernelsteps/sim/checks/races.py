@@ -273,8 +273,8 @@ class Races:
             )
             raise batch.fault("data race", lane, deed, cure, sequel)
         cure = (
-            "Wait on the copy's mbarrier first, with the parity of this lap, and announce all of "
-            "the copy's bytes to it."
+            "Wait on the copy's mbarrier first, with the parity of this phase, and announce all "
+            "of the copy's bytes to it."
             if stamp & _BY_AGENT
             else "The thread that began a cp.async must commit it and wait for its group, and "
             "other threads need a barrier after that wait."

@@ -58,7 +58,7 @@ def join_warps(scheduler: "Scheduler") -> list[tuple["Place", Lanes]]:
 
 _CURES = {
     "mbarrier": "Compare the mbarrier's count with the number of threads that arrive, the bytes "
-    "announced with the bytes copied, and each wait's parity with the lap that it is on.",
+    "announced with the bytes copied, and each wait's parity with the phase that it is in.",
     "": "Nobody who can run will write what the loop waits for. If another block should, remember "
     "that blocks start in no set order, and only while there is room on the GPU.",
     "warp": "Every thread that the mask names must come to the same kind of instruction, or have "
