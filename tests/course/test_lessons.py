@@ -78,7 +78,6 @@ def test_a_broken_kernel_fails_its_notebook(tmp_path):
     assert "gemm_coalesced is wrong" in done.stdout
 
 
-@pytest.mark.thorough
 def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
