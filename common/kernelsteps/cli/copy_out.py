@@ -85,8 +85,9 @@ def _reached(folder: Path, files: Iterable[str], among: Collection[str]) -> set[
             names = _INCLUDE.findall(sources.read_text(folder / file))
             places = Path(file).parent, Path(sources.INCLUDE_DIR)
             reached = {os.path.normpath(place / name) for place in places for name in names}
-            waiting += reached.intersection(among) - included
-            included |= reached.intersection(among)
+            new = reached.intersection(among) - included
+            waiting += new
+            included |= new
     return included
 
 

@@ -86,10 +86,9 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _say_if_behind(root: Path) -> None:
+def _say_if_behind(root: Path, record: CopyRecord) -> None:
     if root == BUNDLED or is_clone(root):
         return
-    record = CopyRecord.read(root / MARKER)
     if record.outdated(root, BUNDLED):
         _say(
             "This copy of the course is from another version of kernelsteps. To upgrade it, "
@@ -107,9 +106,9 @@ def use_nearest(start: Path, quiet: bool = False) -> Path:
     """
     global _roots
     root = _nearest(start) or BUNDLED
-    CopyRecord.read(root / MARKER)  # refuses a marker that is damaged or too new
+    record = CopyRecord.read(root / MARKER)  # refuses a marker that is damaged or too new
     if not quiet:
-        _say_if_behind(root)
+        _say_if_behind(root, record)
     if root != _roots[0]:  # recorded launches last only as long as the tuple does
         _roots = tuple(dict.fromkeys((root, BUNDLED)))
     return root
