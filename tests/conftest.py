@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from kernelsteps.runtime import gpu, nvrtc, sources
+from kernelsteps.runtime import backends, gpu, nvrtc, plan, sources, warm
+from tests.runtime import stand_in_driver
 
 settings.register_profile(
     "seeded",
@@ -68,3 +69,14 @@ def edit(tmp_path):
         return root
 
     return change
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gains an item for each call that is replayed, on either backend."""
+    if backends.backend() == "sim":
+        stand_in_driver.install(monkeypatch)
+    calls, launch = [], plan.Launcher.launch
+    monkeypatch.setattr(plan.Launcher, "launch", lambda *given: calls.append(launch(*given)))
+    monkeypatch.setattr(warm._own, "kept", {})
+    return calls

@@ -15,7 +15,7 @@ from tests.support import H100
 def test_dependent_launch_waits_for_a_driver_whose_graphs_take_it(version, attributes, monkeypatch):
     monkeypatch.setattr(cards, "driver", lambda: driver)
     monkeypatch.setattr(cards, "driver_cuda_version", lambda: version)
-    assert gpu.launch_config((1, 1, 1), (32, 1, 1), 0, 0, dependent=True).numAttrs == attributes
+    assert gpu.launch_config((1, 1, 1), (32, 1, 1), 0, dependent=True).numAttrs == attributes
 
 
 def test_work_on_a_second_gpu_never_selects_the_first(monkeypatch):

@@ -1,52 +1,144 @@
-"""From the third alike call on, a kept plan is replayed. Nobody must be able to tell."""
+"""From the second alike call on, a kept plan is replayed. Nobody must be able to tell."""
 
+import copy
 import gc
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kernelsteps as ks
-from kernelsteps.ops.gemm import call as gemm_call
-from kernelsteps.runtime import gpu, warm
+from kernelsteps.runtime import backends, gpu, warm
+from kernelsteps.runtime.call import watching
+from tests.ops.torch_ops.test_compile import CASES, assert_same
 
-pytestmark = pytest.mark.gpu
+DEVICE = "cuda" if ks.backend() == "gpu" else "cpu"
+
+pytestmark = pytest.mark.usefixtures("replays")
 
 
 def draw(*shape, dtype=torch.float16):
-    return torch.randint(-2, 3, shape, device="cuda").to(dtype)
+    return torch.randint(-2, 3, shape, device=DEVICE).to(dtype)
 
 
 def exact(a, b):
     return (a.double() @ b.double()).to(a.dtype)
 
 
-@pytest.fixture
-def long_way(monkeypatch):
-    """Gains an item for each call that is not replayed."""
-    calls, afresh = [], gemm_call.compute_afresh
-    monkeypatch.setattr(gemm_call, "compute_afresh", lambda *a: calls.append(1) or afresh(*a))
-    warm._own.kept.clear()
-    return calls
+def afresh(function, *arguments, **options):
+    with watching():
+        return function(*arguments, **options)
+
+
+def assert_replays_alike(function, arguments, options):
+    """Each turn has arrays of its own. Those of earlier turns stay, but are spoiled."""
+    expected, held = afresh(function, *copy.deepcopy(arguments), **options), []
+    for _ in range(3):
+        held.append(given := copy.deepcopy((arguments, options)))
+        result = function(*given[0], **given[1])
+        assert_same(result, expected)
+        for one in tree_leaves([given, result]):
+            if isinstance(tensor := getattr(one, "_storage", one), torch.Tensor):
+                tensor.untyped_storage().fill_(1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_operator_is_replayed(replays, case):
+    arguments, options = tree_map_only(torch.Tensor, torch.Tensor.detach, CASES[case]())
+    if case == "spmm_coo":
+        options = {"check": False}
+    assert_replays_alike(getattr(ks, case.split()[0]), arguments, options)
+    assert len(replays) == 2
+
+
+@pytest.mark.skipif(backends.card().sm != 90, reason="these rungs need Hopper")
+def test_tensor_maps_move_whether_or_not_they_are_in_a_struct(replays):
+    assert_replays_alike(ks.matmul, (draw(24, 64), draw(64, 32)), {"kernel": "gemm_wgmma"})
+    heads = draw(1, 40, 64), draw(1, 70, 64), draw(1, 70, 64)
+    assert_replays_alike(ks.flash_attention, heads, {"kernel": "attention_wgmma"})
+    assert len(replays) == 4
+
+
+def test_copies_parts_and_a_bias_in_scratch_memory(replays):
+    assert_replays_alike(ks.gemm_with_bias, (draw(24, 61), draw(61, 40), draw(40)), {"alpha": 2})
+    assert_replays_alike(ks.splitk_gemm, (draw(24, 1096), draw(1096, 40)), {"split_k": 4})
+    blocks = ks.to_layout(draw(20, 24), "ZN")
+    assert_replays_alike(ks.matmul, (blocks, draw(24, 8)), {})
+    assert len(replays) == 6
+
+
+def test_an_array_that_was_given_twice_may_later_be_two(replays):
+    a, b = draw(2, 16, 16)
+    for x, y in [(a, a)] * 3 + [(a, b)] * 3 + [(b, b)]:
+        assert torch.equal(ks.matmul(x, y), exact(x, y))
+    assert len(replays) == 5
+
+
+def test_the_sign_of_a_zero_is_kept(replays):
+    x = draw(8)
+    for value in (0.0, -0.0) * 3:
+        assert ks.fill(x, value) is x
+        assert x.signbit().tolist() == [str(value) == "-0.0"] * 8
+    assert len(replays) == 4
+
+
+def test_a_call_that_checks_values_checks_them_every_time(replays):
+    a, b = draw(2, 8, 8, dtype=torch.int8)
+    for _ in range(3):
+        ks.quantized_gemm(a, b, quant_type="w4a8")
+    with pytest.raises(ValueError, match="outside -8 to 7"):
+        ks.quantized_gemm(a, b + 20, quant_type="w4a8")
+    assert not replays
+
+
+def test_a_backward_pass_is_replayed_too(replays):
+    for _ in range(3):
+        x = torch.randn(3, 8, device=DEVICE, requires_grad=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            (ours,) = torch.autograd.grad(ks.silu(x), x, x)
+        torch.testing.assert_close(ours, *torch.autograd.grad(torch.nn.functional.silu(x), x, x))
+    assert len(replays) == 4
+
+
+def test_a_replay_tells_autograd_of_what_it_writes(replays):
+    a, b, c = (draw(16, 16) for _ in range(3))
+    for _ in range(3):
+        version = c._version
+        assert ks.gemm(a, b, c) is c
+        assert c._version > version
+    assert len(replays) == 2
+
+
+def test_a_replay_works_in_the_workspace_that_it_is_given(replays):
+    operation = ks.GemmOperation(16, 16, 1024, config=ks.GemmConfig(split_k=4))
+    for _ in range(3):
+        a, b = draw(16, 1024), draw(1024, 16)
+        workspace = torch.zeros(operation.get_workspace_size(), dtype=torch.uint8, device=DEVICE)
+        assert torch.equal(operation.run(a, b, workspace=workspace), exact(a, b))
+    assert workspace.any()
+    assert len(replays) == 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("shape", [(96, 80, 64), (35, 79, 19), (1, 256, 512), (16, 16, 16400)])
-def test_new_arrays_each_time(long_way, dtype, shape):
+@pytest.mark.gpu
+def test_new_arrays_each_time(replays, dtype, shape):
     (m, n, k), held = shape, []
     for _ in range(6):
         held += [a := draw(m, k, dtype=dtype), b := draw(k, n, dtype=dtype), c := ks.matmul(a, b)]
         assert torch.equal(c, exact(a, b))
-    assert len(long_way) == 2
+    assert len(replays) == 5
 
 
-def test_cupy_arrays_and_a_column_major_result(long_way):
+@pytest.mark.gpu
+def test_cupy_arrays_and_a_column_major_result(replays):
     cupy = gpu.cupy()
     for _ in range(5):
         a, b = draw(48, 64), draw(64, 32)
         c = ks.matmul(cupy.asarray(a), cupy.asarray(b), layout_c=ks.Layout.COLUMN_MAJOR)
         assert c.flags.f_contiguous
         assert (c.get() == exact(a, b).cpu().numpy()).all()
-    assert len(long_way) == 2
+    assert len(replays) == 4
 
 
 def test_other_scalars_and_other_boundaries():
@@ -80,21 +172,23 @@ def test_a_warm_call_still_refuses_an_equal_option_of_another_type(option, good,
 
 def test_a_warm_call_still_refuses_a_workspace_that_autograd_tracks():
     (a, b), operation = draw(2, 64, 64), ks.GemmOperation(64, 64, 64)
-    workspace = torch.empty(operation.get_workspace_size() + 4, device="cuda")
+    workspace = torch.empty(operation.get_workspace_size() + 4, device=DEVICE)
     for _ in range(4):
         operation.run(a, b, workspace=workspace)
     with pytest.raises(ValueError, match="workspace"):
         operation.run(a, b, workspace=workspace.requires_grad_())
 
 
-def test_empty_host_tensors_are_never_replayed(long_way):
+@pytest.mark.gpu
+def test_empty_host_tensors_are_never_replayed(replays):
     """Their address is 0, and so is that of their copies. The result is on the host."""
     ks.matmul(*draw(2, 8, 8))
     for _ in range(4):
         assert torch.equal(ks.matmul(torch.ones(4, 0), torch.ones(0, 4)), torch.zeros(4, 4))
-    assert len(long_way) == 5
+    assert not replays
 
 
+@pytest.mark.gpu
 def test_a_warm_call_follows_the_current_stream_into_a_graph():
     a, b, graph = draw(16, 16384), draw(16384, 16), torch.cuda.CUDAGraph()
     for _ in range(4):
@@ -118,6 +212,7 @@ def test_an_edit_reaches_a_warm_call(edit, monkeypatch):
     assert torch.equal(ks.matmul(a, b, kernel="gemm_naive"), 2 * exact(a, b))
 
 
+@pytest.mark.gpu
 def test_ten_thousand_calls_on_changing_shapes_hold_no_more_memory():
     a, b = draw(4096, 64), draw(64, 64)
 

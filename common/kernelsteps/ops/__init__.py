@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelsteps.primitives import tracing
+from kernelsteps.primitives import public
 
 
 def _through_torch(*call: Any) -> Any:
@@ -12,4 +12,4 @@ def _through_torch(*call: Any) -> Any:
     return run(*call)
 
 
-tracing.through_torch = _through_torch
+public.through_torch = _through_torch

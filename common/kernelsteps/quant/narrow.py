@@ -63,8 +63,11 @@ def named(operator: str, name: object) -> QuantType:
 
 
 def require_four_bits(operator: str, call: Call, matrix: Array, quant_type: QuantType) -> None:
-    """Refuse a value outside -8 to 7. This waits for the GPU, so graph capture leaves it out."""
-    view, first_bad = call.view(matrix), FirstBad(call, wanted=True)
+    """Refuse a value outside -8 to 7. This waits for the GPU, so graph capture leaves it out.
+
+    The matrix's view is the one on the device.
+    """
+    view, first_bad = matrix.view, FirstBad(call, wanted=True)
     if not first_bad.view:
         return
     by_columns = not view.is_contiguous and view.transposed().is_contiguous

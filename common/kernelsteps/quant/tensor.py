@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import require, torch_type
 from kernelsteps.primitives.first_bad import FirstBad
 from kernelsteps.primitives.floats import describe_floats, result_type
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.quant import encodings, exchange, from_parts, tiles
 from kernelsteps.quant.encoding import Encoding
 from kernelsteps.quant.ggml import Q4_0, Q8_1
@@ -114,7 +115,7 @@ class QuantizedTensor:
         """The values that a code book's codes stand for, as a NumPy array. Else None."""
         return self._form.code
 
-    @traceable
+    @public_operator()
     def prepare(self, *, stream: object = None) -> "QuantizedTensor":
         """The same matrix, repacked for `linear`'s fastest rungs if they can take it."""
         require_matrix("prepare", self._shape)
@@ -127,6 +128,9 @@ class QuantizedTensor:
 
     def _array(self, operator: str, name: str = "the weights") -> Array:
         return describe(operator, name, self._storage)
+
+    def _warm_form(self) -> tuple[object, Any]:
+        return (self._form, self._shape, self._packed), self._storage
 
     def _portable(self) -> Any:
         """The storage as it is before `prepare`."""
@@ -192,7 +196,7 @@ def require_matrix(operator: str, shape: tuple[int, ...]) -> None:
         )
 
 
-@traceable
+@public_operator()
 def quantize(
     x: Any,
     format: str,
@@ -279,7 +283,12 @@ def _rules(form: Encoding, rule: str, block_sum: str) -> dict[str, bool]:
     return {name: True for name, asked in rules.items() if asked}
 
 
-@traceable
+def _fake_dequantize(q: Any, dtype: Any, **_: Any) -> Any:
+    require(isinstance(q, QuantizedTensor))
+    return q._storage.new_empty(q.shape, dtype=dtype or torch_type("float32"))
+
+
+@public_operator(_fake_dequantize, quantized=("q",))
 def dequantize(q: QuantizedTensor, dtype: object = None, *, stream: object = None) -> Any:
     """The values that `q` stands for, as float32 unless told, in an array of its own kind.
 

@@ -42,6 +42,7 @@ class Launch(NamedTuple):
 
 _watchers: ContextVar[tuple[list[Launch], ...]] = ContextVar("kernelsteps_launches", default=())
 _skip = ContextVar("kernelsteps_skip", default=False)
+_stand_in: ContextVar["Call | None"] = ContextVar("kernelsteps_stand_in", default=None)
 
 
 @contextlib.contextmanager
@@ -67,6 +68,13 @@ def unwatched() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def standing_in(call: "Call") -> Iterator[None]:
+    """In a `with` block, `calling` gives this call. The block is watched, so none is replayed."""
+    with watching(), setting(_stand_in, call):
+        yield
+
+
 class Call:
     """One use of a backend on behalf of a caller. Make one with `calling`."""
 
@@ -77,10 +85,10 @@ class Call:
         self._results: list[Array] = []  # those of them that `new` has made
         self._lent = (0, 0)  # the start and the end of what is left of the caller's workspace
 
-    @property
-    def works_in_place(self) -> bool:
-        """Whether the caller's arrays, and so the results, are on the GPU that runs the kernels."""
-        return self._home is not None and isinstance(self.device, Gpu)
+    def take(self, arrays: Sequence[Array], written: Sequence[Array]) -> None:
+        """Make these arrays ready for `view`. Kernels will write some of them."""
+        for array in filter(self.is_copied, arrays):
+            self.upload(array)
 
     def is_copied(self, array: Array) -> bool:
         """Whether kernels cannot use it where it is."""
@@ -101,7 +109,7 @@ class Call:
     def lend(self, workspace: Array) -> None:
         """Take scratch memory from this contiguous array while it lasts, if kernels can use it."""
         if not self.is_copied(workspace):
-            self._lent = workspace.view.span
+            self._lent = self.view(workspace).span
 
     def table(self, content: bytes, name: str) -> View:
         """These bytes on the device, without waiting for it."""
@@ -303,6 +311,10 @@ def calling(
     """
     handle = None if stream is None else stream_handle(operator, stream)
     chosen = None if device_id is None else devices.checked(operator, "device_id", device_id)
+    if stand_in := _stand_in.get():
+        stand_in.take(arrays, written)
+        yield stand_in
+        return
     on_device = [array for array in arrays if array.device is not None]
     leader = next(iter(on_device or arrays), None)
     kind = leader.kind if leader else "NumPy"
@@ -324,12 +336,10 @@ def calling(
                 device = Gpu(index, handle, for_torch)
 
         call = Call(kind, home, device)
-        copied = [array for array in arrays if call.is_copied(array)]
         if raw:
-            call.upload_as_they_lie(copied)
+            call.upload_as_they_lie([array for array in arrays if call.is_copied(array)])
         else:
-            for array in copied:
-                call.upload(array)
+            call.take(arrays, written)
         yield call
         if simulated and backends.settings().dry_run:
             return

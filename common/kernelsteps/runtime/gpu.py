@@ -1,8 +1,9 @@
-"""The GPU backend: CuPy loads and launches what NVRTC compiled."""
+"""The GPU backend: CuPy loads what NVRTC compiled, and the driver launches it."""
 
 import contextlib
 import ctypes
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -21,6 +22,7 @@ from kernelsteps.runtime.views import View
 Dim3 = tuple[int, int, int]
 
 DEPENDENT_LAUNCH_SINCE = (12, 3)  # before this release of CUDA, a graph cannot capture one
+_SLOT = 64  # every argument starts on such a boundary, as a tensor map must
 
 
 def _cuda_majors(device: int) -> tuple[int, ...]:
@@ -128,19 +130,13 @@ def loaded(kernel: Kernel, device: int) -> Any:
     return function
 
 
-@functools.cache
-def _opaque(size: int) -> np.dtype[Any]:
-    """CuPy passes a NumPy array of one element by value, whatever its type."""
-    return np.dtype([("bytes", np.uint8, size)])
-
-
-def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, stream: int, dependent: bool) -> Any:
-    """For the driver's extended launch."""
+def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, dependent: bool) -> Any:
+    """For the driver's extended launch, on the default stream."""
     api = cards.driver()
     config = api.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
-    config.sharedMemBytes, config.hStream = shared_bytes, api.CUstream(stream)
+    config.sharedMemBytes = shared_bytes
     if dependent and cards.driver_cuda_version() >= DEPENDENT_LAUNCH_SINCE:
         attribute, names = api.CUlaunchAttribute(), api.CUlaunchAttributeID
         attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -149,13 +145,45 @@ def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, stream: int, depen
     return config
 
 
-def _launch_dependent(
-    function: int, stream: int, grid: Dim3, block: Dim3, arguments: Sequence[bytes], shared: int
-) -> None:
-    """CuPy has no way to set this attribute, so the driver launches CuPy's function."""
-    api, config = cards.driver(), launch_config(grid, block, shared, stream, dependent=True)
-    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-    unwrap(api.cuLaunchKernelEx(config, api.CUfunction(function), ctypes.addressof(pointers), 0))
+class DriverLaunch:
+    """A launch in the driver's own structures. Every kernel on a GPU starts through one.
+
+    CuPy's own launch cannot be a dependent one. `places` has the address of each argument's bytes,
+    which may be changed between starts.
+    """
+
+    def __init__(
+        self,
+        device: int,
+        kernel: Kernel,
+        grid: Dim3,
+        block: Dim3,
+        arguments: Sequence[bytes],
+        shared_bytes: int,
+        dependent: bool,
+    ) -> None:
+        self._failing = f"{kernel.name} could not be launched"
+        try:
+            function = loaded(kernel, device).ptr
+        except RuntimeError as error:
+            raise failure(self._failing, error) from None
+        slots = [-(-len(argument) // _SLOT) * _SLOT for argument in arguments]
+        self._memory = ctypes.create_string_buffer(sum(slots) + _SLOT)
+        first = -(-ctypes.addressof(self._memory) // _SLOT) * _SLOT
+        self.places = list(itertools.accumulate(slots, initial=first))[:-1]
+        for place, argument in zip(self.places, arguments, strict=True):
+            ctypes.memmove(place, argument, len(argument))
+        self._table = (ctypes.c_void_p * len(arguments))(*self.places)
+        self._config, self._stream = launch_config(grid, block, shared_bytes, dependent), 0
+        addresses = self._config.getPtr(), function, ctypes.addressof(self._table), None
+        self._start = functools.partial(cards.driver_library().cuLaunchKernelEx, *addresses)
+
+    def start(self, stream: int) -> None:
+        """Queue the kernel. The driver copies the arguments at once."""
+        if stream != self._stream:
+            self._config.hStream, self._stream = cards.driver().CUstream(stream), stream
+        if status := self._start():
+            raise failure(self._failing, RuntimeError(cards.driver().CUresult(status).name))
 
 
 def failure(what: str, error: Exception) -> KernelError:
@@ -260,23 +288,6 @@ class Gpu:
         """Describe a stack of row-major matrices to TMA."""
         return tensor_map(stack, box, swizzled)
 
-    def launch(
-        self,
-        kernel: Kernel,
-        grid: Dim3,
-        block: Dim3,
-        arguments: Sequence[bytes],
-        shared_bytes: int,
-        dependent: bool,
-    ) -> None:
-        """Start a kernel, with arguments that are packed already."""
-        stream = self._stream
-        try:
-            function = loaded(kernel, self._device)
-            if dependent:
-                _launch_dependent(function.ptr, stream, grid, block, arguments, shared_bytes)
-            else:
-                values = tuple(np.frombuffer(packed, _opaque(len(packed))) for packed in arguments)
-                function(grid, block, values, shared_mem=shared_bytes, stream=wrap_stream(stream))
-        except RuntimeError as error:
-            raise failure(f"{kernel.name} could not be launched", error) from None
+    def launch(self, *launch: Any) -> None:
+        """Start a kernel. These are the arguments of `DriverLaunch`, after the device."""
+        DriverLaunch(self._device, *launch).start(self._stream)

@@ -1,142 +1,168 @@
 """A call's launches, worked out once, with the places in their arguments that hold addresses.
 
-The work is recorded twice, with its arrays at made-up addresses that differ between the two. The
+The call is recorded twice, with its arrays at made-up addresses that differ between the two. The
 words that differ are then the addresses, whatever struct they stand in.
 """
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernelsteps.runtime import cards, gpu
-from kernelsteps.runtime.call import Call, unwatched
-from kernelsteps.runtime.cards import Card
-from kernelsteps.runtime.nvrtc import Nvrtc
-from kernelsteps.runtime.recorder import Recorded, RecordedTensorMap, Recorder
+from kernelsteps.runtime import backends, cards, gpu
+from kernelsteps.runtime.arrays import Array, describe, kind_of
+from kernelsteps.runtime.call import Call, standing_in
+from kernelsteps.runtime.dtypes import UINT8, DType
+from kernelsteps.runtime.recorder import NotRepeatableError, RecordedTensorMap, Recorder
 from kernelsteps.runtime.views import View
 
-Work = Callable[[Call, Sequence[View]], Any]
-
-ALIGNMENT = 16  # dispatch looks at no more of an address than its remainder by this
+ALIGNMENT = 16  # no choice of a kernel looks at more of an address than its remainder by this
 _STRETCH = 1 << 48  # each array lies in the middle of its own stretch of made-up addresses
 _SECOND_TIME = 1 << 62
-_SLOT = 64  # every argument starts on such a boundary, as a tensor map must
+_SCRATCH = -1  # a plan's arrays are its arguments, then its results, and last its scratch memory
 
 
 class Relocation(NamedTuple):
-    """One that a launch needs."""
+    """An address in a launch's arguments."""
 
     argument: int
     byte: int  # within the argument
-    array: int  # the index of the view that it points into; one more is the workspace
-    offset: int  # from that view's own address
+    array: int  # the index of the array that it points into
+    offset: int  # from that array's own address
+    tensor_map: RecordedTensorMap | None  # if the address is part of one
+
+
+class _Recording(Call):
+    """Runs a function on the given arrays, and stands in for its calls. Nothing is launched."""
+
+    def __init__(self, function: Callable[[], Any], given: Sequence[Array], shift: int) -> None:
+        self._given, self._shift = given, shift
+        self.recorder = Recorder(backends.card(), backends.compiler(), self.address(_SCRATCH))
+        super().__init__(given[0].kind, given[0].device, self.recorder)
+        self.written: set[int] = set()
+        self._unused = set(range(len(given)))
+        self.made: list[View] = []  # the results' real views
+
+        with standing_in(self):
+            result = function()
+        if self._unused or not self.recorder.launches:  # the host may have read such an array
+            raise NotRepeatableError("an argument goes to no kernel")
+        self.is_tuple = type(result) is tuple
+        self.returned = [self._index(one) for one in (result if self.is_tuple else [result])]
+        self._views.clear()  # which lets go of the results' memory
+
+    def address(self, array: int) -> int:
+        """The made-up address of the array with this index."""
+        remainder = self._given[array].view.pointer if 0 <= array < len(self._given) else 0
+        return self._shift + (array + 1) * _STRETCH + _STRETCH // 2 + remainder % ALIGNMENT
+
+    def _argument(self, array: Array) -> int:
+        """The index of the argument that has this array's memory."""
+        place = array.view.pointer, array.view.span
+        same = [i for i, x in enumerate(self._given) if (x.view.pointer, x.view.span) == place]
+        if not same:
+            raise NotRepeatableError(f"{array.name} is not an argument")
+        self._unused.difference_update(same)
+        return same[0]
+
+    def _index(self, result: Any) -> int:
+        """A result is an argument, or a new array, perhaps in another order of axes."""
+        for index, array in enumerate(self._given):
+            if result is array.owner:
+                return index
+        if kind_of(result):
+            view = describe("", "the result", result).view
+            for index, made in enumerate(self.made):
+                if (made.pointer, made.size) == (view.pointer, view.size):
+                    self.made[index] = view._replace(pointer=-1)  # so that it matches only once
+                    return len(self._given) + index
+        raise NotRepeatableError("the result is not an array that kernels have filled")
+
+    def take(self, arrays: Sequence[Array], written: Sequence[Array]) -> None:
+        for array in arrays:
+            self._views[array] = array.view._replace(pointer=self.address(self._argument(array)))
+        self.written.update(map(self._argument, written))
+
+    def lend(self, workspace: Array) -> None:
+        self.take([workspace], [workspace])
+        super().lend(workspace)
+
+    def is_copied(self, array: Array) -> bool:
+        return False
+
+    def view(self, array: Array) -> View:
+        return self._views[array]  # never its real address
+
+    def new(self, shape: Sequence[int], dtype: DType) -> Array:
+        array = super().new(shape, dtype)
+        index = len(self._given) + len(self.made)
+        self._views[array] = array.view._replace(pointer=self.address(index))
+        self.made.append(array.view)
+        return array
 
 
 class Plan:
-    """What `work` launches, for any arrays that have these views' shapes, strides and alignment."""
+    """What a function launches, for any arrays that have the given ones' strides and alignment.
 
-    def __init__(self, card: Card, compiler: Nvrtc, views: Sequence[View], work: Work) -> None:
-        self._bases = [
-            index * _STRETCH + _STRETCH // 2 + pointer % ALIGNMENT
-            for index, pointer in enumerate([*(view.pointer for view in views), 0])
+    Raises NotRepeatableError if the function does more than allocate its results and launch.
+    """
+
+    def __init__(self, function: Callable[[], Any], given: Sequence[Array]) -> None:
+        first, second = (_Recording(function, given, shift) for shift in (0, _SECOND_TIME))
+        self.launches = first.recorder.launches
+        self.relocations = [
+            list(_relocations(first, one.arguments, other.arguments))
+            for one, other in zip(self.launches, second.recorder.launches, strict=True)
         ]
-
-        def record(shift: int) -> tuple[Recorder, Any]:
-            *bases, workspace = (base + shift for base in self._bases)
-            device = Recorder(card, compiler, workspace)
-            moved = [view._replace(pointer=at) for view, at in zip(views, bases, strict=True)]
-            with unwatched():
-                return device, work(Call("NumPy", None, device), moved)
-
-        (first, self.outcome), (second, _) = record(0), record(_SECOND_TIME)
-        self.launches, self.workspace_bytes = first.launches, first.workspace_bytes
-        self.addresses = list(map(self._addresses, first.launches, second.launches))
-
-    def _addresses(self, launch: Recorded, again: Recorded) -> list[Relocation]:
-        found = []
-        for index, (one, other) in enumerate(zip(launch.arguments, again.arguments, strict=True)):
-            if isinstance(one, RecordedTensorMap):
-                places = {0: one.stack.pointer}
-            else:
-                differing = (i for i in range(0, len(one), 8) if one[i : i + 8] != other[i : i + 8])
-                places = {i: struct.unpack_from("<Q", one, i)[0] for i in differing}
-            for byte, pointer in places.items():
-                array = pointer // _STRETCH
-                found.append(Relocation(index, byte, array, pointer - self._bases[array]))
-        return found
+        self.written, self.returned, self.is_tuple = first.written, first.returned, first.is_tuple
+        self.given = [array.view._replace(pointer=0) for array in given]
+        self.made = [view._replace(pointer=0) for view in first.made]  # what a replay allocates
+        if size := first.recorder.scratch_bytes:
+            self.made.append(View.contiguous(0, (size,), UINT8))
 
 
-class _Step:
-    """One launch, in the driver's own structures."""
-
-    def __init__(
-        self,
-        launch: Recorded,
-        addresses: Sequence[Relocation],
-        device: int,
-        pointers: Sequence[int],
-    ) -> None:
-        self.name, arguments = launch.kernel.name, list(launch.arguments)
-        self.config = gpu.launch_config(
-            launch.grid, launch.block, launch.shared_bytes, 0, launch.dependent
-        )
-        starts = [0]
-        for argument in arguments:
-            starts.append(starts[-1] + -(-len(argument) // _SLOT) * _SLOT)
-        self._memory = ctypes.create_string_buffer(starts[-1] + _SLOT)
-        base = -(-ctypes.addressof(self._memory) // _SLOT) * _SLOT
-
-        self.words: list[tuple[ctypes.c_uint64, int, int]] = []
-        self.maps: list[tuple[int, int, int]] = []
-        for index, byte, array, offset in addresses:
-            if isinstance(boxes := launch.arguments[index], RecordedTensorMap):
-                stack = boxes.stack._replace(pointer=pointers[array] + offset)
-                arguments[index] = gpu.tensor_map(stack, boxes.box, boxes.swizzled)
-                self.maps.append((base + starts[index], array, offset))
-            else:
-                word = ctypes.c_uint64.from_address(base + starts[index] + byte)
-                self.words.append((word, array, offset))
-        for start, argument in zip(starts, arguments, strict=False):
-            ctypes.memmove(base + start, argument, len(argument))
-        self._table = (ctypes.c_void_p * len(arguments))(*(base + at for at in starts[:-1]))
-        function = gpu.loaded(launch.kernel, device).ptr
-        self.call = self.config.getPtr(), function, ctypes.addressof(self._table), None
+def _relocations(
+    recording: _Recording, arguments: Sequence[bytes], again: Sequence[bytes]
+) -> Iterator[Relocation]:
+    for index, (one, other) in enumerate(zip(arguments, again, strict=True)):
+        for byte in range(0, len(one), 8):
+            if one[byte : byte + 8] != other[byte : byte + 8]:
+                (pointer,) = struct.unpack_from("<Q", one, byte)
+                array = pointer // _STRETCH - 1
+                tensor_map = recording.recorder.tensor_map_at(one, byte)
+                yield Relocation(index, byte, array, pointer - recording.address(array), tensor_map)
 
 
 class Launcher:
     """Starts a plan on a GPU again and again. It is for one thread, with that device current."""
 
     def __init__(self, plan: Plan, device: int) -> None:
-        self._plan, self._device = plan, device
-        self._steps: list[_Step] = []
-        self._pointers: Sequence[int] = [-1] * 8
-        self._stream = 0
-        library = cards.driver_library()
-        self._start, self._move = library.cuLaunchKernelEx, library.cuTensorMapReplaceAddress
+        self._launches = [gpu.DriverLaunch(device, *launch) for launch in plan.launches]
+        self._words: list[tuple[ctypes.c_uint64, int, int]] = []
+        self._maps: list[tuple[int, int, int, RecordedTensorMap]] = []
+        for launch, relocations in zip(self._launches, plan.relocations, strict=True):
+            for argument, byte, array, offset, tensor_map in relocations:
+                place = launch.places[argument] + byte
+                if tensor_map:
+                    self._maps.append((place, array, offset, tensor_map))
+                else:
+                    self._words.append((ctypes.c_uint64.from_address(place), array, offset))
+        self._pointers: list[int] = []  # those that the arguments hold now
+        self._move_map = cards.driver_library().cuTensorMapReplaceAddress
 
     def launch(self, pointers: list[int], stream: int) -> None:
-        """`pointers` are the addresses of the plan's views, and then of the workspace."""
+        """`pointers` are the addresses of the plan's arrays: those given, and then those made."""
         if pointers != self._pointers:
-            self._point_at(pointers)
-        if stream != self._stream:
-            for step in self._steps:
-                step.config.hStream = cards.driver().CUstream(stream)
-            self._stream = stream
-        for step in self._steps:
-            if status := self._start(*step.call):
-                error = RuntimeError(cards.driver().CUresult(status).name)
-                raise gpu.failure(f"{step.name} could not be launched", error)
-
-    def _point_at(self, pointers: list[int]) -> None:
-        if not self._steps:
-            pairs = zip(self._plan.launches, self._plan.addresses, strict=True)
-            self._steps = [_Step(*pair, self._device, pointers) for pair in pairs]
-        before, self._pointers = self._pointers, [-1] * 8
-        for step in self._steps:
-            for word, array, offset in step.words:
+            before, self._pointers = self._pointers, []
+            for word, array, offset in self._words:
                 word.value = pointers[array] + offset
-            for place, array, offset in step.maps:
-                if pointers[array] != before[array] and self._move(place, pointers[array] + offset):
-                    raise gpu.failure(f"{step.name} could not be launched", RuntimeError("bad map"))
-        self._pointers = pointers
+            for place, array, offset, (stack, box, swizzled) in self._maps:
+                if before and before[array] == pointers[array]:
+                    continue
+                address = pointers[array] + offset
+                if not before or self._move_map(place, address):  # which is 0 if it went well
+                    encoded = gpu.tensor_map(stack._replace(pointer=address), box, swizzled)
+                    ctypes.memmove(place, encoded, len(encoded))
+            self._pointers = pointers
+        for launch in self._launches:
+            launch.start(stream)

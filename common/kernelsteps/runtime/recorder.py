@@ -1,5 +1,6 @@
 """A device that runs nothing: it writes down what a call would allocate and launch."""
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,10 +11,16 @@ from kernelsteps.runtime.nvrtc import Nvrtc
 from kernelsteps.runtime.views import View
 
 _ALIGNMENT = 256
+# In a tensor map's 128 bytes stand its address, a mark, and its place in `Recorder.tensor_maps`.
+_STAND_IN, _MARK = struct.Struct("<Q112sQ"), b"a tensor map".ljust(112)
 
 
-class RecordedTensorMap(bytes):
-    """Stands for a tensor map, and keeps what is needed to make it."""
+class NotRepeatableError(Exception):
+    """A call does something besides launching kernels on its arguments and its results."""
+
+
+class RecordedTensorMap(NamedTuple):
+    """What it takes to make one."""
 
     stack: View
     box: tuple[int, ...]
@@ -32,32 +39,39 @@ class Recorded(NamedTuple):
 
 
 class Recorder:
-    """Its scratch memory is one stretch, from the address `workspace` on."""
+    """Its scratch memory is one stretch, from the address `scratch` on."""
 
     capturing = False
 
-    def __init__(self, card: Card, compiler: Nvrtc, workspace: int) -> None:
-        self.card, self.compiler, self._workspace = card, compiler, workspace
+    def __init__(self, card: Card, compiler: Nvrtc, scratch: int = 0) -> None:
+        self.card, self.compiler, self._scratch = card, compiler, scratch
         self.launches: list[Recorded] = []
-        self.workspace_bytes = 0
+        self.tensor_maps: list[RecordedTensorMap] = []
+        self.scratch_bytes = 0
 
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
         """The next free address."""
-        pointer = self._workspace + self.workspace_bytes
-        self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
+        pointer = self._scratch + self.scratch_bytes
+        self.scratch_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
         return pointer
 
     def send(self, *_: object) -> None:
         """Only launches can be written down."""
-        raise NotImplementedError("a call that copies to or from the host cannot be recorded")
+        raise NotRepeatableError("it copies to or from the host")
 
     fetch = post = send
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
-        """The driver makes the real one, once the address is known."""
-        boxes = RecordedTensorMap(128)
-        boxes.stack, boxes.box, boxes.swizzled = stack, box, swizzled
-        return boxes
+        """A stand-in. The driver makes the real one, once the address is known."""
+        self.tensor_maps.append(RecordedTensorMap(stack, box, swizzled))
+        return _STAND_IN.pack(stack.pointer, _MARK, len(self.tensor_maps) - 1)
+
+    def tensor_map_at(self, argument: bytes, byte: int) -> RecordedTensorMap | None:
+        """The one whose stand-in starts at this byte of a recorded argument, if any does."""
+        if not argument.startswith(_MARK, byte + 8):
+            return None
+        index: int = _STAND_IN.unpack_from(argument, byte)[2]
+        return self.tensor_maps[index]
 
     def launch(
         self,

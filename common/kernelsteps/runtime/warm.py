@@ -1,257 +1,211 @@
 """Warm calls: one that is just like an earlier one skips the checks and the choices.
 
-What is kept depends on all that those look at: the options, and each array's shape, strides, type,
+What is kept depends on all that those look at: every option, and each array's shape, strides, type,
 device and alignment. Only the addresses and the stream are new. Anything unusual goes the long way.
 """
 
+import enum
+import functools
 import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from kernelsteps.runtime import backends, gpu, graphs, sources
-from kernelsteps.runtime.arrays import Array
-from kernelsteps.runtime.call import Call, is_watched
+import numpy as np
+
+from kernelsteps.runtime import backends, graphs, sources
+from kernelsteps.runtime.array_libraries import Library, library_of
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import is_watched, stream_handle
+from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.kernel import stamps_of
-from kernelsteps.runtime.plan import ALIGNMENT, Launcher, Plan, Work
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.plan import ALIGNMENT, Launcher, Plan
+from kernelsteps.runtime.recorder import NotRepeatableError
 
-Key = tuple[object, ...]  # a call's options
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 MOST_KEPT = 512  # for each thread
 # The sources are looked at again after this long, which is about a file's clock's tick.
 _RECHECK_SECONDS = 0.004
 
-
-class _Torch:
-    """The few things that a warm call needs of an array's library."""
-
-    def __init__(self) -> None:
-        torch = sys.modules["torch"]
-        self.types = torch.Tensor, torch.nn.Parameter
-        self.current_device = torch._C._cuda_getDevice
-        self.current_stream = torch._C._cuda_getCurrentRawStream  # the public one takes 5 µs
-        self.pointer = torch.Tensor.data_ptr
-        self.note_written = torch.autograd.graph.increment_version
-        self._torch = torch
-
-    @staticmethod
-    def form(x: Any) -> Hashable:
-        implied = x.is_neg() or x._is_zerotensor()
-        return x.shape, x.stride(), x.dtype, x.get_device(), implied, x.requires_grad
-
-    @staticmethod
-    def is_whole(x: Any, size: int) -> bool:
-        """Whether the array's storage has so many bytes. It may have been freed."""
-        return bool(x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize >= size)
-
-    def maker(self, like: Any) -> Callable[[], Any]:
-        empty, shape, strides = self._torch.empty_strided, tuple(like.shape), like.stride()
-        dtype, device = like.dtype, like.device
-        return lambda: empty(shape, strides, dtype=dtype, device=device)
-
-    def scratch(self, size: int, device: int) -> Any:
-        return self._torch.empty(size, dtype=self._torch.uint8, device=device)
+_libraries: dict[type, Library | None] = {}  # by the type of an argument
+_generation = 0
 
 
-class _CuPy:
-    """The same few things as `_Torch`, for CuPy's arrays."""
-
-    def __init__(self) -> None:
-        self._cupy = gpu.cupy()
-        self.types = (self._cupy.ndarray,)
-        self.current_device = self._cupy.cuda.runtime.getDevice
-
-    def current_stream(self, device: int) -> int:
-        return int(self._cupy.cuda.get_current_stream().ptr)
-
-    @staticmethod
-    def pointer(x: Any) -> int:
-        return int(x.data.ptr)
-
-    @staticmethod
-    def note_written(x: Any) -> None:
-        """CuPy keeps no versions."""
-
-    @staticmethod
-    def form(x: Any) -> Hashable:
-        return x.shape, x.strides, x.dtype, x.data.device_id
-
-    @staticmethod
-    def is_whole(x: Any, size: int) -> bool:
-        """An array of CuPy's always holds on to its memory."""
-        return True
-
-    def maker(self, like: Any) -> Callable[[], Any]:
-        empty, dtype = self._cupy.empty, like.dtype
-        if like.flags.c_contiguous:
-            shape = like.shape
-            return lambda: empty(shape, dtype)
-        turned = like.swapaxes(-1, -2).shape
-        return lambda: empty(turned, dtype).swapaxes(-1, -2)
-
-    def scratch(self, size: int, device: int) -> Any:
-        return self._cupy.empty(size, "uint8")
+def forget() -> None:
+    """Drop every thread's plans, since dispatch may now choose otherwise."""
+    global _generation
+    _generation += 1
 
 
-_Library = _Torch | _CuPy
-_libraries: dict[type, _Library] = {}  # by the type of an array that has been seen on a GPU
+def _form(value: Any, arrays: list[Any]) -> object:
+    """What a plan depends on, of one argument. The arrays in it are added to `arrays`.
+
+    An object of ours takes part through its method `_warm_form`, which gives its own form and its
+    arrays. Anything unknown raises TypeError, since it might change and still compare equal.
+    """
+    kind = type(value)
+    if library := _libraries.get(kind):
+        arrays.append(value)
+        return library.form(value)
+    if value is None or kind is str:
+        return value
+    if kind is bool or kind is int:  # with its type, since no option takes both 1 and True
+        return kind, value
+    if isinstance(value, float | np.floating):  # as text, since 0.0 equals -0.0
+        return kind, float(value).hex()
+    if hasattr(kind, "_warm_form"):
+        own, *parts = value._warm_form()
+        return kind, own, *(_form(part, arrays) for part in parts)
+    if isinstance(value, tuple | list):
+        return kind, *(_form(part, arrays) for part in value)
+    torch_dtype = getattr(sys.modules.get("torch"), "dtype", DType)
+    if isinstance(value, (enum.Enum, type, DType, np.dtype, torch_dtype, np.integer, np.bool_)):
+        return kind, value
+    if kind in _libraries:
+        raise TypeError
+    _libraries[kind] = library_of(kind)
+    return _form(value, arrays)
 
 
 class _Kept:
     """One plan, and what a replay must still check."""
 
-    def __init__(self, plan: Plan, views: Sequence[View], make: Callable[[], Any], device: int):
-        self.launch, self.workspace_bytes = Launcher(plan, device).launch, plan.workspace_bytes
-        self.make, self.device = make, device
-        self.spans = [(v.span[0] - v.pointer, v.span[1] - v.pointer) for v in views]
-        self.ends = [end for _, end in self.spans]
-        self.is_current = stamps_of({launch.kernel for launch in plan.launches})
-        self.roots, self.generation, self.due = sources.roots(), _generation, 0.0
+    def __init__(self, plan: Plan, library: Library, device: Any) -> None:
+        self._plan, self._library, self._device = plan, library, device
+        self._launch = Launcher(plan, device).launch
+        self._makers = [library.maker(view) for view in plan.made]
+        self._spans = [view.span for view in plan.given]
+        self._ends = [end for _, end in self._spans]
+        self._files_are_unchanged = stamps_of({launch.kernel for launch in plan.launches})
+        self._roots, self._generation, self._due = sources.roots(), _generation, 0.0
 
-    def meets(self, start: int, end: int, pointers: Sequence[int]) -> bool:
-        """Whether these bytes may lie in one of the first arrays."""
-        for pointer, (low, high) in zip(pointers, self.spans, strict=False):
-            if pointer + low < end and start < pointer + high:
+    def is_current(self) -> bool:
+        """Whether the long way would still choose these kernels."""
+        if self._generation != _generation or self._roots is not sources.roots():
+            return False
+        if (now := time.monotonic()) > self._due:
+            if not self._files_are_unchanged():
+                return False
+            self._due = now + _RECHECK_SECONDS
+        return True
+
+    def _may_overlap(self, written: int, pointers: Sequence[int]) -> bool:
+        start, end = (pointers[written] + offset for offset in self._spans[written])
+        for index, (low, high) in enumerate(self._spans):
+            if index != written and pointers[index] + low < end and start < pointers[index] + high:
                 return True
         return False
+
+    def replay(self, arrays: list[Any], pointers: list[int], stream: int | None) -> Any:
+        """Launch the plan on these arrays, and give its result. Or do nothing, and give None."""
+        plan, library = self._plan, self._library
+        if self._device != library.current_device():
+            return None
+        if not all(map(library.is_whole, arrays, self._ends)):
+            return None
+        current = library.current_stream(self._device)
+        if stream is None:
+            stream = current
+        elif stream != current and self._makers:  # new memory belongs to the current stream
+            return None
+        for index in plan.written:
+            if self._may_overlap(index, pointers):
+                return None
+            library.note_written(arrays[index])
+
+        for make in self._makers:
+            arrays.append(array := make())
+            pointers.append(library.pointer(array))
+            graphs.keep(stream, array)
+        self._launch(pointers, stream)
+        if plan.is_tuple:
+            return tuple(arrays[index] for index in plan.returned)
+        return arrays[plan.returned[0]]
+
+
+class _State(enum.Enum):
+    """Of a kind of call that has no plan."""
+
+    SEEN_ONCE = enum.auto()
+    NOT_REPEATABLE = enum.auto()
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.kept: dict[Hashable, _Kept | None] = {}  # None for a call that was seen just once
+        self.kept: dict[Hashable, _Kept | _State] = {}
 
 
 _own = _PerThread()
-_generation = 0
 
 
-def forget() -> None:
-    """In every thread, since dispatch may now choose otherwise."""
-    global _generation
-    _generation += 1
-
-
-def _identify(key: Key, library: _Library, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    # With their types, since 1, 1.0, 1 + 0j and True are equal, but no option takes them all.
-    identity, pointers = [key, len(arrays), *map(type, key)], []
-    for array in arrays:
-        if type(array) not in library.types:
-            raise TypeError
-        pointers.append(pointer := library.pointer(array))
-        identity += library.form(array), pointer % ALIGNMENT
-    return tuple(identity), pointers
-
-
-def replay(
-    key: Key,
-    inputs: tuple[Any, ...],
-    output: Any,
-    stream: object,
-    workspace: Array | None = None,
-) -> Any:
-    """Launch what was kept for such a call, and give its result. Or do nothing, and give None."""
-    if not (library := _libraries.get(type(inputs[0]))):
-        return None
+def _recorded(call: Callable[[], Any], library: Library, arrays: Sequence[Any]) -> _Kept | _State:
     try:
-        arrays = inputs if output is None else (*inputs, output)
-        identity, pointers = _identify(key, library, arrays)
-        kept = _own.kept.get(identity)
-        if kept is None or not all(map(library.is_whole, arrays, kept.ends)):
+        given = [describe("", "", array) for array in arrays]
+        if any(one.owner is not array for one, array in zip(given, arrays, strict=True)):
+            return _State.NOT_REPEATABLE  # it had to be copied
+        if any(one.device != library.current_device() for one in given):
+            return _State.SEEN_ONCE
+        plan = Plan(call, given)
+    except NotRepeatableError:
+        return _State.NOT_REPEATABLE
+    except (TypeError, ValueError):  # the long way will report it
+        return _State.SEEN_ONCE
+    # Whether such a tensor may be written depends on more than its form.
+    if any(getattr(arrays[index], "requires_grad", False) for index in plan.written):
+        return _State.NOT_REPEATABLE
+    return _Kept(plan, library, given[0].device)
+
+
+def _replay(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The call's result, or None if it must go the long way."""
+    arrays: list[Any] = []
+    stream = None
+    try:
+        forms = [function, len(args), *kwargs]
+        for value in args:
+            forms.append(_form(value, arrays))
+        for name, value in kwargs.items():
+            if name != "stream":
+                forms.append(_form(value, arrays))
+            elif value is not None:
+                stream = stream_handle("", value)
+        if not (library := arrays and _libraries[type(arrays[0])]):
             return None
-    except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor without memory
+        pointers = list(map(library.pointer, arrays))
+        for pointer in pointers:  # an array that is given twice has one address in the plan
+            forms += pointer % ALIGNMENT, pointers.index(pointer)
+    except (TypeError, AttributeError, RuntimeError):  # such as a tensor without memory
         return None
-    if (
-        kept.generation != _generation
-        or kept.roots is not sources.roots()
-        or kept.device != library.current_device()
-        or is_watched()
-        or backends.backend() != "gpu"
-    ):
+    if is_watched() or backends.backend() != library.backend:
         return None
-    if (now := time.monotonic()) > kept.due:
-        if not kept.is_current():
+
+    identity, known = tuple(forms), _own.kept
+    kept = known.get(identity)
+    if kept is None:
+        if len(known) >= MOST_KEPT:
+            del known[next(iter(known))]
+        known[identity] = _State.SEEN_ONCE
+        return None
+    if type(kept) is not _Kept or not kept.is_current():
+        if kept is not _State.NOT_REPEATABLE:
+            kept = known[identity] = _recorded(lambda: function(*args, **kwargs), library, arrays)
+        if not isinstance(kept, _Kept):
             return None
-        kept.due = now + _RECHECK_SECONDS
-
-    handle = library.current_stream(kept.device)
-    if stream is not None:
-        given = getattr(stream, "cuda_stream", None) or getattr(stream, "ptr", None)
-        allocates = output is None or (kept.workspace_bytes and not workspace)
-        if given is None or (given != handle and allocates):  # memory belongs to a stream
-            return None
-        handle = given
-    if output is None:
-        output = kept.make()
-        graphs.keep(handle, output)
-        pointers.append(library.pointer(output))
-    else:
-        low, high = kept.spans[-1]
-        if kept.meets(pointers[-1] + low, pointers[-1] + high, pointers[:-1]):
-            return None
-        library.note_written(output)
-
-    if workspace:
-        start, end = workspace.view.span
-        fits = workspace.device == kept.device and end - start >= kept.workspace_bytes
-        if not (fits and workspace.writable) or kept.meets(start, end, pointers):
-            return None
-        pointers.append(start)
-    elif kept.workspace_bytes:
-        scratch = library.scratch(kept.workspace_bytes, kept.device)
-        graphs.keep(handle, scratch)
-        pointers.append(library.pointer(scratch))
-    kept.launch(pointers, handle)
-    return output
+    return kept.replay(arrays, pointers, stream)
 
 
-def offer(
-    key: Key,
-    inputs: tuple[Any, ...],
-    output: Any,
-    result: Any,
-    call: Call,
-    views: Sequence[View],
-    work: Work,
-) -> None:
-    """After a call that went the long way. The second of its kind is kept, for `replay`.
+def replaying(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """From the second alike call on, replay the function's launches in place of running it.
 
-    `work` made its launches, on `views`: those of the inputs and of the result.
+    So the function may do nothing but check, choose, and work through `calling`.
     """
-    library = _library_of(inputs[0]) if call.works_in_place else None
-    if not library or type(result) not in library.types or getattr(output, "requires_grad", False):
-        return
-    try:
-        identity, pointers = _identify(
-            key, library, inputs if output is None else (*inputs, output)
-        )
-        seen = identity in _own.kept
-    except TypeError:
-        return
-    if pointers != [view.pointer for view in views[: len(pointers)]]:  # one was copied
-        return
-    if not seen:
-        if len(_own.kept) >= MOST_KEPT:
-            del _own.kept[next(iter(_own.kept))]
-        _own.kept[identity] = None
-    elif not (kept := _own.kept[identity]) or not _still_holds(kept):
-        plan = Plan(call.card, call.device.compiler, views, work)
-        _own.kept[identity] = _Kept(plan, views, library.maker(result), gpu.current_device())
 
+    @functools.wraps(function)
+    def warm(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        result: _R | None = _replay(function, args, kwargs)
+        return function(*args, **kwargs) if result is None else result
 
-def _still_holds(kept: _Kept) -> bool:
-    return kept.generation == _generation and kept.roots is sources.roots() and kept.is_current()
-
-
-def _library_of(array: Any) -> _Library | None:
-    if type(array) not in _libraries:
-        library: _Library
-        if getattr(array, "is_cuda", False):
-            library = _Torch()
-        elif isinstance(array, gpu.cupy().ndarray):
-            library = _CuPy()
-        else:
-            return None
-        _libraries.update(dict.fromkeys(library.types, library))
-    return _libraries.get(type(array))
+    return warm

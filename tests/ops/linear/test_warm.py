@@ -1,25 +1,12 @@
-"""From its third alike call on, ks.linear replays a plan. Nobody must be able to tell."""
-
-import importlib
+"""From its second alike call on, ks.linear replays a plan. Nobody must be able to tell."""
 
 import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.runtime import warm
 from kernelsteps.runtime.call import watching
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def long_way(monkeypatch):
-    """Gains an item for each call that is not replayed."""
-    calls, module = [], importlib.import_module("kernelsteps.ops.linear.api")
-    sizes = module._sizes
-    monkeypatch.setattr(module, "_sizes", lambda *a: calls.append(1) or sizes(*a))
-    warm._own.kept.clear()
-    return calls
 
 
 def draw(*shape):
@@ -35,13 +22,13 @@ def afresh(*arguments, **options):
 @pytest.mark.parametrize(
     ("format", "activations"), [(None, None), ("q4_0", None), ("q4_0", "q8_1"), ("nf4", None)]
 )
-def test_new_arrays_each_time(long_way, tokens, format, activations):
+def test_new_arrays_each_time(replays, tokens, format, activations):
     held = []
     for _ in range(5):
         x, w, bias = draw(tokens, 2, 1024)[:, 0], draw(200, 1024), draw(200)
         w = ks.quantize(w, format).prepare() if format else w
         held.append((x, w, bias, ks.linear(x, w, bias, activations=activations)))
-    assert len(long_way) == 2
+    assert len(replays) == 4
     for *arguments, y in held:
         assert torch.equal(y, afresh(*arguments, activations=activations))
 

@@ -9,8 +9,9 @@ from kernelsteps.ops.attention.arguments import NAME, AttentionArguments, checke
 from kernelsteps.ops.attention.ladder import AttentionRung
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.ladder import DEPTHS
+from kernelsteps.primitives.fakes import require, torch_type
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import find
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -19,7 +20,13 @@ from kernelsteps.runtime.dtypes import FLOAT32
 _SIMULATED_SCORES = 2**32  # the simulator's memory is the host's
 
 
-@traceable
+def _fake(Q: Any, cu_seqlens_q: Any, **_: Any) -> tuple[Any, Any]:
+    require(Q.ndim >= 2)
+    queries = Q.shape[:-1] if cu_seqlens_q is None else (Q.shape[1], Q.shape[0])
+    return Q.new_empty(Q.shape), Q.new_empty(queries, dtype=torch_type("float32"))
+
+
+@public_operator(_fake, output="O", second="return_lse")
 def flash_attention(
     Q: Any,
     K: Any,

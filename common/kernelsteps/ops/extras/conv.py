@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelsteps.ops.gemm import other_kernels
+from kernelsteps.ops.gemm import fakes, other_kernels
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm import tilings as gemm_tilings
 from kernelsteps.ops.gemm.blocked import Operand
@@ -13,9 +13,10 @@ from kernelsteps.ops.gemm.ladder import SUM_TYPES
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.fakes import require
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.primitives.scalars import whole
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import MAX_GRID, Call, calling
@@ -72,7 +73,18 @@ CONV2D = Rung(
 )
 
 
-@traceable
+def _fake(input: Any, weight: Any, **given: Any) -> Any:
+    require(input.ndim == weight.ndim == 4 and input.shape[1] == weight.shape[1] * given["groups"])
+    shape = [input.shape[0], weight.shape[0]]
+    axes = input.shape[2:], weight.shape[2:], given["stride"], given["padding"], given["dilation"]
+    for pixels, taps, stride, padding, dilation in zip(*axes, strict=True):
+        room = pixels + 2 * padding - dilation * (taps - 1) - 1
+        require(room >= 0 and stride >= 1)
+        shape.append(room // stride + 1)
+    return input.new_empty(shape, dtype=fakes.result_type(input.dtype, given["dtype"]))
+
+
+@public_operator(_fake, output="output")
 def conv2d(
     input: Any,
     weight: Any,

@@ -1,7 +1,6 @@
 """GemmOperation: one product's sizes, types and layouts, planned once and run many times."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,17 +8,19 @@ from kernelsteps.ops import enums
 from kernelsteps.ops.enums import BLOCKED, Architecture, DataType, Layout
 from kernelsteps.ops.gemm import blocked, tuned
 from kernelsteps.ops.gemm import request as gemm_request
-from kernelsteps.ops.gemm.call import compute_afresh, require_simulable
+from kernelsteps.ops.gemm.call import compute, require_simulable
 from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.dispatch import USUAL
 from kernelsteps.ops.gemm.ladder import SUM_TYPES, usual_result
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.gemm.request import GemmRequest
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.scalars import whole
-from kernelsteps.primitives.tracing import traceable
-from kernelsteps.runtime import backends, devices, dtypes, warm
+from kernelsteps.runtime import backends, devices, dtypes
 from kernelsteps.runtime.arrays import Array, describe
-from kernelsteps.runtime.plan import ALIGNMENT, Plan
+from kernelsteps.runtime.call import Call, unwatched
+from kernelsteps.runtime.plan import ALIGNMENT
+from kernelsteps.runtime.recorder import Recorder
 from kernelsteps.runtime.views import MAX_EXTENT
 
 _ME = "GemmOperation"
@@ -76,8 +77,7 @@ class GemmOperation:
         self._workspace_bytes = 0
         self._error: type[Exception] = ValueError
         try:
-            self._request, plan = self._settled()
-            self.kernel, self._workspace_bytes = plan.outcome.rung.name, plan.workspace_bytes
+            self._request, self.kernel, self._workspace_bytes = self._settled()
         except (TypeError, ValueError) as error:
             self.refusal = str(error)
             self._error = TypeError if isinstance(error, TypeError) else ValueError
@@ -88,8 +88,8 @@ class GemmOperation:
         forms = zip(names, self._shapes, self._types, layouts, strict=True)
         return [blocked.imagined(*form) for form in forms]
 
-    def _settled(self) -> tuple[GemmRequest, Plan]:
-        """The request with a config, so that later tuning changes nothing, and its plan."""
+    def _settled(self) -> tuple[GemmRequest, str, int]:
+        """The request with a config, so that later tuning changes nothing; its rung; its bytes."""
         request = self._request
         # Blocks are multiplied as row-major matrices.
         a, b, c = self._imagined(None if one in BLOCKED else one for one in request.layouts)
@@ -104,11 +104,17 @@ class GemmOperation:
                 return self._planned(request._replace(config=remembered))
         return self._planned(request._replace(config=request.config or USUAL))
 
-    def _planned(self, request: GemmRequest) -> tuple[GemmRequest, Plan]:
+    def _planned(self, request: GemmRequest) -> tuple[GemmRequest, str, int]:
         a, b, c = self._imagined(request.layouts)
-        work = functools.partial(gemm_request.check(request, a, b, None, None).run, c)
-        views = [one.array.view for one in (a, b, c)]
-        return request, Plan(backends.card(), backends.compiler(), views, work)
+        checked = gemm_request.check(request, a, b, None, None)
+        device = Recorder(backends.card(), backends.compiler())
+        with unwatched():
+            views = [one.array.view for one in (a, b, c)]
+            choice = checked.run(c, Call("NumPy", None, device), views)
+        return request, choice.rung.name, device.scratch_bytes
+
+    def _warm_form(self) -> tuple[object]:
+        return (self,)
 
     def can_implement(self) -> bool:
         """Whether `run` will take arrays of these sizes, types and layouts."""
@@ -118,7 +124,7 @@ class GemmOperation:
         """The bytes of scratch memory that `run` needs, for arrays that lie as the layouts say."""
         return self._workspace_bytes
 
-    @traceable
+    @public_operator()
     def run(
         self,
         A: Any,
@@ -136,10 +142,6 @@ class GemmOperation:
         the memory comes from the arrays' library, and so does any more that their strides call for.
         """
         lent = None if workspace is None else self._lent(workspace)
-        result = warm.replay((self, alpha, beta), (A, B), C, stream, lent)
-        if result is not None:
-            return result
-
         if self.refusal:
             raise self._error(self.refusal)
         for name, value, shape, dtype in zip(
@@ -159,7 +161,7 @@ class GemmOperation:
                     "must be on one device"
                 )
         request = self._request._replace(alpha=alpha, beta=beta)
-        return compute_afresh(request, (A, B), C, stream, lent, (self, alpha, beta))
+        return compute(request, (A, B), C, stream, lent)
 
     def _lent(self, workspace: Any) -> Array:
         array = describe(_ME, "workspace", workspace)

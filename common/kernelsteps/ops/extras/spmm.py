@@ -5,11 +5,12 @@ from typing import Any
 
 from kernelsteps.primitives import scalars
 from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.fakes import require
 from kernelsteps.primitives.fill import zeros
 from kernelsteps.primitives.first_bad import FirstBad
 from kernelsteps.primitives.floats import as_float32, describe_floats, describe_scales, result_type
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung, find
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.quant.from_parts import checked_shape
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import calling
@@ -24,7 +25,14 @@ SPMM_COO = Rung(
 _NAME = "spmm_coo"
 
 
-@traceable
+def _fake(values: Any, shape: Sequence[int], B: Any, **given: Any) -> Any:
+    require(B.ndim == 2)
+    k, n = (B.mT if given["trans_b"] else B).shape
+    require(shape[0] >= 0 and shape[1] == k)
+    return values.new_empty((shape[0], n), dtype=given["dtype"])
+
+
+@public_operator(_fake)
 def spmm_coo(
     rows: Any,
     cols: Any,

@@ -4,15 +4,22 @@ from typing import Any
 
 from kernelsteps.ops import enums
 from kernelsteps.ops.enums import Layout
+from kernelsteps.ops.gemm import fakes
 from kernelsteps.ops.gemm.blocked import BLOCK_MATRIX, Result, convert, operand, require_matrices
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
 from kernelsteps.primitives.copy import copy_matrices
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.fakes import require
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import calling
 
 
-@traceable
+def _fake(A: Any, layout: str, **given: Any) -> Any:
+    require(A.ndim >= 2)
+    return fakes.matrices(A, A.shape, given["dtype"] or A.dtype, layout)
+
+
+@public_operator(_fake)
 def to_layout(
     A: Any,
     layout: Layout | str,

@@ -3,15 +3,16 @@
 from typing import TYPE_CHECKING, Any
 
 from kernelsteps.ops.enums import Layout
+from kernelsteps.ops.gemm import fakes
 from kernelsteps.ops.gemm.call import compute
 from kernelsteps.ops.gemm.request import GemmRequest
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@traceable
+@public_operator(fakes.product, output="C")
 def gemm(
     A: Any,
     B: Any,
@@ -58,7 +59,7 @@ def gemm(
     return compute(GemmRequest("gemm", *options), (A, B), C, stream)
 
 
-@traceable
+@public_operator(fakes.product)
 def matmul(
     A: Any,
     B: Any,

@@ -49,6 +49,9 @@ class BlockedMatrix:
         """Whether its data is a tensor that autograd tracks."""
         return bool(getattr(self.data, "requires_grad", False))
 
+    def _warm_form(self) -> tuple[Any, ...]:
+        return None, self.data, self.shape, self.layout
+
 
 def _stored_shape(shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
     down, across = (-(-length // SIDE) for length in shape[-2:])

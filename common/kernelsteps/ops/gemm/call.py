@@ -1,33 +1,25 @@
 """The way of every GEMM function from its arguments to its result."""
 
-import functools
 import math
 from typing import Any
 
 from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.request import GemmRequest
-from kernelsteps.runtime import backends, simulator, warm
+from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FP8, INT8, DType
 
 
-def compute(request: GemmRequest, inputs: tuple[Any, ...], C: Any, stream: object) -> Any:
-    """`inputs` are A, B and perhaps a bias."""
-    result = warm.replay(request, inputs, C, stream)
-    return compute_afresh(request, inputs, C, stream) if result is None else result
-
-
-def compute_afresh(
+def compute(
     request: GemmRequest,
     inputs: tuple[Any, ...],
     C: Any,
     stream: object,
     workspace: Array | None = None,
-    key: warm.Key = (),
 ) -> Any:
-    """With every check. The launches are kept for `warm.replay`, under `key` or the request."""
+    """`inputs` are A, B and perhaps a bias."""
     operator, names = request.operator, request.names
     a, b = (blocked.operand(operator, names[i], inputs[i]) for i in range(2))
     bias = [describe(operator, "bias", value) for value in inputs[2:]]
@@ -46,11 +38,8 @@ def compute_afresh(
         if workspace:
             call.lend(workspace)
         output = blocked.Result(call, checked.shape, checked.result_type, checked.layouts[2], c)
-        views, result = [*map(call.view, read), output.view], output.value if C is None else C
-        work = functools.partial(checked.run, output.target)
-        work(call, views)
-        warm.offer(key or request, inputs, C, result, call, views, work)
-    return result
+        checked.run(output.target, call, [*map(call.view, read), output.view])
+    return output.value if C is None else C
 
 
 def require_simulable(operator: str, element: DType, shape: tuple[int, ...], k: int) -> None:

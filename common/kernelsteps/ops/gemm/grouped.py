@@ -11,9 +11,9 @@ from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.product import Product
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import find
 from kernelsteps.primitives.scalars import is_whole
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import backends, devices
 from kernelsteps.runtime.arrays import Array, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -22,7 +22,7 @@ from kernelsteps.runtime.views import MAX_EXTENT
 _ME = "grouped_gemm"
 
 
-@traceable
+@public_operator()
 def grouped_gemm(
     problem_shapes: Sequence[Sequence[int]],
     A_list: Sequence[Any],

@@ -4,17 +4,18 @@ import functools
 from typing import Any
 
 from kernelsteps.ops.enums import Architecture, Layout
-from kernelsteps.ops.gemm import blocked
+from kernelsteps.ops.gemm import blocked, fakes
 from kernelsteps.ops.gemm.call import compute
 from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.request import GemmRequest
+from kernelsteps.primitives.fakes import require
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.scalars import flag, whole
-from kernelsteps.primitives.tracing import traceable
 
 _config = functools.lru_cache(maxsize=64)(GemmConfig)
 
 
-@traceable
+@public_operator(fakes.product, output="C")
 def optimized_gemm(
     A: Any,
     B: Any,
@@ -57,7 +58,7 @@ def optimized_gemm(
     return compute(GemmRequest(me, *options, arch=arch, config=config), (A, B), C, stream)
 
 
-@traceable
+@public_operator(fakes.product, output="C")
 def splitk_gemm(
     A: Any,
     B: Any,
@@ -92,7 +93,7 @@ def splitk_gemm(
     return compute(GemmRequest("splitk_gemm", *options, config=config), (A, B), C, stream)
 
 
-@traceable
+@public_operator(fakes.product, output="C")
 def gemm_with_bias(
     A: Any,
     B: Any,
@@ -128,7 +129,7 @@ def gemm_with_bias(
     return compute(request, (A, B, bias), C, stream)
 
 
-@traceable
+@public_operator(fakes.product, output="C")
 def gemm_with_activation(
     A: Any,
     B: Any,
@@ -162,7 +163,14 @@ def gemm_with_activation(
     return compute(request, (A, B), C, stream)
 
 
-@traceable
+def _fake_gemv(A: Any, x: Any, trans: bool, **given: Any) -> Any:
+    require(A.ndim == 2 and x.ndim == 1)
+    rows, cols = (A.mT if trans else A).shape
+    require(cols == x.shape[0])
+    return A.new_empty(rows, dtype=fakes.result_type(A.dtype, given["dtype"]))
+
+
+@public_operator(_fake_gemv, output="y")
 def gemv(
     A: Any,
     x: Any,

@@ -1,8 +1,6 @@
 """ks.linear: its arguments, and the way to the kernel that suits them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.gemm.call import require_simulable
@@ -11,20 +9,29 @@ from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
 from kernelsteps.ops.linear.prepared import PreparedWeights
 from kernelsteps.primitives import scalars
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import require, torch_type
 from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import find
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.quant.ggml import Q4_0, Q8_1
 from kernelsteps.quant.row_int8 import ROW_INT8
 from kernelsteps.quant.tensor import QuantizedTensor, require_matrix
-from kernelsteps.runtime import backends, dtypes, warm
+from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.views import MAX_EXTENT, View
 
 
-@traceable
+def _fake(x: Any, w: Any, **_: Any) -> Any:
+    require(len(w.shape) == 2 and len(x.shape) >= 1 and x.shape[-1] == w.shape[1])
+    shape = *x.shape[:-1], w.shape[0]
+    if isinstance(x, QuantizedTensor):
+        return x._storage.new_empty(shape, dtype=torch_type("float32"))
+    return x.new_empty(shape)
+
+
+@public_operator(_fake, quantized=("x", "w"))
 def linear(
     x: Any,
     w: Any,
@@ -59,12 +66,6 @@ def linear(
     [[32.0, 32.0, 32.0]]
     """
     quantized = w if isinstance(w, QuantizedTensor) else None
-    form = (quantized._form, quantized.shape, quantized._packed) if quantized else ()
-    key = "linear", activations, outlier_threshold, kernel, *form
-    arrays = x, quantized._storage if quantized else w, *([] if bias is None else [bias])
-    if (repeated := warm.replay(key, arrays, None, stream)) is not None:
-        return repeated
-
     inputs, weights = _stored("x", x), _stored("w", w)
     offsets = [] if bias is None else [describe("linear", "bias", bias)]
     require_together("linear", inputs, weights, *offsets)
@@ -76,30 +77,25 @@ def linear(
     if backends.backend() == "sim":
         require_simulable("linear", dtype, (m, n), k)
 
-    def work(call: Call, views: Sequence[View]) -> None:
-        rows, stored = contiguous(call, views[0], 16), replace(weights, view=views[1])
+    with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
+        if forced:
+            forced.require("linear", dtype, call.card)
+        result = call.new((*x.shape[:-1], n), dtype)
+        rows = contiguous(call, call.view(inputs), 16)
         layer = LinearOperands(
             View.contiguous(rows.pointer, (m, rows.shape[-1]), rows.dtype),
-            contiguous(call, views[2], dtype.size) if offsets else None,
-            View.contiguous(views[-1].pointer, (m, n), dtype),
+            contiguous(call, call.view(offsets[0]), dtype.size) if offsets else None,
+            View.contiguous(call.view(result).pointer, (m, n), dtype),
         )
         if k == 0:
             empty = LinearOperands(call.scratch((m, 0), dtype), layer.bias, layer.y)
             w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
-            w4a16_launch.dense(call, layer, stored.view)
+            w4a16_launch.dense(call, layer, call.view(weights))
         elif m and n and threshold is not None:
-            llm_int8.run(call, layer, quantized._blocks(call, stored), threshold)
+            llm_int8.run(call, layer, quantized._blocks(call, weights), threshold)
         elif m and n:
-            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, stored, forced)
-
-    with calling("linear", [inputs, weights, *offsets], stream=stream) as call:
-        if forced:
-            forced.require("linear", dtype, call.card)
-        result = call.new((*x.shape[:-1], n), dtype)
-        work(call, views := [*map(call.view, (inputs, weights, *offsets, result))])
-        if m and n and (not quantized or quantized._packed):
-            warm.offer(key, arrays, None, result.owner, call, views, work)
+            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, weights, forced)
     return result.owner
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from kernelsteps.ops.gemm import blocked
+from kernelsteps.ops.gemm import blocked, fakes
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.ops.linear.llm_int8 import MOST_TERMS
 from kernelsteps.primitives.floats import as_float32, describe_scales
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, require_together
 from kernelsteps.runtime.call import calling
@@ -19,7 +19,7 @@ SATURATE = KernelSpec("common/kernels/saturate.cu")
 _NAME = "int8_matmul"
 
 
-@traceable
+@public_operator(fakes.product)
 def int8_matmul(
     A: Any,
     B: Any,

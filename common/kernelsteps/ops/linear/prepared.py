@@ -7,7 +7,7 @@ from typing import Any
 from kernelsteps.ops.gemm import blocked
 from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.primitives.copy import copy_matrices
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.quant import narrow
 from kernelsteps.quant.narrow import QuantType
 from kernelsteps.runtime.arrays import describe
@@ -50,6 +50,9 @@ class PreparedWeights:
             copy_matrices(call, rows.transposed(), call.view(result))
         return result.owner
 
+    def _warm_form(self) -> tuple[object, Any]:
+        return (self._quant_type, self._shape), self._storage
+
     def __copy__(self) -> "PreparedWeights":
         return PreparedWeights(self._storage, self._quant_type, self._shape)
 
@@ -80,7 +83,7 @@ def require_two_axes(operator: str, matrix: Operand, sizes: str) -> None:
         )
 
 
-@traceable
+@public_operator()
 def prepare_weights(
     B: Any,
     quant_type: str = "w8a16",

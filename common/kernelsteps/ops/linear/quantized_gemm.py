@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.enums import Layout
-from kernelsteps.ops.gemm import blocked
+from kernelsteps.ops.gemm import blocked, fakes
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.call import require_simulable
@@ -14,9 +14,10 @@ from kernelsteps.ops.linear import scaled_ladder, scaled_launch
 from kernelsteps.ops.linear.layer import LinearRung
 from kernelsteps.ops.linear.prepared import PreparedWeights, require_two_axes, require_weights
 from kernelsteps.ops.linear.scaled_launch import Scaled
+from kernelsteps.primitives.fakes import require, torch_type
 from kernelsteps.primitives.floats import FLOAT_TYPES, as_float32, describe_scales
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung, find
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.quant import narrow
 from kernelsteps.quant.narrow import QuantType
 from kernelsteps.quant.tensor import QuantizedTensor
@@ -29,7 +30,13 @@ from kernelsteps.runtime.views import View
 _NAME = "quantized_gemm"
 
 
-@traceable
+def _fake(A: Any, B: Any, **given: Any) -> Any:
+    require(A.ndim == 2 and len(B.shape) == 2 and A.shape[1] == B.shape[0])
+    usual = A.dtype if A.dtype.is_floating_point else torch_type("float32")
+    return fakes.matrices(A, (A.shape[0], B.shape[1]), given["dtype"] or usual, given["layout_c"])
+
+
+@public_operator(_fake, output="C", quantized=("B",))
 def quantized_gemm(
     A: Any,
     B: Any,

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.call import calling
 
 _EXTRAS = "step1_fp32_gemm/extras"
@@ -25,7 +26,7 @@ def _apply(rung: Rung, x: Any, stream: object, *options: str) -> Any:
     return result.owner
 
 
-@traceable
+@public_operator(like("x"))
 def silu(x: Any, *, stream: object = None) -> Any:
     """x * sigmoid(x), element by element, for float32, float16 or bfloat16 of any shape.
 
@@ -36,7 +37,7 @@ def silu(x: Any, *, stream: object = None) -> Any:
     return _apply(SILU, x, stream)
 
 
-@traceable
+@public_operator(like("x"))
 def gelu(x: Any, approximate: str = "none", *, stream: object = None) -> Any:
     """x times the normal distribution function of x, for float32, float16 or bfloat16.
 

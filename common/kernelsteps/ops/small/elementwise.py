@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.fakes import broadcast
 from kernelsteps.primitives.fill import ANY_TYPE, FILL, launch_elementwise
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.scalars import number
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import calling
@@ -24,7 +25,7 @@ def _require_type(operator: str, name: str, dtype: DType) -> None:
         raise TypeError(f"{operator}: {name} is {dtype}, but must be {dtypes.listed(dtypes.ALL)}")
 
 
-@traceable
+@public_operator()
 def fill(x: Any, value: float, *, stream: object = None) -> Any:
     """Set every element of `x` to `value`, in place, and return `x`.
 
@@ -49,7 +50,7 @@ def fill(x: Any, value: float, *, stream: object = None) -> Any:
     return x
 
 
-@traceable
+@public_operator()
 def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = None) -> Any:
     """0, 1, ..., n - 1, as int32 unless told.
 
@@ -75,7 +76,7 @@ def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = N
     return result.owner
 
 
-@traceable
+@public_operator(lambda a, b, **_: a.new_empty(broadcast(a.shape, b.shape)))
 def mul(a: Any, b: Any, *, stream: object = None) -> Any:
     """a * b, element by element, for arrays of one type whose shapes broadcast.
 

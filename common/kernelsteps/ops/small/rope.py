@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.scalars import number
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import Array, describe, require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT64, INT32, INT64, DType
@@ -104,7 +105,7 @@ def _launch(
     kernel.launch_over(count, x, y, positions, layout, ratio, log2_ratio)
 
 
-@traceable
+@public_operator(like("x"))
 def rope(
     x: Any,
     positions: Any = None,

@@ -4,9 +4,10 @@ from typing import Any
 
 from kernelsteps.ops.small import rope
 from kernelsteps.primitives.copy import STRIDED_FIELDS, contiguous, strided
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.floats import describe_floats
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import require_together
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import INT32
@@ -23,7 +24,7 @@ ROPE_TABLE = Rung(
 )
 
 
-@traceable
+@public_operator(like("x"))
 def rope_table(
     x: Any, cos: Any, sin: Any, positions: Any = None, *, style: str = "neox", stream: object = None
 ) -> Any:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.floats import FLOAT_TYPES, VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.primitives.scalars import number
-from kernelsteps.primitives.tracing import traceable
 from kernelsteps.runtime.arrays import require_together
 from kernelsteps.runtime.call import MAX_THREADS, Call, calling
 from kernelsteps.runtime.cards import Card
@@ -120,7 +121,7 @@ def _launch(
     kernel.launch(kernel.blocks(rows) * team.blocks, x, y, rows, cols, pitch, *more)
 
 
-@traceable
+@public_operator(like("x"))
 def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
     """exp(x) / sum(exp(x)) along the last axis, for float32, float16 or bfloat16.
 
@@ -141,7 +142,7 @@ def softmax(x: Any, *, kernel: str | None = None, stream: object = None) -> Any:
     return result.owner
 
 
-@traceable
+@public_operator(like("x"))
 def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, stream: object = None) -> Any:
     """x / sqrt(mean(x²) + eps) * weight along the last axis, for float32, float16 or bfloat16.
 
@@ -154,7 +155,7 @@ def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, stream: object = None) ->
     return _normalize(RMSNORM, x, [], weight, eps, stream)[0]
 
 
-@traceable
+@public_operator(like("x", "x"), results=2)
 def add_rmsnorm(
     x: Any, residual: Any, weight: Any, eps: float = 1e-6, *, stream: object = None
 ) -> tuple[Any, Any]:

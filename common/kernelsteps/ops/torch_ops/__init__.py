@@ -1,8 +1,10 @@
 """The public functions as torch operators, and the choice between the two for one call.
 
-Importing this registers the operators. `traceable` does so when torch first has to see a call.
+Importing this registers the operators. `public_operator` does so when torch first needs one.
 """
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +12,17 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from kernelsteps.ops.torch_ops import attention, products, small
+from kernelsteps import ops
+from kernelsteps.ops.torch_ops import attention, gradients, small_gradients
 from kernelsteps.ops.torch_ops.operator import Operator
 from kernelsteps.ops.torch_ops.schema import Values
+from kernelsteps.primitives.public import DECLARED
 from kernelsteps.runtime import autograd
 
-OPERATORS = {one.name: one for module in (products, attention, small) for one in module.OPERATORS}
+for _module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+    importlib.import_module(_module.name)  # which declares its operators
+_DERIVATIVES = attention.DERIVATIVES | gradients.DERIVATIVES | small_gradients.DERIVATIVES
+OPERATORS = {name: Operator(one, _DERIVATIVES.get(name)) for name, one in DECLARED.items()}
 _NO_FLOATS_FROM_VALUES = ("arange", "quantize", "QuantizedTensor.prepare")
 
 

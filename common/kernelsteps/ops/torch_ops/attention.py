@@ -8,23 +8,15 @@ import torch
 from torch import Tensor
 
 from kernelsteps.ops.attention import backward as attention_backward
-from kernelsteps.ops.attention.api import flash_attention
 from kernelsteps.ops.attention.arguments import NAME, checked
 from kernelsteps.ops.attention.backward import Gradients
 from kernelsteps.ops.torch_ops.derivative import Derivative
-from kernelsteps.ops.torch_ops.operator import Operator, require
 from kernelsteps.ops.torch_ops.schema import NAMESPACE
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 
 _INPUTS = ("Q", "K", "V", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k")
-
-
-def _fake(Q: Tensor, cu_seqlens_q: Tensor | None, **_: Any) -> tuple[Tensor, Tensor]:
-    require(Q.ndim >= 2)
-    queries = Q.shape[:-1] if cu_seqlens_q is None else (Q.shape[1], Q.shape[0])
-    return Q.new_empty(Q.shape), Q.new_empty(queries, dtype=torch.float32)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::flash_attention_backward", mutates_args=())
@@ -102,5 +94,6 @@ def _backward(
     return dict(zip("QKV", found, strict=True))
 
 
-_DERIVATIVE = Derivative(_backward, lambda _: dict.fromkeys("QKV", _INPUTS), results=("o", "lse"))
-OPERATORS = (Operator(flash_attention, _fake, _DERIVATIVE, output="O", second="return_lse"),)
+DERIVATIVES = {
+    NAME: Derivative(_backward, lambda _: dict.fromkeys("QKV", _INPUTS), results=("o", "lse"))
+}

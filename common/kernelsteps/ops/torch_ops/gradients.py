@@ -128,8 +128,17 @@ def _of_linear(
     return found
 
 
-GEMM = Derivative(_of_gemm, _gemm_reads)
-GEMV = Derivative(_of_gemv, lambda _: {"A": ["x"], "x": ["A"]})
-LINEAR = Derivative(
-    _of_linear, lambda _: {"x": ["w"], "x_origin": ["w"], "w": ["x"], "w_origin": [], "bias": []}
-)
+_PRODUCTS = [
+    "gemm",
+    "matmul",
+    "optimized_gemm",
+    "splitk_gemm",
+    "gemm_with_bias",
+    "gemm_with_activation",
+]
+_LINEAR_READS = {"x": ["w"], "x_origin": ["w"], "w": ["x"], "w_origin": [], "bias": []}
+DERIVATIVES = {
+    **dict.fromkeys(_PRODUCTS, Derivative(_of_gemm, _gemm_reads)),
+    "gemv": Derivative(_of_gemv, lambda _: {"A": ["x"], "x": ["A"]}),
+    "linear": Derivative(_of_linear, lambda _: _LINEAR_READS),
+}

@@ -1,7 +1,7 @@
 """Register a public function with torch.library, from its own signature."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,49 +18,22 @@ from kernelsteps.ops.torch_ops.arguments import (
 )
 from kernelsteps.ops.torch_ops.derivative import Derivative
 from kernelsteps.ops.torch_ops.schema import NAMESPACE, Schema, Values, detached
+from kernelsteps.primitives.fakes import Misfit
+from kernelsteps.primitives.public import Declaration
 from kernelsteps.runtime import autograd, dtypes
-
-
-class Misfit(Exception):
-    """The arguments of a fake kernel describe no result."""
-
-
-def require(condition: object) -> None:
-    """For a fake kernel. The function itself will be asked what is wrong."""
-    if not condition:
-        raise Misfit
-
-
-def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
-    """The shape to which two broadcast. If there is none, `require` fails."""
-    for one, other in zip(reversed(first), reversed(second), strict=False):
-        require(one == other or one == 1 or other == 1)
-    return tuple(torch.broadcast_shapes(first, second))
 
 
 class Operator:
     """`kernelsteps::name`, and `kernelsteps::name_out` if the function can write into an `output`.
 
-    Both run the function itself, so they check what it checks. `fake` takes its arguments by name,
-    and gives an empty result. Without a `derivative`, a backward pass raises. The `quantized`
-    arguments may be quantized. If `second` names a flag that asks for a second result, the
-    operators always give that result. `results` counts those that the function gives unasked.
+    Both run the function itself, so they check what it checks. Without a `derivative`, a backward
+    pass raises.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        fake: Callable[..., Any],
-        derivative: Derivative | None = None,
-        *,
-        output: str | None = None,
-        quantized: Sequence[str] = (),
-        second: str | None = None,
-        results: int = 1,
-    ) -> None:
-        self.function, self.fake = inspect.unwrap(function), fake
-        self.name, self.derivative = function.__name__, derivative
-        self.output, self.second, self.results = output, second, results
+    def __init__(self, declared: Declaration, derivative: Derivative | None) -> None:
+        self.function, self.fake, output, quantized, second, self.results = declared
+        self.name, self.derivative = self.function.__name__, derivative
+        self.output, self.second = output, second
         given = inspect.signature(self.function).parameters
         self.parameters = tuple(given)
         self.positional = tuple(name for name, p in given.items() if p.kind != p.KEYWORD_ONLY)

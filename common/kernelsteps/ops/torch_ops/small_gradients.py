@@ -114,22 +114,24 @@ def _of_mul(gradients: Sequence[Tensor], wanted: Wanted, **factors: Any) -> Foun
     return found
 
 
-SOFTMAX = Derivative(_of_softmax, lambda _: {"x": []}, results=("y",))
-RMSNORM = Derivative(_of_rmsnorm, lambda _: dict.fromkeys(("x", "weight"), ("x", "weight")))
-ADD_RMSNORM = Derivative(
-    _of_add_rmsnorm,
-    lambda _: dict.fromkeys(("x", "residual", "weight"), ("weight",)),
-    results=(None, "total"),
-)
-SILU = Derivative(_of_silu, lambda _: {"x": ["x"]})
-GELU = Derivative(_of_gelu, lambda _: {"x": ["x"]})
-ROPE = Derivative(_of_rope, lambda _: {"x": ["positions"]})
-ROPE_TABLE = Derivative(
-    _of_rope_table,
-    lambda _: {
-        "x": ["cos", "sin", "positions"],
-        "cos": ["x", "cos", "positions"],
-        "sin": ["x", "cos", "positions"],
-    },
-)
-MUL = Derivative(_of_mul, lambda _: {"a": ["b"], "b": ["a"]})
+DERIVATIVES = {
+    "softmax": Derivative(_of_softmax, lambda _: {"x": []}, results=("y",)),
+    "rmsnorm": Derivative(_of_rmsnorm, lambda _: dict.fromkeys(("x", "weight"), ("x", "weight"))),
+    "add_rmsnorm": Derivative(
+        _of_add_rmsnorm,
+        lambda _: dict.fromkeys(("x", "residual", "weight"), ("weight",)),
+        results=(None, "total"),
+    ),
+    "silu": Derivative(_of_silu, lambda _: {"x": ["x"]}),
+    "gelu": Derivative(_of_gelu, lambda _: {"x": ["x"]}),
+    "rope": Derivative(_of_rope, lambda _: {"x": ["positions"]}),
+    "rope_table": Derivative(
+        _of_rope_table,
+        lambda _: {
+            "x": ["cos", "sin", "positions"],
+            "cos": ["x", "cos", "positions"],
+            "sin": ["x", "cos", "positions"],
+        },
+    ),
+    "mul": Derivative(_of_mul, lambda _: {"a": ["b"], "b": ["a"]}),
+}

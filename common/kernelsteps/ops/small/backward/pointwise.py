@@ -5,9 +5,10 @@ from typing import Any
 
 from kernelsteps.ops.small.backward.sums import sum_rows
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import VECTOR_BYTES
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import FLOAT32, FLOAT64
@@ -19,7 +20,7 @@ MULTIPLY = KernelSpec("common/kernels/multiply_backward.cu")
 _THREADS_ON_SM = 1024  # enough to keep memory busy
 
 
-@traceable
+@public_operator(like("d_y"))
 def activation_backward(x: Any, d_y: Any, *, activation: str) -> Any:
     """The gradient of x. `activation` is "silu", "gelu" or "tanh_gelu"."""
     me = "activation_backward"
@@ -33,7 +34,13 @@ def activation_backward(x: Any, d_y: Any, *, activation: str) -> Any:
     return d_x.owner
 
 
-@traceable
+def _fake_multiply(d_c: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    batches, _, cols = d_c.shape
+    shapes = 0 if b is None else d_c.shape, 0 if a is None else (batches, 1, cols)
+    return d_c.new_empty(shapes[0]), d_c.new_empty(shapes[1])
+
+
+@public_operator(_fake_multiply, results=2)
 def multiply_backward(d_c: Any, a: Any = None, b: Any = None) -> tuple[Any, Any]:
     """The gradients of a and b, for c = a * b.
 

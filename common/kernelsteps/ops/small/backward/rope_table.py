@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import VECTOR_BYTES
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.dtypes import INT32
@@ -78,7 +79,7 @@ def _strided(call: Call, array: Array, width: int) -> bytes:
     return _STRIDED.pack(view.pointer, *(*view.strides[:-2], 0, 0)[:2], view.strides[-2])
 
 
-@traceable
+@public_operator(like("d_y"))
 def rope_table_backward(d_y: Any, cos: Any, sin: Any, positions: Any = None, *, style: str) -> Any:
     """The gradient of x."""
     me = "rope_table_backward"
@@ -101,7 +102,7 @@ def rope_table_backward(d_y: Any, cos: Any, sin: Any, positions: Any = None, *, 
     return d_x.owner
 
 
-@traceable
+@public_operator(like("cos", "cos"), results=2)
 def rope_angles_backward(
     x: Any, d_y: Any, cos: Any, positions: Any = None, *, style: str
 ) -> tuple[Any, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 from kernelsteps.ops.small.backward.sums import sum_rows
 from kernelsteps.ops.small.rows import MOST_BLOCKS, Team
 from kernelsteps.primitives.copy import contiguous
+from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.fill import clear
 from kernelsteps.primitives.floats import VECTOR_BYTES
-from kernelsteps.primitives.tracing import traceable
+from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import Call, calling
 from kernelsteps.runtime.cards import Card
@@ -56,7 +57,7 @@ def rmsnorm_team(cols: int, dtype: DType, weights: DType, card: Card) -> Team:
     return _team(cols, dtype, card, 4 if weights == dtype else 3, _RMSNORM_THREADS)
 
 
-@traceable
+@public_operator(like("d_y"))
 def softmax_backward(y: Any, d_y: Any) -> Any:
     """The gradient of softmax's input, from its result and the gradient of that."""
     me = "softmax_backward"
@@ -73,7 +74,11 @@ def softmax_backward(y: Any, d_y: Any) -> Any:
     return d_x.owner
 
 
-@traceable
+def _fake_rmsnorm(x: Any, weight: Any, for_weight: bool, **_: Any) -> tuple[Any, Any]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape if for_weight else 0)
+
+
+@public_operator(_fake_rmsnorm, results=2)
 def rmsnorm_backward(
     x: Any, weight: Any, d_y: Any, d_residual: Any = None, *, eps: float, for_weight: bool
 ) -> tuple[Any, Any]:
