@@ -36,7 +36,8 @@ class TorchArrays:
     @staticmethod
     def is_whole(x: Any, size: int) -> bool:
         """Whether the array's storage has so many bytes. It may have been freed."""
-        return bool(x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize >= size)
+        held: int = x.untyped_storage().nbytes() - x.storage_offset() * x.itemsize
+        return held >= size
 
     def maker(self, like: View) -> Callable[[], Any]:
         """A function that allocates such an array, as torch.compile's code does."""

@@ -40,12 +40,18 @@ def _default() -> str:
     return "sim"
 
 
+def chosen() -> str | None:
+    """The backend that a `use_backend` block has asked for, if one is open."""
+    choices = _chosen.get()
+    return choices["name"] if choices else None
+
+
 def backend() -> str:
     """Where kernels run: "gpu", or "sim" for the simulator.
 
     `use_backend` decides, or else KERNELSTEPS_BACKEND, or else whether there is a GPU that works.
     """
-    name = (_chosen.get() or {}).get("name") or os.environ.get("KERNELSTEPS_BACKEND") or _default()
+    name = chosen() or os.environ.get("KERNELSTEPS_BACKEND") or _default()
     if name not in NAMES:
         raise SetupError(f"KERNELSTEPS_BACKEND is {name!r}, but must be gpu or sim, or not be set")
     if name == "gpu" and (reason := why_no_gpu()):
@@ -93,8 +99,8 @@ def dry_run(inner: bool = False) -> Iterator[None]:
     No array is written and nothing is printed. Of a large grid only the first and the last cluster
     run, and the counts are scaled up from those. With `inner`, two inside the grid run instead.
     """
-    chosen = {**(_chosen.get() or {}), "name": "sim", "dry_run": True, "inner": inner}
-    with setting(_chosen, chosen):
+    choices = {**(_chosen.get() or {}), "name": "sim", "dry_run": True, "inner": inner}
+    with setting(_chosen, choices):
         yield
 
 

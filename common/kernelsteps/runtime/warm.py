@@ -27,7 +27,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 MOST_KEPT = 512  # for each thread
-# The sources are looked at again after this long, which is about a file's clock's tick.
+# The sources and KERNELSTEPS_BACKEND are looked at again after this long: a file's clock's tick.
 _RECHECK_SECONDS = 0.004
 
 _libraries: dict[type, Library | None] = {}  # by the type of an argument
@@ -78,7 +78,7 @@ class _Kept:
         self._launch = Launcher(plan, device).launch
         self._makers = [library.maker(view) for view in plan.made]
         self._spans = [view.span for view in plan.given]
-        self._ends = [end for _, end in self._spans]
+        self._ends = [(index, end) for index, (_, end) in enumerate(self._spans)]
         self._files_are_unchanged = stamps_of({launch.kernel for launch in plan.launches})
         self._roots, self._generation, self._due = sources.roots(), _generation, 0.0
 
@@ -87,7 +87,7 @@ class _Kept:
         if self._generation != _generation or self._roots is not sources.roots():
             return False
         if (now := time.monotonic()) > self._due:
-            if not self._files_are_unchanged():
+            if backends.backend() != self._library.backend or not self._files_are_unchanged():
                 return False
             self._due = now + _RECHECK_SECONDS
         return True
@@ -104,8 +104,9 @@ class _Kept:
         plan, library = self._plan, self._library
         if self._device != library.current_device():
             return None
-        if not all(map(library.is_whole, arrays, self._ends)):
-            return None
+        for index, end in self._ends:
+            if not library.is_whole(arrays[index], end):
+                return None
         current = library.current_stream(self._device)
         if stream is None:
             stream = current
@@ -119,7 +120,8 @@ class _Kept:
         for make in self._makers:
             arrays.append(array := make())
             pointers.append(library.pointer(array))
-            graphs.keep(stream, array)
+            if stream:  # the default one is never captured
+                graphs.keep(stream, array)
         self._launch(pointers, stream)
         if plan.is_tuple:
             return tuple(arrays[index] for index in plan.returned)
@@ -142,6 +144,8 @@ _own = _PerThread()
 
 
 def _recorded(call: Callable[[], Any], library: Library, arrays: Sequence[Any]) -> _Kept | _State:
+    if backends.backend() != library.backend:
+        return _State.SEEN_ONCE
     try:
         given = [describe("", "", array) for array in arrays]
         if any(one.owner is not array for one, array in zip(given, arrays, strict=True)):
@@ -162,24 +166,26 @@ def _recorded(call: Callable[[], Any], library: Library, arrays: Sequence[Any]) 
 def _replay(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's result, or None if it must go the long way."""
     arrays: list[Any] = []
+    pointers: list[int] = []
     stream = None
     try:
-        forms = [function, len(args), *kwargs]
+        forms: list[object] = [function, len(args)]
         for value in args:
             forms.append(_form(value, arrays))
         for name, value in kwargs.items():
+            forms.append(name)
             if name != "stream":
                 forms.append(_form(value, arrays))
             elif value is not None:
                 stream = stream_handle("", value)
         if not (library := arrays and _libraries[type(arrays[0])]):
             return None
-        pointers = list(map(library.pointer, arrays))
-        for pointer in pointers:  # an array that is given twice has one address in the plan
+        for array in arrays:  # one that is given twice has one address in the plan
+            pointers.append(pointer := library.pointer(array))
             forms += pointer % ALIGNMENT, pointers.index(pointer)
     except (TypeError, AttributeError, RuntimeError):  # such as a tensor without memory
         return None
-    if is_watched() or backends.backend() != library.backend:
+    if is_watched() or backends.chosen() not in (None, library.backend):
         return None
 
     identity, known = tuple(forms), _own.kept

@@ -6,20 +6,20 @@ Importing this registers the operators. `public_operator` does so when torch fir
 import importlib
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from kernelsteps import ops
 from kernelsteps.ops.torch_ops import attention, gradients, small_gradients
 from kernelsteps.ops.torch_ops.operator import Operator
 from kernelsteps.ops.torch_ops.schema import Values
 from kernelsteps.primitives.public import DECLARED
 from kernelsteps.runtime import autograd
 
-for _module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+for _module in pkgutil.walk_packages([str(Path(__file__).parents[1])], "kernelsteps.ops."):
     importlib.import_module(_module.name)  # which declares its operators
 _DERIVATIVES = attention.DERIVATIVES | gradients.DERIVATIVES | small_gradients.DERIVATIVES
 OPERATORS = {name: Operator(one, _DERIVATIVES.get(name)) for name, one in DECLARED.items()}
