@@ -63,7 +63,7 @@ def _headlines(results: Results, runs: dict[str, Results]) -> Table:
     }
     for race in studied("llama"):
         task = "decoding" if race.shape[0] == 1 else f"prefill of {race.shape[0]} tokens"
-        groups[f"{race.layout}'s shapes in Q4_0, {task}"] = [race]
+        groups[f"{race.model}'s shapes in Q4_0, {task}"] = [race]
     rows = []
     for work, races in groups.items():
         if ratios := [ratio for race in races if (ratio := race.ratio(race.entries[0]))]:

@@ -9,15 +9,19 @@ import dataclasses
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import kernelsteps as ks
-from kernelsteps.bench.suites import small_backward
+from kernelsteps.bench.suites import scaled, small_backward, w4a8, w4a16
+from kernelsteps.measure import runner
 from kernelsteps.measure.attention_reference import reference
+from kernelsteps.measure.case import BenchmarkCase, Candidate
+from kernelsteps.measure.problem import Problem
+from kernelsteps.measure.trials import seeded, worst
 from kernelsteps.model import shapes, toy, weights
 from kernelsteps.model.decoder import Cache, Decoder
 from kernelsteps.model.reference import Reference
@@ -26,8 +30,8 @@ from kernelsteps.ops.gemm import grouped_launch
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import LADDER, GemmRung, usual_result
 from kernelsteps.ops.gemm.product import Product
-from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder, w4a16_launch
-from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
+from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder
+from kernelsteps.ops.linear.layer import LinearRung
 from kernelsteps.ops.small import decoder_steps, rows
 from kernelsteps.quant.ggml import FORMATS, Q4_0
 from kernelsteps.quant.narrow import QUANT_TYPES
@@ -59,71 +63,64 @@ def multiply(rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], alo
         raise SystemExit(f"{rung.name} is wrong for {dtype} at {shape}")
 
 
-def layer(rung: LinearRung, shape: tuple[int, int, int]) -> None:
-    """Quantize, repack, unpack, dequantize and multiply. The result must come out exact."""
-    (m, n, k), draw = shape, np.random.default_rng(0).integers
-    x, w, bias = (draw(-1, 2, size).astype(np.float16) for size in ((m, k), (n, k), n))
-    w[:, ::32] = -8
-    q = ks.quantize(w, "q4_0").prepare()
-    y = np.empty((m, n), x.dtype)
-    arrays = [describe("sanitize", "an array", one) for one in (x, bias, y)]
-    stored = describe("sanitize", "w", q._storage if rung.packed else q.data)
-    with calling("sanitize", [*arrays, stored], arrays[2:]) as call:
-        w4a16_launch.run(
-            call, rung, LinearOperands(*map(call.view, arrays)), Q4_0, call.view(stored)
-        )
-    if not np.array_equal(y, x.astype(np.float32) @ ks.dequantize(q).T + bias):
-        raise SystemExit(f"{rung.name} is wrong at {shape}")
-
-
-def layers() -> None:
-    """Every W4A16 rung, in every tiling, and the other formats' conversions and plain rungs."""
-    for form in FORMATS:
-        x = np.ones((7, 608), np.float32)
-        values = ks.dequantize(q := ks.quantize(x, form))
-        for rung in (w4a16_ladder.NAIVE, w4a16_ladder.WARP) if FORMATS[form].for_weights else ():
-            if not np.allclose(ks.linear(x[:3], q, kernel=rung.name), x[:3] @ values.T, rtol=1e-4):
-                raise SystemExit(f"{rung.name} is wrong for {form}")
-    for rung in w4a16_ladder.LADDER:
-        for forced, shape in variants(rung):
-            layer(forced, shape)
+def require_right(case: BenchmarkCase) -> None:
+    """The runner's checks, without its timing."""
+    for entry in runner.check(case):
+        if entry.status != "ok":
+            raise SystemExit(f"{entry.kernel} is {entry.status} on {case.parameters}: {entry.note}")
 
 
 def variants(rung: LinearRung) -> Iterator[tuple[Any, tuple[int, int, int]]]:
     """The rung as it is, and then held to each of its tilings, with a shape that is ragged."""
-    if not rung.refuses(dtypes.FLOAT16, backends.card()):
-        yield rung, (3, 77, 416)
-        for tiling in rung.tilings:
-            forced = dataclasses.replace(rung, tiling=lambda *_, one=tiling: one)
-            yield forced, (tiling.tokens - 3, tiling.rows + 5, 2208)
-        print(rung.name, flush=True)
+    yield rung, (3, 77, 416)
+    for tiling in rung.tilings:
+        forced = dataclasses.replace(rung, tiling=lambda *_, one=tiling: one)
+        yield forced, (tiling.tokens - 3, tiling.rows + 5, 2208)
 
 
-def eight_bit_layers() -> None:
-    """Every W4A8 rung in every tiling, on floats and on blocks. Every scale is 1."""
-    draw = np.random.default_rng(0).integers
-    for rung in w4a8_ladder.LADDER:
-        for forced, (m, n, k) in variants(rung):
-            x, w = (draw(-1, 2, (rows, k)).astype(np.float32) for rows in (m, n))
-            x[:, ::32], w[:, ::32] = 127, -8
-            for given in (x, ks.quantize(x, "q8_1")):
-                q = ks.quantize(w, "q4_0")
-                y = ks.linear(given, q, w[:, 1], activations="q8_1", kernel=forced)
-                if not np.array_equal(y, x @ w.T + w[:, 1]):
-                    raise SystemExit(f"{rung.name} is wrong at {m, n, k}")
+def every_tiling(
+    make: Callable[[tuple[int, ...], DType], Problem],
+    ladder: Sequence[LinearRung],
+    dtype: DType = dtypes.FLOAT16,
+) -> None:
+    """The trials of a layer's problem, on each variant of each rung that the card has."""
+
+    def case(rung: Any, shape: tuple[int, ...]) -> BenchmarkCase:
+        problem = make(shape, dtype)
+        trials = problem.trials(rung, [shape])
+        untimed = Candidate(rung.name, lambda _: None, lambda: worst(trials))
+        return BenchmarkCase(problem.parameters, [untimed])
+
+    for rung in ladder:
+        if not rung.refuses(dtype, backends.card()):
+            for variant in variants(rung):
+                require_right(case(*variant))
+            print(f"{rung.name}: {dtype}", flush=True)
+
+
+def layers() -> None:
+    """Every W4A16 rung, in every tiling, and the other formats' conversions and plain rungs."""
+    x = np.ones((7, 608), np.float32)
+    for form in FORMATS:
+        values = ks.dequantize(q := ks.quantize(x, form))
+        for rung in (w4a16_ladder.NAIVE, w4a16_ladder.WARP) if FORMATS[form].for_weights else ():
+            if not np.allclose(ks.linear(x[:3], q, kernel=rung.name), x[:3] @ values.T, rtol=1e-4):
+                raise SystemExit(f"{rung.name} is wrong for {form}")
+    if not np.array_equal(ks.dequantize(ks.quantize(x, Q4_0.name).prepare()), x):
+        raise SystemExit("repacked weights do not come back as they were")
+    every_tiling(w4a16.W4A16Problem, w4a16_ladder.LADDER)
 
 
 def scaled_products() -> None:
     """Every quant_type on the library's two rungs, and the rung for few rows in every tiling."""
-    draw, few = np.random.default_rng(0).integers, scaled_ladder.FEW_ROWS
-    runs = [(few, (150, 79, 301), name) for name in QUANT_TYPES]
-    runs += [(*run, name) for run, name in zip(variants(few), itertools.cycle(QUANT_TYPES))]
-    for rung, (m, n, k), name in runs:
-        a = draw(-2, 3, (m, k)).astype(QUANT_TYPES[name].activation_types[0].numpy)
+    for dtype in (dtypes.INT8, dtypes.FLOAT16):
+        every_tiling(scaled.ScaledProblem, [scaled_ladder.FEW_ROWS], dtype)
+    draw, (m, n, k) = np.random.default_rng(0).integers, (150, 79, 301)
+    for name, kind in QUANT_TYPES.items():  # from a row-major B into float32, unlike the trials
+        a = draw(-2, 3, (m, k)).astype(kind.activation_types[0].numpy)
         b, scales = draw(-8, 8, (k, n), np.int8), [draw(1, 4, size) / 4 for size in (m, n)]
-        kernel: Any = rung if m <= 32 else None
         given = a, ks.prepare_weights(b, name), *scales
-        c = ks.quantized_gemm(*given, quant_type=name, dtype="float32", kernel=kernel)
+        c = ks.quantized_gemm(*given, quant_type=name, dtype="float32")
         if not np.array_equal(c, a.astype(float) @ b * scales[0][:, None] * scales[1]):
             raise SystemExit(f"quantized_gemm is wrong for {name} at {m, n, k}")
 
@@ -201,10 +198,9 @@ def small_operators() -> None:
 
 def small_backward_passes() -> None:
     """Those of the study, on a few entries of a batch."""
-    for case, dtype in itertools.product(small_backward.CASES, (torch.float32, torch.bfloat16)):
-        batch = 1 if len(case.entry) > 1 else 35
-        if small_backward.Pass(case, dtype, batch).entry().status != "ok":
-            raise SystemExit(f"the backward pass of {case.name} is wrong for {dtype}")
+    for one, dtype in itertools.product(small_backward.OPERATORS, (torch.float32, torch.bfloat16)):
+        batch = 1 if len(one.entry) > 1 else 35
+        require_right(small_backward.case(seeded(), one, dtype, batch))
     print("the small operators' backward passes", flush=True)
 
 
@@ -308,7 +304,7 @@ if __name__ == "__main__":
         "operators": operators,
         "attention": attention,
         "w4a16": layers,
-        "w4a8": eight_bit_layers,
+        "w4a8": lambda: every_tiling(w4a8.W4A8Problem, w4a8_ladder.LADDER),
         "quantized_gemm": scaled_products,
         "small": small_operators,
         "small_backward": small_backward_passes,

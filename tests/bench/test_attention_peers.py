@@ -1,5 +1,7 @@
 """Attention's peers compute what we do, and a card before SM80 has one for decoding."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -40,7 +42,7 @@ def test_the_peer_without_gqa_computes_the_same(efficient, shape, causal):
 
 def test_a_t4s_decoding_table_has_a_peer(efficient, monkeypatch):
     pretend_gpu(monkeypatch)
-    monkeypatch.setattr(attention, "measuring_card", lambda: T4)
+    monkeypatch.setattr(attention, "backends", SimpleNamespace(card=lambda: T4))
     with ks.use_backend("sim"):
         race = attention.AttentionProblem(SHAPES[0], FLOAT16).race()
     (table,) = attention_tables.library(stored.whole().model_copy(update={"races": (race,)}))

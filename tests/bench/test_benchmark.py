@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.bench import contender
+from kernelsteps.bench import readers_kernel
+from kernelsteps.bench.suites import attention
 from tests.bench.pretence import SECONDS, pretend_gpu
 from tests.course import kernels
 from tests.course.kernels import OPERATIONS
@@ -100,8 +101,8 @@ def test_attention_can_be_causal():
 
 
 def test_small_shapes_keep_what_a_kernel_may_be_written_for():
-    decoding = contender.attention.AttentionProblem((1, 32, 8, 1, 8192, 128), None)
-    for _, heads, kv_heads, queries, _, dim in contender.small_shapes(decoding, ragged=True):
+    decoding = attention.AttentionProblem((1, 32, 8, 1, 8192, 128), None)
+    for _, heads, kv_heads, queries, _, dim in readers_kernel.small_shapes(decoding, ragged=True):
         assert (heads // kv_heads, queries, dim) == (4, 1, 128)
 
 

@@ -1,4 +1,4 @@
-"""The studies' contests at small sizes, their tables, and the stored runs."""
+"""The studies' cases at small sizes, their tables, and the stored runs."""
 
 from dataclasses import replace
 
@@ -11,10 +11,12 @@ from kernelsteps.bench import stored, studies
 from kernelsteps.bench.report.study_report import StudyReport
 from kernelsteps.bench.suites import bitsandbytes_family, operators, small_backward
 from kernelsteps.course import lesson
+from kernelsteps.measure import runner
+from kernelsteps.measure.case import Baseline, Candidate
 from kernelsteps.measure.results import Entry
 from kernelsteps.measure.trials import seeded
 
-CONTESTS = {
+CASES = {
     "product": lambda: operators.product(seeded(), (24, 40, 256), splits=[2]),
     "fp8": lambda: operators.product(seeded(), (24, 48, 272), torch.float8_e4m3fn),
     "epilogues": lambda: operators.epilogues(seeded(), (24, 40, 64)),
@@ -23,14 +25,18 @@ CONTESTS = {
 }
 
 
+def statuses(case, *calls):
+    return {entry.status for entry in runner.check(replace(case, calls=calls or case.calls))}
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS)
-def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make):
-    contest = make()
-    assert {entry.status for entry in contest.entries()} == {"ok"}
-    name, run = list(contest.ours.items())[-1]
-    for broken in (lambda index, c: [run(index, c), c.mul_(1.05)], lambda index, c: None):
-        assert replace(contest, ours={name: broken}).entries()[0].status == "wrong"
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_a_case_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make):
+    case = make()
+    assert statuses(case) == {"ok"}
+    last = [call for call in case.calls if isinstance(call, Candidate)][-1]
+    for broken in (lambda i: [last.run(i), last.check.output.mul_(1.05)], lambda i: None):
+        assert statuses(case, replace(last, run=broken)) == {"wrong"}
 
 
 @pytest.mark.parametrize(
@@ -42,24 +48,26 @@ def test_a_contest_passes_ours_and_fails_what_is_slightly_off_or_unwritten(make)
         (bitsandbytes_family.int8_layer, ((3, 32, 128),)),
     ],
 )
-def test_a_contest_judges_what_ours_return_and_its_rivals_run(make, arguments):
-    contest = make(seeded(), *arguments)
-    assert {entry.status for entry in contest.entries()} == {"ok"}
-    off = replace(contest, returned=lambda own: contest.returned(own) * 1.02)
-    assert off.entries()[0].status == "wrong"
-    for rival in (contest.peer[1], *contest.others.values()):
-        assert rival(0, contest.result) is not None
+def test_a_case_judges_what_ours_return_and_its_baselines_run(make, arguments):
+    case = make(seeded(), *arguments)
+    assert statuses(case) == {"ok"}
+    ours, *baselines = case.calls
+    off = replace(ours.check, decode=lambda own: ours.check.decode(own) * 1.02)
+    assert statuses(case, replace(ours, check=off)) == {"wrong"}
+    for baseline in baselines:
+        assert isinstance(baseline, Baseline) and baseline.run(0) is not None
 
 
 @pytest.mark.parametrize("name", ["add_rmsnorm", "mul by a row"])
-def test_a_backward_pass_is_checked_before_it_is_timed(name):
-    case = next(case for case in small_backward.CASES if case.name == name)
-    backward = small_backward.Pass(case, torch.float32, batch=2)
-    assert backward.entry().status == "ok"
-    right = backward.run()
+def test_a_backward_pass_is_checked_before_it_is_timed(name, monkeypatch):
+    operator = next(one for one in small_backward.OPERATORS if one.name == name)
+    case = small_backward.case(seeded(), operator, torch.float32, batch=2)
+    assert statuses(case) == {"ok"}
+    right = case.calls[-1].run(0)
     for wrong in range(len(right)):
-        backward.run = lambda wrong=wrong: [x * 1.001 ** (i == wrong) for i, x in enumerate(right)]
-        assert backward.entry().status == "wrong"
+        off = [x * 1.001 ** (i == wrong) for i, x in enumerate(right)]
+        monkeypatch.setattr(small_backward.Pass, "run", lambda _, off=off: off)
+        assert statuses(case) == {"wrong"}
 
 
 @pytest.mark.parametrize("name", studies.STUDIES)
@@ -84,7 +92,7 @@ def test_a_table_says_what_a_card_lacks():
 @pytest.mark.thorough
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, MemoryError, ks.ModelError])
 def test_a_full_card_stops_the_command_and_not_the_lesson(error, monkeypatch, capsys, tmp_path):
-    def job(name):
+    def job():
         raise error("full")
 
     monkeypatch.setattr(studies.backends, "backend", lambda: "gpu")

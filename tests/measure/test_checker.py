@@ -85,11 +85,12 @@ def test_beta_zero_ignores_a_poisoned_c():
     ],
 )
 def test_a_broken_kernel_fails(edit, kernel, dtype, file, old, new):
-    assert gemm.check(kernel, dtype).passed
+    problem = gemm.GemmProblem((64, 64, 64), dtype, "NN")
+    assert problem.check(kernel).passed
     edit(file, old, new)
-    assert not gemm.check(kernel, dtype).passed
-    measure = counts.survey if simulated() else gemm.race
-    (entry,) = measure(gemm.GemmProblem((64, 64, 64), dtype, "NN"), [kernel]).entries
+    assert not problem.check(kernel).passed
+    measure = counts.survey if simulated() else gemm.GemmProblem.race
+    (entry,) = measure(problem, [kernel]).entries
     assert (entry.status, entry.seconds, entry.counts) == ("wrong", None, None)
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from kernelsteps.bench import stored
 from kernelsteps.measure.results import load
 from kernelsteps.runtime import sources
 
@@ -15,6 +16,30 @@ def test_format_1_opens_whole(tmp_path):
     assert again == load(FORMAT_1)
     whole = load(FORMAT_1).model_dump_json(exclude_unset=True)
     assert json.loads(whole) == json.loads(FORMAT_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("study", "packed", "fields"),
+    [
+        ("fp8", "float16 NT", ("NT", "float16 NT", "", "")),
+        ("nf4", "nf4", ("nf4", "nf4", "", "")),
+        ("adam8", "float16 parameters", ("", "float16 parameters", "", "")),
+        ("conv2d", "NCHW, 8 of 7×7, stride 1", ("NCHW", "NCHW", "8 of 7×7, stride 1", "")),
+        ("llama_parts", "Llama-3-8B", ("", "", "", "Llama-3-8B")),
+    ],
+)
+def test_an_older_studys_layout_is_unpacked_once(tmp_path, study, packed, fields):
+    content, path = json.loads(FORMAT_1.read_text()), tmp_path / "r.json"
+    content["races"][0] |= {"ladder": study, "dtype": "float16", "layout": packed}
+    path.write_text(json.dumps(content))
+    for _ in range(2):
+        race = (results := load(path)).races[0]
+        assert (race.layout, race.label, race.sizes, race.model) == fields
+        results.save(path)
+
+
+def test_the_stored_run_keeps_its_layouts():
+    assert all(race.layout and not race.label for race in stored.whole().races)
 
 
 def test_rates_and_ratios():

@@ -8,9 +8,9 @@ import torch
 import kernelsteps as ks
 from kernelsteps.bench.suites import attention, gemm
 from kernelsteps.course import lesson
-from kernelsteps.measure import timer
+from kernelsteps.measure import runner, timer
+from kernelsteps.measure.case import UNRECORDED, Baseline, BenchmarkCase, Candidate
 from kernelsteps.measure.room import NoRoomError, needs_room
-from kernelsteps.measure.trials import entered, unavailable
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32
 from tests.bench.pretence import pretend_gpu
 
@@ -53,18 +53,24 @@ def test_the_error_does_not_hold_the_arrays():
 
 
 @pytest.mark.thorough
-def test_a_full_card_makes_no_rung_wrong_and_no_peer_unavailable():
+def test_a_full_card_makes_no_rung_wrong_and_no_peer_unavailable(monkeypatch):
     def trial():
         try:
             raise torch.OutOfMemoryError
         except RuntimeError:
             raise ValueError("attention_naive stores all scores") from None
 
-    with pytest.raises(NoRoomError):
-        needs_room(entered)("flash_attention", "attention_naive", trial)
-    with pytest.raises(NoRoomError):
-        needs_room(unavailable)("cuBLAS", FULL[0])
-    assert unavailable("cuDNN", RuntimeError("No available kernel\nmore")).status == "unavailable"
+    def timed(call):
+        return needs_room(runner.timed)(BenchmarkCase(UNRECORDED, [call]))[call.name]
+
+    pretend_gpu(monkeypatch)
+    with ks.use_backend("sim"):
+        with pytest.raises(NoRoomError):
+            timed(Candidate("attention_naive", pytest.fail, trial))
+        with pytest.raises(NoRoomError):
+            timed(Baseline("cuBLAS", lambda _: fail(FULL[0])))
+        refusing = Baseline("cuDNN", lambda _: fail(RuntimeError("No available kernel\nmore")))
+        assert timed(refusing).status == "unavailable"
 
 
 @pytest.mark.thorough

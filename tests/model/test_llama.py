@@ -10,6 +10,9 @@ from safetensors.torch import load_file, save_file
 import kernelsteps as ks
 from kernelsteps.bench.suites import whole_model
 from kernelsteps.bench.suites.model_parts import parts
+from kernelsteps.measure import runner
+from kernelsteps.measure.case import BenchmarkCase
+from kernelsteps.measure.trials import seeded
 from kernelsteps.model import generation, locate, shapes, toy
 from kernelsteps.model import weights as loading
 from kernelsteps.model.decoder import Cache, Decoder, Kernels
@@ -243,10 +246,10 @@ def test_weights_are_not_repacked_for_a_card_that_would_have_to_undo_it(folder, 
 
 def test_the_parts_are_a_whole_steps_launches(model):
     decoder = model._decoder
-    task = whole_model.Task.of(shapes.random("toy", toy.TINY), 1, 3)
+    task = whole_model.Task.of(seeded(), shapes.random("toy", toy.TINY), 1, 3)
     run, each = task.ours(decoder), parts(decoder, task.filled(decoder))
     with watching(skip=True) as whole:
-        run()
+        run(0)
     with watching(skip=True) as apart:
         for part in each.values():
             part.run()
@@ -256,15 +259,17 @@ def test_the_parts_are_a_whole_steps_launches(model):
 @pytest.mark.thorough
 def test_a_race_passes_every_stage_and_fails_a_wrong_kernel():
     checkpoint = shapes.random("toy", dataclasses.replace(toy.TINY, layers=1))
-    task, runs = whole_model.Task.of(checkpoint, 1, 5), {}
+    task = whole_model.Task.of(seeded(), checkpoint, 1, 5)
     decoders = whole_model.stages(checkpoint, decoding=True)
-    assert "wrong" not in [task.entry(*pair, runs).status for pair in decoders.items()]
+
+    def status(name, decoder):
+        (entry,) = runner.check(BenchmarkCase(task.parameters, [task.candidate(name, decoder)]))
+        return entry.status
+
+    assert "wrong" not in [status(*pair) for pair in decoders.items()]
 
     def forgetful(*arrays, **options):
         ks.flash_attention(*arrays, causal="top_left")
 
     weights = next(reversed(decoders.values())).weights
-    assert (
-        task.entry("mine", Decoder(weights, Kernels(attention=forgetful)), runs).status == "wrong"
-    )
-    assert "mine" not in runs
+    assert status("mine", Decoder(weights, Kernels(attention=forgetful))) == "wrong"

@@ -127,7 +127,7 @@ def test_the_figures_are_those_that_the_first_lesson_works_out():
 def test_extrapolated_counts_are_those_of_the_whole_loop(rung, shape):
     problem = problems.for_rungs("test", [rung], None, shape, counted=False)
     short = work.of_rung(problem, rung).report
-    ((_, whole),) = work.dry_run(problem.runner(rung, torch.Generator()))
+    ((_, whole),) = work.dry_run(problem.launcher(rung, torch.Generator()))
     assert short.estimated and not whole.estimated
     assert dict(short.counters) == pytest.approx(dict(whole.counters), rel=0.01)
 
@@ -330,8 +330,10 @@ def test_a_rung_that_the_card_lacks_is_profiled_for_the_stored_one(monkeypatch):
 
 
 def test_on_a_gpu_a_launch_is_timed_on_copies_and_its_counters_start_afresh(monkeypatch, jobs):
-    races, times = pretend_gpu(monkeypatch), profiling.timer.race
-    monkeypatch.setattr(profiling.timer, "race", lambda *given: times(*given) and times(*given))
+    races, times = pretend_gpu(monkeypatch), profiling.timer.in_graphs
+    monkeypatch.setattr(
+        profiling.timer, "in_graphs", lambda *given: times(*given) and times(*given)
+    )
     count, out = np.zeros(1, "i4"), np.zeros(64, "i4")
     found = small(
         "x[atomicAdd(n, 1)] = i;", count, out, threads=64, block=32, head="int* n, int* x"

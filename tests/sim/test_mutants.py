@@ -82,10 +82,9 @@ def test_mutant(edit, expected, kernel, header, old, new):
     rung = named("test", kernel)
     dtype, file = next(iter(rung.types)), f"common/include/{header}" if header else rung.file
     edit(file, old, new)
+    problem = gemm.GemmProblem(counts.usual_shape(dtype), dtype, gemm.usual_layout(dtype))
     with pytest.raises(ks.KernelError) as caught, ks.use_backend("sim"):
-        gemm.check(kernel, dtype)
-        counts.count(
-            gemm.GemmProblem(counts.usual_shape(dtype), dtype, gemm.usual_layout(dtype)), kernel
-        )
+        problem.check(kernel)
+        counts.count(problem, kernel)
     assert caught.value.diagnosis == expected, str(caught.value)
     assert rung.file.rpartition("/")[2] in str(caught.value)

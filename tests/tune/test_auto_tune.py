@@ -8,6 +8,8 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps import DataType, GemmConfig, Layout
+from kernelsteps.measure import runner, timer
+from kernelsteps.measure.results import Timing
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import tuned
 from kernelsteps.ops.gemm.dispatch import DispatchOptions
@@ -69,9 +71,13 @@ def test_a_candidate_that_is_wrong_or_impossible_is_never_chosen(monkeypatch):
         return run(bench, config, index, c).add_(config == wrong)
 
     monkeypatch.setattr(Bench, "run", faulty)
-    monkeypatch.setattr(Bench, "_seconds", lambda _, configs: {c: seconds[c] for c in configs})
-    bench = Bench.of(imagined_product(19, 24, 16), 1, None, progress=False)
+    times = {repr(config): Timing(median=s, low=s, high=s) for config, s in seconds.items()}
+    monkeypatch.setattr(timer, "in_graphs", lambda runs, _: {name: times[name] for name in runs})
+    monkeypatch.setattr(runner, "measuring_card", card)
+    bench = Bench.of(imagined_product(19, 24, 16), None, progress=False)
     assert bench.fastest([wrong, impossible, right], "tiles") == right
+    with pytest.raises(ks.KernelError, match=r"no candidate .* elements are wrong"):
+        bench.fastest([wrong, impossible], "tiles")
 
 
 @pytest.mark.parametrize("dtype", [dtypes.FLOAT16, dtypes.INT8], ids=str)
@@ -79,7 +85,7 @@ def test_the_callers_random_numbers_are_left_alone(dtype):
     torch.manual_seed(1)
     expected = torch.rand(4, device=torch_device())
     torch.manual_seed(1)
-    Bench.of(imagined_product(19, 24, 16, dtype), 1, None, progress=False)
+    Bench.of(imagined_product(19, 24, 16, dtype), None, progress=False)
     assert torch.equal(torch.rand(4, device=torch_device()), expected)
 
 

@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kernelsteps.bench import contender, work
-from kernelsteps.bench.contender import ARGUMENTS, Contender
-from kernelsteps.bench.report import plots, tables
-from kernelsteps.bench.report.picture import Picture
-from kernelsteps.bench.report.tables import Table
+from kernelsteps.bench import work
+from kernelsteps.bench.readers_kernel import ARGUMENTS, ReadersKernel, small_shapes
+from kernelsteps.bench.report import plots
+from kernelsteps.bench.report.standings import Standings
 from kernelsteps.bench.run import within_reach
 from kernelsteps.bench.suites import problems
+from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
-from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.results import Entry
 from kernelsteps.measure.room import needs_room
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.ladders import LADDERS
@@ -28,35 +28,13 @@ _WHOLE_TILES = (
 )
 
 
-@dataclass(frozen=True, repr=False)
-class Benchmark:
-    """A kernel that was right, among its rivals. A notebook shows it as a table."""
-
-    race: Race  # with times, or without a GPU with counts
-    card: str
-    notes: tuple[str, ...]
+class Benchmark(Standings):
+    """A reader's kernel that was right, beside the rungs. A notebook shows it as a table."""
 
     @property
     def yours(self) -> Entry:
         """The reader's entry."""
         return self.race.entries[-1]
-
-    def _table(self) -> Table:
-        counted = self.race.kind == "counts"
-        table = tables.counted(self.race) if counted else tables.rungs(self.race, self.card)
-        return replace(table, notes=[*table.notes, *self.notes])
-
-    def plot(self) -> Picture:
-        """Bars of speed with the peer as a line, or without a GPU bars of counts."""
-        if self.race.kind == "counts":
-            return plots.counts([self.race])
-        return plots.ladder([self.race], self.card)
-
-    def _repr_markdown_(self) -> str:
-        return self._table().markdown()
-
-    def __repr__(self) -> str:
-        return repr(self._table())
 
 
 def benchmark(
@@ -111,10 +89,10 @@ def benchmark(
     names = _rungs(problem, rungs)
     work.require_room("benchmark", problem, names)
     own = replace(problem, layout="NT" if trans_b else "NN") if operation == "gemm" else problem
-    mine = Contender(launch, own)
+    mine = ReadersKernel(launch, own)
 
     if check_shapes is None:
-        small = contender.small_shapes(own, ragged)
+        small = small_shapes(own, ragged)
     elif isinstance(check_shapes, Sequence) and check_shapes:
         small = [_check_shape(own, one) for one in check_shapes]
     else:
@@ -128,12 +106,13 @@ def benchmark(
         counts = dict(Counters(report.counters for report in reports))
         entries = [_counted(problem, rung) for rung in names]
         entries.append(Entry(kernel=name, status="ok", counts=counts))
-        race, card = problem.outcome("counts", entries, {}), backends.card().name
+        race, card = problem.counted(entries), backends.card().name
         notes[0] += ". Timing needs a GPU. A large grid's counts are scaled up from two blocks."
     else:
         card = measuring_card().name
-        needs_room(_require_right)(mine, own.shape)
-        race = problem.race(names, {name: mine.rival})
+        # It is judged before the race takes any memory, and its errors reach the reader whole.
+        verdict = needs_room(_require_right)(mine, own.shape)
+        race = problem.race(names, lambda sets: [mine.candidate(name, sets, verdict)])
         notes[0] += ", and at this size on the GPU."
     if own.layout != problem.layout:
         notes.append(
@@ -202,13 +181,14 @@ def _rungs(problem: Problem, given: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(given))
 
 
-def _require_right(mine: Contender, shape: tuple[int, ...], rising: bool = False) -> None:
+def _require_right(mine: ReadersKernel, shape: tuple[int, ...], rising: bool = False) -> Verdict:
     if not (verdict := mine.judge(shape, rising)).passed:
         keys = ", with ever larger keys" * rising
         raise AssertionError(f"Your kernel is wrong at the shape {shape}{keys}: {verdict.detail}")
+    return verdict
 
 
-def _check_in_simulator(mine: Contender, shapes: Sequence[tuple[int, ...]], hint: bool) -> None:
+def _check_in_simulator(mine: ReadersKernel, shapes: Sequence[tuple[int, ...]], hint: bool) -> None:
     with backends.use_backend("sim", check=True):
         try:
             for shape in shapes:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelsteps.bench.suites import gemm
-from kernelsteps.measure import timer
+from kernelsteps.bench.suites import bandwidth, gemm
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.occupancy import SCHEDULERS
 from kernelsteps.measure.results import Race
@@ -68,7 +67,7 @@ def _measured(device: int, shape: tuple[int, ...]) -> Ceilings:
     def roof(dtype: DType) -> Roof:
         return roof_of(gemm.GemmProblem(shape, dtype, gemm.usual_layout(dtype)).race())
 
-    rates = timer.bandwidths()
+    rates = bandwidth.of_card()
     return Ceilings(
         cards.card(device), cards.multiprocessor(device), rates["copy"], rates["L2"], roof
     )

@@ -45,4 +45,4 @@ def survey(problem: Problem, kernels: Sequence[str]) -> Race:
         except (CompileError, KernelError, ValueError, TypeError) as error:
             return Entry(kernel=kernel, status="wrong", note=str(error))
 
-    return problem.outcome("counts", map(entry, kernels), {})
+    return problem.counted(map(entry, kernels))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kernelsteps.bench import counts
 from kernelsteps.bench.report.tables import shape_name
-from kernelsteps.bench.suites import attention_jobs, gemm, scaled, small, w4a8, w4a16
+from kernelsteps.bench.suites import attention_jobs, bandwidth, gemm, scaled, small, w4a8, w4a16
 from kernelsteps.bench.suites.gemm import LAYOUTS, usual_layout
 from kernelsteps.measure import machine
 from kernelsteps.measure.problem import Problem
@@ -210,7 +210,7 @@ def _with_race(job: RaceJob, results: Results) -> Results:
 
 
 def _with_conversions(results: Results) -> Results:
-    return results.model_copy(update={"bandwidths": w4a16.bandwidths()})
+    return results.model_copy(update={"bandwidths": bandwidth.of_conversions()})
 
 
 def _with_operators(results: Results) -> Results:

@@ -26,7 +26,7 @@ SM = Multiprocessor(
     reserved_bytes=1024,
     clock=1.98e9,
 )
-_RIVALS = READING, TORCH_INT4, QUANTIZING, CUDNN, FLASH_2
+_NOT_RUNGS = READING, TORCH_INT4, QUANTIZING, CUDNN, FLASH_2
 # The library's own choices on a ladder come with the stage of this rung.
 _BROUGHT_BY = {
     "w4a16": "w4a16_mma",
@@ -50,8 +50,8 @@ def _labelled(folder: Path) -> Results:
 
 
 def _only(race: Race, kernels: Collection[str]) -> Race | None:
-    """With these rungs and the rivals that are no rungs. None if it has none of them."""
-    entries = tuple(e for e in race.entries if e.kernel in (*kernels, *_RIVALS))
+    """With these rungs and the entries that are no rungs. None if it has none of them."""
+    entries = tuple(e for e in race.entries if e.kernel in (*kernels, *_NOT_RUNGS))
     kept = race.model_copy(update={"entries": entries})
     return kept if any(entry.kernel in kernels for entry in entries) else None
 
@@ -99,7 +99,7 @@ def choices(layouts: Sequence[str], layer: tuple[int, int]) -> tuple[list[Race],
 
 
 def bandwidths() -> tuple[dict[str, float], str]:
-    """Those of `timer.bandwidths`, and their card."""
+    """Those of `bandwidth.of_card`, and their card."""
     results = _labelled(LESSONS)
     return results.bandwidths, results.machine.card
 

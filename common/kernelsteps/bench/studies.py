@@ -21,9 +21,9 @@ from kernelsteps.bench.suites import (
     small_backward,
     whole_model,
 )
-from kernelsteps.measure import machine
-from kernelsteps.measure.contest import Contest
-from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure import machine, runner
+from kernelsteps.measure.case import BenchmarkCase
+from kernelsteps.measure.results import Results
 from kernelsteps.measure.room import NoRoomError as NoRoomError
 from kernelsteps.measure.room import needs_room
 from kernelsteps.measure.trials import seeded
@@ -31,7 +31,7 @@ from kernelsteps.runtime import backends
 from kernelsteps.runtime.errors import ModelError
 from kernelsteps.tune import gemm as tuning
 
-Job = Callable[[str], Race]  # it takes the study's name
+Job = Callable[[], BenchmarkCase]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Study:
     plot: Callable[[Results], Picture] | None = None
 
 
-def _job(make: Callable[..., Contest], *args: object, **options: object) -> Job:
-    return lambda study: make(seeded(), *args, **options).race(study)
+def _job(make: Callable[..., BenchmarkCase], *args: object, **options: object) -> Job:
+    return lambda: make(seeded(), *args, **options)
 
 
 _product = functools.partial(_job, operators.product)
@@ -105,7 +105,7 @@ STUDIES = {
     "tuning": Study(
         "Tuned products",
         [
-            _job(tuning.contest, shape)
+            _job(tuning.case, shape)
             for shape in ((4096, 4096, 4096), (1024, 1024, 8192), (200, 3000, 5000))
         ],
     ),
@@ -142,31 +142,31 @@ STUDIES = {
     **{
         f"adam{bits}": Study(
             f"A step of Adam with {bits}-bit state",
-            [functools.partial(optimizers.race, bits=bits, dtype=t) for t in _PARAMETER_TYPES],
+            [_job(optimizers.case, bits, dtype) for dtype in _PARAMETER_TYPES],
         )
         for bits in (8, 32)
     },
     "small_backward": Study(
         "The small operators' backward passes",
         [
-            functools.partial(small_backward.race, case=case, dtype=dtype)
+            _job(small_backward.case, operator, dtype)
             for dtype in _PARAMETER_TYPES
-            for case in small_backward.CASES
+            for operator in small_backward.OPERATORS
         ],
     ),
-    "host": Study("The host's time for a warm call", [functools.partial(host.race, size=256)]),
+    "host": Study("The host's time for a warm call", [_job(host.product, 256)]),
     "llama": Study(
         "A whole model",
-        [functools.partial(whole_model.race_formats, new=new) for new in (1, 2048)],
+        [_job(whole_model.formats_case, new) for new in (1, 2048)],
         model_report.speeds,
         model_report.speeds_plot,
     ),
     "llama_parts": Study(
-        "A token's time", [model_parts.race], model_report.parts, model_report.parts_plot
+        "A token's time", [_job(model_parts.case)], model_report.parts, model_report.parts_plot
     ),
     "llama_stages": Study(
         "A whole model on each stage's kernels",
-        [functools.partial(whole_model.race_stages, new=new) for new in (1, 512)],
+        [_job(whole_model.stages_case, new) for new in (1, 512)],
         model_report.speeds,
         model_report.speeds_plot,
     ),
@@ -184,8 +184,9 @@ def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -
     """Run a study on the GPU. The simulator has no times, so there this is the stored one."""
     if backends.backend() == "sim":
         return stored.study(name)
+    race = needs_room(lambda job: runner.race(job(), name))
     try:
-        outcomes = tuple(needs_room(job)(name) for job in track(STUDIES[name].jobs))
+        outcomes = tuple(map(race, track(STUDIES[name].jobs)))
     except (NoRoomError, ModelError):  # only its size can fail our model
         raise NoRoomError(
             f"the card has too little free memory for the study {name}. If other notebooks or "

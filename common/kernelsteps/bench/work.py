@@ -127,7 +127,7 @@ def require_room(caller: str, problem: Problem, kernels: Iterable[str] = ()) -> 
 def launches_of(problem: Problem, kernel: str) -> dict[str, Launch]:
     """What a call of the rung would launch on the current backend, by name. None of it runs."""
     with watching(skip=True):
-        run = problem.runner(kernel, seeded())
+        run = problem.launcher(kernel, seeded())
         with watching() as launches:
             run()
     return {launch.kernel.name: launch for launch in launches}
@@ -135,7 +135,7 @@ def launches_of(problem: Problem, kernel: str) -> dict[str, Launch]:
 
 def _dry_run_of(problem: Problem, kernel: str) -> tuple[Launch, Report]:
     with backends.dry_run(), watching(skip=True):
-        run = problem.runner(kernel, seeded())
+        run = problem.launcher(kernel, seeded())
     return next(pair for pair in dry_run(run) if pair[1].kernel == kernel)
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from IPython.core.getipython import get_ipython
@@ -13,6 +13,7 @@ from kernelsteps.bench import counts as counting
 from kernelsteps.bench import stored, studies
 from kernelsteps.bench.report import attention_tables, climb, plots, tables
 from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.standings import Standings
 from kernelsteps.bench.report.study_report import StudyReport
 from kernelsteps.bench.report.tables import Table
 from kernelsteps.bench.run import (
@@ -24,7 +25,7 @@ from kernelsteps.bench.run import (
     layer_tokens,
     within_reach,
 )
-from kernelsteps.bench.suites import ablation, gemm, problems, small
+from kernelsteps.bench.suites import ablation, bandwidth, gemm, problems, small
 from kernelsteps.course import listing, magic, verify_report
 from kernelsteps.definitions import shipped, verifying
 from kernelsteps.definitions.definition import Definition
@@ -136,14 +137,14 @@ def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> T
     """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
     problem = problems.for_rungs("counts", kernels, dtype, shape, counted=True)
     entries = [counting.count(problem, kernel) for kernel in kernels]
-    return tables.counted(_require_right(problem.outcome("counts", entries, {})))
+    return tables.counted(_require_right(problem.counted(entries)))
 
 
 def _bandwidths() -> tuple[dict[str, float], str]:
     if _simulated():
         return stored.bandwidths()
     card = measuring_card()
-    return timer.bandwidths(), card.name
+    return bandwidth.of_card(), card.name
 
 
 @in_readers_copy
@@ -173,31 +174,12 @@ def softmax_speeds(*kernels: str) -> Table:
     return Table(title, ["Kernel", *(f"Rows of {cols:,}" for cols in lengths)], rows)
 
 
-@dataclass(frozen=True, repr=False)
-class Standings:
-    """The outcome of a race. A notebook shows it as a table."""
-
-    race: Race
-    card: str
-    notes: tuple[str, ...] = ()
-
-    def _table(self) -> Table:
-        table = tables.rungs(self.race, self.card)
-        return replace(table, notes=[*table.notes, *self.notes])
-
-    def plot(self) -> Picture:
-        """As bars, with the peer as a line."""
-        return plots.ladder([self.race], self.card)
+class LessonStandings(Standings):
+    """The outcome of a lesson's race. A notebook shows it as a table."""
 
     def roofline(self, intensities: dict[str, float]) -> Picture:
         """Under this card's roofline, given each rung's FLOP per byte."""
         return plots.roofline(self.race, intensities, _bandwidths()[0]["copy"], self.card)
-
-    def _repr_markdown_(self) -> str:
-        return self._table().markdown()
-
-    def __repr__(self) -> str:
-        return repr(self._table())
 
 
 @in_readers_copy
@@ -206,7 +188,7 @@ def race(
     dtype: object = None,
     shape: Shape | None = None,
     stages: Sequence[int | None] = (None,),
-) -> Standings:
+) -> LessonStandings:
     """Check rungs, and time them beside their peer, on a shape that suits the card.
 
     That is (M, N, K), or for attention (batch, heads, heads of K, queries, keys, head size).
@@ -215,29 +197,29 @@ def race(
     problem = problems.for_rungs("race", kernels, dtype, shape, counted=False)
     if not _simulated():
         if isinstance(problem, gemm.GemmProblem):
-            outcome = gemm.race(problem, kernels, stages)
-        else:
-            outcome = problem.race(kernels)
-        return Standings(_require_right(outcome), measuring_card().name)
+            problem = replace(problem, depths=stages)
+        return LessonStandings(_require_right(problem.race(kernels)), measuring_card().name)
     labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
     instead = "`lesson.counts` takes the same rungs, and shows what they do"
     return _stored_race("race", labels, problem, instead)
 
 
 @in_readers_copy
-def changes(shape: Shape | None = None) -> Standings:
+def changes(shape: Shape | None = None) -> LessonStandings:
     """Race `gemm_persistent` against `gemm_cluster`'s four changes, added one at a time."""
     sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
     problem = gemm.GemmProblem(sizes.shape, sizes.dtype, sizes.layout)
     if _simulated():
         instead = "4096³ and 1024³ are stored"
         return _stored_race("changes", [ablation.BEFORE, *ablation.CHANGES], problem, instead)
-    return Standings(_require_right(ablation.race(problem)), measuring_card().name)
+    return LessonStandings(_require_right(ablation.race(problem)), measuring_card().name)
 
 
-def _stored_race(caller: str, labels: Sequence[str], problem: Problem, instead: str) -> Standings:
+def _stored_race(
+    caller: str, labels: Sequence[str], problem: Problem, instead: str
+) -> LessonStandings:
     if found := stored.race(labels, problem.dtype.name, problem.shape):
-        return Standings(
+        return LessonStandings(
             *found, ("Your edits do not change these times. They show in lesson.counts.",)
         )
     raise SetupError(
@@ -295,9 +277,7 @@ def traffic(*kernels: str) -> Table:
     batch, heads, _, queries, keys, dim = standings.race.shape
     sample = problems.for_rungs("traffic", kernels, "float32", (1, 1, 1, 32, keys, dim), True)
     for entry in standings.race.entries[: len(kernels)]:
-        counted = _require_right(
-            sample.outcome("counts", [counting.count(sample, entry.kernel)], {})
-        )
+        counted = _require_right(sample.counted([counting.count(sample, entry.kernel)]))
         costs = tables.costs(counted.entries[0].counts or {})
         moved = (costs["Sectors read"] + costs["Sectors written"]) * batch * heads * queries
         time = entry.seconds.median if entry.seconds else math.nan
@@ -357,7 +337,7 @@ def ladders(results: str | os.PathLike[str] | None = None) -> Picture:
 def seconds(work: Callable[[], object]) -> float:
     """The GPU's time for one call of `work`, which must use torch tensors that are on the GPU."""
     measuring_card()
-    return timer.race({"work": lambda _: work()})["work"].median
+    return timer.in_graphs({"work": lambda _: work()})["work"].median
 
 
 @in_readers_copy

@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from kernelsteps.definitions import code, comparing, sizes, timing
+from kernelsteps.definitions import code, comparing, sizes
 from kernelsteps.definitions.case import FORMS, DefinitionCase
 from kernelsteps.definitions.code import Failure, UserFunction
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError
 from kernelsteps.definitions.forms import ONLY_RULE, Rule
+from kernelsteps.measure import timer
 from kernelsteps.measure.checker import without_tf32
 from kernelsteps.ops.gemm import other_kernels
 from kernelsteps.ops.ladders import LADDERS
@@ -200,11 +201,15 @@ def _judge(
 
 
 def _timed(outcome: Outcome, call: Callable[[], Any], again: Callable[[], Any] | None) -> Outcome:
+    runs: dict[str, timer.Run] = {"kernel": lambda _: call()}
+    if again:
+        runs["reference"] = lambda _: again()
     try:
         with code.guarded(""), torch.no_grad(), without_tf32():
-            seconds, *theirs = timing.race([call, again] if again else [call])
+            timings = timer.singly(runs)
     except Failure as error:
         return replace(
             outcome, status="failed", detail=f"called again, it {error}", cause=error.status
         )
-    return replace(outcome, seconds=seconds, reference_seconds=theirs[0] if theirs else None)
+    theirs = timings["reference"].median if again else None
+    return replace(outcome, seconds=timings["kernel"].median, reference_seconds=theirs)

@@ -16,6 +16,7 @@ FORMAT = 1
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 # Named rungs; the one that the library chose; or named rungs in the simulator.
 Kind = Literal["rungs", "dispatch", "counts"]
+_FIRST_LADDERS = "gemm", "w4a16", "w4a8", "quantized_gemm", "attention", "attention_backward"
 
 
 class _Record(BaseModel):
@@ -41,17 +42,25 @@ class Entry(_Record):
     note: str = ""
 
 
-class Race(_Record):
+class Parameters(_Record):
+    """What a race is run on."""
+
+    dtype: str
+    shape: tuple[PositiveInt, ...]  # for a product, M, N and K
+    layout: str = ""  # how the operands are stored, or attention's mask
+    flops: float | None = None  # of one call, unless it is a product's 2 M N K
+    label: str = ""  # what a study's table calls the problem
+    sizes: str = ""  # in words, where those say more than the shape
+    model: str = ""  # whose shapes a study of a whole model has
+
+
+class Race(Parameters):
     """Kernels and their peer, timed together on one problem."""
 
-    ladder: str
+    ladder: str  # or the study's name
     kind: Kind
-    dtype: str
-    layout: str
-    shape: tuple[PositiveInt, ...]  # for a product, M, N and K
     peer: Entry
     entries: tuple[Entry, ...]
-    flops: float | None = None  # of one call, unless it is a product's 2 M N K
 
     def rate(self, entry: Entry) -> float | None:
         """TFLOP/s, or TOP/s for integers."""
@@ -111,6 +120,22 @@ class Results(_Record):
         write_atomically(path, (self.model_dump_json(indent=1) + "\n").encode())
 
 
+def _with_fields(race: Race) -> Race:
+    """In a file of 0.1.0, a study's race has its label, its sizes or its model in `layout`."""
+    if "label" in race.model_fields_set or race.ladder in _FIRST_LADDERS:
+        return race
+    text = race.layout
+    if race.ladder.startswith("llama"):
+        fields = {"model": text, "layout": ""}
+    elif race.ladder in ("conv2d", "channels_last"):
+        layout, _, sizes = text.partition(", ")
+        fields = {"label": layout, "layout": layout, "sizes": sizes}
+    else:
+        layout = text.removeprefix(f"{race.dtype} ")
+        fields = {"label": text, "layout": layout if layout in ("NN", "NT", "nf4", "int8") else ""}
+    return race.model_copy(update=fields)
+
+
 def load(path: Path) -> Results:
     """Read a file that `Results.save` wrote."""
     name = printable(str(path))
@@ -127,8 +152,9 @@ def load(path: Path) -> Results:
             "upgrade kernelsteps"
         )
     try:
-        return Results.model_validate(content)
+        results = Results.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ValueError(f"{name} is damaged at {printable(place)}: {first['msg']}") from None
+    return results.model_copy(update={"races": tuple(map(_with_fields, results.races))})

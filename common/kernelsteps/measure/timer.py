@@ -1,17 +1,18 @@
-"""Time rivals in the same run, in the same way."""
+"""Time calls beside each other. Each way of timing makes turns, and `_take_turns` runs them."""
 
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.results import Timing
 from kernelsteps.measure.room import needs_room
-from kernelsteps.ops.small.elementwise import mul
+from kernelsteps.measure.trials import seeded
+from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.spec import KernelSpec
@@ -19,20 +20,55 @@ from kernelsteps.runtime.spec import KernelSpec
 REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
 MOST_LAUNCHES = 1024
 WARM_ROUNDS, ROUNDS = 4, 16
-_READ = KernelSpec("common/kernels/read_bytes.cu", per_block="kBytes", dependent=True)
 SLOW_SECONDS, SLOW_ROUNDS = 0.1, 4  # a longer graph runs in fewer of the rounds
 DIRECT_CALLS, HEAD_START_CYCLES = 4, 8_000_000  # of a turn without a graph; some 4 ms
+HOST_CALLS, HOST_ROUNDS = 200, 50  # so few calls fit the driver's queue, and none waits for the GPU
+SINGLE_ROUNDS, SINGLE_SECONDS = 20, 1.0  # the most of each, for single calls
+_CYCLES_A_SECOND, _LONGEST_LEAD = 2e9, 0.005
+_READ = KernelSpec("common/kernels/read_bytes.cu", per_block="kBytes", dependent=True)
 
-Rival = Callable[[int], object]
+Run = Callable[[int], object]  # queues its work on the buffer set with this index
+_Sample = Callable[[], float]  # waits for the work of a turn, and gives its seconds
 
 
-def buffer_sets(bytes_read: int, l2_bytes: int) -> int:
+class _Turn(NamedTuple):
+    start: Callable[[], _Sample]
+    calls: int  # that one turn makes
+    rounds: range = range(-WARM_ROUNDS, ROUNDS)  # in which it runs. Negative ones only warm up
+
+
+def _take_turns(turns: Mapping[str, _Turn], most_seconds: float = math.inf) -> dict[str, Timing]:
+    """The one timing loop. It goes forwards and backwards, so all meet the same clocks and heat."""
+    samples: dict[str, list[_Sample]] = {name: [] for name in turns}
+    deadline = time.perf_counter() + most_seconds
+    for number in sorted({number for turn in turns.values() for number in turn.rounds}):
+        for name in list(turns)[:: -1 if number % 2 else 1]:
+            if number in turns[name].rounds:
+                sample = turns[name].start()
+                if number >= 0:
+                    samples[name].append(sample)
+        if time.perf_counter() > deadline:
+            break
+    torch.cuda.synchronize()
+
+    def quartiles(name: str) -> Timing:
+        seconds = [sample() / turns[name].calls for sample in samples[name]]
+        # Two events with no work between them may read as no time, which a Timing refuses.
+        low, median, high = np.percentile(seconds, (25, 50, 75)).clip(min=1e-12)
+        return Timing(median=median, low=low, high=high)
+
+    return {name: quartiles(name) for name in turns}
+
+
+def buffer_sets(bytes_read: int) -> int:
     """How many sets of inputs it takes for each to have left the L2 cache before its next turn."""
-    return min(math.ceil(2 * l2_bytes / max(bytes_read, 1)), MOST_LAUNCHES)
+    if backends.backend() == "sim":
+        return 1
+    return min(math.ceil(2 * backends.card().l2_bytes / max(bytes_read, 1)), MOST_LAUNCHES)
 
 
-def _timed(work: Callable[[], object]) -> Callable[[], float]:
-    """Queue the work between two events. The function returned waits, and gives the seconds."""
+def _timed(work: Callable[[], object]) -> _Sample:
+    """Queue the work between two events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     work()
@@ -51,70 +87,94 @@ def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(rival: Rival, sets: int, passes: int, pool: Any) -> torch.cuda.CUDAGraph:
+def _capture(run: Run, sets: int, passes: int, pool: Any) -> torch.cuda.CUDAGraph:
     torch.cuda.empty_cache()  # a capture cannot reclaim the memory that torch keeps for reuse
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool=pool)
     try:
         for index in range(sets * passes):
-            rival(index % sets)
+            run(index % sets)
     finally:
         graph.capture_end()
     return graph
 
 
 @needs_room
-def race(rivals: Mapping[str, Rival], sets: int = 1) -> dict[str, Timing]:
-    """Seconds for one call of each rival. `rival(i)` queues its work on buffer set i.
-
-    Each rival becomes a CUDA graph, which leaves Python's time out. The graphs take turns, forwards
-    and then backwards, so that all meet the same clocks and the same heat.
-    """
-    graphs, calls, slow = {}, {}, set()
+def in_graphs(runs: Mapping[str, Run], sets: int = 1) -> dict[str, Timing]:
+    """The GPU's seconds for one call of each. A CUDA graph for each leaves Python's time out."""
+    turns = {}
     torch.cuda.synchronize()
     pool = torch.cuda.graph_pool_handle()  # the graphs run one at a time, so they can share memory
     with torch.cuda.stream(_stream(torch.cuda.current_device())):
-        for name, rival in rivals.items():
-            rival(0)  # compile, load and allocate before anything is captured
-            graph = _capture(rival, sets, 1, pool)
+        for name, run in runs.items():
+            run(0)  # compile, load and allocate before anything is captured
+            graph = _capture(run, sets, 1, pool)
             graph.replay()
             seconds = _timed(graph.replay)()
             passes = max(1, min(math.ceil(REPLAY_SECONDS / seconds), MOST_LAUNCHES // sets))
-            graphs[name] = graph if passes == 1 else _capture(rival, sets, passes, pool)
-            calls[name] = sets * passes
+            timed = graph if passes == 1 else _capture(run, sets, passes, pool)
+            turns[name] = _Turn(functools.partial(_timed, timed.replay), sets * passes)
             if seconds > SLOW_SECONDS:
-                slow.add(name)
-
-        samples: dict[str, list[Callable[[], float]]] = {name: [] for name in rivals}
-        for turn in range(-WARM_ROUNDS, ROUNDS):
-            for name in reversed(graphs) if turn % 2 else graphs:
-                if name not in slow or 0 <= turn < SLOW_ROUNDS:
-                    sample = _timed(graphs[name].replay)
-                    if turn >= 0:
-                        samples[name].append(sample)
-    torch.cuda.synchronize()
-
-    return {name: _timing(pending, calls[name]) for name, pending in samples.items()}
+                turns[name] = turns[name]._replace(rounds=range(SLOW_ROUNDS))
+        return _take_turns(turns)
 
 
-def _timing(samples: list[Callable[[], float]], calls: int) -> Timing:
-    low, median, high = np.percentile([sample() / calls for sample in samples], (25, 50, 75))
-    return Timing(median=median, low=low, high=high)
-
-
-def race_directly(rivals: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
-    """The same for rivals that no graph can hold. Their data must be larger than the L2 cache.
+def directly(runs: Mapping[str, Run], sets: int = 1) -> dict[str, Timing]:
+    """The same for calls that no graph can hold. They use set 0, which must be larger than L2.
 
     A turn starts with a kernel that only waits, so the calls are all queued before the first runs.
     """
-    samples: dict[str, list[Callable[[], float]]] = {name: [] for name in rivals}
-    for turn in range(-WARM_ROUNDS, ROUNDS):
-        for name in reversed(samples) if turn % 2 else samples:
-            torch.cuda._sleep(HEAD_START_CYCLES)
-            sample = _timed(lambda: [rivals[name]() for _ in range(DIRECT_CALLS)])  # noqa: B023
-            if turn >= 0:
-                samples[name].append(sample)
-    return {name: _timing(pending, DIRECT_CALLS) for name, pending in samples.items()}
+
+    def start(run: Run) -> _Sample:
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        return _timed(lambda: [run(0) for _ in range(DIRECT_CALLS)])
+
+    return _take_turns(
+        {name: _Turn(functools.partial(start, run), DIRECT_CALLS) for name, run in runs.items()}
+    )
+
+
+def _host_seconds(run: Run, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run(0)
+    return time.perf_counter() - start
+
+
+def on_host(runs: Mapping[str, Run], sets: int = 1) -> dict[str, Timing]:
+    """The seconds that the host takes to queue one call of each, on set 0."""
+
+    def turn(run: Run) -> _Turn:
+        def start() -> _Sample:
+            seconds = _host_seconds(run, HOST_CALLS)
+            return lambda: seconds
+
+        return _Turn(start, HOST_CALLS, range(HOST_ROUNDS))
+
+    return _take_turns({name: turn(run) for name, run in runs.items()})
+
+
+def singly(runs: Mapping[str, Run]) -> dict[str, Timing]:
+    """The seconds of single calls that may wait for the GPU, with nothing of theirs in L2.
+
+    The GPU is kept waiting while the host queues a call, so Python's time counts only where the
+    call itself waits for the GPU, or takes the host some milliseconds.
+    """
+    flush = torch.empty(2 * backends.card().l2_bytes, dtype=torch.uint8, device=seeded().device)
+
+    def turn(run: Run) -> _Turn:
+        lead = min(2 * _host_seconds(run, 1) + 2e-4, _LONGEST_LEAD)
+
+        def start() -> _Sample:
+            flush.zero_()
+            torch.cuda._sleep(int(lead * _CYCLES_A_SECOND))
+            seconds = _timed(lambda: run(0))()
+            return lambda: seconds
+
+        return _Turn(start, 1, range(SINGLE_ROUNDS))
+
+    return _take_turns({name: turn(run) for name, run in runs.items()}, SINGLE_SECONDS)
 
 
 def read(data: torch.Tensor, times: int = 1) -> None:
@@ -123,21 +183,3 @@ def read(data: torch.Tensor, times: int = 1) -> None:
         kernel = call.kernel(_READ)
         grid = kernel.blocks(data.nbytes), times
         kernel.launch(grid, call.view(array), data.nbytes // 16, None)
-
-
-@needs_room
-def bandwidths() -> dict[str, float]:
-    """Bytes read and written a second by "multiply" and by a "copy", far beyond the L2 cache.
-
-    "L2" is for reading an array of a quarter of that cache's size, again and again.
-    """
-    a, b = torch.randn(2, 2**26, device="cuda")
-    # Flipping the sign makes it a kernel. In a graph, a plain copy goes to a slower copy engine.
-    rivals: dict[str, Rival] = {
-        "multiply": lambda _: mul(a, b),
-        "copy": lambda _: torch.neg(a, out=b),
-    }
-    small, times = a[: measuring_card().l2_bytes // 4 // a.itemsize], 64
-    timings = race(rivals | {"L2": lambda _: read(small, times)})
-    moved = {"multiply": 3 * a.nbytes, "copy": 2 * a.nbytes, "L2": times * small.nbytes}
-    return {name: size / timings[name].median for name, size in moved.items()}

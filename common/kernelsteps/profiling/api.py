@@ -142,25 +142,25 @@ def _of_launch(
     # An atomic counter that went on rising from call to call might index beyond its array.
     restored = snapshot.integers if report.counters.global_atomic_requests else ()
     notes = ("The time includes resetting the integer arrays, since it has atomics.",)
-    time = _timed(snapshot, restored, limits.card.l2_bytes)
+    time = _timed(snapshot, restored)
     reading = _reading(with_nsight, kernel.name, snapshot.run)
     return Profile(kernel.name, counted, limits, time, reading, notes if restored else ())
 
 
-def _timed(snapshot: replay.Snapshot, restored: Sequence[int], l2_bytes: int) -> Timing:
+def _timed(snapshot: replay.Snapshot, restored: Sequence[int]) -> Timing:
     device = seeded().device
     originals = [torch.from_numpy(buffer).to(device) for buffer in snapshot.buffers]
-    sets = timer.buffer_sets(sum(buffer.nbytes for buffer in originals), l2_bytes)
+    sets = timer.buffer_sets(sum(buffer.nbytes for buffer in originals))
     copies = [[buffer.clone() for buffer in originals] for _ in range(sets)]
 
-    def rival(index: int) -> None:
+    def run(index: int) -> None:
         for number in restored:  # as a kernel: in a graph, a plain copy is slower
             torch.add(originals[number], 0, out=copies[index][number])
         snapshot.run(copies[index])
 
     name = snapshot.launch.kernel.name
     try:
-        return timer.race({name: rival}, sets)[name]
+        return timer.in_graphs({name: run}, sets)[name]
     except (KernelError, torch.OutOfMemoryError):
         raise
     except RuntimeError as error:

@@ -95,7 +95,7 @@ def run_rung(problem: "Problem", kernel: str) -> None:
     """Once, on random inputs."""
     from kernelsteps.measure.trials import seeded  # only now: a snapshot needs no torch
 
-    problem.runner(kernel, seeded())()
+    problem.launcher(kernel, seeded())()
 
 
 class ReplayJob(NamedTuple):

@@ -1,8 +1,8 @@
 """ks.auto_tune_gemm: check and time candidates, and keep the fastest."""
 
-import functools
+import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,17 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from kernelsteps.measure import checker, timer
-from kernelsteps.measure.contest import Contest, Run
+from kernelsteps.measure import checker, runner, timer
+from kernelsteps.measure.case import (
+    UNRECORDED,
+    Baseline,
+    BenchmarkCase,
+    Candidate,
+    Comparison,
+    rotating,
+)
 from kernelsteps.measure.machine import measuring_card
+from kernelsteps.measure.results import Entry, Parameters
 from kernelsteps.measure.trials import seeded
 from kernelsteps.ops import enums
 from kernelsteps.ops.enums import Architecture, DataType, Layout
@@ -87,26 +95,23 @@ def auto_tune_gemm(
         card = enums.capped(backends.card(), cap)
         if not again and (known := tuned.recall(card, product)):
             return known
-        best = Bench.of(product, card.l2_bytes, cap, progress).search(product, card)
+        best = Bench.of(product, cap, progress).search(product, card)
     tuned.remember(card, product, best)
     return best
 
 
-def contest(generator: torch.Generator, shape: tuple[int, int, int]) -> Contest:
+def case(generator: torch.Generator, shape: tuple[int, int, int]) -> BenchmarkCase:
     """The library's own choice and a tuned one, against cuBLAS. Nothing is remembered."""
-    (m, n, k), card = shape, backends.card()
+    m, n, k = shape
     a, b, c = (View.contiguous(0, size, FLOAT16) for size in ((m, k), (n, k), (m, n)))
     product = Product(a, b, c)
-    bench = Bench.of(product, card.l2_bytes, None, progress=False)
-    configs = {"untuned": USUAL, "tuned": bench.search(product, card)}
-    ours: dict[str, Run] = {
-        name: functools.partial(bench.run, one) for name, one in configs.items()
-    }
-    peer: tuple[str, Run] = "cuBLAS", lambda index, c: torch.mm(*bench.sets[index], out=c)
-    sets = len(bench.sets)
-    return Contest(
-        "float16 NT", shape, "float16", sets, bench.c, lambda _: bench.expected, ours, peer
-    )
+    bench = Bench.of(product, None, progress=False)
+    configs = {"untuned": USUAL, "tuned": bench.search(product, backends.card())}
+    out = rotating(bench.c, len(bench.sets))
+    ours = [bench.candidate(name, config, out) for name, config in configs.items()]
+    peer = Baseline("cuBLAS", lambda index: torch.mm(*bench.sets[index], out=out(index)))
+    parameters = Parameters(dtype="float16", shape=shape, layout="NT", label="float16 NT")
+    return BenchmarkCase(parameters, [*ours, peer], [peer.name], len(bench.sets))
 
 
 def _random(generator: torch.Generator, view: View) -> Tensor:
@@ -131,12 +136,10 @@ class Bench:
     progress: bool
 
     @classmethod
-    def of(
-        cls, product: Product, l2_bytes: int, arch: Architecture | None, progress: bool
-    ) -> "Bench":
+    def of(cls, product: Product, arch: Architecture | None, progress: bool) -> "Bench":
         """With enough sets of inputs that none is still in L2 when its turn comes."""
         a, b, c = product.a, product.b.transposed(), product.c
-        count = min(timer.buffer_sets((a.size + b.size) * a.dtype.size, l2_bytes), 64)
+        count = min(timer.buffer_sets((a.size + b.size) * a.dtype.size), 64)
         generator = seeded()  # so that the caller's own random numbers stay as they would be
         sets = [(_random(generator, a), _random(generator, b)) for _ in range(count)]
         result = _random(generator, c)
@@ -152,28 +155,32 @@ class Bench:
         best = self.fastest([usual, *candidates.tiles_and_splits(product, card)], "tiles")
         return self.fastest([best, *candidates.refinements(best)], "stages and order")
 
-    def _is_right(self, config: GemmConfig) -> bool:
-        self.c.copy_(checker.poisoned(tuple(self.c.shape), self.c.dtype, self.c.device))
-        try:
-            return self.expected.judge(self.run(config, 0, self.c)).passed
-        except ValueError:  # the card has no room for it
-            return False
+    def candidate(self, name: str, config: GemmConfig, out: Callable[[int], Tensor]) -> Candidate:
+        """It writes into `out(index)`."""
+        comparison = Comparison(lambda: self.expected, out(0))
+        return Candidate(name, lambda index: self.run(config, index, out(index)), comparison)
 
-    def _seconds(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, float]:
-        rivals = {repr(config): functools.partial(self.run, config, c=self.c) for config in configs}
-        timings = timer.race(rivals, len(self.sets))
-        return {rival.args[0]: timings[name].median for name, rival in rivals.items()}
+    def _race(self, configs: Iterable[GemmConfig]) -> dict[GemmConfig, Entry]:
+        named = {repr(config): config for config in configs}
+        calls = [self.candidate(name, config, lambda _: self.c) for name, config in named.items()]
+        entries = runner.timed(BenchmarkCase(UNRECORDED, calls, sets=len(self.sets)))
+        return {named[name]: entry for name, entry in entries.items()}
 
     def fastest(self, configs: Sequence[GemmConfig], what: str) -> GemmConfig:
         """Each is checked and timed alone, and then the best few race the first, interleaved."""
-        seconds: dict[GemmConfig, float] = {}
+        entries: dict[GemmConfig, Entry] = {}
         bar = {"console": Console(stderr=True), "transient": True, "disable": not self.progress}
         for config in track(dict.fromkeys(configs), f"Tuning {what}", **bar):  # type: ignore[arg-type]
-            if self._is_right(config):
-                seconds |= self._seconds([config])
-        if not seconds:
-            raise KernelError(f"{_ME}: no candidate gave the right result")
+            entries |= self._race([config])
+        if not (seconds := _medians(entries)):
+            why = entries[configs[0]].note
+            raise KernelError(f"{_ME}: no candidate gave the right result. The first: {why}")
         first = next(iter(seconds))
-        final = self._seconds({first, *sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]})
+        finalists = sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]
+        final = _medians(self._race([first, *finalists]))
         best = min(final, key=final.__getitem__)
-        return best if final[best] < (1 - _NOISE) * final[first] else first
+        return best if final[best] < (1 - _NOISE) * final.get(first, math.inf) else first
+
+
+def _medians(entries: dict[GemmConfig, Entry]) -> dict[GemmConfig, float]:
+    return {config: entry.seconds.median for config, entry in entries.items() if entry.seconds}

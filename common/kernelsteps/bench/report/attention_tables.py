@@ -1,27 +1,23 @@
 """The library's attention against its peers, as tables."""
 
-import statistics
 from collections.abc import Callable, Sequence
 
-from kernelsteps.bench.report.tables import Table
+from kernelsteps.bench.report.tables import Table, mean
 from kernelsteps.bench.suites.attention import CUDNN, FLASH_2
 from kernelsteps.measure.results import Race, Results
 
 
-def _against(race: Race, rival: str | None) -> float | None:
-    """Our speed as a multiple of that rival's, or with None of the peer's."""
+def _against(race: Race, baseline: str | None) -> float | None:
+    """Our speed as a multiple of that baseline's, or with None of the peer's."""
     ours = race.entries[0].seconds
     theirs = next(
-        (e.seconds for e in (race.peer, *race.entries) if rival in (None, e.kernel)), None
+        (e.seconds for e in (race.peer, *race.entries) if baseline in (None, e.kernel)), None
     )
     return theirs.median / ours.median if ours and theirs else None
 
 
-def _mean(races: Sequence[Race], rival: str | None) -> str:
-    ratios = [ratio for race in races if (ratio := _against(race, rival))]
-    return (
-        f"{statistics.geometric_mean(ratios):.2f}" if ratios and len(ratios) == len(races) else ""
-    )
+def _mean(races: Sequence[Race], baseline: str | None) -> str:
+    return mean([_against(race, baseline) for race in races])
 
 
 def _table(
@@ -29,20 +25,22 @@ def _table(
     corner: str,
     races: Sequence[Race],
     row_of: Callable[[Race], str],
-    rivals: Sequence[str],
+    baselines: Sequence[str],
 ) -> Table:
-    """Numbers of keys across. The last rows are means, against the peer and then each rival."""
+    """Numbers of keys across. The last rows are means, against the peer and then each baseline."""
     lengths = sorted({race.shape[4] for race in races})
 
-    def row(name: str, group: Sequence[Race], rival: str | None) -> list[str]:
-        cells = (_mean([race for race in group if race.shape[4] == n], rival) for n in lengths)
-        return [name, *cells, _mean(group, rival)]
+    def row(name: str, group: Sequence[Race], baseline: str | None) -> list[str]:
+        cells = (_mean([race for race in group if race.shape[4] == n], baseline) for n in lengths)
+        return [name, *cells, _mean(group, baseline)]
 
     names = dict.fromkeys(map(row_of, races))
     rows = [row(name, [race for race in races if row_of(race) == name], None) for name in names]
     raced = {entry.kernel for race in races for entry in (race.peer, *race.entries)}
     rows.append(row("Geometric mean", races, None))
-    rows += [row(f"… against {rival}", races, rival) for rival in rivals if rival in raced]
+    rows += [
+        row(f"… against {baseline}", races, baseline) for baseline in baselines if baseline in raced
+    ]
     notes = (
         f"{e.kernel} is {e.status}: {e.note}" for r in races for e in (r.peer, *r.entries) if e.note
     )
@@ -63,7 +61,7 @@ def library(results: Results) -> list[Table]:
     both = [race for race in chosen if race.ladder == "attention_backward"]
     heads, decoding = "Type, head size and mask, by length", "Type and batch, by keys"
     found = []
-    for what, corner, races, row_of, rivals in (
+    for what, corner, races, row_of, baselines in (
         ("Attention", heads, [r for r in forward if r.shape[3] > 1], by_head, [FLASH_2]),
         ("Attention's two passes", heads, both, by_head, [CUDNN]),
         (
@@ -79,5 +77,5 @@ def library(results: Results) -> list[Table]:
             faster = row_of is by_batch and several_peers
             peer = "the faster peer" if faster else races[0].peer.kernel
             title = f"{what} as a multiple of {peer}'s speed, on {results.machine.card}"
-            found.append(_table(title, corner, races, row_of, rivals))
+            found.append(_table(title, corner, races, row_of, baselines))
     return found

@@ -20,11 +20,11 @@ def _rate(race: Race, entry: Entry) -> float:
 
 
 def _subject(results: Results) -> str:
-    return f"{results.races[0].layout}'s shapes, on {results.machine.card}"
+    return f"{results.races[0].model}'s shapes, on {results.machine.card}"
 
 
 def speeds(results: Results) -> Table:
-    """A row for each rival, and two columns for each task."""
+    """A row for each entry, and two columns for each task."""
     found = [{e.kernel: e for e in (*race.entries, race.peer)} for race in results.races]
     rows = []
     for name in found[0]:
@@ -41,7 +41,7 @@ def speeds(results: Results) -> Table:
 
 
 def _limits(results: Results) -> list[str]:
-    """How near the first rival comes to the least time and the least memory."""
+    """How near the first entry comes to the least time and the least memory."""
     words = []
     for race in results.races:
         first, reading = race.entries[0], race.entries[-1]

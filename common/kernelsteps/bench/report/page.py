@@ -82,8 +82,8 @@ def _sweep(results: Results, ladder: str) -> list[Race]:
     return [race for race in _of_kind(results, "rungs", ladder) if race.shape[1:] == SWEEP_LAYER]
 
 
-def _layer_tables(results: Results, ladder: str, what: str, rivals: Sequence[str]) -> list[Table]:
-    """The library against its rivals, main layers first. Then the rungs, but for those plotted."""
+def _layer_tables(results: Results, ladder: str, what: str, others: Sequence[str]) -> list[Table]:
+    """The library and these others, main layers first. Then the rungs, but for those plotted."""
     card, found = results.machine.card, []
     groups: dict[tuple[str, bool], list[Race]] = {}
     for race in _of_kind(results, "dispatch", ladder):
@@ -91,7 +91,7 @@ def _layer_tables(results: Results, ladder: str, what: str, rivals: Sequence[str
         groups.setdefault((of_peer, race.shape[1:] in MAIN_LAYERS), []).append(race)
     for (dtype, main), races in groups.items():
         title = f"{what} as a multiple of {dtype} cuBLAS's speed, on {card}"
-        found.append(tables.by_tokens(races, rivals, title + ": other layers" * (not main)))
+        found.append(tables.by_tokens(races, others, title + ": other layers" * (not main)))
     sweep = _sweep(results, ladder)
     plotted = sweep[1:] if len(sweep) == len(SWEEP_TOKENS) else []
     for race in _of_kind(results, "rungs", ladder):

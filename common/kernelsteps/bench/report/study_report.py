@@ -1,14 +1,12 @@
 """A study's results as a table and as a plot."""
 
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from kernelsteps.bench.report.picture import Picture
-from kernelsteps.bench.report.tables import Table, entry_notes, shape_name
+from kernelsteps.bench.report.tables import Table, entry_notes, mean, shape_name
 from kernelsteps.bench.studies import STUDIES, Study
 from kernelsteps.measure.results import Race, Results
 
@@ -24,13 +22,13 @@ class StudyReport:
         return STUDIES[self.results.races[0].ladder]
 
     def _ratios(self) -> dict[str, list[float | None]]:
-        """For each rival, its speed against the peer's in each race."""
+        """For each entry, its speed against the peer's in each race."""
         races = self.results.races
         found = [{entry.kernel: race.ratio(entry) for entry in race.entries} for race in races]
         return {name: [own.get(name) for own in found] for one in found for name in one}
 
     def table(self) -> Table:
-        """The problems down, and the rivals across."""
+        """The problems down, and the entries across."""
         if self._study.table:
             return self._study.table(self.results)
         races, ratios, rows = self.results.races, self._ratios(), []
@@ -41,7 +39,7 @@ class StudyReport:
                 [_label(race), f"{time.median * 1e6:,.1f}" if time else race.peer.status, *cells]
             )
         if len(races) > 2:
-            rows.append(["Geometric mean", "", *map(_mean, ratios.values())])
+            rows.append(["Geometric mean", "", *map(mean, ratios.values())])
         title = (
             f"{self._study.title}, on {self.results.machine.card}: speed as a multiple of that of "
             f"{races[0].peer.kernel}"
@@ -88,8 +86,7 @@ class StudyReport:
 
 
 def _label(race: Race) -> str:
-    """An image's sizes say more than those of the product that it amounts to."""
-    return race.layout if "×" in race.layout else f"{race.layout}, {shape_name(race.shape)}"
+    return f"{race.label}, {race.sizes or shape_name(race.shape)}"
 
 
 def _cell(race: Race, name: str, ratio: float | None) -> str:
@@ -99,8 +96,3 @@ def _cell(race: Race, name: str, ratio: float | None) -> str:
         if entry.kernel == name:  # with a time, only the peer is missing
             return f"{entry.seconds.median * 1e6:,.1f} µs" if entry.seconds else entry.status
     return ""
-
-
-def _mean(ratios: Sequence[float | None]) -> str:
-    timed = [ratio for ratio in ratios if ratio]
-    return f"{statistics.geometric_mean(timed):.2f}" if len(timed) == len(ratios) else ""

@@ -62,6 +62,12 @@ def entry_notes(entries: Iterable[Entry]) -> list[str]:
     ]
 
 
+def mean(ratios: Sequence[float | None]) -> str:
+    """A cell with their geometric mean. It is empty unless every one of them was measured."""
+    timed = [ratio for ratio in ratios if ratio]
+    return f"{statistics.geometric_mean(timed):.2f}" if timed and all(ratios) else ""
+
+
 def rungs(race: Race, card: str) -> Table:
     """One row for each rung, and one for the peer."""
 
@@ -135,26 +141,22 @@ def dispatch(races: Sequence[Race], title: str) -> Table:
     rows = []
     for name, row in by_row.items():
         ratios = [ratio for race in row.values() if (ratio := race.ratio(race.entries[0]))]
-        mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
-        rows.append([name, *(cell(row.get(shape)) for shape in shapes), mean])
+        rows.append([name, *(cell(row.get(shape)) for shape in shapes), mean(ratios)])
     return Table(title, ["Type", *map(shape_name, shapes), "Geometric mean"], rows)
 
 
-def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table:
-    """Speed against the peer's: layers down, tokens across. `rivals` each get a row of means."""
+def by_tokens(races: Sequence[Race], others: Sequence[str], title: str) -> Table:
+    """Speed against the peer's: layers down, tokens across. `others` each get a row of means."""
     tokens = sorted({race.shape[0] for race in races})
 
-    def mean(group: Sequence[Race], kernel: str | None, count: int) -> str:
+    def cell(group: Sequence[Race], kernel: str | None, count: int) -> str:
         ratios = [
             race.ratio(entry)
             for race in group
             for entry in race.entries
             if race.shape[0] == count and entry.kernel == (kernel or race.entries[0].kernel)
         ]
-        timed = [ratio for ratio in ratios if ratio]
-        return (
-            f"{statistics.geometric_mean(timed):.2f}" if timed and len(timed) == len(ratios) else ""
-        )
+        return mean(ratios)
 
     rows, layouts = [], dict.fromkeys(race.layout for race in races)
     for layout in layouts:
@@ -168,10 +170,10 @@ def by_tokens(races: Sequence[Race], rivals: Sequence[str], title: str) -> Table
             (name, g, None) for name, g in layers.items()
         ]
         groups += [("Geometric mean", alike, None)] * (len(layers) > 1)
-        groups += [(rival, alike, rival) for rival in rivals]
+        groups += [(other, alike, other) for other in others]
         prefix = f"{layout}: " * (len(layouts) > 1)
         rows += [
-            [prefix + name, *(mean(g, kernel, n) for n in tokens)] for name, g, kernel in groups
+            [prefix + name, *(cell(g, kernel, n) for n in tokens)] for name, g, kernel in groups
         ]
     notes = entry_notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))

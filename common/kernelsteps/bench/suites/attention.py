@@ -1,9 +1,9 @@
-"""Check attention's rungs, and race them against the kernels behind torch's own attention."""
+"""Attention's problems: their checks, and their cases against the kernels behind torch's own."""
 
 import functools
-import math
+import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from kernelsteps.measure import checker, problem, timer
+from kernelsteps.measure import checker, timer
 from kernelsteps.measure.attention_reference import expect, gradients
+from kernelsteps.measure.case import Baseline, BenchmarkCase, Candidate
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Candidates, bind_candidates
-from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.room import empty_pools, needs_room
-from kernelsteps.measure.trials import entered, judged, seeded, unavailable, worst
+from kernelsteps.measure.problem import Problem, Shapes
+from kernelsteps.measure.timer import Run
+from kernelsteps.measure.trials import Trials, judged, seeded, worst
 from kernelsteps.ops.attention.api import flash_attention
+from kernelsteps.runtime import backends
 from kernelsteps.runtime.dtypes import FLOAT32
 
 AXES = "batch, heads, heads of K, queries, keys, head size"
@@ -67,7 +67,7 @@ def ever_larger(k: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class AttentionProblem(problem.Problem):
+class AttentionProblem(Problem):
     """The forward pass. Its shape has the six AXES, and its layout is "full" or "causal"."""
 
     layout: str = "full"
@@ -90,7 +90,7 @@ class AttentionProblem(problem.Problem):
     @property
     def peers(self) -> tuple[str, ...]:
         """The first is the one to beat. With one query that is whichever turns out faster."""
-        if self.dtype == FLOAT32 or measuring_card().sm < 80:
+        if self.dtype == FLOAT32 or backends.card().sm < 80:
             return (EFFICIENT,)
         return CUDNN, FLASH_2
 
@@ -116,7 +116,7 @@ class AttentionProblem(problem.Problem):
         flash_attention(q, k, v, o, causal=self.causal, kernel=kernel)
         return judged(kernel, expect(q, k, v, self.causal), o)
 
-    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> timer.Rival:
+    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> Run:
         return lambda index: attend(*sets[index])
 
     @property
@@ -125,7 +125,7 @@ class AttentionProblem(problem.Problem):
         batch, heads, kv_heads, queries, keys, dim = self.shape
         return 2 * batch * (heads * queries + kv_heads * keys) * dim * self.dtype.size
 
-    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+    def launcher(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
         """A function that runs this rung's forward pass, unchecked."""
         arrays = self.inputs(generator)
         return functools.partial(flash_attention, *arrays, causal=self.causal, kernel=kernel)
@@ -134,70 +134,34 @@ class AttentionProblem(problem.Problem):
         """Into an O of NaNs."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
-    @needs_room
-    def check(self, kernel: str) -> Verdict:
+    def trials(self, kernel: str, shapes: Shapes) -> Trials:
         """With a mask and without, and with scores that keep rising, which need rescaling."""
+        generator = seeded()
+        for shape, layout in itertools.product(shapes, ("full", "causal")):
+            small = replace(self, shape=shape, layout=layout)
+            yield f"at {AXES} = {shape}, {layout}", small._judge(kernel, small.inputs(generator))
+        last = replace(self, shape=shapes[-1], layout="full")
+        q, k, v = last.inputs(generator)
+        yield "with ever larger keys", last._judge(kernel, (q, ever_larger(k), v))
 
-        def cases() -> Iterator[tuple[str, Verdict]]:
-            generator = seeded()
-            for shape in self.check_shapes:
-                for layout in ("full", "causal"):
-                    small = replace(self, shape=shape, layout=layout)
-                    yield (
-                        f"at {AXES} = {shape}, {layout}",
-                        small._judge(kernel, small.inputs(generator)),
-                    )
-            q, k, v = replace(self, shape=self.check_shapes[-1]).inputs(generator)
-            arrays = q, ever_larger(k), v
-            yield "with ever larger keys", replace(self, layout="full")._judge(kernel, arrays)
-
-        return worst(cases())
-
-    @needs_room
-    def race(
-        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
-    ) -> Race:
-        """A named rung must pass the awkward shapes too."""
-        card, generator = measuring_card(), torch.Generator("cuda").manual_seed(0)
+    def case(self, kernels: Sequence[str | None]) -> BenchmarkCase:
+        """Beside each of `peers`."""
+        generator = seeded()
         sets = [self.inputs(generator)]
-        count = timer.buffer_sets(sum(x.nbytes for x in sets[0]), card.l2_bytes)
+        count = timer.buffer_sets(sum(x.nbytes for x in sets[0]))
         sets += [self.inputs(generator) for _ in range(count - 1)]
 
-        def trial(kernel: str | None) -> Verdict:
-            verdict = self._judge(kernel, sets[0])
-            edges = self.check(kernel) if kernel and verdict.passed else verdict
-            return verdict if edges.passed else edges
+        def ours(kernel: str | None) -> Candidate:
+            attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
+            check = functools.partial(self._judge, kernel, sets[0])
+            return Candidate(kernel or OURS, self._work(attend, sets), check, self.edges(kernel))
 
-        entries, rivals = [], {}
-        for kernel in [None] if kernels is None else kernels:
-            entries.append(
-                entered("flash_attention", kernel or OURS, functools.partial(trial, kernel))
-            )
-            if entries[-1].status == "ok":
-                attend = functools.partial(flash_attention, causal=self.causal, kernel=kernel)
-                rivals[kernel or OURS] = self._work(attend, sets)
-        empty_pools()  # cuDNN loads its kernels into memory that torch does not hold
-        peers = []
-        for name in self.peers:
-            rival = self._work(functools.partial(_torchs, name, self.causal), sets)
-            try:
-                rival(0)
-                rivals[name] = rival
-                peers.append(Entry(kernel=name, status="ok"))
-            except RuntimeError as error:
-                peers.append(unavailable(name, error))
-        timings = timer.race(rivals | bind_candidates(candidates, count), count)
+        def theirs(name: str) -> Baseline:
+            return Baseline(name, self._work(functools.partial(_torchs, name, self.causal), sets))
 
-        peer = peers[0]
-        if self.shape[3] == 1 or peer.status != "ok":
-            peer = min(
-                peers, key=lambda e: timings[e.kernel].median if e.status == "ok" else math.inf
-            )
-        others = [entry for entry in peers if entry is not peer]
-        race = self.outcome(
-            "dispatch" if kernels is None else "rungs", entries + others, timings, peer, candidates
-        )
-        return race.model_copy(update={"flops": self.flops})
+        calls: list[Candidate | Baseline] = [*map(ours, kernels), *map(theirs, self.peers)]
+        decoding = self.shape[3] == 1
+        return BenchmarkCase(self.parameters, calls, self.peers, count, fastest_peer=decoding)
 
 
 @dataclass(frozen=True)
@@ -231,7 +195,7 @@ class Training(AttentionProblem):
             for name, x, right in zip("QKV", ours, exact, strict=True)
         )
 
-    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> timer.Rival:
+    def _work(self, attend: _Attend, sets: Sequence[Sequence[Tensor]]) -> Run:
         return lambda index: _gradients(attend, sets[index])
 
 

@@ -1,52 +1,39 @@
 """What a warm call costs the host: Python, the checks and the launch, without the kernel."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
+from torch import Generator
 
 from kernelsteps.measure import checker
-from kernelsteps.measure.results import Entry, Race, Timing
-from kernelsteps.measure.trials import entered, judged, seeded
+from kernelsteps.measure.case import BenchmarkCase, Candidate, Comparison
+from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.results import Parameters
+from kernelsteps.measure.timer import Run
+from kernelsteps.measure.trials import random
 from kernelsteps.ops.extras.gemm_operation import GemmOperation
 from kernelsteps.ops.gemm.api import matmul
 
-CALLS, ROUNDS = 200, 50  # so few calls fit the driver's queue, and none waits for the GPU
+
+def _case(
+    parameters: Parameters, expect: Callable[[], Expectation], runs: Mapping[str, Run]
+) -> BenchmarkCase:
+    """Every run returns the same result. The last is torch's, and is the peer."""
+    calls = [Candidate(name, run, Comparison(expect)) for name, run in runs.items()]
+    return BenchmarkCase(parameters, calls, [calls[-1].name], timing="host")
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) / CALLS
-
-
-def race(study: str, size: int) -> Race:
-    """On float16 squares. The rivals take turns."""
-    a, b, c = torch.randn(3, size, size, generator=seeded(), device="cuda").half()
-    operation, expected = GemmOperation(size, size, size), checker.expect(a, b, c.dtype)
-    calls: dict[str, Callable[[], torch.Tensor]] = {
-        "ks.matmul": lambda: matmul(a, b),
-        "GemmOperation.run": lambda: operation.run(a, b),
-        "GemmOperation.run into C": lambda: operation.run(a, b, c),
-        "torch.mm": lambda: torch.mm(a, b),
-    }
-    rounds = [[_seconds(call) for call in calls.values()] for _ in range(ROUNDS)]
-
-    def entry(name: str, quartiles: list[float]) -> Entry:
-        found = entered("", name, lambda: judged(name, expected, calls[name]()))
-        timing = Timing(**dict(zip(("low", "median", "high"), quartiles, strict=True)))
-        return found.model_copy(update={"seconds": timing}) if found.status == "ok" else found
-
-    *ours, peer = map(entry, calls, np.percentile(rounds, (25, 50, 75), axis=0).T.tolist())
-    return Race(
-        ladder=study,
-        kind="dispatch",
-        dtype="float16",
-        layout="float16 NN",
-        shape=(size, size, size),
-        peer=peer,
-        entries=tuple(ours),
+def product(generator: Generator, size: int) -> BenchmarkCase:
+    """On float16 squares."""
+    a, b, c = random(generator, 3, size, size)
+    operation = GemmOperation(size, size, size)
+    return _case(
+        Parameters(dtype="float16", shape=(size, size, size), layout="NN", label="float16 NN"),
+        lambda: checker.expect(a, b, c.dtype),
+        {
+            "ks.matmul": lambda _: matmul(a, b),
+            "GemmOperation.run": lambda _: operation.run(a, b),
+            "GemmOperation.run into C": lambda _: operation.run(a, b, c),
+            "torch.mm": lambda _: torch.mm(a, b),
+        },
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kernelsteps.bench.suites import whole_model
-from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.case import BenchmarkCase, Candidate
 from kernelsteps.model import weights as loading
 from kernelsteps.model.decoder import Cache, Decoder
 from kernelsteps.model.weights import Matrix
@@ -66,20 +66,18 @@ def parts(decoder: Decoder, cache: Cache) -> dict[str, LaunchGroup]:
     }
 
 
-def race(study: str) -> Race:
-    """On Q4_0 weights. In the peer's place stands the whole step, which is checked."""
+def case(generator: torch.Generator) -> BenchmarkCase:
+    """On Q4_0 weights. The peer is the whole step, whose check stands for that of every part."""
     checkpoint = whole_model.largest()
-    decoder, task = (
-        Decoder(loading.load(checkpoint, "q4_0")),
-        whole_model.Task.of(checkpoint, 1, whole_model.CONTEXT),
-    )
-    checked: dict[str, whole_model.Run] = {}
-    whole, entries = task.entry(WHOLE, decoder, checked), []
-    runs: dict[str, Callable[[], object]] = dict(checked)
-    for name, part in parts(decoder, task.filled(decoder)).items():
+    decoder = Decoder(loading.load(checkpoint, "q4_0"))
+    task = whole_model.Task.of(generator, checkpoint, 1, whole_model.CONTEXT)
+    whole = task.candidate(WHOLE, decoder)
+
+    def alone(name: str, part: LaunchGroup) -> Candidate:
         with watching() as launches:
             part.run()
         counts = {"launches": len(launches), "bytes": part.read}
-        entries.append(Entry(kernel=name, status=whole.status, counts=counts, note=whole.note))
-        runs[name] = part.run
-    return task.outcome(study, checkpoint.name, [*entries, whole], runs if checked else {})
+        return Candidate(name, lambda _: part.run(), whole.check, counts=counts)
+
+    each = [alone(*pair) for pair in parts(decoder, task.filled(decoder)).items()]
+    return BenchmarkCase(task.parameters, [whole, *each], [WHOLE])

@@ -1,28 +1,25 @@
-"""Race a step of Adam against bitsandbytes' and torch's."""
+"""The case of a step of Adam, against bitsandbytes' and torch's."""
 
 import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kernelsteps import optim
 from kernelsteps.bench.suites.bitsandbytes_family import BITSANDBYTES, upstream
-from kernelsteps.bench.suites.operators import LIBRARY
-from kernelsteps.measure import timer
+from kernelsteps.measure.case import LIBRARY, Baseline, BenchmarkCase, Candidate, deferred
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, judged, seeded
+from kernelsteps.measure.results import Parameters
+from kernelsteps.measure.timer import Run
+from kernelsteps.measure.trials import judged, seeded
 from kernelsteps.runtime import dtypes
 
 FUSED = "torch's fused Adam"
+_NARROW = "its state has the parameter's type, and so half the bytes"
 RATE, CHECKED_STEPS = 0.125, 3
 
 Step = Callable[[], object]
-
-
-def _ours(parameter: Tensor, bits: int) -> Step:
-    return optim.Adam([parameter], RATE, state_bits=bits).step
 
 
 def _fused(parameter: Tensor, bits: int) -> Step:
@@ -55,45 +52,28 @@ def _trial(parameter: Tensor, step: Step, bits: int) -> Verdict:
     return max(verdicts, key=lambda verdict: verdict.worst)
 
 
-def entrants(
-    bits: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> tuple[list[Entry], dict[str, Step]]:
-    """Ours, which is checked, first and the peer last; and the steps of those that can run."""
-    generator = seeded()
+def case(
+    generator: Generator, bits: int, dtype: torch.dtype, shape: tuple[int, ...] = (10_000, 10_000)
+) -> BenchmarkCase:
+    """The peer is bitsandbytes for 8-bit state, and torch's fused Adam for 32-bit."""
     start = torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
     gradient, own = torch.empty_like(start).normal_(generator=generator), start.clone()
-    steps = {LIBRARY: _ours(own, bits)}
-    entries = [entered("", LIBRARY, lambda: _trial(own, steps[LIBRARY], bits))]
-    own.grad = gradient
-    rivals = {BITSANDBYTES: _bitsandbytes} | ({FUSED: _fused} if bits == 32 else {})
-    for name, make in rivals.items():
+    step, name = optim.Adam([own], RATE, state_bits=bits).step, dtypes.of(dtype).name
+
+    def check() -> Verdict:
+        verdict = _trial(own, step, bits)
+        own.grad = gradient  # it is timed on the same one as the others
+        return verdict
+
+    def theirs(make: Callable[[Tensor, int], Step]) -> Run:
         (parameter := start.clone()).grad = gradient
-        try:
-            steps[name] = make(parameter, bits)
-            steps[name]()
-        except RuntimeError as error:
-            note = str(error).strip().partition("\n")[0]
-            entries.append(Entry(kernel=name, status="unavailable", note=note))
-        else:
-            narrow = name == FUSED and dtype != torch.float32
-            note = "its state has the parameter's type, and so half the bytes" if narrow else ""
-            entries.append(Entry(kernel=name, status="ok", note=note))
-    return entries, {one.kernel: steps[one.kernel] for one in entries if one.status == "ok"}
+        their_step = make(parameter, bits)
+        return lambda _: their_step()
 
-
-def race(
-    study: str, bits: int, dtype: torch.dtype, shape: tuple[int, ...] = (10_000, 10_000)
-) -> Race:
-    """On a GPU. The peer is bitsandbytes for 8-bit state, and torch's fused Adam for 32-bit."""
-    entries, steps = entrants(bits, dtype, shape)
-    timings, name = timer.race_directly(steps), dtypes.of(dtype).name
-    *timed, peer = (e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries)
-    return Race(
-        ladder=study,
-        kind="dispatch",
-        dtype=name,
-        layout=f"{name} parameters",
-        shape=shape,
-        peer=peer,
-        entries=tuple(timed),
-    )
+    baselines = [Baseline(BITSANDBYTES, deferred(lambda: theirs(_bitsandbytes)))]
+    if bits == 32:
+        note = "" if dtype == torch.float32 else _NARROW
+        baselines.append(Baseline(FUSED, deferred(lambda: theirs(_fused)), note))
+    parameters = Parameters(dtype=name, shape=shape, label=f"{name} parameters")
+    ours = Candidate(LIBRARY, lambda _: step(), check)
+    return BenchmarkCase(parameters, [ours, *baselines], [baselines[-1].name], timing="direct")

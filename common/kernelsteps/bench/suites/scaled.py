@@ -1,24 +1,23 @@
-"""Check the rungs of `quantized_gemm`, and race them against float16 cuBLAS."""
+"""The problem of `quantized_gemm`: its checks, and its case against float16 cuBLAS."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernelsteps.measure import checker, problem, timer
+from kernelsteps.measure import checker, timer
+from kernelsteps.measure.case import Baseline, BenchmarkCase, Candidate
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.machine import measuring_card
-from kernelsteps.measure.problem import Candidates, bind_candidates
-from kernelsteps.measure.results import Race
-from kernelsteps.measure.room import needs_room
-from kernelsteps.measure.trials import entered, judged, seeded, with_edges, worst
+from kernelsteps.measure.problem import Problem, Shapes
+from kernelsteps.measure.trials import Trials, judged, seeded
 from kernelsteps.ops.linear import scaled_ladder
 from kernelsteps.ops.linear.prepared import prepare_weights
 from kernelsteps.ops.linear.quantized_gemm import quantized_gemm
 from kernelsteps.quant.narrow import QUANT_TYPES
+from kernelsteps.runtime import backends
 from kernelsteps.runtime.dtypes import INT8
 
 _MANY_ROWS = (131, 77, 301)
@@ -45,12 +44,13 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ScaledProblem(problem.Problem):
+class ScaledProblem(Problem):
     """Its layout is a quant_type, and its type that of A."""
 
     layout: str = ""
 
     ladder = "quantized_gemm"
+    is_layer = True
     # One element; inside one tile; ragged on every side; more rows than a tile; K for many steps.
     check_shapes = ((1, 1, 1), (3, 13, 96), (11, 77, 301), (37, 136, 128), (2, 40, 4640))
 
@@ -87,7 +87,7 @@ class ScaledProblem(problem.Problem):
         (m, n, k), bits = self.shape, QUANT_TYPES[self.layout].weight_bits
         return m * k * self.dtype.size + n * k * bits // 8 + 4 * (m + n) + 2 * m * n
 
-    def runner(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
+    def launcher(self, kernel: str, generator: torch.Generator) -> Callable[[], object]:
         """A function that runs this rung on prepared weights, unchecked."""
         a, b, *scales = self.inputs(generator)
         given = a, prepare_weights(b, self.layout, check=False), *scales
@@ -103,52 +103,36 @@ class ScaledProblem(problem.Problem):
         """Run this rung once on prepared weights on the host, and judge its result."""
         return self._judge(kernel, self.inputs(torch.Generator().manual_seed(0)))
 
-    @needs_room
-    def check(self, kernel: str) -> Verdict:
+    def trials(self, kernel: str, shapes: Shapes) -> Trials:
         """With every quant_type that has this type, and once with the rung for many rows."""
+        generator = seeded()
+        runs = [*((shape, kernel) for shape in shapes), (_MANY_ROWS, None)]
+        for name, kind in QUANT_TYPES.items():
+            for shape, rung in runs if self.dtype in kind.activation_types else ():
+                small = replace(self, shape=shape, layout=name)
+                words = f"at M, N, K = {shape} in {name}" + ", by the library's GEMM" * (not rung)
+                yield words, small._judge(rung, small.inputs(generator))
 
-        def cases() -> Iterator[tuple[str, Verdict]]:
-            generator = seeded()
-            runs = [*((shape, kernel) for shape in self.check_shapes), (_MANY_ROWS, None)]
-            for name, kind in QUANT_TYPES.items():
-                for shape, rung in runs if self.dtype in kind.activation_types else ():
-                    small = replace(self, shape=shape, layout=name)
-                    case = f"at M, N, K = {shape} in {name}" + ", by the library's GEMM" * (
-                        not rung
-                    )
-                    yield case, small._judge(rung, small.inputs(generator))
-
-        return worst(cases())
-
-    @needs_room
-    def race(
-        self, kernels: Sequence[str] | None = None, candidates: Candidates | None = None
-    ) -> Race:
+    def case(self, kernels: Sequence[str | None]) -> BenchmarkCase:
         """On prepared weights. The peer multiplies the same values, in float16."""
-        card, kind = measuring_card(), QUANT_TYPES[self.layout]
-        operands = self.inputs(torch.Generator("cuda").manual_seed(0))
-        sets = timer.buffer_sets(operands.b.numel() * kind.weight_bits // 8, card.l2_bytes)
-        prepared = [prepare_weights(operands.b, self.layout) for _ in range(sets)]
-        a = (operands.a * operands.scales_a[:, None]).half()
-        b = (operands.b * operands.scales_b).half()
-        dense = [b.clone() for _ in range(sets)]
+        operands, kind = self.inputs(seeded()), QUANT_TYPES[self.layout]
+        a, b, scales_a, scales_b = operands
+        sets = timer.buffer_sets(b.numel() * kind.weight_bits // 8)
+        prepared = [prepare_weights(b, self.layout) for _ in range(sets)]
+        dense_a, dense_b = (a * scales_a[:, None]).half(), (b * scales_b).half()
+        dense = [dense_b.clone() for _ in range(sets)]
 
-        def ours(kernel: str | None, index: int) -> object:
-            given = operands.a, prepared[index], operands.scales_a, operands.scales_b
-            return self._multiply(kernel, *given)
+        def ours(kernel: str | None) -> Candidate:
+            card = backends.card()
+            return Candidate(
+                kernel or scaled_ladder.choose(len(a), kind, self.dtype, True, card).name,
+                lambda index: self._multiply(kernel, a, prepared[index], scales_a, scales_b),
+                lambda: self._judge(kernel, operands),
+                self.edges(kernel),
+            )
 
-        entries = []
-        rivals: dict[str, timer.Rival] = {self.peer: lambda index: a @ dense[index]}
-        for kernel in [None] if kernels is None else kernels:
-            name = kernel or scaled_ladder.choose(len(a), kind, self.dtype, True, card).name
-            trial = with_edges(functools.partial(self._judge, kernel, operands), self, kernel)
-            entries.append(entered("quantized_gemm", name, trial))
-            if entries[-1].status == "ok":
-                rivals[name] = functools.partial(ours, kernel)
-        timings = timer.race(rivals | bind_candidates(candidates, sets), sets)
-        return self.outcome(
-            "dispatch" if kernels is None else "rungs", entries, timings, candidates=candidates
-        )
+        peer = Baseline(self.peer, lambda index: dense_a @ dense[index])
+        return BenchmarkCase(self.parameters, [peer, *map(ours, kernels)], [self.peer], sets)
 
     @property
     def peer(self) -> str:

@@ -7,16 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.nn import functional
 
-from kernelsteps.bench.suites.operators import LIBRARY
-from kernelsteps.bench.suites.small import ARRAY_BYTES, ROW_LENGTHS, VOCABULARY
-from kernelsteps.measure import timer
+from kernelsteps.bench.suites.small import ARRAY_BYTES, HEADS, ROW_LENGTHS, VOCABULARY
+from kernelsteps.measure.case import LIBRARY, Baseline, BenchmarkCase, Candidate
 from kernelsteps.measure.checker import Expectation, Verdict
-from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.results import Parameters
 from kernelsteps.measure.small_reference import exact_rope_table, expect_rope
-from kernelsteps.measure.trials import entered, judged, seeded, worst
+from kernelsteps.measure.trials import Trials, judged, worst
 from kernelsteps.ops.small.activations import gelu, silu
 from kernelsteps.ops.small.elementwise import mul
 from kernelsteps.ops.small.rope import STYLES, rope
@@ -31,7 +30,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class BackwardCase:
+class Differentiable:
     """One call. Its arguments are `batched` arrays, and then those that the batch shares."""
 
     name: str
@@ -56,42 +55,43 @@ def _rope(x: Tensor, style: str) -> Tensor:
     return expect_rope(x, style=style).exact
 
 
-def _cases() -> Iterator[BackwardCase]:
+def _operators() -> Iterator[Differentiable]:
     for cols in (*ROW_LENGTHS, VOCABULARY):
-        yield BackwardCase("softmax", softmax, partial(torch.softmax, dim=-1), (cols,), moved=3)
+        yield Differentiable("softmax", softmax, partial(torch.softmax, dim=-1), (cols,), moved=3)
     for cols in ROW_LENGTHS:
-        yield BackwardCase("rmsnorm", rmsnorm, _rmsnorm, (cols,), moved=3, weights=[(cols,)])
-    row, heads = (4096,), (8, 1024, 128)
-    yield BackwardCase(
+        yield Differentiable("rmsnorm", rmsnorm, _rmsnorm, (cols,), moved=3, weights=[(cols,)])
+    row = (4096,)
+    yield Differentiable(
         "add_rmsnorm", add_rmsnorm, _add_rmsnorm, row, moved=4, batched=2, weights=[row]
     )
-    yield BackwardCase("silu", silu, functional.silu, row, moved=3)
-    yield BackwardCase("gelu", gelu, functional.gelu, row, moved=3)
-    yield BackwardCase("mul", mul, torch.mul, row, moved=5, batched=2)
-    yield BackwardCase("mul by a row", mul, torch.mul, row, moved=3, weights=[row])
+    yield Differentiable("silu", silu, functional.silu, row, moved=3)
+    yield Differentiable("gelu", gelu, functional.gelu, row, moved=3)
+    yield Differentiable("mul", mul, torch.mul, row, moved=5, batched=2)
+    yield Differentiable("mul by a row", mul, torch.mul, row, moved=3, weights=[row])
     for style in STYLES:
         ours, plain = (partial(one, style=style) for one in (rope, _rope))
-        yield BackwardCase(f"rope, {style}", ours, plain, heads, moved=2)
+        yield Differentiable(f"rope, {style}", ours, plain, HEADS, moved=2)
         ours, plain = (partial(one, style=style) for one in (rope_table, exact_rope_table))
-        yield BackwardCase(
-            f"rope_table, {style}", ours, plain, heads, moved=2, tables=[(1024, 64)] * 2
+        yield Differentiable(
+            f"rope_table, {style}", ours, plain, HEADS, moved=2, tables=[(1024, 64)] * 2
         )
 
 
-CASES = tuple(_cases())
+OPERATORS = tuple(_operators())
 
 
 class Pass:
-    """A case's backward pass, on random arrays whose batch has so many entries."""
+    """An operator's backward pass, on random arrays whose batch has so many entries."""
 
-    def __init__(self, case: BackwardCase, dtype: torch.dtype, batch: int) -> None:
-        generator = seeded()
+    def __init__(
+        self, generator: Generator, operator: Differentiable, dtype: torch.dtype, batch: int
+    ) -> None:
         draw = partial(torch.randn, generator=generator, device=generator.device, dtype=dtype)
-        self.case, self.shape = case, (batch, *case.entry)
-        self.batched = [draw(self.shape).requires_grad_() for _ in range(case.batched)]
-        self.weights = [draw(shape).requires_grad_() for shape in case.weights]
-        self.tables = [draw(shape) for shape in case.tables]
-        results = case.ours(*self.batched, *self.weights, *self.tables)
+        self.operator, self.shape = operator, (batch, *operator.entry)
+        self.batched = [draw(self.shape).requires_grad_() for _ in range(operator.batched)]
+        self.weights = [draw(shape).requires_grad_() for shape in operator.weights]
+        self.tables = [draw(shape) for shape in operator.tables]
+        results = operator.ours(*self.batched, *self.weights, *self.tables)
         self.results = results if isinstance(results, tuple) else (results,)
         self.incoming = [draw(self.shape) for _ in self.results]
 
@@ -100,23 +100,19 @@ class Pass:
         tracked = *self.batched, *self.weights
         return torch.autograd.grad(self.results, tracked, self.incoming, retain_graph=True)
 
-    def verdicts(self) -> Iterator[tuple[str, Verdict]]:
+    def verdicts(self) -> Trials:
         """Every gradient against torch's in float64, a part of the batch at a time."""
-        found, step = self.run(), max(1, _CHECKED_AT_ONCE // math.prod(self.case.entry))
+        found, step = self.run(), max(1, _CHECKED_AT_ONCE // math.prod(self.operator.entry))
         weights = [one.detach().double().requires_grad_() for one in self.weights]
         for start in range(0, self.shape[0], step):
             part = slice(start, start + step)
             inputs = [x.detach()[part].double().requires_grad_() for x in self.batched]
-            results = self.case.plain(*inputs, *weights, *self.tables)
+            results = self.operator.plain(*inputs, *weights, *self.tables)
             torch.autograd.backward(results, [one[part].double() for one in self.incoming])
             for x, gradient in zip(inputs, found, strict=False):
                 yield f"from entry {start} on", _judged(x.grad, gradient[part])
         for weight, gradient in zip(weights, found[len(self.batched) :], strict=True):
             yield "for the weight", _judged(weight.grad, gradient)
-
-    def entry(self) -> Entry:
-        """Checked, on either backend."""
-        return entered("", LIBRARY, lambda: worst(self.verdicts()))
 
 
 def _judged(exact: Any, found: Tensor) -> Verdict:
@@ -127,22 +123,20 @@ def _judged(exact: Any, found: Tensor) -> Verdict:
     return judged(LIBRARY, Expectation(exact, bound.expand_as(exact)), found)
 
 
-def race(study: str, case: BackwardCase, dtype: torch.dtype) -> Race:
-    """Check the backward pass, and time it beside a copy. This needs a GPU."""
-    ours = Pass(case, dtype, ARRAY_BYTES // dtype.itemsize // math.prod(case.entry))
-    entry = ours.entry()
-    source = ours.incoming[0].new_zeros(math.prod(ours.shape) * case.moved // 2)
-    copy = partial(torch.neg, source, out=torch.empty_like(source))
-    rivals: dict[str, Callable[[], object]] = {COPY: copy}
-    if entry.status == "ok":
-        rivals[LIBRARY] = ours.run
-    timings, name = timer.race_directly(rivals), dtypes.of(dtype).name
-    return Race(
-        ladder=study,
-        kind="dispatch",
-        dtype=name,
-        layout=f"{name} {case.name}",
-        shape=ours.shape,
-        peer=Entry(kernel=COPY, status="ok", seconds=timings[COPY]),
-        entries=(entry.model_copy(update={"seconds": timings.get(LIBRARY)}),),
+def case(
+    generator: Generator, operator: Differentiable, dtype: torch.dtype, batch: int | None = None
+) -> BenchmarkCase:
+    """The backward pass beside a copy. Without a `batch`, each array has ARRAY_BYTES."""
+    batch = batch or ARRAY_BYTES // dtype.itemsize // math.prod(operator.entry)
+    ours, name = Pass(generator, operator, dtype, batch), dtypes.of(dtype).name
+    source = ours.incoming[0].new_zeros(math.prod(ours.shape) * operator.moved // 2)
+    target = torch.empty_like(source)
+    return BenchmarkCase(
+        Parameters(dtype=name, shape=ours.shape, label=f"{name} {operator.name}"),
+        [
+            Baseline(COPY, lambda _: torch.neg(source, out=target)),
+            Candidate(LIBRARY, lambda _: ours.run(), lambda: worst(ours.verdicts())),
+        ],
+        [COPY],
+        timing="direct",
     )

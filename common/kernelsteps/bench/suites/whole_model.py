@@ -1,17 +1,18 @@
-"""Whole models against the same model in float16 torch: checked first, and then timed."""
+"""The cases of whole models, against the same model in float16 torch."""
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kernelsteps.measure import timer
+from kernelsteps.measure.case import Baseline, BenchmarkCase, Candidate, deferred
 from kernelsteps.measure.checker import Verdict
-from kernelsteps.measure.results import Entry, Race
-from kernelsteps.measure.trials import entered, seeded
+from kernelsteps.measure.results import Parameters
+from kernelsteps.measure.trials import seeded, within
 from kernelsteps.model import generation, shapes
 from kernelsteps.model import weights as loading
 from kernelsteps.model.decoder import W4A8, Cache, Decoder, Kernels
@@ -32,7 +33,8 @@ CONTEXT, ANSWER = 512, 256  # tokens before the one that is decoded, and room in
 # float16 gives a tenth of the first, and rounding activations to 8 bits half of the second.
 BOUND, EIGHT_BIT_BOUND = 0.03, 0.15
 
-Run = Callable[[], Tensor]  # gives the logits of the last token
+# It gives the last token's logits. One buffer set will do, since the weights are far beyond L2.
+Forward = Callable[[int], Tensor]
 
 
 def largest() -> Checkpoint:
@@ -47,13 +49,14 @@ class Task:
 
     tokens: Tensor
     start: int
+    model: str
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, new: int, start: int) -> "Task":
+    def of(cls, generator: Generator, checkpoint: Checkpoint, new: int, start: int) -> "Task":
         """The task of running `new` random tokens after `start` others."""
-        generator, vocab = seeded(), checkpoint.config.vocab
+        vocab = checkpoint.config.vocab
         tokens = torch.randint(vocab, (start + new,), generator=generator, device=generator.device)
-        return cls(tokens.int(), start)
+        return cls(tokens.int(), start, checkpoint.name)
 
     def filled(self, decoder: Decoder) -> Cache:
         """A cache that holds the earlier tokens."""
@@ -62,71 +65,51 @@ class Task:
             decoder(self.tokens[: self.start], cache, NONE)
         return cache
 
-    def ours(self, decoder: Decoder) -> Run:
+    def ours(self, decoder: Decoder) -> Forward:
         """Each call first winds the cache back."""
         cache, new = self.filled(decoder), self.tokens[self.start :]
         token = torch.zeros_like(cache.length)
 
-        def run() -> Tensor:
+        def run(_: int) -> Tensor:
             fill(cache.length, self.start)
             sample(logits := decoder(new, cache, LAST), token, cache.length, 0.0, 0)
             return logits
 
         return run
 
-    def torchs(self, weights: Weights) -> Run:
+    def torchs(self, weights: Weights) -> Forward:
         """It is told the length beforehand, which spares it a mask."""
         model = Reference(weights, torch.float16, len(self.tokens))
         if self.start:
             model(self.tokens[: self.start], 0, NONE)
 
-        def run() -> Tensor:
+        def run(_: int) -> Tensor:
             (logits := model(self.tokens[self.start :], self.start, LAST)).argmax()
             return logits
 
         return run
 
-    def entry(self, name: str, decoder: Decoder, runs: dict[str, Run]) -> Entry:
-        """Check it, and if it is right add it to `runs`."""
+    def candidate(self, name: str, decoder: Decoder) -> Candidate:
+        """Its logits are held against torch's on the same weights."""
+        run = deferred(lambda: self.ours(decoder))
 
-        def trial() -> Verdict:
-            run, expected = self.ours(decoder), self.torchs(decoder.weights)().float()
-            distance = float((run() - expected).norm() / expected.norm())
-            share = distance / (EIGHT_BIT_BOUND if "Q8_1" in name else BOUND)
-            if not share <= 1:
-                return Verdict(1, share, f"its logits are {distance:.1%} away from torch's")
-            runs[name] = run
-            return Verdict(0, share)
+        @functools.cache
+        def check() -> Verdict:
+            logits, expected = torch.as_tensor(run(0)), self.torchs(decoder.weights)(0)
+            bound = EIGHT_BIT_BOUND if "Q8_1" in name else BOUND
+            return within(bound, logits, expected, "its logits are {:.1%} away from torch's")
 
-        return entered("linear", name, trial)
+        return Candidate(name, run, check)
 
-    def outcome(
-        self,
-        study: str,
-        model: str,
-        entries: list[Entry],
-        runs: Mapping[str, Callable[[], object]],
-        graphs: bool = True,
-    ) -> Race:
-        """Time the runs. The last entry is the peer."""
-        if graphs:
-            timings = timer.race({name: _on_any_set(run) for name, run in runs.items()})
-        else:
-            timings = timer.race_directly(runs)
-        *timed, peer = (e.model_copy(update={"seconds": timings.get(e.kernel)}) for e in entries)
-        return Race(
-            ladder=study,
-            kind="dispatch",
-            dtype="float16",
-            layout=model,
-            shape=(len(self.tokens) - self.start, len(self.tokens)),
-            peer=peer,
-            entries=tuple(timed),
-        )
+    @property
+    def parameters(self) -> Parameters:
+        """The shape has the new tokens, and all the tokens."""
+        shape = len(self.tokens) - self.start, len(self.tokens)
+        return Parameters(dtype="float16", shape=shape, model=self.model)
 
-
-def _on_any_set(run: Callable[[], object]) -> timer.Rival:
-    return lambda _: run()  # one set of buffers will do, since the weights are far beyond L2
+    def peer(self, weights: Weights) -> Baseline:
+        """torch, on these float16 weights."""
+        return Baseline(PEER, deferred(lambda: self.torchs(weights)))
 
 
 def formats(checkpoint: Checkpoint) -> dict[str, Decoder]:
@@ -182,43 +165,39 @@ def _for_the_first_rungs(weights: Weights) -> Weights:
     return replace(weights, layers=layers, head=turned(weights.head), dtype=torch.float32)
 
 
-def _checked(
-    task: Task, decoders: Mapping[str, Decoder], plain: Weights
-) -> tuple[list[Entry], dict[str, Run]]:
-    runs: dict[str, Run] = {}
-    entries = [task.entry(name, decoder, runs) for name, decoder in decoders.items()]
-    return [*entries, Entry(kernel=PEER, status="ok")], runs | {PEER: task.torchs(plain)}
+def _reading(weights: Weights) -> Baseline:
+    size = sum(matrix.nbytes for matrix in weights.matrices())
+    noise = functools.cache(lambda: torch.randn(size // 4, device=weights.norm.device))
+    return Baseline(READING, lambda _: timer.read(noise()), counts={"bytes": size})
 
 
-def race_formats(study: str, new: int) -> Race:
+def formats_case(generator: Generator, new: int) -> BenchmarkCase:
     """As in `Llama.generate`, decoding is a graph. Prefill is not, so its host time counts."""
     checkpoint, decoding = largest(), new == 1
-    task = Task.of(checkpoint, new, CONTEXT * decoding)
+    task = Task.of(generator, checkpoint, new, CONTEXT * decoding)
     counts = None if decoding else footprint(checkpoint, new)
     decoders = formats(checkpoint)
-    entries, checked = _checked(task, decoders, decoders["float16"].weights)
-    runs: dict[str, Callable[[], object]] = dict(checked)
-    entries[0] = entries[0].model_copy(update={"counts": counts})
+    first, *rest = (task.candidate(*pair) for pair in decoders.items())
+    calls: list[Candidate | Baseline] = [replace(first, counts=counts), *rest]
+    calls.append(task.peer(decoders["float16"].weights))
     if decoding:
-        size = sum(matrix.nbytes for matrix in decoders["Q4_0"].weights.matrices())
-        noise = torch.randn(size // 4, device=task.tokens.device)
-        runs[READING] = functools.partial(timer.read, noise)
-        entries.insert(-1, Entry(kernel=READING, status="ok", counts={"bytes": size}))
-    return task.outcome(study, checkpoint.name, entries, runs, graphs=decoding)
+        calls.append(_reading(decoders["Q4_0"].weights))
+    return BenchmarkCase(task.parameters, calls, [PEER], timing="graphs" if decoding else "direct")
 
 
-def race_stages(study: str, new: int) -> Race:
+def stages_case(generator: Generator, new: int) -> BenchmarkCase:
     """All in graphs, on a model that is small enough for float32."""
     checkpoint = shapes.random(shapes.SMALL, shapes.CONFIGS[shapes.SMALL])
-    task = Task.of(checkpoint, new, CONTEXT * (new == 1))
+    task = Task.of(generator, checkpoint, new, CONTEXT * (new == 1))
     decoders = stages(checkpoint, decoding=new == 1)
     plain = next(one.weights for one in decoders.values() if one.weights.dtype == torch.float16)
-    return task.outcome(study, checkpoint.name, *_checked(task, decoders, plain))
+    candidates = [task.candidate(*pair) for pair in decoders.items()]
+    return BenchmarkCase(task.parameters, [*candidates, task.peer(plain)], [PEER])
 
 
 def footprint(checkpoint: Checkpoint, prompt: int) -> dict[str, int]:
     """The most that torch holds during an answer in Q4_0, and what weights and cache take."""
-    tokens = Task.of(checkpoint, prompt, 0).tokens.tolist()
+    tokens = Task.of(seeded(), checkpoint, prompt, 0).tokens.tolist()
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()

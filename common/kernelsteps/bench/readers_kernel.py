@@ -9,9 +9,11 @@ from torch import Tensor
 
 from kernelsteps.bench.suites import attention, gemm, w4a8, w4a16
 from kernelsteps.bench.work import dry_run
-from kernelsteps.measure import attention_reference, checker, timer
+from kernelsteps.measure import attention_reference, checker
+from kernelsteps.measure.case import Candidate, deferred, rotating
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.problem import Problem
+from kernelsteps.measure.timer import Run
 from kernelsteps.measure.trials import judged, seeded
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.call import Launch, watching
@@ -80,7 +82,7 @@ def small_shapes(problem: Problem, ragged: bool) -> list[Shape]:
 
 
 @dataclass(frozen=True)
-class Contender:
+class ReadersKernel:
     """`launch(*inputs, output)` starts the reader's kernels."""
 
     launch: Callable[..., object]
@@ -119,10 +121,13 @@ class Contender:
             arrays = arrays_for(self.problem, seeded())
         return dry_run(lambda: self._call(self.problem.shape, [*arrays.inputs, arrays.output]))
 
-    def rival(self, sets: int) -> timer.Rival:
-        """For the timer, on so many sets of inputs."""
-        inputs, output, _, shared = arrays_for(self.problem, seeded())
-        copies = [[*inputs[:shared], *(x.clone() for x in inputs[shared:])] for _ in range(sets)]
-        count = min(sets, timer.buffer_sets(output.nbytes, backends.card().l2_bytes))
-        outputs = [output.clone() for _ in range(count)]
-        return lambda index: self.launch(*copies[index], outputs[index % count])
+    def candidate(self, name: str, sets: int, verdict: Verdict) -> Candidate:
+        """For a race on so many sets of inputs, once `judge` has given its verdict."""
+
+        def set_up() -> Run:
+            inputs, output, _, shared = arrays_for(self.problem, seeded())
+            copies = [[*inputs[:shared], *map(torch.clone, inputs[shared:])] for _ in range(sets)]
+            out = rotating(output, sets)
+            return lambda index: self.launch(*copies[index], out(index))
+
+        return Candidate(name, deferred(set_up), lambda: verdict)
