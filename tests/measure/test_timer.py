@@ -22,7 +22,7 @@ def test_inputs_are_rotated_past_the_cache(monkeypatch):
 @pytest.fixture
 def clock(monkeypatch):
     """A made-up card and host. `clock.run(name, seconds)` gives a call that takes that long."""
-    clock = SimpleNamespace(now=0.0, log=[], capturing=None)
+    clock = SimpleNamespace(now=0.0, log=[], rests=[], capturing=None)
 
     def work(name, seconds, index):
         if clock.capturing is not None:
@@ -52,9 +52,9 @@ def clock(monkeypatch):
             for call in self.calls:
                 work(*call)
 
-    idle = ("synchronize", "empty_cache", "graph_pool_handle", "current_device", "_sleep")
+    idle = ("synchronize", "empty_cache", "graph_pool_handle", "current_device")
     cuda = dict.fromkeys(idle, lambda *_: None) | {"Event": Event, "CUDAGraph": Graph}
-    fake = SimpleNamespace(**cuda, stream=nullcontext)
+    fake = SimpleNamespace(**cuda, stream=nullcontext, _sleep=clock.rests.append)
     monkeypatch.setattr(timer, "torch", SimpleNamespace(**vars(torch) | {"cuda": fake}))
     monkeypatch.setattr(timer, "_stream", lambda device: None)
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now))
@@ -67,7 +67,7 @@ def clock(monkeypatch):
     [
         (timer.directly, timer.WARM_ROUNDS + timer.ROUNDS, timer.DIRECT_CALLS),
         (timer.on_host, timer.HOST_ROUNDS, timer.HOST_CALLS),
-        (timer.in_graphs, timer.WARM_ROUNDS + timer.ROUNDS, 2),
+        (timer.in_graphs, timer.WARM_ROUNDS + timer.ROUNDS, 1),
         (timer.singly, timer.SINGLE_ROUNDS, 1),
     ],
 )
@@ -83,7 +83,13 @@ def test_a_graph_covers_every_set_and_a_slow_one_runs_less_often(clock):
     assert timings["fast"].low == pytest.approx(1e-4) and timings["slow"].high == pytest.approx(1)
     ran = Counter(clock.log)
     assert ran["slow", 1] == ran["slow", 2] == 2 + timer.SLOW_ROUNDS
-    assert ran["fast", 1] == ran["fast", 2] == 2 + 14 * (timer.WARM_ROUNDS + timer.ROUNDS)
+    assert ran["fast", 1] == ran["fast", 2] == 2 + 7 * (timer.WARM_ROUNDS + timer.ROUNDS)
+
+
+@pytest.mark.parametrize(("seconds", "rest"), [(0.0011, 0.0044), (0.01, 0.02), (1, 0.05)])
+def test_the_card_rests_before_each_graph_that_counts(clock, seconds, rest):
+    timer.in_graphs({"a": clock.run("a", seconds)})
+    assert clock.rests[-timer.SLOW_ROUNDS :] == pytest.approx([rest * 2e9] * timer.SLOW_ROUNDS)
 
 
 def test_single_calls_stop_at_their_time_limit_and_may_take_no_time(clock):

@@ -155,6 +155,10 @@ STUDIES = {
         ],
     ),
     "host": Study("The host's time for a warm call", [_job(host.product, 256)]),
+    "host_operators": Study(
+        "The host's time for a warm call of another operator",
+        [_job(host.operator, name) for name in ("flash_attention", "rmsnorm", "softmax", "silu")],
+    ),
     "llama": Study(
         "A whole model",
         [_job(whole_model.formats_case, new) for new in (1, 2048)],

@@ -17,11 +17,14 @@ from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.spec import KernelSpec
 
-REPLAY_SECONDS = 0.004  # a graph is at least this long, so that starting it does not count
+REPLAY_SECONDS = 0.002  # a graph is at least this long, so that starting it does not count
 MOST_LAUNCHES = 1024
-WARM_ROUNDS, ROUNDS = 4, 16
-SLOW_SECONDS, SLOW_ROUNDS = 0.1, 4  # a longer graph runs in fewer of the rounds
-DIRECT_CALLS, HEAD_START_CYCLES = 4, 8_000_000  # of a turn without a graph; some 4 ms
+WARM_ROUNDS, ROUNDS = 2, 8
+# A card at its power limit lowers its clock by up to a quarter, for whichever kernel comes next. So
+# before each graph it rests for this many times as long as that takes, up to so many seconds.
+REST, LONGEST_REST = 2, 0.05
+SLOW_SECONDS, SLOW_ROUNDS = 0.02, 4  # a longer graph runs in fewer of the rounds
+DIRECT_CALLS, HEAD_START = 4, 0.004  # of a turn without a graph
 HOST_CALLS, HOST_ROUNDS = 200, 50  # so few calls fit the driver's queue, and none waits for the GPU
 SINGLE_ROUNDS, SINGLE_SECONDS = 20, 1.0  # the most of each, for single calls
 _CYCLES_A_SECOND, _LONGEST_LEAD = 2e9, 0.005
@@ -38,7 +41,7 @@ class _Turn(NamedTuple):
 
 
 def _take_turns(turns: Mapping[str, _Turn], most_seconds: float = math.inf) -> dict[str, Timing]:
-    """The one timing loop. It goes forwards and backwards, so all meet the same clocks and heat."""
+    """The one timing loop. It goes forwards and backwards, so that no place is the best."""
     samples: dict[str, list[_Sample]] = {name: [] for name in turns}
     deadline = time.perf_counter() + most_seconds
     for number in sorted({number for turn in turns.values() for number in turn.rounds}):
@@ -67,9 +70,10 @@ def buffer_sets(bytes_read: int) -> int:
     return min(math.ceil(2 * backends.card().l2_bytes / max(bytes_read, 1)), MOST_LAUNCHES)
 
 
-def _timed(work: Callable[[], object]) -> _Sample:
-    """Queue the work between two events."""
+def _timed(work: Callable[[], object], rest: float = 0) -> _Sample:
+    """Queue the work between two events. First one thread waits for about `rest` seconds."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(rest * _CYCLES_A_SECOND))
     start.record()
     work()
     end.record()
@@ -113,7 +117,8 @@ def in_graphs(runs: Mapping[str, Run], sets: int = 1) -> dict[str, Timing]:
             seconds = _timed(graph.replay)()
             passes = max(1, min(math.ceil(REPLAY_SECONDS / seconds), MOST_LAUNCHES // sets))
             timed = graph if passes == 1 else _capture(run, sets, passes, pool)
-            turns[name] = _Turn(functools.partial(_timed, timed.replay), sets * passes)
+            rest = min(REST * passes * seconds, LONGEST_REST)
+            turns[name] = _Turn(functools.partial(_timed, timed.replay, rest), sets * passes)
             if seconds > SLOW_SECONDS:
                 turns[name] = turns[name]._replace(rounds=range(SLOW_ROUNDS))
         return _take_turns(turns)
@@ -126,8 +131,7 @@ def directly(runs: Mapping[str, Run], sets: int = 1) -> dict[str, Timing]:
     """
 
     def start(run: Run) -> _Sample:
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        return _timed(lambda: [run(0) for _ in range(DIRECT_CALLS)])
+        return _timed(lambda: [run(0) for _ in range(DIRECT_CALLS)], HEAD_START)
 
     return _take_turns(
         {name: _Turn(functools.partial(start, run), DIRECT_CALLS) for name, run in runs.items()}
@@ -168,8 +172,7 @@ def singly(runs: Mapping[str, Run]) -> dict[str, Timing]:
 
         def start() -> _Sample:
             flush.zero_()
-            torch.cuda._sleep(int(lead * _CYCLES_A_SECOND))
-            seconds = _timed(lambda: run(0))()
+            seconds = _timed(lambda: run(0), lead)()
             return lambda: seconds
 
         return _Turn(start, 1, range(SINGLE_ROUNDS))

@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Generator
+from torch.nn import functional
 
-from kernelsteps.measure import checker
-from kernelsteps.measure.case import BenchmarkCase, Candidate, Comparison
+from kernelsteps.measure import attention_reference, checker
+from kernelsteps.measure.case import LIBRARY, Baseline, BenchmarkCase, Candidate, Comparison
 from kernelsteps.measure.checker import Expectation
 from kernelsteps.measure.results import Parameters
+from kernelsteps.measure.small_reference import expect_rmsnorm, expect_silu, expect_softmax
 from kernelsteps.measure.timer import Run
 from kernelsteps.measure.trials import random
+from kernelsteps.ops.attention.api import flash_attention
 from kernelsteps.ops.extras.gemm_operation import GemmOperation
 from kernelsteps.ops.gemm.api import matmul
+from kernelsteps.ops.small.activations import silu
+from kernelsteps.ops.small.rows import rmsnorm, softmax
 
 
 def _case(
@@ -37,3 +42,27 @@ def product(generator: Generator, size: int) -> BenchmarkCase:
             "torch.mm": lambda _: torch.mm(a, b),
         },
     )
+
+
+def operator(generator: Generator, name: str) -> BenchmarkCase:
+    """On float16 arrays so small that the GPU keeps up with the host."""
+    x, weight = random(generator, 16, 1024), random(generator, 1024)
+    q, k, v = random(generator, 3, 1, 8, 128, 64)
+    ours, torchs, expect = {
+        "flash_attention": (
+            lambda _: flash_attention(q, k, v, causal=True),
+            lambda _: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+            lambda: attention_reference.expect(q, k, v, True),
+        ),
+        "rmsnorm": (
+            lambda _: rmsnorm(x, weight),
+            lambda _: functional.rms_norm(x, (1024,), weight, 1e-6),
+            lambda: expect_rmsnorm(x, weight),
+        ),
+        "softmax": (lambda _: softmax(x), lambda _: x.softmax(-1), lambda: expect_softmax(x)),
+        "silu": (lambda _: silu(x), lambda _: functional.silu(x), lambda: expect_silu(x)),
+    }[name]
+    shape = tuple((q if name == "flash_attention" else x).shape)
+    calls = Candidate(LIBRARY, ours, Comparison(expect)), Baseline("torch's call", torchs)
+    parameters = Parameters(dtype="float16", shape=shape, label=name)
+    return BenchmarkCase(parameters, calls, [calls[1].name], timing="host")
