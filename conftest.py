@@ -11,11 +11,9 @@ def pytest_report_header() -> str:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A few tests need a GPU, and the last lesson's real model takes minutes without one."""
+    """Skip the few tests that need a GPU."""
     if ks.backend() != "sim":
         return
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="this is about a real GPU"))
-        if item.path.name == "6_a_whole_model.ipynb":
-            item.add_marker(pytest.mark.thorough)

@@ -14,7 +14,8 @@ from nbclient import NotebookClient
 import kernelsteps as ks
 from kernelsteps.bench.suites import ablation
 from kernelsteps.cli.copy_out import copy_out
-from kernelsteps.course import lesson, listing, pictures
+from kernelsteps.course import finale, lesson, listing, pictures
+from kernelsteps.model import locate
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.runtime import backends, sources
 from tests.support import T4
@@ -22,11 +23,22 @@ from tests.support import T4
 NOTEBOOKS = sorted(sources.BUNDLED.glob("step*/*.ipynb")) + sorted(
     sources.BUNDLED.glob("step*/extras/*.ipynb")
 )
+LAST_LESSON = sources.BUNDLED / "step7_pipeline/6_a_whole_model.ipynb"
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 
 
 def code_cells(path):
     return [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+def verdicts(cells):
+    """The cells whose output nbval compares."""
+    return [cell for cell in cells if "nbval-ignore-output" not in cell.metadata.get("tags", [])]
+
+
+def printed(cells):
+    outputs = [output for cell in cells for output in cell.outputs]
+    return "".join(output.text for output in outputs if output.get("name") == "stdout")
 
 
 @every_notebook
@@ -57,13 +69,7 @@ def test_the_code_that_it_shows_is_todays(path):
 
 
 def test_every_rung_has_a_verdict_that_nbval_compares():
-    compared = "".join(
-        output.get("text", "")
-        for path in NOTEBOOKS
-        for cell in code_cells(path)
-        if "nbval-ignore-output" not in cell.metadata.get("tags", [])
-        for output in cell.outputs
-    )
+    compared = printed(verdicts(cell for path in NOTEBOOKS for cell in code_cells(path)))
     assert [rung.name for rung in RACED if f"{rung.name} is right" not in compared] == []
 
 
@@ -78,20 +84,46 @@ def test_a_broken_kernel_fails_its_notebook(tmp_path):
     assert "gemm_coalesced is wrong" in done.stdout
 
 
-def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    path = sources.BUNDLED / "step7_pipeline/6_a_whole_model.ipynb"
-    notebook = nbformat.read(path, as_version=4)
+def last_lesson_for_a_reader(monkeypatch):
+    """The last lesson's code cells, after a run in which it cannot tell that it is tested."""
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")
+    notebook = nbformat.read(LAST_LESSON, as_version=4)
     # The studies are not of this model. Beside nbval's run of them, they would fill a card.
     timing = next(i for i, cell in enumerate(notebook.cells) if "lesson.study" in cell.source)
     if ks.backend() != "sim":
         del notebook.cells[timing:]
-    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    printed = "".join(output.get("text", "") for output in outputs)
-    assert "this is a tiny model with random weights" in printed
-    assert "The decoder agrees too" in printed
+    NotebookClient(notebook, resources={"metadata": {"path": LAST_LESSON.parent}}).execute()
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.mark.thorough
+def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    text = printed(last_lesson_for_a_reader(monkeypatch))
+    assert "cannot be downloaded, so this is a tiny model with random weights" in text
+    assert "The decoder agrees too" in text
+
+
+@pytest.mark.thorough
+def test_a_reader_gets_the_real_model_in_the_simulator(monkeypatch):
+    if ks.backend() != "sim":
+        pytest.skip("on a GPU, nbval runs the real model")
+    if finale.find_model() != locate.DEFAULT:
+        pytest.skip("the real model cannot be downloaded")
+    cells = last_lesson_for_a_reader(monkeypatch)
+    assert f"The model is {locate.DEFAULT}." in printed(cells)
+    assert printed(verdicts(cells)) == printed(verdicts(code_cells(LAST_LESSON)))
+
+
+@pytest.mark.parametrize(
+    ("tested", "backend", "real"), [(True, "sim", False), (True, "gpu", True), (False, "sim", True)]
+)
+def test_only_a_test_in_the_simulator_gets_the_toy(monkeypatch, tested, backend, real):
+    monkeypatch.setattr(finale, "in_tested_notebook", lambda: tested)
+    monkeypatch.setattr(finale, "backend", lambda: backend)
+    monkeypatch.setattr(locate, "open_model", lambda: None)
+    assert (finale.find_model() == locate.DEFAULT) == real
 
 
 def test_an_excerpt_and_a_diff():

@@ -21,24 +21,32 @@ from kernelsteps.course.drawing import INK, bare, box, pastel
 from kernelsteps.model import locate, toy
 from kernelsteps.model import weights as loading
 from kernelsteps.model.reference import Reference
-from kernelsteps.runtime.backends import use_backend
+from kernelsteps.runtime.backends import backend, use_backend
 from kernelsteps.runtime.call import watching
+from kernelsteps.runtime.sources import in_tested_notebook
 
 
 def find_model() -> str:
-    """The default model's name, once it is downloaded. Offline, the folder of a random toy."""
+    """The default model's name, once it is downloaded, or else the folder of a random toy.
+
+    The toy stands in offline, and when pytest runs the lesson in the simulator.
+    """
+    if in_tested_notebook() and backend() == "sim":
+        return _toy("takes minutes to test in the simulator")
     try:
         locate.open_model()
     except locate.Unreachable:
-        folder = tempfile.mkdtemp(prefix="toy-llama-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        print(
-            f"{locate.DEFAULT} cannot be downloaded, so this is a tiny model with random weights."
-        )
-        print("Every check still holds, but what it writes is nonsense.")
-        return str(toy.write(Path(folder)))
+        return _toy("cannot be downloaded")
     print(f"The model is {locate.DEFAULT}.")
     return locate.DEFAULT
+
+
+def _toy(reason: str) -> str:
+    folder = tempfile.mkdtemp(prefix="toy-llama-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    print(f"{locate.DEFAULT} {reason}, so this is a tiny model with random weights.")
+    print("Every check still holds, but what it writes is nonsense.")
+    return str(toy.write(Path(folder)))
 
 
 def tensors(model: str) -> dict[str, NDArray[np.float16]]:

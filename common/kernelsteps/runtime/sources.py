@@ -114,6 +114,11 @@ def use_nearest(start: Path, quiet: bool = False) -> Path:
     return root
 
 
+def in_tested_notebook() -> bool:
+    """Whether this is the kernel of a notebook that pytest runs, as with `--nbval`."""
+    return "ipykernel" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
+
+
 def in_readers_copy(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Let a function that a notebook calls find the reader's files, even before `lesson.start`.
 
@@ -124,8 +129,7 @@ def in_readers_copy(function: Callable[_P, _T]) -> Callable[_P, _T]:
     def called(*arguments: _P.args, **options: _P.kwargs) -> _T:
         if (root := around_working_directory()) and root != BUNDLED:
             # nbval compares what a cell prints, except in the one that has `lesson.start`.
-            in_nbval = "ipykernel" in sys.modules and "PYTEST_CURRENT_TEST" in os.environ
-            use_nearest(root, quiet=in_nbval)
+            use_nearest(root, quiet=in_tested_notebook())
         return function(*arguments, **options)
 
     return called
