@@ -24,6 +24,7 @@ from kernelsteps.runtime import sources
 from kernelsteps.runtime.compiler import compile_source
 from kernelsteps.runtime.copy_record import CopyRecord
 from tests.cli.test_full_disk import contents, no_room_beyond
+from tests.support import torch_device
 
 PROGRESS = {"saxpy": "passed", "join_parts": "passed", "best_token": "wrong"}
 WORKED_ON = {catalogue.named(name).file for name in PROGRESS}
@@ -90,6 +91,17 @@ def test_a_kernel_that_it_lacks_compiles_with_its_headers(copy):
     inputs = x.requires_grad_(), weight.requires_grad_()
     results = ks.rmsnorm(x, weight, eps=1e-6), torch.nn.functional.rms_norm(x, (70,), weight, 1e-6)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in results))
+
+
+@pytest.mark.thorough
+def test_its_code_books_and_maps_are_as_the_package_packs_them(copy):
+    sources.use_nearest(copy)
+    x = torch.ones(4096, device=torch_device())
+    for format in ("nf4", "dynamic8"):
+        assert torch.equal(ks.dequantize(ks.quantize(x, format), torch.float32), x)
+    x.requires_grad_().sum().backward()
+    ks.optim.Adam([x], lr=0.5, state_bits=8).step()
+    torch.testing.assert_close(x, torch.full_like(x, 0.5))
 
 
 def test_no_released_exercise_has_moved_away_from_its_readers_work(copy):

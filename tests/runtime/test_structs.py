@@ -4,12 +4,13 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 
 import kernelsteps as ks
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.kernel import build
 from kernelsteps.runtime.structs import Struct
-from tests.support import compiler_of, require
+from tests.support import compiler_of, require, torch_device
 
 CODE = """
 enum class Side { kLeft, kRight };
@@ -85,3 +86,37 @@ def test_reordered_fields_in_a_readers_header(edit):
     a = np.ones((16, 16), np.float16)
     with pytest.raises(ks.CompileError, match="Matrix<Output>::rows must be int32, at byte 28"):
         ks.matmul(a, a, kernel="gemm_wmma")
+
+
+@every_compiler
+@pytest.mark.parametrize("other", ["int x[4]", "double x[2]", "float x[3]", "float x[2][2]"])
+def test_an_array_has_a_length_and_a_type(other, major):
+    table = Struct("Table", {"flag": "bool", "x": "float32[4]"})
+    code = 'struct Table { bool flag; float x[4]; }; extern "C" __global__ void f(Table) {}'
+    assert table.pack(True, b"0123" * 4) == b"\1\0\0\0" + b"0123" * 4
+    assert built(code, major, (table,)).parameters[0].size == table.size
+    with pytest.raises(ks.CompileError, match=r"Table::x must be float32\[4\], at byte 4"):
+        built(code.replace("float x[4]", other), major, (table,))
+
+
+def test_an_edited_code_book_or_search_tree(edit):
+    header, x = "common/include/quant/code_book.cuh", np.ones(64, np.float32)
+    quantized = ks.quantize(x, "nf4")
+    edit(header, "float values[", "int values[")
+    with pytest.raises(ks.CompileError, match=r"CodeBook<4>::values must be float32\[16\]"):
+        ks.dequantize(quantized)
+    edit(header, "uint8_t codes[", "int codes[")
+    with pytest.raises(ks.CompileError, match=r"SearchTree<4>::codes must be uint8\[16\]"):
+        ks.quantize(x, "nf4")
+
+
+def test_the_optimizers_maps_in_another_order(edit):
+    edit(
+        "common/include/optim/optimizer_state.cuh",
+        "with_sign, for_squares",
+        "for_squares, with_sign",
+    )
+    parameter = torch.zeros(4096, device=torch_device(), requires_grad=True)
+    parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(ks.CompileError, match=r"Maps::with_sign\.book must be CodeBook<8>"):
+        ks.optim.Adam([parameter], state_bits=8).step()

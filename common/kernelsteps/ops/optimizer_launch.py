@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelsteps.primitives.rung import Rung
-from kernelsteps.quant.code_books import DYNAMIC8, UNSIGNED_DYNAMIC8
+from kernelsteps.quant.code_books import BOOK_STRUCTS, DYNAMIC8, TREE_STRUCTS, UNSIGNED_DYNAMIC8
 from kernelsteps.runtime.call import BoundKernel, Call
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8, DType
 from kernelsteps.runtime.spec import macro_options
@@ -29,6 +29,15 @@ _NUMBERS = Struct(
         "unbias_mean unbias_root eps extra rate sign decay shrink skip_zeros": "float32",
     },
 )
+_MAPS = Struct(
+    "Maps",
+    {
+        "with_sign.book": BOOK_STRUCTS[8],
+        "with_sign.tree": TREE_STRUCTS[8],
+        "for_squares.book": BOOK_STRUCTS[8],
+        "for_squares.tree": TREE_STRUCTS[8],
+    },
+)
 _SCALES = Struct("Scales", {"of_state[0] of_state[1] of_state[2]": "pointer"})
 
 _EXTRAS = "step4_quant_w4a16/extras"
@@ -37,7 +46,7 @@ STEP = Rung(
     "any rule on any state's format",
     per_block="kThreads * kEach",
     constants=("sizeof(Findings)",),
-    structs=(_ARRAYS, _NUMBERS),
+    structs=(_ARRAYS, _NUMBERS, _MAPS),
 )
 LIMITS = Rung(f"{_EXTRAS}/5_optimizer_limits.cu", "static scales, and the cap", structs=(_SCALES,))
 CLIP = Rung(f"{_EXTRAS}/6_optimizer_clip.cu", "a percentile without sorting")
@@ -50,7 +59,7 @@ MOST_BLOCKS = 8192
 
 def maps() -> bytes:
     """The `Maps` of optimizer_state.cuh. They are too large for an older driver's arguments."""
-    return b"".join(book.raw + book.tree for book in (DYNAMIC8, UNSIGNED_DYNAMIC8))
+    return _MAPS.pack(DYNAMIC8.raw, DYNAMIC8.tree, UNSIGNED_DYNAMIC8.raw, UNSIGNED_DYNAMIC8.tree)
 
 
 class StateFormat(enum.Enum):

@@ -14,7 +14,7 @@ import numpy as np
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant import tiles
-from kernelsteps.quant.code_books import DYNAMIC8, FP4, NF4, CodeBook
+from kernelsteps.quant.code_books import BOOK_STRUCTS, DYNAMIC8, FP4, NF4, TREE_STRUCTS, CodeBook
 from kernelsteps.quant.encoding import Encoding, Part, Shape, owned_part, part
 from kernelsteps.quant.tiles import PACKED_K
 from kernelsteps.runtime.arrays import describe
@@ -22,6 +22,7 @@ from kernelsteps.runtime.call import BoundKernel, Call, calling
 from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import FLOAT32, UINT8, DType
 from kernelsteps.runtime.spec import KernelSpec
+from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View
 
 BOOKS = {"nf4": NF4, "fp4": FP4, "dynamic8": DYNAMIC8}
@@ -91,7 +92,7 @@ class Blockwise(Encoding):
 
     @classmethod
     def from_key(cls, key: str) -> "Blockwise":
-        """The reverse."""
+        """The format that has this `key`."""
         name, own_book, block_size, inner, source = json.loads(key)
         book = CodeBook(bytes.fromhex(own_book)) if own_book else BOOKS[name]
         return cls(name, book, block_size, cls.from_key(inner) if inner else None, source)
@@ -109,13 +110,8 @@ class Blockwise(Encoding):
         return self.inner.storage_shape("", (blocks,))[0] + 4 if self.inner else 4 * blocks
 
     def storage_shape(self, operator: str, shape: Shape) -> Shape:
-        """Any shape will do."""
         count = math.prod(shape)
         return (self.code_bytes(count) + self._scale_bytes(count),)
-
-    def values_in_block(self, shape: Shape) -> int | None:
-        """Of all but the last."""
-        return self.block_size
 
     def data_shape(self, shape: Shape) -> Shape:
         """Of the codes, as bitsandbytes has them."""
@@ -131,7 +127,6 @@ class Blockwise(Encoding):
         return [*codes, *inner, (start + self._scale_bytes(count) - 4, 1, FLOAT32)]
 
     def data(self, storage: Any, shape: Shape) -> Any:
-        """The codes."""
         return owned_part(storage, 0, self.data_shape(shape), UINT8)
 
     def scales(self, storage: Any, shape: Shape) -> Any:
@@ -162,9 +157,9 @@ class Blockwise(Encoding):
         self.inner.decode(call, inner, shape, scales, offset=offset)
         return scales
 
-    def _kernel(self, call: Call, rung: Rung, element: DType) -> BoundKernel:
-        block_size = self.block_size or BLOCK_SIZES[0]
-        return call.kernel(rung, ELEMENT=element, BITS=self.book.bits, BLOCK_SIZE=block_size)
+    def _kernel(self, call: Call, rung: Rung, element: DType, table: Struct) -> BoundKernel:
+        bits, size = self.book.bits, self.block_size or BLOCK_SIZES[0]
+        return call.kernel(rung, structs=(table,), ELEMENT=element, BITS=bits, BLOCK_SIZE=size)
 
     def encode(
         self,
@@ -175,7 +170,8 @@ class Blockwise(Encoding):
         offset: View | None = None,
     ) -> None:
         """`offset` is first taken from every value."""
-        count, kernel = values.size, self._kernel(call, QUANTIZE, values.dtype)
+        count = values.size
+        kernel = self._kernel(call, QUANTIZE, values.dtype, TREE_STRUCTS[self.book.bits])
         if self.inner:
             scales: View | None = call.scratch((self.blocks(count),), FLOAT32)
         else:
@@ -204,7 +200,7 @@ class Blockwise(Encoding):
         offset: View | None = None,
     ) -> None:
         """`offset` is added to every value."""
-        kernel = self._kernel(call, DEQUANTIZE, values.dtype)
+        kernel = self._kernel(call, DEQUANTIZE, values.dtype, BOOK_STRUCTS[self.book.bits])
         scales, start = self._scales(call, stored, math.prod(shape)), first * math.prod(shape[1:])
         arguments = stored, scales, offset, values, start, values.size, self.book.raw
         kernel.launch_over(values.size, *arguments)
@@ -233,11 +229,9 @@ class Blockwise(Encoding):
         tiles.repack(kernel, (plain, scales), tiles.tiles_in(packed, shape), *sizes)
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
-        """Fill `packed`."""
         self._move(call, stored, shape, packed, back=False)
 
     def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
-        """The reverse."""
         self._move(call, stored, shape, packed, back=True)
 
     def decoder(self, element: DType) -> tuple[str, ...]:

@@ -9,6 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from kernelsteps.runtime.structs import Struct
+
+# The structs of code_book.cuh, by the bits of a code.
+BOOK_STRUCTS = {
+    bits: Struct(f"CodeBook<{bits}>", {"values": f"float32[{1 << bits}]"}) for bits in (4, 8)
+}
+TREE_STRUCTS = {
+    bits: Struct(
+        f"SearchTree<{bits}>", {"bounds": f"float32[{1 << bits}]", "codes": f"uint8[{1 << bits}]"}
+    )
+    for bits in (4, 8)
+}
+
 
 @dataclass(frozen=True)
 class CodeBook:
@@ -41,7 +54,8 @@ class CodeBook:
         if self == FP4:  # its ties go towards zero, and 0 itself to +0
             bounds[:8] = np.nextafter(bounds[:8], -np.inf)
         levels = (bounds[(size >> n + 1) - 1 :: size >> n] for n in range(self.bits))
-        return bytes(4) + np.concatenate([*levels]).tobytes() + codes.astype(np.uint8).tobytes()
+        nodes = bytes(4) + np.concatenate([*levels]).tobytes()  # there is no node 0
+        return TREE_STRUCTS[self.bits].pack(nodes, codes.astype(np.uint8).tobytes())
 
 
 def _dynamic(signed: bool) -> CodeBook:

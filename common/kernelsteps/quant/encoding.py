@@ -23,6 +23,7 @@ class Encoding(abc.ABC):
     """
 
     name: str
+    block_size: int | None  # None if there are no scales, or if a whole row shares one
     alignment: int = 16
     code_type: ClassVar[DType] = UINT8  # of `data`
 
@@ -59,9 +60,9 @@ class Encoding(abc.ABC):
     def storage_shape(self, operator: str, shape: Shape) -> Shape:
         """Raises ValueError if the format cannot hold such an array."""
 
-    @abc.abstractmethod
     def values_in_block(self, shape: Shape) -> int | None:
-        """How many share a scale."""
+        """How many share a scale. The last block may have fewer."""
+        return self.block_size
 
     @abc.abstractmethod
     def encode(self, call: Call, values: View, stored: View, first_bad: View | None) -> None:
@@ -106,11 +107,11 @@ class Encoding(abc.ABC):
         raise NotImplementedError
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
-        """Fill `packed`."""
+        """Fill `packed` from the plain storage."""
         raise NotImplementedError
 
     def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
-        """The reverse."""
+        """Fill the plain storage from `packed`."""
         raise NotImplementedError
 
     def decoder(self, element: DType) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from kernelsteps.primitives import scalars
 from kernelsteps.quant.blockwise import BLOCK_SIZES, BOOKS, NESTED, OWN_BOOKS, Blockwise
 from kernelsteps.quant.code_books import CodeBook
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.ggml import FORMATS, Format
+from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.quant.row_int8 import ROW_INT8
 from kernelsteps.runtime.arrays import kind_of
 
@@ -55,7 +55,7 @@ def chosen(
         if nested or code is not None or not scaled:
             option = "nested" if nested else "code" if scaled else "scaled"
             raise ValueError(f"{operator}: {option} is for {', '.join(BOOKS)}, not for {form.name}")
-        own = form.block_size if isinstance(form, Format) else None
+        own = form.block_size
         if block_size is not None and not (scalars.is_whole(block_size) and block_size == own):
             raise ValueError(
                 f"{operator}: block_size is {block_size!r}, but {form.name}'s is {own or 'a row'}"

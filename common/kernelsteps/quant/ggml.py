@@ -62,10 +62,6 @@ class Format(Encoding):
             )
         return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
 
-    def values_in_block(self, shape: Shape) -> int:
-        """The same for every shape."""
-        return self.block_size
-
     def encode(
         self,
         call: Call,
@@ -98,7 +94,6 @@ class Format(Encoding):
         )
 
     def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
-        """Fill `values`."""
         spec = DEQUANTIZE_BLOCKS if self.trait else DEQUANTIZE
         kernel = call.kernel(spec, *self.options(), ELEMENT=values.dtype)
         count = values.size // self.block_size
@@ -119,16 +114,13 @@ class Format(Encoding):
         return tiles.packed_shape(*shape)
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:
-        """Fill `packed`."""
         tiles.repack(call.kernel(REPACK), (stored,), packed, *shape)
 
     def unpack(self, call: Call, packed: View, shape: Shape, stored: View) -> None:
-        """The reverse."""
         n, k = shape
         call.kernel(UNPACK).launch_over(n * k // self.block_size, packed, stored, n, k)
 
     def decoder(self, element: DType) -> tuple[str, ...]:
-        """The same for every type."""
         return self.options()
 
 

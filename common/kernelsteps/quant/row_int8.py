@@ -30,6 +30,7 @@ class RowInt8(Encoding):
     """A value is code * scale / 127. A row is the last axis."""
 
     name: str = "int8"
+    block_size = None
     code_type = INT8
 
     def code_bytes(self, count: int) -> int:
@@ -56,7 +57,6 @@ class RowInt8(Encoding):
         return [*super().layout(shape), (start, rows, FLOAT32)]
 
     def data(self, storage: Any, shape: Shape) -> Any:
-        """The codes."""
         return owned_part(storage, 0, shape, INT8)
 
     def scales(self, storage: Any, shape: Shape) -> Any:
@@ -82,7 +82,6 @@ class RowInt8(Encoding):
         return f"x[{place}] has a NaN or an infinity"
 
     def decode(self, call: Call, stored: View, shape: Shape, values: View, first: int = 0) -> None:
-        """Fill `values`."""
         rows = math.prod(values.shape[:-1])
         codes, scales = (view.narrowed(0, first, rows) for view in self.parts(stored, shape))
         _kernel(call, DEQUANTIZE_ROWS, values).launch(rows, codes, scales, values, shape[-1])

@@ -1,11 +1,13 @@
 """The structs that kernels take: each is declared once, and the compiler checks every field."""
 
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
 # For each type of field, its code in the struct module, and what kernelsteps_kind says of it.
 _TYPES = {
     "bool": ("?", "i"),
+    "uint8": ("B", "i"),
     "int32": ("i", "i"),
     "uint32": ("I", "i"),
     "int64": ("q", "i"),
@@ -26,7 +28,8 @@ template <typename T> constexpr char kernelsteps_kind<T*&> = 'p';
 class Struct:
     """A CUDA struct's fields, in order. Neighbours of one type may share a key, as in "rows cols".
 
-    `pack` takes a value for each field: a number, an address, or the bytes of an inner struct.
+    A type is a name such as "int32", an array such as "float32[16]", or another Struct. `pack`
+    takes a value for each field: a number, an address, or the bytes of an array or an inner struct.
     """
 
     def __init__(self, name: str, fields: Mapping[str, "str | Struct"], alignment: int = 1) -> None:
@@ -34,9 +37,8 @@ class Struct:
         self._fields: list[tuple[str, str | Struct, int, int]] = []  # with offset and size
         codes = "<"
         for names, kind in fields.items():
-            code = f"{kind.size}s" if isinstance(kind, Struct) else _TYPES[kind][0]
+            code, boundary = _code_and_alignment(kind)
             size = struct.calcsize(code)
-            boundary = kind.alignment if isinstance(kind, Struct) else min(size, _MOST_ALIGNMENT)
             self.alignment = max(self.alignment, boundary)
             codes += "x" * (-struct.calcsize(codes) % boundary)
             for field in names.split():
@@ -55,10 +57,28 @@ class Struct:
             if isinstance(kind, Struct):
                 yield from kind.claims()
             else:
-                condition += f" && kernelsteps_kind<decltype({member})> == '{_TYPES[kind][1]}'"
+                element, length = _element_and_length(kind)
+                if length:
+                    member += "[0]"
+                    condition += f" && sizeof({member}) == {size // length}"
+                condition += f" && kernelsteps_kind<decltype({member})> == '{_TYPES[element][1]}'"
             wanted = kind.name if isinstance(kind, Struct) else kind
             yield condition, f"{self.name}::{field} must be {wanted}, at byte {offset}"
         yield f"sizeof({self.name}) == {self.size}", f"{self.name} must have {self.size} bytes"
+
+
+def _element_and_length(kind: str) -> tuple[str, int | None]:
+    array = re.fullmatch(r"(\w+)\[(\d+)\]", kind)
+    return (array[1], int(array[2])) if array else (kind, None)
+
+
+def _code_and_alignment(kind: str | Struct) -> tuple[str, int]:
+    if isinstance(kind, Struct):
+        return f"{kind.size}s", kind.alignment
+    element, length = _element_and_length(kind)
+    code = _TYPES[element][0]
+    size = struct.calcsize(code)
+    return f"{length * size}s" if length else code, min(size, _MOST_ALIGNMENT)
 
 
 def assertions(structs: Sequence[Struct]) -> str:
