@@ -4,6 +4,9 @@ import codecs
 import contextlib
 import hashlib
 import json
+import os
+import stat
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,6 +15,8 @@ from kernelsteps.runtime.errors import SetupError
 FORMAT = 2
 # A marker of format 1 has no record. This is the one that 0.1.0 would have written.
 _FIRST_RELEASE = Path(__file__).with_name("copy_record_0.1.0.json")
+_CLOCK_TICK = 2.0  # seconds, on the file systems with the coarsest times
+_digests: dict[tuple[str, tuple[int, ...]], str] = {}  # by a file's path and stamp
 
 
 def digest(file: str, content: bytes) -> str:
@@ -27,10 +32,23 @@ def digest(file: str, content: bytes) -> str:
 
 
 def digest_in(root: Path, file: str) -> str | None:
-    """The digest of a file under `root`, or None if there is none that can be read."""
-    with contextlib.suppress(OSError):
-        if (root / file).is_file():
-            return digest(file, (root / file).read_bytes())
+    """The digest of a file under `root`, or None if there is none that can be read.
+
+    Every lesson call asks this of the whole course, so only a file that has changed is read again.
+    """
+    path = f"{root}/{file}"  # making a Path would take longer than the rest
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)  # noqa: PTH116
+        if stat.S_ISREG(status.st_mode):
+            # No tool can set ctime back, as some do mtime.
+            stamp = status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
+            if known := _digests.get((path, stamp)):
+                return known
+            settled = time.time() - status.st_ctime > _CLOCK_TICK
+            found = digest(file, Path(path).read_bytes())
+            if settled:  # or else a second save could leave the same stamp
+                _digests[path, stamp] = found
+            return found
     return None
 
 
@@ -95,6 +113,6 @@ class CopyRecord:
             file
             for file, original in self.originals.items()
             if file.endswith((".cu", ".cuh"))
-            and not (package / file).exists()
+            and digest_in(package, file) is None
             and digest_in(root, file) not in (None, original)
         ]
