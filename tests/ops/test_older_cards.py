@@ -1,5 +1,6 @@
 """Run the code of older cards here: the simulator and the driver both take their PTX."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -16,21 +17,29 @@ from tests.support import A100, T4, assert_equal, card, exact, kernel_names, sma
 
 
 @pytest.fixture(params=[T4, A100], ids=lambda older: older.name)
-def older(request, monkeypatch):
+def older(request):
     if card().sm <= request.param.sm:
         pytest.skip(f"{card().name} is no newer")
     shared_bytes = min(card().shared_bytes, request.param.shared_bytes)
     older = dataclasses.replace(request.param, shared_bytes=shared_bytes)
+    dispatching_as = simulator.dispatching_as if ks.backend() == "sim" else driver_posing_as
+    with dispatching_as(older), call.watching() as launches:
+        yield older
+    assert all(f".target {older.architecture}" in launch.kernel.ptx for launch in launches)
+
+
+@contextlib.contextmanager
+def driver_posing_as(older):
+    """A stand-in for an older card's driver. The real one is given PTX, and compiles that."""
 
     def as_ptx(*arguments):
         kernel = from_course(*arguments)
-        assert f".target {older.architecture}" in kernel.ptx
         return dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
 
-    monkeypatch.setattr(cards, "card", lambda index: older)
-    monkeypatch.setattr(call, "from_course", as_ptx)
-    with simulator.dispatching_as(older):
-        yield older
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cards, "card", lambda index: older)
+        patch.setattr(call, "from_course", as_ptx)
+        yield
 
 
 @pytest.mark.thorough

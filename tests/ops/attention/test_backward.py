@@ -1,5 +1,6 @@
 """Autograd through ks.flash_attention, on each kernel of the backward pass."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -10,18 +11,58 @@ from hypothesis import strategies as st
 
 import kernelsteps as ks
 from kernelsteps.measure.attention_reference import reference
-from kernelsteps.ops.attention import backward as attention_backward
-from kernelsteps.ops.attention.backward import FLASH, LADDER, MMA
+from kernelsteps.ops.attention.arguments import NAME, checked
+from kernelsteps.ops.attention.backward import FLASH, LADDER, MMA, Gradients, run
+from kernelsteps.ops.attention.ladder import AttentionRung
+from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.call import calling
 from tests.ops.attention.test_attention import MASKS, draw, inputs
 from tests.ops.linear.test_linear import require
 
 
 @pytest.fixture(params=LADDER, ids=lambda rung: rung.name, scope="module")
-def rung(request):
+def attend(request):
     require(request.param)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention_backward, "choose", lambda problem, card: request.param)
-        yield request.param
+    return OnRung(request.param)
+
+
+@dataclasses.dataclass
+class OnRung:
+    """Like `ks.flash_attention` with `return_lse`, but its backward pass runs on this rung."""
+
+    rung: AttentionRung
+
+    def __call__(self, q, k, v, causal=False):
+        return _Attention.apply(q, k, v, causal, self.rung)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v, causal, rung):
+        o, lse = by_the_library(q, k, v, causal)
+        ctx.save_for_backward(q, k, v, o, lse)
+        ctx.set_materialize_grads(False)
+        ctx.causal, ctx.rung = causal, rung
+        return o, lse
+
+    @staticmethod
+    def backward(ctx, d_o, d_lse):
+        q, k, v, o, lse = (x.detach() for x in ctx.saved_tensors)
+        unused = "head_dim", "softmax_scale", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k"
+        arguments = checked(q, k, v, causal=ctx.causal, **dict.fromkeys(unused))
+        o, lse, d_o = (describe(NAME, "an array", x) for x in (o, lse, d_o))
+        d_lse = [] if d_lse is None else [describe(NAME, "an array", d_lse.contiguous())]
+        with calling(NAME, [*arguments.arrays, o, lse, d_o, *d_lse]) as call:
+            results = [call.new(x.shape, o.view.dtype) for x in (q, k, v)]
+            problem = dataclasses.replace(arguments.problem(call, o, None), lse=call.view(lse))
+            given, *found = (arguments.as_heads(call.view(x)) for x in (d_o, *results))
+            of_lse = call.view(d_lse[0]) if d_lse else None
+            run(call, ctx.rung, problem, Gradients(given, of_lse, *found, (True, True)))
+        return *(result.owner for result in results), None, None
+
+
+def by_the_library(q, k, v, causal=False):
+    return ks.flash_attention(q, k, v, causal=causal, return_lse=True)
 
 
 def gradients(function, arrays, with_lse=False):
@@ -40,10 +81,8 @@ def assert_close(ours, exact):
         torch.testing.assert_close(result.double(), right, atol=atol, rtol=0)
 
 
-def assert_right(arrays, causal, with_lse=False):
-    ours = gradients(
-        lambda *x: ks.flash_attention(*x, causal=causal, return_lse=True), arrays, with_lse
-    )
+def assert_right(arrays, causal, with_lse=False, attend=by_the_library):
+    ours = gradients(lambda *x: attend(*x, causal), arrays, with_lse)
     assert_close(
         ours, gradients(lambda *x: reference(*x, causal), [x.double() for x in arrays], with_lse)
     )
@@ -52,25 +91,24 @@ def assert_right(arrays, causal, with_lse=False):
 @pytest.mark.thorough
 @settings(max_examples=8)
 @given(st.integers(1, 3), st.integers(1, 150), st.integers(1, 150), st.integers(1, 64), st.data())
-def test_any_shape(rung, group, queries, keys, dim, data):
+def test_any_shape(attend, group, queries, keys, dim, data):
     causal, with_lse = data.draw(st.sampled_from(MASKS)), data.draw(st.booleans())
-    assert_right(inputs(2, group, 1, queries, keys, dim), causal, with_lse)
+    assert_right(inputs(2, group, 1, queries, keys, dim), causal, with_lse, attend)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("causal", MASKS)
-def test_large_heads_and_several_tiles(rung, causal):
-    sizes = (270, 410) if rung.tensor_cores else (40, 70)
-    assert_right(
-        inputs(1, 2, 1, *sizes, 128, torch.bfloat16 if causal is True else torch.float16), causal
-    )
+def test_large_heads_and_several_tiles(attend, causal):
+    sizes = (270, 410) if attend.rung.tensor_cores else (40, 70)
+    dtype = torch.bfloat16 if causal is True else torch.float16
+    assert_right(inputs(1, 2, 1, *sizes, 128, dtype), causal, attend=attend)
 
 
 @pytest.mark.thorough
-def test_cases_that_can_be_done_by_hand(rung):
+def test_cases_that_can_be_done_by_hand(attend):
     def of_sum(q, k, v, **options):
         arrays = [x.requires_grad_() for x in (q, k, v)]
-        return torch.autograd.grad(ks.flash_attention(*arrays, **options).sum(), arrays)
+        return torch.autograd.grad(attend(*arrays, **options)[0].sum(), arrays)
 
     q, k, v = inputs(1, 6, 2, 4, 4, 8)
     assert (of_sum(0 * q[:, :2], 0 * k, v)[2] == 1).all()
@@ -84,18 +122,17 @@ def test_cases_that_can_be_done_by_hand(rung):
 
 
 @pytest.mark.thorough
-def test_the_gradients_are_the_same_every_time(rung):
+def test_the_gradients_are_the_same_every_time(attend):
     arrays = inputs(1, 2, 1, 140, 140, 16)
-    first, second = (
-        gradients(lambda *x: ks.flash_attention(*x, return_lse=True), arrays) for _ in "12"
-    )
+    first, second = (gradients(attend, arrays) for _ in "12")
     assert all(map(torch.equal, first, second))
 
 
 class TestTheLibrarysChoice:
-    @pytest.fixture(autouse=True)
-    def _unforced(self, monkeypatch, choose=attention_backward.choose):
-        monkeypatch.setattr(attention_backward, "choose", choose)
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("causal", MASKS)
+    def test_every_mask_reaches_the_backward_pass(self, causal):
+        assert_right(inputs(1, 2, 1, 20, 40, 16), causal, with_lse=True)
 
     @pytest.mark.thorough
     @pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 20), (torch.float16, 256)])
