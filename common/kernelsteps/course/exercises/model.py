@@ -93,7 +93,7 @@ class Exercise:
     """`name` is that of its kernel and of its two files.
 
     The solution is the source. The reader's file is made from it by `edits`, each of which replaces
-    one piece of text, so the two cannot drift apart. That file fails with the reason `fails`.
+    one piece of text, so the two cannot drift apart.
     `cases` gets the values that the C++ expressions in `constants` have in the reader's file.
     """
 
@@ -105,10 +105,15 @@ class Exercise:
     hints: tuple[str, ...]
     edits: Mapping[str, str]
     cases: Callable[[Constants], Iterable[Case]]
-    fails: str
+    diagnosis: str = ""  # what the simulator says of the reader's file, if it finds a mistake
     constants: tuple[str, ...] = ()
     goals: tuple[Goal, ...] = ()
     slips: tuple[Slip, ...] = ()
+
+    @property
+    def fails(self) -> str:
+        """The reason for which the reader's file fails as it comes."""
+        return self.diagnosis or (TOO_SLOW if self.kind == "make it fast" else WRONG_OUTPUT)
 
     @property
     def file(self) -> str:

@@ -1,12 +1,11 @@
 """The exercises of step 1."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises.model import (
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -17,7 +16,7 @@ from kernelsteps.course.exercises.model import (
     whole,
 )
 
-STAGE = "step1_fp32_gemm"
+_exercise = partial(Exercise, stage="step1_fp32_gemm")
 
 
 def _add_bias(constants: Constants) -> Iterator[Case]:
@@ -65,9 +64,8 @@ def _row_max(constants: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="add_bias",
-        stage=STAGE,
         kind="fill in",
         title="Add a vector to every row",
         task="Make `y[row][col] = x[row][col] + bias[col]`, with one thread for each element. The "
@@ -88,13 +86,11 @@ EXERCISES = (
 """: "  // TODO: about four lines.\n"
         },
         cases=_add_bias,
-        fails=WRONG_OUTPUT,
         constants=("kTile",),
         goals=(sectors(3 * 64 * 40 // 8),),
     ),
-    Exercise(
+    _exercise(
         name="gemm_nt",
-        stage=STAGE,
         kind="find the bug",
         title="A product that passed its tests",
         task="This kernel computes `C = A @ B.T`, where A is M × K and B is stored as N × K. Its "
@@ -106,12 +102,10 @@ EXERCISES = (
         ),
         edits={"B[col * K + k]": "B[col * N + k]"},
         cases=_gemm_nt,
-        fails=WRONG_OUTPUT,
         constants=("kTile",),
     ),
-    Exercise(
+    _exercise(
         name="saxpy",
-        stage=STAGE,
         kind="make it fast",
         title="Eight elements for each thread",
         task="This kernel computes `y = a * x + y`, and each block takes 1024 elements. It is "
@@ -125,13 +119,11 @@ EXERCISES = (
         ),
         edits={"round * kThreads + threadIdx.x": "threadIdx.x * kEach + round"},
         cases=_saxpy,
-        fails=TOO_SLOW,
         constants=("kThreads",),
         goals=(sectors(3 * 4096 // 8),),
     ),
-    Exercise(
+    _exercise(
         name="row_max",
-        stage=STAGE,
         kind="find the bug",
         title="The largest of each row",
         task="A warp finds the largest element of each row of `x`. The simulator has no complaint, "
@@ -143,12 +135,10 @@ EXERCISES = (
         ),
         edits={"own = -3.402823466e38f": "own = 0.0f"},
         cases=_row_max,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="column_sums",
-        stage=STAGE,
         kind="make it fast",
         title="Sum the columns",
         task="Each block adds up `kColumns` columns of a row-major matrix, with a warp for each. "
@@ -169,7 +159,6 @@ EXERCISES = (
             "  sums[col] = sum;": "  sum = warp_sum(sum);\n  if (lane == 0) sums[col] = sum;",
         },
         cases=_column_sums,
-        fails=TOO_SLOW,
         constants=("kThreads", "kColumns"),
         goals=(sectors((128 + 1) * 256 // 8),),
     ),

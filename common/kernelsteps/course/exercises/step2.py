@@ -1,13 +1,12 @@
 """The exercises of step 2."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises.model import (
     NO_CONFLICTS,
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -18,7 +17,7 @@ from kernelsteps.course.exercises.model import (
     whole,
 )
 
-STAGE = "step2_tiled"
+_exercise = partial(Exercise, stage="step2_tiled")
 _WINDOW, _DIMS = 16, 16  # of moving_sum and of distances
 
 
@@ -67,9 +66,8 @@ def _best_token(constants: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="moving_sum",
-        stage=STAGE,
         kind="fill in",
         title="Sum a moving window",
         task="`y[i]` is the sum of the 16 elements of `x` from `x[i]` on, with zeros past the end. "
@@ -91,13 +89,12 @@ EXERCISES = (
 """: "  // TODO: about four lines.\n"
         },
         cases=_moving_sum,
-        fails="read of unwritten shared memory",
+        diagnosis="read of unwritten shared memory",
         constants=("kThreads",),
         goals=(sectors(3 * 1024 // 8),),
     ),
-    Exercise(
+    _exercise(
         name="distances",
-        stage=STAGE,
         kind="make it fast",
         title="Distances between all pairs",
         task="`p` has M points and `q` has N, a column for each. The distance `out[m][n]` is the "
@@ -142,7 +139,6 @@ EXERCISES = (
 """
         },
         cases=_distances,
-        fails=TOO_SLOW,
         constants=("kTile", "kThreads"),
         goals=(
             # Sums of 2 x 8 a thread are enough, which is 10 reads for 16.
@@ -150,9 +146,8 @@ EXERCISES = (
             counted("sectors read", ["global_load_sectors"], 4 * 2 * _DIMS * 64 // 8, "sectors"),
         ),
     ),
-    Exercise(
+    _exercise(
         name="transpose",
-        stage=STAGE,
         kind="make it fast",
         title="Transpose a matrix",
         task="This kernel turns each tile round in shared memory, so that both its loads and its "
@@ -166,13 +161,11 @@ EXERCISES = (
         ),
         edits={"[kTile + 1]": "[kTile]"},
         cases=_transpose,
-        fails=TOO_SLOW,
         constants=("kTile",),
         goals=(NO_CONFLICTS, sectors(2 * 64 * 96 // 8)),
     ),
-    Exercise(
+    _exercise(
         name="count_below",
-        stage=STAGE,
         kind="find the bug",
         title="Two buffers and one barrier",
         task="For each element of `x`, this kernel counts the elements that are smaller. It takes "
@@ -185,7 +178,7 @@ EXERCISES = (
         ),
         edits={"first / kThreads % 2": "first % 2"},
         cases=_count_below,
-        fails="data race",
+        diagnosis="data race",
         constants=("kThreads",),
         # Each of 8 warps takes 4 steps, and a barrier before the loop would be fair.
         goals=(
@@ -193,9 +186,8 @@ EXERCISES = (
             sectors(400),  # twice what it needs. Going round the tiles takes over 2,000
         ),
     ),
-    Exercise(
+    _exercise(
         name="best_token",
-        stage=STAGE,
         kind="fill in",
         title="Pick the next token",
         task="A model has given each token a score, and a block must find the column of the "
@@ -218,7 +210,6 @@ EXERCISES = (
 """: "  // TODO: about five lines.\n"
         },
         cases=_best_token,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
         goals=(sectors(400),),  # the scores are 256, so there is no second pass over them
     ),

@@ -1,14 +1,13 @@
 """The exercises of step 3."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from kernelsteps.course.exercises.model import (
     NO_CONFLICTS,
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -19,7 +18,7 @@ from kernelsteps.course.exercises.model import (
 )
 from kernelsteps.sim.arrays import Array
 
-STAGE = "step3_tensor_core"
+_exercise = partial(Exercise, stage="step3_tensor_core")
 _WARP = (32,)  # every block here
 
 
@@ -59,9 +58,8 @@ def _one_step(k: int, element: DTypeLike, sums: DTypeLike) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="linear_relu",
-        stage=STAGE,
         kind="fill in",
         title="Write an epilogue",
         task="A is M × 16 and B is stored as N × 16. Each block is one warp, and its `mma` has "
@@ -83,11 +81,9 @@ EXERCISES = (
 """: "  // TODO: about four lines.\n"
         },
         cases=_linear_relu,
-        fails=WRONG_OUTPUT,
     ),
-    Exercise(
+    _exercise(
         name="fragment_totals",
-        stage=STAGE,
         kind="fill in",
         title="Add up a fragment's rows",
         task="A is M × 16 and B is stored as 8 × 16. Each block is one warp, and its `mma` has "
@@ -112,12 +108,10 @@ EXERCISES = (
 """: "  // TODO: about seven lines.\n"
         },
         cases=_fragment_totals,
-        fails=WRONG_OUTPUT,
         goals=(counted("writes to shared memory", ["shared_store_requests"], 0),),
     ),
-    Exercise(
+    _exercise(
         name="gram_matrix",
-        stage=STAGE,
         kind="find the bug",
         title="One load for both operands",
         task="This kernel computes `C = x @ x.T`, for up to 16 rows. Since A and B are the same "
@@ -136,12 +130,10 @@ EXERCISES = (
             "words[1], words[3]": "words[2], words[3]",
         },
         cases=_gram_matrix,
-        fails=WRONG_OUTPUT,
         goals=(counted("reads of shared memory", ["shared_load_requests"], 8 // 2),),
     ),
-    Exercise(
+    _exercise(
         name="int8_scores",
-        stage=STAGE,
         kind="find the bug",
         title="Right along the diagonals",
         task="This kernel computes `C = A @ B.T`, where each row of A and of B is 128 int8s, or "
@@ -155,12 +147,10 @@ EXERCISES = (
         ),
         edits={"at(row, chunk) =": "chunks[row][chunk] ="},
         cases=lambda _: _one_step(128, np.int8, np.int32),
-        fails=WRONG_OUTPUT,
         goals=(NO_CONFLICTS,),
     ),
-    Exercise(
+    _exercise(
         name="short_rows",
-        stage=STAGE,
         kind="make it fast",
         title="A swizzle for shorter rows",
         task="This kernel computes `C = A @ B.T`, where each row of A and of B is 32 float16s. "
@@ -176,7 +166,6 @@ EXERCISES = (
         ),
         edits={"chunk ^ (row / 2 % 4)": "chunk"},
         cases=lambda _: _one_step(32, np.float16, np.float32),
-        fails=TOO_SLOW,
         goals=(NO_CONFLICTS,),
     ),
 )

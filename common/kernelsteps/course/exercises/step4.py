@@ -1,13 +1,12 @@
 """The exercises of step 4."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises import blocks
 from kernelsteps.course.exercises.model import (
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -18,7 +17,7 @@ from kernelsteps.course.exercises.model import (
     whole,
 )
 
-STAGE = "step4_quant_w4a16"
+_exercise = partial(Exercise, stage="step4_quant_w4a16")
 
 
 def _gemv_q5_0(constants: Constants) -> Iterator[Case]:
@@ -58,9 +57,8 @@ def _bytes_to_halves(constants: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="gemv_q5_0",
-        stage=STAGE,
         kind="fill in",
         title="Multiply by a format that you have not met",
         task="ggml's Q5_0 has codes of five bits, and the struct in the file says where they are. "
@@ -84,13 +82,11 @@ EXERCISES = (
 """: "  // TODO: about six lines.\n"
         },
         cases=_gemv_q5_0,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
         goals=(counted("instructions", ["instructions"], 15_000),),  # to keep all lanes at work
     ),
-    Exercise(
+    _exercise(
         name="embed_q4_0",
-        stage=STAGE,
         kind="find the bug",
         title="Look up the tokens",
         task="A model starts by looking each token up in a table, which has a row of K numbers for "
@@ -105,12 +101,10 @@ EXERCISES = (
         ),
         edits={"b + j] =": "b + 2 * j] =", "b + j + 16] =": "b + 2 * j + 1] ="},
         cases=_embed_q4_0,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="row_squares",
-        stage=STAGE,
         kind="find the bug",
         title="Eight codes in one load",
         task="This kernel adds up the squares of each row's weights, which are in Q4_0. It worked "
@@ -128,12 +122,11 @@ EXERCISES = (
 """: "  return reinterpret_cast<const uint32_t*>(block.codes.bytes)[i];\n"
         },
         cases=_row_squares,
-        fails="misaligned access",
+        diagnosis="misaligned access",
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="bytes_to_halves",
-        stage=STAGE,
         kind="make it fast",
         title="Convert bytes without converting",
         task="This kernel turns codes of eight bits into the float16 weights `d * (q - 128)`. They "
@@ -159,7 +152,6 @@ EXERCISES = (
 """
         },
         cases=_bytes_to_halves,
-        fails=TOO_SLOW,
         constants=("kThreads",),
         goals=(counted("instructions", ["instructions"], 2400),),
     ),

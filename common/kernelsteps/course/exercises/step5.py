@@ -1,23 +1,15 @@
 """The exercises of step 5."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises import blocks
-from kernelsteps.course.exercises.model import (
-    TOO_SLOW,
-    WRONG_OUTPUT,
-    Case,
-    Constants,
-    Exercise,
-    Out,
-    ceil_div,
-    counted,
-)
+from kernelsteps.course.exercises.model import Case, Constants, Exercise, Out, ceil_div, counted
 from kernelsteps.sim.arrays import Array
 
-STAGE = "step5_w4a8_compensation"
+_exercise = partial(Exercise, stage="step5_w4a8_compensation")
 
 
 def _offset_rows(seed: int, rows: int, k: int, zeros: bool) -> tuple[Array, Array, Array]:
@@ -88,9 +80,8 @@ def _two_bit_dot(constants: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="zero_points",
-        stage=STAGE,
         kind="fill in",
         title="An offset on both sides",
         task="Many int8 formats have unsigned codes, and give each row a scale and a zero point: "
@@ -116,12 +107,10 @@ EXERCISES = (
 """: "  // TODO: about four lines.\n"
         },
         cases=_zero_points,
-        fails=WRONG_OUTPUT,
         constants=("kTile",),
     ),
-    Exercise(
+    _exercise(
         name="subtract_first",
-        stage=STAGE,
         kind="find the bug",
         title="No compensation needed",
         task="This kernel multiplies Q4_0 by one token in Q8_1. It takes the 8 off the codes "
@@ -135,12 +124,10 @@ EXERCISES = (
         ),
         edits={"__vsub4(codes, 0x08080808)": "codes - 0x08080808"},
         cases=_subtract_first,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="loud_tokens",
-        stage=STAGE,
         kind="find the bug",
         title="An infinity from nowhere",
         task="This kernel multiplies tokens in Q8_1 by weights in Q4_1, whose code q stands for "
@@ -155,12 +142,10 @@ EXERCISES = (
         ),
         edits={"float(w.m) * a.sum()": "w.m * a.s"},
         cases=_loud_tokens,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="two_bit_dot",
-        stage=STAGE,
         kind="make it fast",
         title="Weights of two bits",
         task="This kernel multiplies one token in Q8_1 by weights of two bits, in a format that "
@@ -187,7 +172,6 @@ EXERCISES = (
 """
         },
         cases=_two_bit_dot,
-        fails=TOO_SLOW,
         constants=("kThreads",),
         goals=(counted("instructions", ["instructions"], 3500),),
     ),

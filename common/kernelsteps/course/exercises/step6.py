@@ -1,12 +1,11 @@
 """The exercises of step 6."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises.model import (
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -17,7 +16,7 @@ from kernelsteps.course.exercises.model import (
 )
 from kernelsteps.sim.arrays import Array
 
-STAGE = "step6_flash_attention"
+_exercise = partial(Exercise, stage="step6_flash_attention")
 _BOUND = 1e-4  # for averages of values near 1
 
 
@@ -95,9 +94,8 @@ def _join_parts(_: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="online_average",
-        stage=STAGE,
         kind="fill in",
         title="An online softmax in every lane",
         task="Compute `o = softmax(scores) @ values`, with a warp for each query, reading each "
@@ -124,13 +122,11 @@ EXERCISES = (
 """: "  // TODO: make row_sum and weighted those of the whole warp. About three lines.\n",
         },
         cases=_online_average,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
         goals=(counted("sectors read", ["global_load_sectors"], 2 * 8 * 256 // 8),),
     ),
-    Exercise(
+    _exercise(
         name="left_padding",
-        stage=STAGE,
         kind="find the bug",
         title="The short texts of a batch",
         task="To make a batch, short texts are padded at the front, and attention must hide the "
@@ -147,12 +143,10 @@ EXERCISES = (
             "score - base": "score - row_max",
         },
         cases=_left_padding,
-        fails=WRONG_OUTPUT,
         constants=("kThreads",),
     ),
-    Exercise(
+    _exercise(
         name="sliding_window",
-        stage=STAGE,
         kind="make it fast",
         title="Skip what the mask hides",
         task="In many models a query sees only the last `window` keys, up to and including its "
@@ -173,14 +167,12 @@ EXERCISES = (
             "first = begin; first < end": "first = 0; first < length",
         },
         cases=_sliding_window,
-        fails=TOO_SLOW,
         constants=("kTile",),
         # The band touches 21 tiles of 20 sectors, and Q has 128. A causal loop reads 848.
         goals=(counted("sectors read", ["global_load_sectors"], 700),),
     ),
-    Exercise(
+    _exercise(
         name="join_parts",
-        stage=STAGE,
         kind="fill in",
         title="Join the parts of split-KV",
         task="Each query's keys were divided into `parts`, and each part has left its own result "
@@ -207,6 +199,5 @@ EXERCISES = (
 """: "  // TODO: about nine lines.\n"
         },
         cases=_join_parts,
-        fails=WRONG_OUTPUT,
     ),
 )

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from kernelsteps.course.exercises.model import (
-    TOO_SLOW,
-    WRONG_OUTPUT,
     Case,
     Constants,
     Exercise,
@@ -23,7 +22,7 @@ from kernelsteps.course.schedule import Schedule
 from kernelsteps.sim.comments import without_comments
 from kernelsteps.sim.report import Report
 
-STAGE = "step7_pipeline"
+_exercise = partial(Exercise, stage="step7_pipeline")
 
 
 def _overlap(name: str, activity: str, kind: str, groups: int = 1) -> Goal:
@@ -135,9 +134,8 @@ def _exp_overlap(constants: Constants) -> Iterator[Case]:
 
 
 EXERCISES = (
-    Exercise(
+    _exercise(
         name="gram_overlap",
-        stage=STAGE,
         kind="make it fast",
         title="Asynchronous in name only",
         task="One block computes `G = X.T @ X`, for a tall X of 16 columns. Its author changed the "
@@ -165,12 +163,10 @@ EXERCISES = (
 """,
         },
         cases=_gram_overlap,
-        fails=TOO_SLOW,
         goals=(_overlap("percent of the multiplying with no copy in flight", "fma", "copy"),),
     ),
-    Exercise(
+    _exercise(
         name="ring_tail",
-        stage=STAGE,
         kind="find the bug",
         title="A copy saved",
         task="This kernel computes `y = x @ W` through a ring of three stages. Its author saw that "
@@ -185,7 +181,7 @@ EXERCISES = (
         ),
         edits={"    }\n    cp_async_commit();\n": "      cp_async_commit();\n    }\n"},
         cases=_ring_tail,
-        fails="asynchronous data used before its wait",
+        diagnosis="asynchronous data used before its wait",
         constants=("kThreads",),
         goals=(
             _overlap(
@@ -194,9 +190,8 @@ EXERCISES = (
             Goal("groups that copy something", _copies, ceil_div(63, 4), "pipeline"),
         ),
     ),
-    Exercise(
+    _exercise(
         name="tma_transpose",
-        stage=STAGE,
         kind="fill in",
         title="Fetch a box",
         task="Each block transposes one box of `x` into `y`. The stores are written. Set up the "
@@ -225,13 +220,12 @@ EXERCISES = (
 """: "  // TODO: about ten lines.\n"
         },
         cases=_tma_transpose,
-        fails="read of unwritten shared memory",
+        diagnosis="read of unwritten shared memory",
         constants=("kTile", "kThreads"),
         slips=(_fence("publish_mbarriers", "fence."),),
     ),
-    Exercise(
+    _exercise(
         name="stage_release",
-        stage=STAGE,
         kind="find the bug",
         title="Who says that a stage is free?",
         task="A producer warp brings boxes of `x`, and two consumer warps add up its rows. It is "
@@ -248,7 +242,7 @@ EXERCISES = (
             "      __syncwarp();\n      if (lane_index() == 0)": "      if (threadIdx.x == 0)",
         },
         cases=_stage_release,
-        fails="data race",
+        diagnosis="data race",
         constants=("kRows", "kThreads"),
         slips=(
             Slip(
@@ -256,9 +250,8 @@ EXERCISES = (
             ),
         ),
     ),
-    Exercise(
+    _exercise(
         name="wgmma_decode",
-        stage=STAGE,
         kind="fill in",
         title="An operand made on the spot",
         task="The weights are int8 codes, `rows` × 64, with a scale for each row. Compute `y = W @ "
@@ -285,13 +278,11 @@ EXERCISES = (
 """: "    // TODO: about seven lines.\n"
         },
         cases=_wgmma_decode,
-        fails=WRONG_OUTPUT,
         constants=("kTokens",),
         slips=(_fence("wgmma_begin", "wgmma.fence"),),
     ),
-    Exercise(
+    _exercise(
         name="exp_overlap",
-        stage=STAGE,
         kind="make it fast",
         title="Weigh while the next product runs",
         task="For each query, this kernel adds up 2 to the power of each score: a softmax's total, "
@@ -327,7 +318,6 @@ EXERCISES = (
 """
         },
         cases=_exp_overlap,
-        fails=TOO_SLOW,
         constants=("kMostKeys",),
         goals=(_overlap("percent of the exponentials with no wgmma in flight", "exp", "wgmma"),),
     ),
