@@ -73,13 +73,10 @@ def _add(
     except ValueError as error:
         found.faults.append(faults.at(path, str(error)))
     except Beyond:
-        what = f"{shown(text)} is beyond plain arithmetic on axes"
+        message = f"{shown(text)} is beyond plain arithmetic on axes, so it is unchecked"
         if tensors is None:
-            found.warnings.append(
-                faults.at(path, f"{what}, so it is unchecked and cannot be drawn")
-            )
-        else:
-            found.warnings.append(faults.at(path, f"{what}, so it is unchecked"))
+            message += " and cannot be drawn"
+        found.warnings.append(faults.at(path, message))
 
 
 def _examine_tensor(

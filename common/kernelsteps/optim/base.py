@@ -41,6 +41,8 @@ def _name(group_index: int, group: Options, index: int) -> str:
 class Optimizer(torch.optim.Optimizer, abc.ABC):
     """A subclass names its rule, and works out the rule's numbers for each step."""
 
+    _decoupled = False  # whether weight decay shrinks the parameter, whatever the options say
+
     def __init__(self, params: ParamsT, own: Options, shared: Shared) -> None:
         if unknown := shared.keys() - Shared.__annotations__.keys():
             raise TypeError(f"{self._me}: there is no argument {options.listed(unknown)}")
@@ -57,10 +59,6 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
     @abc.abstractmethod
     def _numbers(self, options: Options, step: int) -> Numbers:
         """The rule's own, for this step. The first is 1."""
-
-    def _decouples(self, options: Options) -> bool:
-        """Whether weight decay shrinks the parameter, and does not join its gradient."""
-        return False
 
     @property
     def _me(self) -> str:
@@ -123,7 +121,8 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
                 yield ParameterStep(parameter, gradient, own, layout, step)
 
     def _all_numbers(self, options: Options, step: int) -> Numbers:
-        decay, decoupled = options["weight_decay"], self._decouples(options)
+        decay = options["weight_decay"]
+        decoupled = self._decoupled or options.get("decoupled_weight_decay")
         return self._numbers(options, step)._replace(
             sign=-1 if options["maximize"] else 1,
             decay=0 if decoupled else decay,
@@ -204,10 +203,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         return saved | {"state": sealed, "param_groups": opened}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_paged": self._paged,
-            "_names": self._names,
-        }
+        return super().__getstate__() | {"_paged": self._paged, "_names": self._names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "defaults" in state:  # from a pickle, and not from load_state_dict

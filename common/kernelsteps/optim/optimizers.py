@@ -22,9 +22,10 @@ def _require_betas(me: str, options: Options, count: int) -> None:
         raise ValueError(f"{me}: betas is {options['betas']}, but must be {count} numbers")
 
 
-def _require_share(me: str, options: Options, name: str) -> None:
-    if options[name] > 1:
-        raise ValueError(f"{me}: {name} is {options[name]}, but must be from 0 to 1")
+def _require_shares(me: str, options: Options, *names: str) -> None:
+    for name in names:
+        if options[name] > 1:
+            raise ValueError(f"{me}: {name} is {options[name]}, but must be from 0 to 1")
 
 
 def _averages(options: Options, betas: tuple[float, ...], step: int) -> Numbers:
@@ -76,12 +77,11 @@ class Adam(Optimizer):
     def _numbers(self, options: Options, step: int) -> Numbers:
         return _averages(options, options["betas"], step)
 
-    def _decouples(self, options: Options) -> bool:
-        return bool(options["decoupled_weight_decay"])
-
 
 class AdamW(Adam):
     """torch.optim.AdamW: Adam, after the parameter is multiplied by 1 - lr * weight_decay."""
+
+    _decoupled = True  # even after it has loaded Adam's options
 
     def __init__(
         self,
@@ -97,15 +97,14 @@ class AdamW(Adam):
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **shared
         )
 
-    def _decouples(self, options: Options) -> bool:
-        return True  # even after it has loaded Adam's options
-
 
 class AdEMAMix(Optimizer):
     """AdamW, with `alpha` times a second and far slower average added to the first.
 
     `t_alpha` and `t_beta3` are the steps over which alpha and the third beta rise to their values.
     """
+
+    _decoupled = True
 
     def __init__(
         self,
@@ -136,15 +135,14 @@ class AdEMAMix(Optimizer):
         alpha = options["alpha"] * min(step / (options["t_alpha"] or 1), 1)
         return _averages(options, (fast, second, slow), step)._replace(extra=alpha)
 
-    def _decouples(self, options: Options) -> bool:
-        return True
-
 
 class Lion(Optimizer):
     """The sign of a mix of the gradient and its average. Weight decay is as AdamW's.
 
     The first beta is the average's share in that mix, and the second its share in the next average.
     """
+
+    _decoupled = True
 
     def __init__(
         self,
@@ -164,9 +162,6 @@ class Lion(Optimizer):
         mix, beta = options["betas"]
         return Numbers(options["lr"], keep=(beta,), take=(1 - beta,), extra=mix)
 
-    def _decouples(self, options: Options) -> bool:
-        return True
-
 
 class SGD(Optimizer):
     """torch.optim.SGD: the gradient, or with `momentum` a fading sum of the gradients."""
@@ -185,15 +180,12 @@ class SGD(Optimizer):
         super().__init__(params, own | {"weight_decay": weight_decay, "nesterov": nesterov}, shared)
 
     def _rule(self, options: Options) -> UpdateRule:
-        for name in ("momentum", "dampening"):
-            _require_share(self._me, options, name)
+        _require_shares(self._me, options, "momentum", "dampening")
         if options["nesterov"] and (options["dampening"] or not options["momentum"]):
             raise ValueError(f"{self._me}: nesterov needs a momentum above 0, and no dampening")
-        return (
-            UpdateRule("Momentum", (_MOMENTUM,))
-            if options["momentum"]
-            else UpdateRule("Descent", ())
-        )
+        if options["momentum"]:
+            return UpdateRule("Momentum", (_MOMENTUM,))
+        return UpdateRule("Descent", ())
 
     def _numbers(self, options: Options, step: int) -> Numbers:
         momentum, take = options["momentum"], 1 if step == 1 else 1 - options["dampening"]
@@ -218,8 +210,7 @@ class RMSprop(Optimizer):
         super().__init__(params, own | {"momentum": momentum, "centered": centered}, shared)
 
     def _rule(self, options: Options) -> UpdateRule:
-        for name in ("alpha", "momentum"):
-            _require_share(self._me, options, name)
+        _require_shares(self._me, options, "alpha", "momentum")
         squares = Moment("square_avg", squares=True)
         if options["momentum"]:
             return UpdateRule("RmsPropMomentum", (squares, _MOMENTUM))

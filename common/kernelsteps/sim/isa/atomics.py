@@ -1,7 +1,6 @@
 """atom and red. Threads that update one place do so in the order of their numbers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,44 +14,39 @@ from kernelsteps.sim.isa.loads import SCOPES, drop_cache_hints, space_of, vector
 _FEW_PLACES = 16
 
 
-@dataclass(frozen=True)
-class _Operation:
-    """`step(old, *operands)` is the new value."""
-
-    step: Callable[..., Array]
-
-    def history(self, first: Array, operands: Sequence[Array]) -> Array:
-        """The values that one place has, from `first` on, as each thread in turn updates it."""
-        values = np.concatenate([first, operands[-1]])
-        if isinstance(self.step, np.ufunc):
-            return self.step.accumulate(values, dtype=values.dtype)
-        if self is _OPERATIONS["cas"]:  # from one success to the next
-            done = 0
-            while (matches := operands[0][done:] == values[done]).any():
-                winner = done + int(matches.argmax())
-                values[done : winner + 1], done = values[done], winner + 1
-            values[done:] = values[done]
-        elif self is not _OPERATIONS["exch"]:
-            for index, operand in enumerate(operands[0]):
-                values[index + 1] = self.step(values[index], operand)
-        return values
-
-
-_OPERATIONS = {
-    "add": _Operation(np.add),
-    "min": _Operation(np.fmin),
-    "max": _Operation(np.fmax),
-    "and": _Operation(np.bitwise_and),
-    "or": _Operation(np.bitwise_or),
-    "xor": _Operation(np.bitwise_xor),
-    "inc": _Operation(lambda old, top: (old + 1) * (old < top)),
-    "dec": _Operation(lambda old, top: np.where((old == 0) | (old > top), top, old - 1)),
-    "exch": _Operation(lambda old, new: new),
-    "cas": _Operation(lambda old, expected, new: old ^ (old ^ new) * (old == expected)),
+# Each takes the old value and the operands, and gives the new value.
+_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "inc": lambda old, top: (old + 1) * (old < top),
+    "dec": lambda old, top: np.where((old == 0) | (old > top), top, old - 1),
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: old ^ (old ^ new) * (old == expected),
 }
 
 
-def _in_turn(operation: _Operation, cells: Array, index: Array, operands: Sequence[Array]) -> Array:
+def _history(name: str, first: Array, operands: Sequence[Array]) -> Array:
+    """The values that one place has, from `first` on, as each thread in turn updates it."""
+    operation, values = _OPERATIONS[name], np.concatenate([first, operands[-1]])
+    if isinstance(operation, np.ufunc):
+        return operation.accumulate(values, dtype=values.dtype)
+    if name == "cas":  # from one success to the next
+        done = 0
+        while (matches := operands[0][done:] == values[done]).any():
+            winner = done + int(matches.argmax())
+            values[done : winner + 1], done = values[done], winner + 1
+        values[done:] = values[done]
+    elif name != "exch":
+        for index, operand in enumerate(operands[0]):
+            values[index + 1] = operation(values[index], operand)
+    return values
+
+
+def _in_turn(name: str, cells: Array, index: Array, operands: Sequence[Array]) -> Array:
     """Apply a list of updates, and give the value that each found."""
     order = index.argsort(kind="stable")
     index, operands = index[order], [operand[order] for operand in operands]
@@ -60,18 +54,18 @@ def _in_turn(operation: _Operation, cells: Array, index: Array, operands: Sequen
     ends, found = np.append(next_up[1:], len(index)), np.empty(len(index), cells.dtype)
     while len(next_up) > _FEW_PLACES:  # one thread for each place at a time
         found[next_up] = old = cells[index[next_up]]
-        cells[index[next_up]] = operation.step(old, *(operand[next_up] for operand in operands))
+        cells[index[next_up]] = _OPERATIONS[name](old, *(operand[next_up] for operand in operands))
         unfinished = next_up + 1 < ends
         next_up, ends = next_up[unfinished] + 1, ends[unfinished]
     for start, end in zip(next_up, ends, strict=True):  # all threads of one place at a time
         theirs = [operand[start:end] for operand in operands]
-        history = operation.history(cells[index[start : start + 1]], theirs)
+        history = _history(name, cells[index[start : start + 1]], theirs)
         found[start:end], cells[index[start]] = history[:-1], history[-1]
     return found[order.argsort()]
 
 
 def _update(
-    batch: Batch, operation: _Operation, cells: Array, index: Array, operands: Sequence[Array]
+    batch: Batch, name: str, cells: Array, index: Array, operands: Sequence[Array]
 ) -> Array:
     """Each operand has a last axis, for the elements of a vector or a packed pair."""
     count, shape = operands[0].shape[-1], (batch.rows, batch.width)
@@ -80,7 +74,7 @@ def _update(
     operands = [np.broadcast_to(x, (*shape, count))[mask].reshape(-1) for x in operands]
     bits = cells.view(UNSIGNED[cells.itemsize])
     before, old = bits[index], np.zeros((*shape, count), cells.dtype)
-    old[mask] = _in_turn(operation, cells, index, operands).reshape(-1, count)
+    old[mask] = _in_turn(name, cells, index, operands).reshape(-1, count)
     batch.events += bool((bits[index] != before).any())
     return old
 
@@ -109,7 +103,7 @@ def _atomic(decoder: OpcodeDecoder) -> Action:
             space,
             address(batch),
             count * kind.size,
-            lambda cells, index: _update(batch, _OPERATIONS[name], cells, index, operands),
+            lambda cells, index: _update(batch, name, cells, index, operands),
         )
         for write, part in zip(writers, np.split(old, count, axis=-1), strict=False):
             write(batch, part[..., 0] if kind.count == 1 else part)

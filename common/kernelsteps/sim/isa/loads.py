@@ -11,28 +11,11 @@ from kernelsteps.sim.ptx.types import Type
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
-_CACHE_HINTS = frozenset(
-    [
-        "ca",
-        "cg",
-        "cs",
-        "lu",
-        "cv",
-        "wb",
-        "wt",
-        "nc",
-        "weak",
-        "L1::no_allocate",
-        "L2::64B",
-        "L2::128B",
-        "L2::256B",
-    ]
-    + [
-        f"L{level}::evict_{when}"
-        for level in "12"
-        for when in ("normal", "unchanged", "first", "last")
-    ]
-)
+_CACHE_OPERATORS = {"ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "weak"}
+_PREFETCH_SIZES = {"L2::64B", "L2::128B", "L2::256B"}
+_PRIORITIES = ("normal", "unchanged", "first", "last")
+_EVICTIONS = {f"L{level}::evict_{when}" for level in "12" for when in _PRIORITIES}
+_CACHE_HINTS = _CACHE_OPERATORS | _PREFETCH_SIZES | _EVICTIONS | {"L1::no_allocate"}
 
 
 def space_of(decoder: OpcodeDecoder, address: Operand) -> str:
