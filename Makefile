@@ -15,8 +15,10 @@ EXTRAS = test,$(if $(CUDA),cu$(CUDA),nvrtc13)
 ORACLES = flashinfer-bench==0.1.2
 INSTALLED = $(VENV)/installed$(CUDA)
 
+# Without a GPU every core has a worker, and threads of NumPy and torch would only compete with them.
+THREADS = $(if $(CUDA),,OMP_NUM_THREADS=1)
 # A notebook's cells must stay together.
-PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval -n auto --maxprocesses 4 --dist loadfile
+PYTEST = $(THREADS) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval -n auto --maxprocesses 4 --dist loadfile
 
 CUDA_FILES = $(wildcard step*/*.cu step*/[0-9]*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb step*/extras/*.ipynb)

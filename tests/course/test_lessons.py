@@ -100,9 +100,10 @@ def last_lesson_for_a_reader(monkeypatch):
 def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    text = printed(last_lesson_for_a_reader(monkeypatch))
-    assert "cannot be downloaded, so this is a tiny model with random weights" in text
-    assert "The decoder agrees too" in text
+    cells = last_lesson_for_a_reader(monkeypatch)
+    assert "cannot be downloaded, so this is a tiny model with random weights" in printed(cells)
+    assert "The decoder agrees too" in printed(cells)
+    assert printed(verdicts(cells)) == printed(verdicts(code_cells(LAST_LESSON)))
 
 
 @pytest.mark.thorough

@@ -76,6 +76,7 @@ def test_its_rungs_and_those_that_have_moved_suit_the_package(copy, capsys, rung
     assert f"{rung} is right" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_an_edited_rung_keeps_the_headers_that_it_was_written_for(copy, capsys):
     append(copy / "step6_flash_attention/2_attention_mma.cu")
     assert "your files include" in copy_out(copy).kept["common/include/strip_softmax.cuh"]
@@ -214,6 +215,7 @@ def test_a_full_disk_changes_nothing(copy):
     assert contents(copy) == before
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("step", "name"), [("replace", PAGE), ("replace", sources.MARKER), ("unlink", SAMPLE)]
 )

@@ -64,6 +64,7 @@ def test_the_passes_drawn_are_those_counted(cells, width, repeat, merge):
     assert sorted(served) == np.flatnonzero(cells >= 0).tolist()
 
 
+@pytest.mark.thorough
 def test_fragments_follow_the_documented_layout():
     product = traced.run("gemm_mma", shape=(16, 8, 16)).trace.products[0]
     a, b, c = product.fragments.values()
@@ -98,6 +99,7 @@ def test_a_producer_refills_a_stage_only_after_its_release():
     assert all(0 < copy - release <= 2 for release, copy in zip(releases, copies[4:], strict=False))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("rung", "hidden"), [("attention_wgmma", False), ("attention_overlap", True)]
 )

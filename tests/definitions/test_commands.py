@@ -190,6 +190,7 @@ def test_traces_in_another_encoding_are_left_readable(folder):
     assert traces.read_text("utf-16") == "{}\n"
 
 
+@pytest.mark.thorough
 def test_flashinfer_bench_loads_and_runs_our_export_and_we_read_it_back(folder, bench):
     structs = content("dequantize", "x:block_q8_0[M,K/32] -> y:float32[M,K]", "M K=64", STRUCTS)
     borrowing = course("gemm_q4_0_q8_1") | {"name": "borrowing", "reference": None}

@@ -130,6 +130,7 @@ def test_any_damage_is_a_fault_or_else_is_kept(path, beside, value):
         jsonschema.validate(changed, ks.Definition.json_schema(), jsonschema.Draft202012Validator)
 
 
+@pytest.mark.thorough
 @settings(max_examples=200)
 @given(st.binary(max_size=20) | JSON.map(lambda value: json.dumps(value).encode()))
 def test_any_bytes_are_a_fault(tmp_path_factory, data):

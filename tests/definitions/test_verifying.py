@@ -48,6 +48,7 @@ def test_it_states_what_the_ladders_reference_does(path):
     assert comparing.compare(*results, built_in.outputs).verdict.worst < 0.5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "rule"),
     [*((form, {}) for form in FORMATS), ("q4_0", {"rule": "symmetric"})],

@@ -100,6 +100,7 @@ class Reader(nn.Module):
         return x.to(self.layer.weight.dtype) @ self.layer.weight.T
 
 
+@pytest.mark.thorough
 def test_a_module_that_reads_it_can_be_compiled_and_traced():
     torch.compiler.reset()
     reader, x = Reader(), whole(2, 64)
@@ -123,6 +124,7 @@ def test_a_compiled_write_raises(name):
         torch.compile(lambda: write(layer.weight), fullgraph=True, backend="aot_eager")()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["a method", "out", "inplace"])
 def test_a_compiled_write_raises_where_the_graph_may_break(name):
     torch.compiler.reset()

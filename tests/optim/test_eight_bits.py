@@ -71,6 +71,7 @@ def test_a_step_decodes_updates_and_takes_the_nearest_code(name, options, dtype)
             exact[key].copy_(decoded(coded, key))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "options"), RULES, ids=str)
 def test_it_is_as_close_to_32_bits_as_bitsandbytes_is(name, options):
     peers = pytest.importorskip("bitsandbytes").optim

@@ -22,6 +22,7 @@ def simulated_counts(pattern, names):
     return {name: report.counters[name] for name in names}
 
 
+@pytest.mark.thorough
 @every_probe
 def test_a_probe_gives_what_was_recorded(name):
     assert hardware.digests(hardware.run_probe(name, "sim")) == hardware.recording()["probes"][name]

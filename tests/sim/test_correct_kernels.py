@@ -184,6 +184,7 @@ REVERSE = """template <int kCount> __device__ void reverse(int* x) {
 }"""
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
 def test_case(name, options):
@@ -224,6 +225,7 @@ def test_a_device_variable_keeps_its_value_between_launches():
         assert x[0] == expected
 
 
+@pytest.mark.thorough
 def test_cub():
     body = """using Scan = cub::BlockScan<int, 128>;
               using Sort = cub::BlockRadixSort<int, 128, 2>;
@@ -240,6 +242,7 @@ def test_cub():
     assert (x == expected).all()
 
 
+@pytest.mark.thorough
 def test_complex_numbers_as_cupy_spells_them():
     parameters = "const complex<float>* a, complex<float>* b, complex<float> by"
     a = (np.arange(25) + 2j).astype(np.complex64).reshape(5, 5)

@@ -7,6 +7,7 @@ from tests.course.exercises.attempts import attempt
 OVERRUN = "access out of bounds"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

@@ -10,6 +10,7 @@ CARRY = "tile[i] = first + i < n ? x[first + i] : 0.0f;"
 SECOND_STAGE = "best = warp_best(of_warp[lane_index() % kWarps]);"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

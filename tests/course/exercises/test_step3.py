@@ -8,6 +8,7 @@ OVERRUN, WRONG, SLOW = "access out of bounds", "wrong output", "too slow"
 SWIZZLE = "chunk ^ (row / 2 % 4)"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

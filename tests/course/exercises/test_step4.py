@@ -12,6 +12,7 @@ MASKED = "(word >> 8 * i & 0x00ff00ff) | 0x64006400"
 OFFSET = "bit_cast<__half2>(0x64806480)"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

@@ -8,6 +8,7 @@ OVERRUN, WRONG = "access out of bounds", "wrong output"
 SUBTRACTED = "__vsub4(codes, 0x08080808)"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

@@ -11,6 +11,7 @@ TWO_PASSES = """
   for (int key"""
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

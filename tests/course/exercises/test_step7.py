@@ -13,6 +13,7 @@ RELEASE = f"__syncwarp();\n      {ARRIVE}"
 WEIGH = "weigh(before, step - 1);"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "old", "new", "reason"),
     [

@@ -29,6 +29,7 @@ def assert_fits_exactly(tokenizer, prompt, raw):
     return len(tokens)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("raw", [True, False])
 @pytest.mark.parametrize("kind", ["byte-level", "SentencePiece"])
 @pytest.mark.parametrize("unit", ["the rain in spain ", "a", "日"])
@@ -53,6 +54,7 @@ def test_length_is_the_cause_when_the_template_fails_on_it(folder):
         checked_prompt(open_model(folder).tokenizer, "a" * 10**6, False, SMALL)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("raw", [True, False])
 @pytest.mark.parametrize("unit", ["the rain in spain ", "<|endoftext|>"])
 def test_a_long_prompt_that_fits_to_the_token_is_taken(folder, raw, unit):

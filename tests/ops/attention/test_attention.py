@@ -169,6 +169,7 @@ def test_packed_sequences(rung, causal):
         assert_right(own[0], lse[None, :, q0:q1], *own[1:], causal)
 
 
+@pytest.mark.thorough
 @every_rung
 def test_views(rung, monkeypatch):
     q, k, v = inputs(2, 2, 1, 19, 45, 32)

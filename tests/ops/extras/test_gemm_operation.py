@@ -27,6 +27,7 @@ configs = st.sampled_from([None, GemmConfig(split_k=2), GemmConfig(cluster_size=
 )
 
 
+@pytest.mark.thorough
 @settings(max_examples=60)
 @given(st.tuples(sizes, sizes, sizes), types, st.sampled_from(Layout), configs)
 def test_it_can_implement_exactly_what_run_takes(shape, dtypes, layout, config):

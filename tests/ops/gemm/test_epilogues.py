@@ -32,6 +32,7 @@ def operands(m, n, k, dtype="float16", batch=()):
     return small_integers((*batch, m, k), dtype), small_integers((n, k), dtype, 1).T
 
 
+@pytest.mark.thorough
 @settings(max_examples=20)
 @given(st.data(), st.sampled_from([(), (3,), (2, 2)]), sizes, sizes, sizes, storages, storages)
 def test_a_bias_broadcasts_to_any_result(data, batch, m, n, k, store_bias, store_c):
@@ -68,6 +69,7 @@ def test_the_whole_epilogue_is_one_launch_and_rounds_once():
     assert len(launches) == 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "bias_type", "kernel", "shape"),
     [

@@ -66,6 +66,7 @@ def test_aligned_problems_go_to_the_best_rung():
     assert kernel_names(launches) == ["grouped_wgmma" if card().sm == 90 else "grouped_gemm"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "asked", "result"),
     [("float32", "float16", "float16"), ("int8", None, "int32")],

@@ -66,6 +66,7 @@ def test_a_conversion_is_a_copy_of_the_same_kind_and_may_change_the_type():
     assert torch.equal(ks.to_layout(blocked, Layout.COLUMN_MAJOR), a.half())
 
 
+@pytest.mark.thorough
 @given(st.data(), batches, sizes, sizes, sizes, st.booleans(), st.booleans())
 def test_no_layout_changes_a_product(data, batch, m, n, k, trans_a, trans_b):
     a, b = small_integers((*batch, m, k), "float16"), small_integers((k, n), "float16", 1)

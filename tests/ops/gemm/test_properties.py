@@ -32,6 +32,7 @@ def draw_rung(data, only=None):
     return data.draw(st.sampled_from(pairs))
 
 
+@pytest.mark.thorough
 @given(st.data(), shapes, seeds, st.floats(-2, 2, width=16), st.floats(-2, 2, width=16))
 def test_float16_is_within_its_bound(data, shape, seed, alpha, beta):
     (m, n, k), (kernel, dtype) = shape, draw_rung(data, "float16")

@@ -27,6 +27,7 @@ def assert_product(y, x, q, bias=0):
     assert (abs(y.astype(np.float64) - exact) <= bound).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", FAST, ids=lambda rung: rung.name)
 @pytest.mark.parametrize(("form", "dtype"), [("nf4", "float16"), ("fp4", "bfloat16")])
 def test_every_code_in_every_place(rung, form, dtype):
@@ -56,6 +57,7 @@ def test_bfloat16_keeps_scales_beyond_float16(rung, size):
     assert_product(ks.linear(x, q, kernel=rung.name), x, q)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("form", "options", "k", "dtype"),
     [

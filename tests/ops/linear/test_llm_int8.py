@@ -69,6 +69,7 @@ def test_the_product_with_outliers(dtype, shape, rounding, threshold):
     np.testing.assert_allclose(y.astype(np.float64), expected, rtol=rounding, atol=2e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("threshold", [0, 6])
 def test_a_nan_spoils_only_its_own_token(threshold):
     x, q = normal((3, 64), "float16"), ks.quantize(normal((5, 64), "float16", 1), "int8")

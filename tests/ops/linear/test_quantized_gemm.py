@@ -143,6 +143,7 @@ def test_sums_are_wide_and_zeros_are_zero(quant_type):
         assert_equal(c, product(a, b, *scales))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
 def test_slabs_of_weights_and_pieces_of_rows_keep_their_scales(quant_type, monkeypatch):
     monkeypatch.setattr(w4a16_launch, "EXPANDED_BYTES", 1)

@@ -30,7 +30,8 @@ every_rung = pytest.mark.parametrize("kernel", ks.rungs("softmax")[: 2 + CLUSTER
 every_style = pytest.mark.parametrize("style", ["neox", "interleaved"])
 
 # Less than a vector; teams inside a warp; a warp; several; the most that a block holds; beyond it.
-LENGTHS = [1, 7, 64, 77, 512, 1001, 5120, 32768, 70001]
+LENGTHS = [1, 77, 512, 70001]
+LENGTHS += [pytest.param(cols, marks=pytest.mark.thorough) for cols in (7, 64, 1001, 5120, 32768)]
 OPERATORS = {
     "softmax": ks.softmax,
     "softmax_warp": lambda x, **more: ks.softmax(x, kernel="softmax_warp", **more),
@@ -143,6 +144,7 @@ def test_rmsnorm_with_eps_and_a_strided_float32_weight(cols):
     assert not result[2].any()
 
 
+@pytest.mark.thorough
 @given(x=scores, power=st.integers(-10, 10))
 def test_rmsnorm_ignores_a_scale(x, power):
     x, weight = x + np.float32(1 / 32), np.ones(x.shape[1], np.float32)
