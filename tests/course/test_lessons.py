@@ -110,7 +110,9 @@ def test_offline_the_last_lesson_runs_on_a_toy_and_says_so(tmp_path, monkeypatch
 def test_a_reader_gets_the_real_model_in_the_simulator(monkeypatch):
     if ks.backend() != "sim":
         pytest.skip("on a GPU, nbval runs the real model")
-    if finale.find_model() != locate.DEFAULT:
+    try:
+        locate.open_model()
+    except locate.Unreachable:
         pytest.skip("the real model cannot be downloaded")
     cells = last_lesson_for_a_reader(monkeypatch)
     assert f"The model is {locate.DEFAULT}." in printed(cells)
