@@ -1,5 +1,7 @@
 """What changes for the tests where kernels run in the simulator."""
 
+import gc
+
 import pytest
 
 import kernelsteps as ks
@@ -10,12 +12,21 @@ def pytest_report_header() -> str:
     return f"kernelsteps backend: {ks.backend()}"
 
 
+def pytest_configure() -> None:
+    """At Python's usual pace, looking for garbage takes a tenth of the simulated tests' time."""
+    if ks.backend() == "sim":  # a GPU's memory must be given back promptly
+        gc.set_threshold(50_000)
+
+
+def pytest_collection_finish() -> None:
+    """What has been imported and collected is never garbage, so the collector may skip it."""
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A few tests need a GPU, and the last lesson's real model takes minutes without one."""
+    """Skip the few tests that need a GPU."""
     if ks.backend() != "sim":
         return
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="this is about a real GPU"))
-        if item.path.name == "6_a_whole_model.ipynb":
-            item.add_marker(pytest.mark.thorough)
