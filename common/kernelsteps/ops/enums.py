@@ -43,13 +43,8 @@ class Architecture(enum.IntEnum):
 BLOCKED = (Layout.ZN, Layout.NZ)
 
 
-def layout(operator: str, name: str, given: object) -> Layout | None:
-    """The Layout that an argument names, if it is not None."""
-    return None if given is None else required_layout(operator, name, given)
-
-
-def required_layout(operator: str, name: str, given: object) -> Layout:
-    """The Layout that an argument names. None is refused."""
+def layout(operator: str, name: str, given: object) -> Layout:
+    """The Layout that an argument names."""
     if isinstance(given, str) and given.upper() in Layout.__members__:
         return Layout[given.upper()]
     raise ValueError(
@@ -63,11 +58,9 @@ def architecture(operator: str, given: object) -> Architecture | None:
     if given is None:
         return None
     name = f"SM{int(given)}" if isinstance(given, numbers.Integral) else given
-    if (
-        isinstance(name, str)
-        and (name := name.upper().replace("_", "")) in Architecture.__members__
-    ):
-        return Architecture[name]
+    key = name.upper().replace("_", "") if isinstance(name, str) else ""
+    if key in Architecture.__members__:
+        return Architecture[key]
     raise ValueError(
         f"{operator}: arch is {given!r}, but must be one of ks.Architecture's "
         f"{', '.join(Architecture.__members__)}"

@@ -1,6 +1,7 @@
 """Move data between layouts and types on the device, with a kernel of our own."""
 
 from kernelsteps.runtime.call import Call
+from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.structs import Struct
 from kernelsteps.runtime.views import View, collapse, stacks
@@ -37,4 +38,12 @@ def contiguous(call: Call, view: View, alignment: int = 1) -> View:
         return view
     result = call.scratch(view.shape, view.dtype)
     copy(call, view, result)
+    return result
+
+
+def converted(call: Call, view: View, dtype: DType) -> View:
+    """Contiguous and of this type: itself, or a copy."""
+    if view.dtype == dtype:
+        return contiguous(call, view)
+    copy(call, view, result := call.scratch(view.shape, dtype))
     return result

@@ -1,8 +1,9 @@
-"""Arguments that are arrays of floats: the values that most operators take, and lists of scales."""
+"""The types of array arguments: above all floats, which most operators take, and their scales."""
 
+from collections.abc import Collection
 from typing import Any
 
-from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.copy import converted
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import Call
@@ -14,14 +15,17 @@ FLOAT_TYPES = dict.fromkeys((dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16), O
 VECTOR_BYTES = 16
 
 
+def require_type(operator: str, name: str, dtype: DType, possible: Collection[DType]) -> None:
+    if dtype not in possible:
+        listed = dtypes.listed(list(possible))
+        raise TypeError(f"{operator}: {name} is {dtype}, but must be {listed}")
+
+
 def describe_floats(operator: str, name: str, value: Any, axes: tuple[str, ...] = ()) -> Array:
     """The argument as an Array, which must be of one of these types, and end in these axes."""
     array = describe(operator, name, value)
-    shape, dtype = array.view.shape, array.view.dtype
-    if dtype not in FLOAT_TYPES:
-        raise TypeError(
-            f"{operator}: {name} is {dtype}, but must be {dtypes.listed(list(FLOAT_TYPES))}"
-        )
+    shape = array.view.shape
+    require_type(operator, name, array.view.dtype, FLOAT_TYPES)
     if len(shape) < len(axes):
         raise ValueError(f"{operator}: {name} is {shape}, but must be (..., {', '.join(axes)})")
     return array
@@ -30,9 +34,7 @@ def describe_floats(operator: str, name: str, value: Any, axes: tuple[str, ...] 
 def result_type(operator: str, dtype: object, usual: DType) -> DType:
     """The one of these types that a `dtype=` argument names, or with None the usual one."""
     asked = usual if dtype is None else dtypes.parse(operator, dtype)
-    if asked not in FLOAT_TYPES:
-        possible = dtypes.listed(list(FLOAT_TYPES))
-        raise TypeError(f"{operator}: dtype is {asked}, but must be {possible}")
+    require_type(operator, "dtype", asked, FLOAT_TYPES)
     return asked
 
 
@@ -55,8 +57,5 @@ def describe_scales(
 
 def as_float32(call: Call, scales: View) -> View:
     """As a kernel wants them: a contiguous vector."""
-    if scales.dtype == dtypes.FLOAT32:
-        floats = contiguous(call, scales)
-    else:
-        copy(call, scales, floats := call.scratch(scales.shape, dtypes.FLOAT32))
+    floats = converted(call, scales, dtypes.FLOAT32)
     return View.contiguous(floats.pointer, (floats.size,), dtypes.FLOAT32)

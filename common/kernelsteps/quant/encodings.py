@@ -48,9 +48,8 @@ def chosen(
             f"{operator}: format is {name!r}, but must be one of {', '.join(ENCODINGS)}"
         )
     form = ENCODINGS[name.lower()]
-    nested, scaled = (
-        scalars.flag(operator, *option) for option in (("nested", nested), ("scaled", scaled))
-    )
+    nested = scalars.flag(operator, "nested", nested)
+    scaled = scalars.flag(operator, "scaled", scaled)
     if not isinstance(form, Blockwise):
         if nested or code is not None or not scaled:
             option = "nested" if nested else "code" if scaled else "scaled"
@@ -65,9 +64,7 @@ def chosen(
     if not scaled and (nested or block_size is not None):
         option = "nested" if nested else "block_size"
         raise ValueError(f"{operator}: with scaled=False there are no blocks: leave {option} out")
-    size = (
-        checked_block_size(operator, "block_size", block_size) if block_size is not None else None
-    )
+    size = None if block_size is None else checked_block_size(operator, "block_size", block_size)
     return replace(
         form,
         book=form.book if code is None else own_book(operator, "code", code, form.book.bits),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.primitives.copy import contiguous, copy_matrices
+from kernelsteps.primitives.floats import require_type
 from kernelsteps.primitives.scalars import is_whole
 from kernelsteps.quant import encodings
 from kernelsteps.quant.blockwise import Blockwise
@@ -92,8 +93,7 @@ def joined(operator: str, form: Encoding, shape: Shape, named: list[tuple[str, A
     require_together(operator, *arrays)
     (size,), layout = form.storage_shape(operator, shape), form.layout(shape)
     for array, (_, count, dtype) in zip(arrays, layout, strict=True):
-        if array.view.dtype != dtype:
-            raise TypeError(f"{operator}: {array.name} is {array.view.dtype}, but must be {dtype}")
+        require_type(operator, array.name, array.view.dtype, [dtype])
         if array.view.size != count:
             raise ValueError(
                 f"{operator}: {array.name} has {array.view.size} elements, but {shape} in "

@@ -7,7 +7,6 @@ import numpy as np
 from kernelsteps.primitives.copy import contiguous, copy_matrices
 from kernelsteps.primitives.first_bad import FirstBad
 from kernelsteps.primitives.rung import Rung
-from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import OLDEST_SM
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -42,10 +41,6 @@ class QuantType:
         """Those that A may have."""
         return (FLOAT16, BFLOAT16) if self.activation_bits == 16 else (INT8,)
 
-    def stored_shape(self, n: int, k: int) -> tuple[int, int]:
-        """Of the bytes of N rows of K weights."""
-        return n, -(-k * self.weight_bits // (8 * ROW_UNIT)) * ROW_UNIT
-
 
 QUANT_TYPES = {
     str(one): one
@@ -62,12 +57,9 @@ def named(operator: str, name: object) -> QuantType:
     )
 
 
-def require_four_bits(operator: str, call: Call, matrix: Array, quant_type: QuantType) -> None:
-    """Refuse a value outside -8 to 7. This waits for the GPU, so graph capture leaves it out.
-
-    The matrix's view is the one on the device.
-    """
-    view, first_bad = matrix.view, FirstBad(call, wanted=True)
+def require_four_bits(operator: str, call: Call, name: str, view: View, kind: QuantType) -> None:
+    """Refuse a value outside -8 to 7. This waits for the GPU, so graph capture leaves it out."""
+    first_bad = FirstBad(call, wanted=True)
     if not first_bad.view:
         return
     by_columns = not view.is_contiguous and view.transposed().is_contiguous
@@ -76,9 +68,14 @@ def require_four_bits(operator: str, call: Call, matrix: Array, quant_type: Quan
     if (index := first_bad.index()) is not None:
         row, col = np.unravel_index(index, view.shape, "F" if by_columns else "C")
         raise ValueError(
-            f"{operator}: {matrix.name}[{row}, {col}] lies outside -8 to 7, which is all that the "
-            f"four bits of {quant_type} hold: clip it, or choose a quant_type with eight"
+            f"{operator}: {name}[{row}, {col}] lies outside -8 to 7, which is all that the "
+            f"four bits of {kind} hold: clip it, or choose a quant_type with eight"
         )
+
+
+def stored_shape(bits: int, n: int, k: int) -> tuple[int, int]:
+    """Of the bytes of N rows of K weights."""
+    return n, -(-k * bits // (8 * ROW_UNIT)) * ROW_UNIT
 
 
 def store(call: Call, bits: int, weights: View, stored: View) -> None:
@@ -92,18 +89,7 @@ def store(call: Call, bits: int, weights: View, stored: View) -> None:
     call.kernel(NARROW).launch_over(words, padded, stored, words)
 
 
-def widened(call: Call, bits: int, stored: View, k: int, room: View | None) -> View:
-    """The N x K weights in the type of `room`, which has space for their padding too."""
-    if room is None:  # int8 needs none
-        return stored._replace(dtype=INT8).narrowed(1, 0, k)
-    wide = room.narrowed(0, 0, stored.shape[0])
+def widen(call: Call, bits: int, stored: View, wide: View) -> None:
+    """Fill `wide` with the stored weights in its own type, and with their padding too."""
     count = wide.size * wide.dtype.size // 16
-    call.kernel(WIDEN, ELEMENT=room.dtype, BITS=bits).launch_over(count, stored, wide, count)
-    return wide.narrowed(1, 0, k)
-
-
-def room_for(call: Call, bits: int, shape: tuple[int, ...], dtype: DType) -> View | None:
-    """For `widened`, if the stored bytes have this shape."""
-    if bits == 8 * dtype.size:
-        return None
-    return call.scratch((shape[0], shape[1] * 8 // bits), dtype, "the widened weights")
+    call.kernel(WIDEN, ELEMENT=wide.dtype, BITS=bits).launch_over(count, stored, wide, count)

@@ -187,11 +187,13 @@ def is_filled_late() -> bool:
     return False
 
 
-def require_matrix(operator: str, shape: tuple[int, ...]) -> None:
-    """Weights are N x K, and kernels count both in int."""
+def require_matrix(
+    operator: str, shape: tuple[int, ...], subject: str = "the weights are", axes: str = "(N, K)"
+) -> None:
+    """Kernels count rows and columns in int."""
     if len(shape) != 2 or max(shape) > MAX_EXTENT:
         raise ValueError(
-            f"{operator}: the weights are {shape}, but must be a matrix, (N, K), with at most "
+            f"{operator}: {subject} {shape}, but must be a matrix, {axes}, with at most "
             f"{MAX_EXTENT} rows or columns"
         )
 

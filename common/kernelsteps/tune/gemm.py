@@ -77,9 +77,8 @@ def auto_tune_gemm(
     layouts = [one if one is Layout.COLUMN_MAJOR else None for one in layouts]
     a = blocked.imagined("A", (m, k), element, layouts[0])
     b = blocked.imagined("B", (k, n), element, layouts[1])
-    c = blocked.imagined(
-        "C", (m, n), usual_result(gemm_request.element_type(_ME, a, b)), layouts[2]
-    )
+    output = usual_result(gemm_request.element_type(_ME, a, b))
+    c = blocked.imagined("C", (m, n), output, layouts[2])
     product = Product(a.array.view, b.array.view.transposed(), c.array.view)
     cap, device = enums.architecture(_ME, arch), devices.chosen(_ME, device_id)
     progress, again = flag(_ME, "progress", progress), flag(_ME, "again", again)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.ops.linear import w4a16_ladder, w4a16_launch
+from kernelsteps.ops.linear import launch, w4a16_ladder
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import watching
 from tests.support import card, normal, torch_device
@@ -70,7 +70,7 @@ def test_bfloat16_keeps_scales_beyond_float16(rung, size):
     ],
 )
 def test_other_weights_are_expanded_a_slab_at_a_time(form, options, k, dtype, monkeypatch):
-    monkeypatch.setattr(w4a16_launch, "EXPANDED_BYTES", 1)
+    monkeypatch.setattr(launch, "EXPANDED_BYTES", 1)
     x, q = normal((2, k), dtype), ks.quantize(normal((300, k), dtype, 1), form, **options)
     with watching() as launches:
         y = ks.linear(x, q.prepare())

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import kernelsteps as ks
 from kernelsteps.bench.suites import w4a16
-from kernelsteps.ops.linear import w4a16_ladder, w4a16_launch
+from kernelsteps.ops.linear import launch, w4a16_ladder
 from kernelsteps.ops.linear.w4a16_ladder import LADDER, MMA, WARP, WGMMA
 from kernelsteps.quant import encodings, ggml
 from kernelsteps.runtime import dtypes, gpu, nvrtc
@@ -181,7 +181,7 @@ def test_no_weights_at_all():
 
 
 def test_expanded_weights_come_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(w4a16_launch, "EXPANDED_BYTES", 1)
+    monkeypatch.setattr(launch, "EXPANDED_BYTES", 1)
     (weights, q), x = whole_weights(600, 32, "q8_0"), small_integers((9, 32), "float16")
     bias = small_integers(600, "float16", 2)
     assert_equal(ks.linear(x, q, bias), exact(x, weights.T) + bias)

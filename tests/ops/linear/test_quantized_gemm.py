@@ -14,7 +14,7 @@ from kernelsteps.bench.suites import scaled
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import RACED_TYPES
-from kernelsteps.ops.linear import layer, scaled_ladder, w4a16_launch
+from kernelsteps.ops.linear import launch, layer, scaled_ladder
 from kernelsteps.ops.linear.scaled_ladder import FEW_ROWS, LADDER
 from kernelsteps.quant import narrow
 from kernelsteps.quant.narrow import QUANT_TYPES
@@ -146,7 +146,7 @@ def test_sums_are_wide_and_zeros_are_zero(quant_type):
 @pytest.mark.thorough
 @pytest.mark.parametrize("quant_type", ["w4a8", "w8a16"])
 def test_slabs_of_weights_and_pieces_of_rows_keep_their_scales(quant_type, monkeypatch):
-    monkeypatch.setattr(w4a16_launch, "EXPANDED_BYTES", 1)
+    monkeypatch.setattr(launch, "EXPANDED_BYTES", 1)
     monkeypatch.setattr(layer, "MAX_GRID", (None, 1))
     monkeypatch.setattr(gemm_launch, "MAX_GRID", (None, 1, 1))
     a, b, *scales = operands(140, 520, 32, quant_type)

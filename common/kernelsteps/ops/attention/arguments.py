@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kernelsteps.ops.attention.heads import MASKS, MAX_HEAD_DIM, Attention, Sequences
-from kernelsteps.primitives.copy import contiguous, copy
-from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.primitives.copy import converted
+from kernelsteps.primitives.floats import FLOAT_TYPES, require_type
 from kernelsteps.primitives.scalars import number
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_together
@@ -60,7 +60,7 @@ class AttentionArguments:
         """On the call's device."""
         q, k, v, out = (self.as_heads(call.view(array)) for array in (self.q, self.k, self.v, o))
         lengths, q_starts, k_starts = (
-            _as_int32(call, call.view(array)) if array else None
+            converted(call, call.view(array), INT32) if array else None
             for array in (self.kv_lengths, *(self.starts or (None, None)))
         )
         batches = q_starts.size - 1 if q_starts else q.shape[0]
@@ -68,13 +68,6 @@ class AttentionArguments:
         keys = Sequences(batches, k.shape[2], k_starts, lengths)
         logs = call.view(lse) if lse else None
         return Attention(q, k, v, out, logs, queries, keys, self.mask, self.scale)
-
-
-def _as_int32(call: Call, view: View) -> View:
-    if view.dtype == INT32:
-        return contiguous(call, view)
-    copy(call, view, result := call.scratch(view.shape, INT32))
-    return result
 
 
 def checked(
@@ -172,8 +165,7 @@ def _integers(name: str, given: Any, beside: Array) -> tuple[Array, np.ndarray[A
     """A vector of them, and its values if they can be read without waiting for a GPU."""
     array = describe(NAME, name, given)
     require_together(NAME, beside, array)
-    if array.view.dtype not in (INT32, INT64):
-        raise TypeError(f"{NAME}: {name} is {array.view.dtype}, but must be int32 or int64")
+    require_type(NAME, name, array.view.dtype, [INT32, INT64])
     if len(array.view.shape) != 1:
         raise ValueError(f"{NAME}: {name} is {array.view.shape}, but must have one axis")
     return array, np.array(array.owner.tolist(), np.int64) if array.device is None else None

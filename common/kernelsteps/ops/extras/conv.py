@@ -12,7 +12,7 @@ from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.ladder import SUM_TYPES
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
 from kernelsteps.ops.gemm.tilings import TilingProblem
-from kernelsteps.primitives.copy import contiguous, copy
+from kernelsteps.primitives.copy import converted, copy
 from kernelsteps.primitives.fakes import require
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung, find
@@ -217,14 +217,12 @@ def _channels_last(call: Call, x: View, groups: int) -> View:
 def _run(
     call: Call, x: View, w: View, bias: View | None, y: View, axes: Sequence[ConvAxis], groups: int
 ) -> None:
-    dtype, (images, all_filters, *_), filters = x.dtype, y.shape, y.shape[1] // groups
+    dtype, images, filters = x.dtype, y.shape[0], y.shape[1] // groups
     pixel_steps = collapse(View(0, y.shape[2:], y.strides[2:], y.dtype))[0].strides or (1,)
     result = y if len(pixel_steps) == 1 else call.scratch(y.shape, y.dtype)
     pixel_stride = pixel_steps[0] if result is y else 1
-    if bias and bias.dtype not in (y.dtype, SUM_TYPES[dtype]):
-        copy(call, bias, converted := call.scratch((all_filters,), SUM_TYPES[dtype]))
-        bias = converted
-    bias = bias and contiguous(call, bias)
+    if bias:
+        bias = converted(call, bias, y.dtype if bias.dtype == y.dtype else SUM_TYPES[dtype])
     weights, pixels = _channels_last(call, w, 1), _channels_last(call, x, groups)
 
     count = images * math.prod(y.shape[2:])

@@ -109,8 +109,7 @@ class GemmOperation:
         checked = gemm_request.check(request, a, b, None, None)
         device = Recorder(backends.card(), backends.compiler())
         with unwatched():
-            views = [one.array.view for one in (a, b, c)]
-            choice = checked.run(c, Call("NumPy", None, device), views)
+            choice = checked.run(Call("NumPy", None, device), c)
         return request, choice.rung.name, device.scratch_bytes
 
     def _warm_form(self) -> tuple[object]:

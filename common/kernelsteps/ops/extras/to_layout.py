@@ -5,10 +5,17 @@ from typing import Any
 from kernelsteps.ops import enums
 from kernelsteps.ops.enums import Layout
 from kernelsteps.ops.gemm import fakes
-from kernelsteps.ops.gemm.blocked import BLOCK_MATRIX, Result, convert, operand, require_matrices
+from kernelsteps.ops.gemm.blocked import (
+    BLOCK_MATRIX,
+    convert,
+    new_result,
+    operand,
+    require_matrices,
+)
 from kernelsteps.ops.gemm.other_kernels import EVERY_TYPE
 from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.primitives.fakes import require
+from kernelsteps.primitives.floats import require_type
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.call import calling
@@ -45,10 +52,9 @@ def to_layout(
     True
     """
     me = "to_layout"
-    source, wanted = operand(me, "A", A), enums.required_layout(me, "layout", layout)
+    source, wanted = operand(me, "A", A), enums.layout(me, "layout", layout)
     require_matrices(me, source)
-    if source.dtype not in EVERY_TYPE:
-        raise TypeError(f"{me}: A is {source.dtype}, but must be {dtypes.listed(list(EVERY_TYPE))}")
+    require_type(me, "A", source.dtype, EVERY_TYPE)
     output = source.dtype if dtype is None else dtypes.parse(me, dtype)
     if output != source.dtype and not (
         output in dtypes.FLOATS and source.dtype in (*dtypes.FLOATS, *dtypes.FP8)
@@ -61,12 +67,11 @@ def to_layout(
         raise ValueError(f"{me}: kernel is {kernel!r}, but there is only {BLOCK_MATRIX.name}")
 
     with calling(me, [source.array], stream=stream, device_id=device_id) as call:
-        result = Result(call, source.shape, output, wanted)
+        result = new_result(call, source.shape, output, wanted)
         matrices = source.read(call)
-        if not result.target.blocks or output != source.dtype:
-            converted = result.target.plain(call, result.view, read=False)
-            copy_matrices(call, matrices, converted)
-            matrices = converted
-        if result.target.blocks:
-            convert(call, matrices, result.view, result.target.blocks, to_blocks=True)
+        if result.blocks and output == source.dtype:
+            convert(call, matrices, call.view(result.array), result.blocks, to_blocks=True)
+        else:
+            with result.writing(call) as plain:
+                copy_matrices(call, matrices, plain)
     return result.value

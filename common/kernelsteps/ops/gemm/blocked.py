@@ -1,4 +1,4 @@
-"""ks.to_layout, and the matrices that it stores as blocks of 16 x 16."""
+"""A product's operands and results, in any layout, which may be blocks of 16 x 16."""
 
 import contextlib
 import math
@@ -65,31 +65,44 @@ class Operand:
     array: Array  # what is stored
     shape: tuple[int, ...]  # what that stands for
     blocks: Layout | None = None
+    turned: bool = False  # whether the array is the transpose, as a new column-major result is
 
     @property
     def dtype(self) -> DType:
-        """The type of the matrix's elements."""
         return self.array.view.dtype
 
-    def plain(self, call: Call, view: View, read: bool = True) -> View:
-        """The array's `view` as strided matrices: itself, or scratch memory."""
+    @property
+    def value(self) -> Any:
+        """What the caller gets, of a new result."""
+        if self.blocks:
+            return BlockedMatrix(self.array.owner, self.shape, self.blocks)
+        return self.array.owner.swapaxes(-1, -2) if self.turned else self.array.owner
+
+    def _plain(self, call: Call, read: bool) -> View:
+        """As strided matrices: the array itself, or scratch memory."""
+        view = call.view(self.array)
         if not self.blocks:
-            return view
+            return view.transposed() if self.turned else view
         matrices = call.scratch(self.shape, self.dtype)
         if read:
             convert(call, matrices, view, self.blocks, to_blocks=False)
         return matrices
 
     def read(self, call: Call, layout: Layout | None = None) -> View:
-        """As strided matrices on the device, in this layout if there is one."""
-        return stored_as(call, self.plain(call, call.view(self.array)), layout)
+        """As strided matrices on the device, in this layout if it is a strided one."""
+        view = self._plain(call, read=True)
+        if layout is None or layout in BLOCKED or is_stored_as(view, layout):
+            return view
+        source = view if layout is Layout.ROW_MAJOR else view.transposed()
+        copy_matrices(call, source, result := call.scratch(source.shape, source.dtype))
+        return result if layout is Layout.ROW_MAJOR else result.transposed()
 
     @contextlib.contextmanager
-    def writing(self, call: Call, view: View, read: bool = False) -> Iterator[View]:
-        """Strided matrices for kernels to fill. By the end they are in the array's `view`."""
-        yield (matrices := self.plain(call, view, read))
+    def writing(self, call: Call, read: bool = False) -> Iterator[View]:
+        """Strided matrices for kernels to fill. By the end they are in the array."""
+        yield (matrices := self._plain(call, read))
         if self.blocks:
-            convert(call, matrices, view, self.blocks, to_blocks=True)
+            convert(call, matrices, call.view(self.array), self.blocks, to_blocks=True)
 
 
 def operand(operator: str, name: str, value: Any) -> Operand:
@@ -100,7 +113,7 @@ def operand(operator: str, name: str, value: Any) -> Operand:
     if not isinstance(given, tuple | list) or not all(is_whole(n) and n >= 0 for n in given):
         raise ValueError(f"{operator}: {name}'s shape is {given!r}, but must be a tuple of sizes")
     shape = tuple(map(int, given))
-    layout = enums.required_layout(operator, f"{name}'s layout", value.layout)
+    layout = enums.layout(operator, f"{name}'s layout", value.layout)
     if layout not in BLOCKED or len(shape) < 2 or array.view.shape != _stored_shape(shape, layout):
         raise ValueError(
             f"{operator}: {name}'s data is {array.view.shape}, which does not hold {shape} in "
@@ -121,35 +134,12 @@ def imagined(name: str, shape: tuple[int, int], dtype: DType, layout: Layout | N
     return Operand(Array(name, None, "NumPy", None, view), shape, blocks)
 
 
-class Result:
-    """The one that was `given`, or a new one in this layout. Kernels fill `target`'s `view`."""
-
-    def __init__(
-        self,
-        call: Call,
-        shape: tuple[int, ...],
-        dtype: DType,
-        layout: Layout | None,
-        given: Operand | None = None,
-    ) -> None:
-        self.turned = layout is Layout.COLUMN_MAJOR and not given
-        if given:
-            self.target = given
-        elif layout in BLOCKED:
-            self.target = Operand(call.new(_stored_shape(shape, layout), dtype), shape, layout)
-        else:
-            stored = (*shape[:-2], shape[-1], shape[-2]) if self.turned else shape
-            self.target = Operand(call.new(stored, dtype), shape)
-        view = call.view(self.target.array)
-        self.view = view.transposed() if self.turned else view
-
-    @property
-    def value(self) -> Any:
-        """What the caller gets, of a new one."""
-        owner, blocks = self.target.array.owner, self.target.blocks
-        if blocks:
-            return BlockedMatrix(owner, self.target.shape, blocks)
-        return owner.swapaxes(-1, -2) if self.turned else owner
+def new_result(call: Call, shape: tuple[int, ...], dtype: DType, layout: Layout | None) -> Operand:
+    if layout in BLOCKED:
+        return Operand(call.new(_stored_shape(shape, layout), dtype), shape, layout)
+    if layout is Layout.COLUMN_MAJOR:
+        return Operand(call.new((*shape[:-2], shape[-1], shape[-2]), dtype), shape, turned=True)
+    return Operand(call.new(shape, dtype), shape)
 
 
 def convert(call: Call, plain: View, blocks: View, layout: Layout, to_blocks: bool) -> None:
@@ -169,17 +159,12 @@ def is_stored_as(view: View, layout: Layout) -> bool:
     return view.strides[axis] == 1 or view.shape[axis] == 1 or not view.size
 
 
-def stored_as(call: Call, view: View, layout: Layout | None) -> View:
-    """The matrices in this layout, if it is a strided one: themselves, or a copy."""
-    if layout is None or layout in BLOCKED or is_stored_as(view, layout):
-        return view
-    source = view if layout is Layout.ROW_MAJOR else view.transposed()
-    copy_matrices(call, source, result := call.scratch(source.shape, source.dtype))
-    return result if layout is Layout.ROW_MAJOR else result.transposed()
-
-
-def require_layout(operator: str, c: Operand, layout: Layout | None) -> None:
+def require_result(
+    operator: str, c: Operand, shape: tuple[int, ...], layout: Layout | None
+) -> None:
     """A result that was passed in keeps its storage, so `layout_c` must agree with that."""
+    if c.shape != shape:
+        raise ValueError(f"{operator}: C is {c.shape}, but the product is {shape}")
     if layout is None or layout is c.blocks:
         return
     if c.blocks or layout in BLOCKED or not is_stored_as(c.array.view, layout):

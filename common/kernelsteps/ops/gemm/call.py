@@ -26,20 +26,21 @@ def compute(
     c = None if C is None else blocked.operand(operator, names[2], C)
     read, written = [a.array, b.array, *bias], [c.array] if c else []
     require_together(operator, *read, *written)
-    checked = gemm_request.check(request, a, b, c, bias[0].view if bias else None)
+    checked = gemm_request.check(request, a, b, c, bias[0] if bias else None)
+    shape = checked.shape
     if c:
         require_output(operator, c.array, *read)
     if workspace:
         require_output(operator, workspace, *read, *written)
     if checked.alpha != 0 and backends.backend() == "sim":
-        require_simulable(operator, a.dtype, checked.shape, a.shape[-2 if request.trans_a else -1])
+        require_simulable(operator, a.dtype, shape, a.shape[-2 if request.trans_a else -1])
 
     with calling(operator, read + written, written, stream, device_id=request.device_id) as call:
         if workspace:
             call.lend(workspace)
-        output = blocked.Result(call, checked.shape, checked.result_type, checked.layouts[2], c)
-        checked.run(output.target, call, [*map(call.view, read), output.view])
-    return output.value if C is None else C
+        result = c or blocked.new_result(call, shape, checked.result_type, checked.layouts[2])
+        checked.run(call, result)
+    return result.value if C is None else C
 
 
 def require_simulable(operator: str, element: DType, shape: tuple[int, ...], k: int) -> None:

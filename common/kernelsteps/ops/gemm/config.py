@@ -108,10 +108,8 @@ def rung_for(
         elif stages != 1 and not _FP32.refuses(dtype, card):
             for tiling in gemm_tilings.FP32:
                 own = describing(tiling, dtype)
-                if config.l1_tile_shape == own.l1_tile_shape and config.l0_tile_shape in (
-                    None,
-                    own.l0_tile_shape,
-                ):
+                same_warps = config.l0_tile_shape in (None, own.l0_tile_shape)
+                if config.l1_tile_shape == own.l1_tile_shape and same_warps:
                     return replace(_FP32, tilings=(tiling,)), stages
 
     rung = other_kernels.tunable(dtype, card, aligned)

@@ -1,7 +1,6 @@
 """ks.grouped_gemm: its arguments."""
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import find
 from kernelsteps.primitives.scalars import is_whole
 from kernelsteps.runtime import backends, devices
-from kernelsteps.runtime.arrays import Array, require_output, require_together
+from kernelsteps.runtime.arrays import Array, overlaps, require_output, require_together
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.views import MAX_EXTENT
 
@@ -62,27 +61,26 @@ def grouped_gemm(
     for other in a_list + b_list:
         element = gemm_request.element_type(_ME, a_list[0], other)
     output = gemm_request.result_type(_ME, element, dtype, None)
-    for c in c_list:
+    for c, (m, n, _) in zip(c_list, shapes, strict=False):
         output = gemm_request.result_type(_ME, element, dtype, c.dtype, c.array.name)
         if output != c_list[0].dtype:
             raise TypeError(
                 f"{_ME}: C_list[0] is {c_list[0].dtype} and {c.array.name} is {output}, but they "
                 "must have one type"
             )
-        blocked.require_layout(_ME, c, layouts[2])
+        blocked.require_result(_ME, c, (m, n), layouts[2])
     _require_apart(written, read)
     if backends.backend() == "sim":
         require_simulable(_ME, element, (sum(m * n * k for m, n, k in shapes),), 1)
 
     with calling(_ME, read + written, written, stream, device_id=device_id) as call:
-        pairs = itertools.zip_longest(shapes, c_list)
-        results = [blocked.Result(call, shape[:2], output, layouts[2], c) for shape, c in pairs]
+        results = c_list or [blocked.new_result(call, s[:2], output, layouts[2]) for s in shapes]
         with contextlib.ExitStack() as stack:
             products = [
                 Product(
                     a.read(call, layouts[0]),
                     b.read(call, layouts[1]).transposed(),
-                    stack.enter_context(c.target.writing(call, c.view)),
+                    stack.enter_context(c.writing(call)),
                 )
                 for a, b, c in zip(a_list, b_list, results, strict=True)
             ]
@@ -124,17 +122,8 @@ def _operands(name: str, given: Any, shapes: Sequence[tuple[int, ...]]) -> list[
 
 
 def _require_apart(written: Sequence[Array], read: Sequence[Array]) -> None:
-    """No result may overlap another, or any input. Only arrays whose spans meet are compared."""
-    spans = {array: array.view.span for array in (*written, *read)} if written else {}
-    is_written = set(written).__contains__
-    outputs: list[Array] = []  # each list has those that start earlier, and may not have ended
-    inputs: list[Array] = []
-    for array in sorted(spans, key=spans.__getitem__):
-        start = spans[array][0]
-        outputs = [other for other in outputs if spans[other][1] > start]
-        for output in outputs:
-            require_output(_ME, output, array)
-        if is_written(array):
-            inputs = [other for other in inputs if spans[other][1] > start]
-            require_output(_ME, array, *inputs)
-        (outputs if is_written(array) else inputs).append(array)
+    """No result may overlap another, or any input. Only neighbours in memory are compared."""
+    outputs = set(written)
+    for group in overlaps([*written, *read]) if written else ():
+        for output in filter(outputs.__contains__, group.arrays):
+            require_output(_ME, output, *(other for other in group.arrays if other is not output))

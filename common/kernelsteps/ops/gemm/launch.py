@@ -25,7 +25,8 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     if product.alpha == 0:  # not even a NaN in A or B counts
         product = product.along_k(0, 0)
     dense = rung.signature is Signature.POINTERS
-    if not (dense or rung.single_stores) and wants_transposing(rung, product.c):
+    column_major = not usable(rung, product.c) and usable(rung, product.c.transposed())
+    if column_major and not (dense or rung.single_stores):  # B^T * A^T gives it row-major
         product = product.transposed()
 
     a, b, c = product.a, product.b, product.c
@@ -60,11 +61,6 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
 
     if not in_place:
         copy_matrices(call, result, c)
-
-
-def wants_transposing(rung: GemmRung, c: View) -> bool:
-    """Whether C is column-major, and so best made as the row-major result of B^T * A^T."""
-    return not usable(rung, c) and usable(rung, c.transposed())
 
 
 def reads_in_place(rung: GemmRung, product: Product) -> bool:

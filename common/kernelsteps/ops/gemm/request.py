@@ -20,13 +20,14 @@ from kernelsteps.ops.gemm.product import ACTIVATIONS, Product
 from kernelsteps.primitives.rung import find
 from kernelsteps.primitives.scalars import flag, number, whole
 from kernelsteps.runtime import dtypes
+from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FP8, INT32, DType
 from kernelsteps.runtime.views import View
 
 
 class GemmRequest(NamedTuple):
-    """The arguments as they came, unchecked. It is also the key of a warm call."""
+    """The arguments as they came, unchecked. A pickled GemmOperation holds one."""
 
     operator: str
     alpha: Any = 1.0
@@ -47,11 +48,12 @@ class GemmRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckedGemm:
-    """A request that suits its arrays, ready to run on any that lie as they do."""
+    """A request that suits its arrays."""
 
     request: GemmRequest
     a: Operand
     b: Operand
+    bias: Array | None
     shape: tuple[int, ...]  # of the result
     result_type: DType
     alpha: float
@@ -59,23 +61,21 @@ class CheckedGemm:
     layouts: Sequence[Layout | None]
     options: DispatchOptions
 
-    def run(self, c: Operand, call: Call, views: Sequence[View]) -> KernelChoice:
-        """`views` are where A, B, perhaps the bias, and last C lie."""
+    def run(self, call: Call, c: Operand) -> KernelChoice:
         request, batch = self.request, self.shape[:-2]
-        a, b = (
-            blocked.stored_as(call, matrices.plain(call, view), layout)
-            for matrices, view, layout in zip((self.a, self.b), views, self.layouts, strict=False)
-        )
+        a, b = self.a.read(call, self.layouts[0]), self.b.read(call, self.layouts[1])
         a, b = a.transposed() if request.trans_a else a, b if request.trans_b else b.transposed()
         a, b = (view.broadcast((*batch, *view.shape[-2:])) for view in (a, b))
-        bias = _as_matrix(views[2], request.bias_axis).broadcast(self.shape) if views[3:] else None
-        with c.writing(call, views[-1], read=self.beta != 0) as result:
+        bias = None
+        if self.bias:
+            bias = _as_matrix(call.view(self.bias), request.bias_axis).broadcast(self.shape)
+        with c.writing(call, read=self.beta != 0) as result:
             product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
             return gemm_dispatch.run(request.operator, call, product, self.options)
 
 
 def check(
-    request: GemmRequest, a: Operand, b: Operand, c: Operand | None, bias: View | None
+    request: GemmRequest, a: Operand, b: Operand, c: Operand | None, bias: Array | None
 ) -> CheckedGemm:
     """Raises ValueError or TypeError. It looks at shapes and types alone."""
     operator, name = request.operator, request.names[2]
@@ -88,21 +88,20 @@ def check(
     options = _options(request, element)
     _require_activation(request, element)
     if bias:
-        _require_bias(request, bias, element, shape)
+        _require_bias(request, bias.view, element, shape)
     if c:
-        if c.shape != shape:
-            raise ValueError(f"{operator}: C is {c.shape}, but the product is {shape}")
-        blocked.require_layout(operator, c, layouts[2])
+        blocked.require_result(operator, c, shape, layouts[2])
     elif beta != 0:
         raise ValueError(
             f"{operator}: beta is {beta}, but there is no {name} for it to scale: pass one"
         )
-    return CheckedGemm(request, a, b, shape, output, alpha, beta, layouts, options)
+    return CheckedGemm(request, a, b, bias, shape, output, alpha, beta, layouts, options)
 
 
 def checked_layouts(operator: str, given: Sequence[object]) -> list[Layout | None]:
-    """Of A, B and C."""
-    return [enums.layout(operator, f"layout_{x}", one) for x, one in zip("abc", given, strict=True)]
+    """Of A, B and C. Any of them may be None."""
+    named = zip(("layout_a", "layout_b", "layout_c"), given, strict=True)
+    return [None if one is None else enums.layout(operator, name, one) for name, one in named]
 
 
 def element_type(operator: str, a: Operand, b: Operand) -> DType:

@@ -1,6 +1,5 @@
 """The other GEMM functions. Each only describes a product, for the one dispatcher to run."""
 
-import functools
 from typing import Any
 
 from kernelsteps.ops.enums import Architecture, Layout
@@ -11,8 +10,6 @@ from kernelsteps.ops.gemm.request import GemmRequest
 from kernelsteps.primitives.fakes import require
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.scalars import flag, whole
-
-_config = functools.lru_cache(maxsize=64)(GemmConfig)
 
 
 @public_operator(fakes.product, output="C")
@@ -48,11 +45,9 @@ def optimized_gemm(
     [5.0, 5.0, 5.0]
     """
     me = "optimized_gemm"
-    pads, preloads = (
-        flag(me, "enable_padding", enable_padding),
-        flag(me, "enable_preload", enable_preload),
-    )
-    config = None if pads and preloads else _config(enable_padding=pads, enable_preload=preloads)
+    pads = flag(me, "enable_padding", enable_padding)
+    preloads = flag(me, "enable_preload", enable_preload)
+    config = None if pads and preloads else GemmConfig(enable_padding=pads, enable_preload=preloads)
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
     return compute(GemmRequest(me, *options, arch=arch, config=config), (A, B), C, stream)
@@ -87,7 +82,7 @@ def splitk_gemm(
     >>> ks.splitk_gemm(A, A.T, split_k=4).tolist()
     [[1024.0, 1024.0], [1024.0, 1024.0]]
     """
-    config = _config(split_k=whole("splitk_gemm", "split_k", split_k, 1, 65535))
+    config = GemmConfig(split_k=whole("splitk_gemm", "split_k", split_k, 1, 65535))
     layouts = layout_a, layout_b, layout_c
     options = alpha, beta, trans_a, trans_b, layouts, dtype, kernel, device_id
     return compute(GemmRequest("splitk_gemm", *options, config=config), (A, B), C, stream)
@@ -199,14 +194,11 @@ def gemv(
         blocked.operand("gemv", "A", A)  # which may not be an array at all
         raise ValueError(f"gemv: A is {shape}, but must have two axes")
     rows, cols = reversed(shape) if flag("gemv", "trans", trans) else shape
-    column, result = (
-        _column("x", x, cols, shape),
-        None if y is None else _column("y", y, rows, shape),
-    )
+    column = _column("x", x, cols, shape)
+    result = None if y is None else _column("y", y, rows, shape)
     options = alpha, beta, trans, False, (layout_a, None, None), dtype, kernel, device_id
-    product = compute(
-        GemmRequest("gemv", *options, names=("A", "x", "y")), (A, column), result, stream
-    )
+    request = GemmRequest("gemv", *options, names=("A", "x", "y"))
+    product = compute(request, (A, column), result, stream)
     return product[:, 0] if y is None else y
 
 

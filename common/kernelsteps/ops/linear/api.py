@@ -4,21 +4,22 @@ import math
 from typing import Any
 
 from kernelsteps.ops.gemm.call import require_simulable
-from kernelsteps.ops.linear import llm_int8, w4a8_ladder, w4a8_launch, w4a16_ladder, w4a16_launch
-from kernelsteps.ops.linear.layer import LinearOperands, LinearRung
+from kernelsteps.ops.linear import launch, llm_int8, w4a8_ladder, w4a16_ladder
+from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, Shape
 from kernelsteps.ops.linear.prepared import PreparedWeights
 from kernelsteps.primitives import scalars
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fakes import require, torch_type
-from kernelsteps.primitives.floats import FLOAT_TYPES
+from kernelsteps.primitives.floats import FLOAT_TYPES, require_type
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import find
 from kernelsteps.quant.ggml import Q4_0, Q8_1
 from kernelsteps.quant.row_int8 import ROW_INT8
 from kernelsteps.quant.tensor import QuantizedTensor, require_matrix
-from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import Array, describe, require_together
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.views import MAX_EXTENT, View
 
@@ -89,35 +90,26 @@ def linear(
         )
         if k == 0:
             empty = LinearOperands(call.scratch((m, 0), dtype), layer.bias, layer.y)
-            w4a16_launch.dense(call, empty, call.scratch((n, 0), dtype))
+            launch.dense(call, empty, call.scratch((n, 0), dtype))
         elif not quantized:
-            w4a16_launch.dense(call, layer, call.view(weights))
+            launch.dense(call, layer, call.view(weights))
         elif m and n and threshold is not None:
             llm_int8.run(call, layer, quantized._blocks(call, weights), threshold)
         elif m and n:
-            (_w4a8 if eight_bits else _w4a16)(call, layer, quantized, weights, forced)
+            rung = forced or _choose((m, n, k), dtype, quantized, eight_bits, call.card)
+            if rung:
+                launch.run(call, rung, layer, quantized, weights)
+            else:
+                launch.expanded(call, layer, quantized._form, quantized._blocks(call, weights))
     return result.owner
 
 
-def _w4a16(
-    call: Call, layer: LinearOperands, w: QuantizedTensor, stored: Array, forced: LinearRung | None
-) -> None:
-    shape, dtype = (layer.x.shape[0], w.shape[0], w.shape[1]), layer.x.dtype
-    rung = forced or w4a16_ladder.choose(shape, dtype, w._form, w._packed, call.card)
-    if rung is None:
-        w4a16_launch.expanded(call, layer, w._form, w._blocks(call, stored))
-    else:
-        weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
-        w4a16_launch.run(call, rung, layer, w._form, weights)
-
-
-def _w4a8(
-    call: Call, layer: LinearOperands, w: QuantizedTensor, stored: Array, forced: LinearRung | None
-) -> None:
-    shape = layer.x.shape[0], w.shape[0], w.shape[1]
-    rung = forced or w4a8_ladder.choose(shape, w._packed, call.card)
-    weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
-    w4a8_launch.run(call, rung, layer, weights, shape[2])
+def _choose(
+    shape: Shape, dtype: DType, w: QuantizedTensor, eight_bits: bool, card: Card
+) -> LinearRung | None:
+    if eight_bits:
+        return w4a8_ladder.choose(shape, w._packed, card)
+    return w4a16_ladder.choose(shape, dtype, w._form, w._packed, card)
 
 
 def _stored(name: str, operand: Any) -> Array:
@@ -161,10 +153,8 @@ def _threshold(given: object, w: QuantizedTensor | None, kernel: str | None) -> 
         raise TypeError(
             "linear: LLM.int8's product has no rungs to choose from: leave `kernel` out"
         )
-    if w and w.shape[1] > llm_int8.MOST_TERMS:
-        raise ValueError(
-            f"linear: K is {w.shape[1]}, but beyond {llm_int8.MOST_TERMS} an int32 sum can overflow"
-        )
+    if w:
+        llm_int8.require_summable("linear", w.shape[1])
     return threshold
 
 
@@ -198,8 +188,7 @@ def _sizes(x: tuple[int, ...], w: tuple[int, ...], bias: list[Array]) -> tuple[i
 def _result_type(x: Any, stored: Array, others: list[Array]) -> DType:
     in_blocks = isinstance(x, QuantizedTensor)
     dtype = FLOAT32 if in_blocks else stored.view.dtype
-    if dtype not in FLOAT_TYPES:
-        raise TypeError(f"linear: x is {dtype}, but must be {dtypes.listed(list(FLOAT_TYPES))}")
+    require_type("linear", "x", dtype, FLOAT_TYPES)
     for other in others:
         if other.view.dtype != dtype:
             subject = "the result of q8_1 activations" if in_blocks else "x"
@@ -214,10 +203,9 @@ def _forced(kernel: str, w: QuantizedTensor | None, dtype: DType, eight_bits: bo
     rung = find("linear", kernel, [*w4a16_ladder.LADDER, *w4a8_ladder.LADDER])
     if w is None:
         raise TypeError(f"linear: {kernel} takes quantized weights, and w is dense: quantize it")
-    takes_eight_bits = any(rung.name == one.name for one in w4a8_ladder.LADDER)
-    if takes_eight_bits and not eight_bits:
+    if rung.eight_bits and not eight_bits:
         raise TypeError(f"linear: {kernel} takes q8_1 activations: pass activations='q8_1'")
-    if eight_bits and not takes_eight_bits:
+    if eight_bits and not rung.eight_bits:
         raise TypeError(f"linear: {kernel} takes no q8_1 activations: choose from rungs('w4a8')")
     if reason := rung.refuses_type(dtype) or rung.refuses_format(w._form, w.shape):
         raise TypeError(f"linear: {reason}. Leave `kernel` out")

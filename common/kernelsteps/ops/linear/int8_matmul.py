@@ -1,13 +1,14 @@
 """ks.int8_matmul."""
 
+from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.gemm import blocked, fakes
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.call import require_simulable
 from kernelsteps.ops.gemm.request import GemmRequest
-from kernelsteps.ops.linear.llm_int8 import MOST_TERMS
-from kernelsteps.primitives.floats import as_float32, describe_scales
+from kernelsteps.ops.linear.llm_int8 import require_summable
+from kernelsteps.primitives.floats import as_float32, describe_scales, require_type
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, require_together
@@ -47,16 +48,13 @@ def int8_matmul(
     """
     a, b = blocked.operand(_NAME, "A", A), blocked.operand(_NAME, "B", B)
     for one in (a, b):
-        if one.dtype != INT8:
-            raise TypeError(f"{_NAME}: {one.array.name} is {one.dtype}, but must be int8")
+        require_type(_NAME, one.array.name, one.dtype, [INT8])
     result_type = INT32 if dtype is None else dtypes.parse(_NAME, dtype)
-    if result_type not in (INT32, INT8):
-        raise TypeError(f"{_NAME}: dtype is {result_type}, but must be int32 or int8")
+    require_type(_NAME, "dtype", result_type, [INT32, INT8])
     request = GemmRequest(_NAME, 1, 0, trans_a, trans_b, kernel=kernel)
     checked = gemm_request.check(request, a, b, None, None)
     shape, k = checked.shape, a.shape[-2 if trans_a else -1]
-    if k > MOST_TERMS:
-        raise ValueError(f"{_NAME}: K is {k}, but beyond {MOST_TERMS} an int32 sum can overflow")
+    require_summable(_NAME, k)
     factors = describe_scales(_NAME, "row_scale", row_scale, (shape[-2], 1), "row of the result")
     read: list[Array] = [a.array, b.array, *filter(None, [factors])]
     require_together(_NAME, *read)
@@ -65,10 +63,9 @@ def int8_matmul(
 
     with calling(_NAME, read, stream=stream, device_id=device_id) as call:
         result = call.new(shape, result_type)
-        is_plain = result_type == INT32 and not factors
         sums = call.view(result) if result_type == INT32 else call.scratch(shape, INT32)
-        checked.run(blocked.Operand(result, shape), call, [*map(call.view, read[:2]), sums])
-        if not is_plain:
+        checked.run(call, blocked.Operand(replace(result, view=sums), shape))
+        if result_type == INT8 or factors:
             scales = as_float32(call, call.view(factors)) if factors else None
             saturate, y = call.kernel(SATURATE, OUTPUT=result_type), call.view(result)
             saturate.launch_over(y.size, sums, scales, y, y.size, *y.shape[-2:])

@@ -71,6 +71,7 @@ class LinearRung(Rung):
     """A rung of y = x * W^T + bias."""
 
     constants: tuple[str, ...] = ("kRows", "kTokens")  # of a block
+    eight_bits: bool = False  # whether it reads activations in Q8_1
     packed: bool = False  # whether it reads repacked tiles
     tensor_maps: bool = False  # whether it takes those, for x and W
     copies_words: bool = False  # whether it has WORD

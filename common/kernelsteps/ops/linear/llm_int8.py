@@ -19,6 +19,11 @@ MOST_TERMS = 2**17 - 1  # of int8 by int8 that an int32 holds for certain
 _ROWS_A_BLOCK, _MOST_TURNS = 16, 256
 
 
+def require_summable(operator: str, k: int) -> None:
+    if k > MOST_TERMS:
+        raise ValueError(f"{operator}: K is {k}, but beyond {MOST_TERMS} an int32 sum can overflow")
+
+
 def _outlier_mask(call: Call, x: View, threshold: float) -> View:
     m, k = x.shape
     mask = zeros(call, (-(-k // 32),), INT32)

@@ -1,7 +1,6 @@
 """ks.prepare_weights, and the weights that it gives."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.gemm import blocked
@@ -10,10 +9,10 @@ from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.quant import narrow
 from kernelsteps.quant.narrow import QuantType
+from kernelsteps.quant.tensor import require_matrix
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import INT8, UINT8
-from kernelsteps.runtime.views import MAX_EXTENT
 
 
 class PreparedWeights:
@@ -40,14 +39,13 @@ class PreparedWeights:
     @property
     def data(self) -> Any:
         """The int8 matrix that it was made from, rebuilt."""
-        bits = self._quant_type.weight_bits
         with calling("data", [stored := describe("data", "the weights", self._storage)]) as call:
-            result, room = (
-                call.new(self._shape, INT8),
-                narrow.room_for(call, bits, stored.view.shape, INT8),
-            )
-            rows = narrow.widened(call, bits, call.view(stored), self._shape[0], room)
-            copy_matrices(call, rows.transposed(), call.view(result))
+            result = call.new(self._shape, INT8)
+            rows = call.view(stored)._replace(dtype=INT8)
+            if self._quant_type.weight_bits == 4:
+                rows = call.scratch((rows.shape[0], 2 * rows.shape[1]), INT8, "the widened weights")
+                narrow.widen(call, 4, call.view(stored), rows)
+            copy_matrices(call, rows.narrowed(1, 0, self._shape[0]).transposed(), call.view(result))
         return result.owner
 
     def _warm_form(self) -> tuple[object, Any]:
@@ -71,16 +69,7 @@ def require_weights(operator: str, b: Operand, quant_type: QuantType) -> None:
             f"{operator}: B is {b.dtype}, but must be int8 for {quant_type}: divide each "
             "column by its scale, and round"
         )
-    require_two_axes(operator, b, "(K, N)")
-
-
-def require_two_axes(operator: str, matrix: Operand, sizes: str) -> None:
-    """Refuse all but a matrix whose rows and columns an int can count."""
-    if len(matrix.shape) != 2 or max(matrix.shape) > MAX_EXTENT:
-        raise ValueError(
-            f"{operator}: {matrix.array.name} is {matrix.shape}, but must be a matrix, {sizes}, "
-            f"with at most {MAX_EXTENT} rows or columns"
-        )
+    require_matrix(operator, b.shape, "B is", "(K, N)")
 
 
 @public_operator()
@@ -107,8 +96,8 @@ def prepare_weights(
     with calling(me, [b.array], stream=stream, device_id=device_id) as call:
         plain = b.read(call)
         if check and kind.weight_bits == 4:
-            narrow.require_four_bits(me, call, replace(b.array, view=plain), kind)
+            narrow.require_four_bits(me, call, "B", plain, kind)
         weights = plain.transposed()
-        result = call.new(kind.stored_shape(*weights.shape), UINT8)
+        result = call.new(narrow.stored_shape(kind.weight_bits, *weights.shape), UINT8)
         narrow.store(call, kind.weight_bits, weights, call.view(result))
     return PreparedWeights(result.owner, kind, b.shape)

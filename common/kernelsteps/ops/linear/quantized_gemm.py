@@ -1,6 +1,5 @@
 """ks.quantized_gemm: its arguments, and the way to the kernel that suits them."""
 
-from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.enums import Layout
@@ -8,24 +7,21 @@ from kernelsteps.ops.gemm import blocked, fakes
 from kernelsteps.ops.gemm import request as gemm_request
 from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.call import require_simulable
-from kernelsteps.ops.gemm.ladder import GemmRung
-from kernelsteps.ops.gemm.product import Scales
-from kernelsteps.ops.linear import scaled_ladder, scaled_launch
+from kernelsteps.ops.gemm.product import Product, Scales
+from kernelsteps.ops.linear import launch, scaled_ladder
 from kernelsteps.ops.linear.layer import LinearRung
-from kernelsteps.ops.linear.prepared import PreparedWeights, require_two_axes, require_weights
-from kernelsteps.ops.linear.scaled_launch import Scaled
+from kernelsteps.ops.linear.prepared import PreparedWeights, require_weights
 from kernelsteps.primitives.fakes import require, torch_type
-from kernelsteps.primitives.floats import FLOAT_TYPES, as_float32, describe_scales
+from kernelsteps.primitives.floats import FLOAT_TYPES, as_float32, describe_scales, require_type
 from kernelsteps.primitives.public import public_operator
-from kernelsteps.primitives.rung import Rung, find
+from kernelsteps.primitives.rung import find
 from kernelsteps.quant import narrow
 from kernelsteps.quant.narrow import QuantType
-from kernelsteps.quant.tensor import QuantizedTensor
+from kernelsteps.quant.tensor import QuantizedTensor, require_matrix
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.arrays import Array, describe, require_output, require_together
-from kernelsteps.runtime.call import Call, calling
-from kernelsteps.runtime.dtypes import FLOAT32, INT8, UINT8, DType
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.call import calling
+from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
 
 _NAME = "quantized_gemm"
 
@@ -87,9 +83,7 @@ def quantized_gemm(
     require_together(_NAME, *inputs, *given)
     element, result_type = a.dtype, _result_type(dtype, given, a.dtype)
     if c:
-        if c.shape != (m, n):
-            raise ValueError(f"{_NAME}: C is {c.shape}, but the product is {(m, n)}")
-        blocked.require_layout(_NAME, c, layouts[2])
+        blocked.require_result(_NAME, c, (m, n), layouts[2])
         require_output(_NAME, c.array, *inputs)
     forced = None if kernel is None else find(_NAME, kernel, scaled_ladder.LADDER)
     if forced and (reason := forced.refuses_type(element)):
@@ -103,27 +97,19 @@ def quantized_gemm(
         rung = forced or scaled_ladder.choose(m, kind, element, prepared, call.card)
         x, weights = a.read(call, layouts[0]), b.read(call, None if prepared else layouts[1])
         if check and kind.activation_bits == 4:
-            narrow.require_four_bits(_NAME, call, replace(a.array, view=x), kind)
+            narrow.require_four_bits(_NAME, call, "A", x, kind)
         if check and kind.weight_bits == 4 and not prepared:
-            narrow.require_four_bits(_NAME, call, replace(b.array, view=weights), kind)
-        result = blocked.Result(call, (m, n), result_type, layouts[2], c)
+            narrow.require_four_bits(_NAME, call, "B", weights, kind)
+        result = c or blocked.new_result(call, (m, n), result_type, layouts[2])
         if m and n:
-            as_floats = Scales(*(as_float32(call, call.view(s)) if s else None for s in scales))
-            with result.target.writing(call, result.view) as plain:
-                _run(call, rung, Scaled(x, plain, as_floats), kind, weights, prepared)
+            floats = Scales(*(as_float32(call, call.view(s)) if s else None for s in scales))
+            with result.writing(call) as plain:
+                product = Product(x, weights if prepared else weights.transposed(), plain)
+                if isinstance(rung, LinearRung):
+                    launch.few_rows(call, rung, product, floats, kind.weight_bits)
+                else:
+                    launch.scaled(call, rung, product, floats, kind.weight_bits)
     return result.value if C is None else C
-
-
-def _run(call: Call, rung: Rung, product: Scaled, kind: QuantType, b: View, prepared: bool) -> None:
-    if isinstance(rung, LinearRung):
-        stored = b if prepared else call.scratch(kind.stored_shape(*b.transposed().shape), UINT8)
-        if not prepared:
-            narrow.store(call, kind.weight_bits, b.transposed(), stored)
-        scaled_launch.few_rows(call, rung, product, kind.weight_bits, stored)
-    elif isinstance(rung, GemmRung) and prepared:
-        scaled_launch.from_stored(call, rung, product, kind.weight_bits, b)
-    elif isinstance(rung, GemmRung):
-        scaled_launch.from_plain(call, rung, product, b.transposed())
 
 
 def _weights(B: Any, kind: QuantType) -> Operand:
@@ -146,14 +132,13 @@ def _sizes(a: Operand, b: tuple[int, ...], kind: QuantType) -> tuple[int, int, i
             f"{_NAME}: A is {a.dtype}, but {kind} takes "
             f"{dtypes.listed(kind.activation_types)}: convert it, or choose another quant_type"
         )
-    require_two_axes(_NAME, a, "(M, K)")
+    require_matrix(_NAME, a.shape, "A is", "(M, K)")
     if a.shape[1] != b[0]:
         raise ValueError(
             f"{_NAME}: A is {a.shape} and B is {b}, but A's columns must equal B's rows"
         )
-    if a.dtype == INT8 and b[0] > (
-        most := (2**31 - 1) >> kind.weight_bits + kind.activation_bits - 2
-    ):
+    most = (2**31 - 1) >> kind.weight_bits + kind.activation_bits - 2
+    if a.dtype == INT8 and b[0] > most:
         raise ValueError(
             f"{_NAME}: K is {b[0]}, but beyond {most} the int32 sums of {kind} can overflow"
         )
@@ -166,9 +151,6 @@ def _result_type(dtype: object, given: list[Array], element: DType) -> DType:
     of_c = given[0].view.dtype if given else None
     if asked and of_c and asked != of_c:
         raise TypeError(f"{_NAME}: dtype is {asked} and C is {of_c}, but they must agree")
-    if (result := asked or of_c or usual) not in FLOAT_TYPES:
-        raise TypeError(
-            f"{_NAME}: {'dtype' if asked else 'C'} is {result}, but must be "
-            f"{dtypes.listed(list(FLOAT_TYPES))}"
-        )
+    result = asked or of_c or usual
+    require_type(_NAME, "dtype" if asked else "C", result, FLOAT_TYPES)
     return result

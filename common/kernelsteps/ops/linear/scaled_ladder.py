@@ -5,7 +5,6 @@ import functools
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm.product import SCALES
 from kernelsteps.ops.linear.layer import LinearRung, MmaTiling, in_one_wave
-from kernelsteps.primitives.rung import Rung
 from kernelsteps.quant.narrow import EXTRAS, QuantType
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -25,10 +24,13 @@ FEW_ROWS = LinearRung(
     tilings=_TILINGS,
     tiling=functools.partial(in_one_wave, _TILINGS),
 )
-LADDER = (*(rung for rung in gemm_ladder.LADDER if rung.epilogue), FEW_ROWS)
+ScaledRung = gemm_ladder.GemmRung | LinearRung
+LADDER: list[ScaledRung] = [*(rung for rung in gemm_ladder.LADDER if rung.epilogue), FEW_ROWS]
 
 
-def choose(rows: int, quant_type: QuantType, dtype: DType, prepared: bool, card: Card) -> Rung:
+def choose(
+    rows: int, quant_type: QuantType, dtype: DType, prepared: bool, card: Card
+) -> ScaledRung:
     """The fastest rung for so many rows of A."""
     if FEW_ROWS.refuses(dtype, card):
         raise CardLimitError(

@@ -18,7 +18,6 @@ from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import FLOAT32
 
 _STAGE = "step5_w4a8_compensation"
-_INT8_MMA = dict.fromkeys(FLOAT_TYPES, 75)  # a rung's types are those of its result
 
 # From the most blocks to the fewest.
 _MMA_TILINGS = (
@@ -48,13 +47,15 @@ PACK_TOKENS = Rung(
     constants=("kTileTokens", "sizeof(TokenTile)"),
     dependent=True,
 )
+_plain_rung = functools.partial(LinearRung, eight_bits=True)
 LADDER = NAIVE, DP4A, MMA, WGMMA = (
-    LinearRung(f"{_STAGE}/1_w4a8_naive.cu", "integer sums, and the compensation term"),
-    LinearRung(f"{_STAGE}/2_w4a8_dp4a.cu", "four products in one instruction", copies_words=True),
+    _plain_rung(f"{_STAGE}/1_w4a8_naive.cu", "integer sums, and the compensation term"),
+    _plain_rung(f"{_STAGE}/2_w4a8_dp4a.cu", "four products in one instruction", copies_words=True),
     packed_rung(
         f"{_STAGE}/4_w4a8_mma.cu",
         "int8 tensor cores, a block at a time",
-        types=_INT8_MMA,
+        types=dict.fromkeys(FLOAT_TYPES, 75),  # a rung's types are those of its result
+        eight_bits=True,
         tilings=_MMA_TILINGS,
         tiling=functools.partial(in_one_wave, _MMA_TILINGS),
     ),
@@ -62,6 +63,7 @@ LADDER = NAIVE, DP4A, MMA, WGMMA = (
         "step7_pipeline/3_hopper_w4a16/2_w4a8_wgmma.cu",
         "wgmma leaves the warps free to apply the scales, for many tokens",
         types=dict.fromkeys(FLOAT_TYPES, 90),
+        eight_bits=True,
         constants=("kRows", "kTokens", "kDepth"),
         tilings=tuple(_WGMMA_CYCLES),
         tiling=_for_wgmma,

@@ -8,21 +8,16 @@ import numpy as np
 
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.fakes import broadcast
-from kernelsteps.primitives.fill import ANY_TYPE, FILL, launch_elementwise
+from kernelsteps.primitives.fill import FILL, launch_elementwise
+from kernelsteps.primitives.floats import require_type
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.scalars import number
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.arrays import describe, require_output, require_together
 from kernelsteps.runtime.call import calling
-from kernelsteps.runtime.dtypes import DType
 
 ARANGE = replace(FILL, file="step1_fp32_gemm/2_arange.cu", idea="a thread's own index")
 MULTIPLY = replace(FILL, file="step1_fp32_gemm/3_multiply.cu", idea="reading memory")
-
-
-def _require_type(operator: str, name: str, dtype: DType) -> None:
-    if dtype not in ANY_TYPE:
-        raise TypeError(f"{operator}: {name} is {dtype}, but must be {dtypes.listed(dtypes.ALL)}")
 
 
 @public_operator()
@@ -34,19 +29,17 @@ def fill(x: Any, value: float, *, stream: object = None) -> Any:
     [1.5, 1.5, 1.5]
     """
     array = describe("fill", "x", x)
-    _require_type("fill", "x", array.view.dtype)
     dtype = array.view.dtype
+    require_type("fill", "x", dtype, dtypes.ALL)
     with np.errstate(over="ignore"):  # a float that is too large becomes infinity
         element = np.array(number("fill", "value", value, dtype)).astype(dtype.numpy).tobytes()
     require_output("fill", array)
     with calling("fill", [array], [array], stream) as call:
         view = call.view(array)
-        if view.is_contiguous:
-            launch_elementwise(call, FILL, view, (view, element))
-        else:
-            one = call.scratch((), view.dtype)
-            launch_elementwise(call, FILL, one, (one, element))
-            copy(call, one.broadcast(view.shape), view)
+        filled = view if view.is_contiguous else call.scratch((), dtype)
+        launch_elementwise(call, FILL, filled, (filled, element))
+        if filled is not view:
+            copy(call, filled.broadcast(view.shape), view)
     return x
 
 
@@ -65,7 +58,7 @@ def arange(n: int, *, dtype: object = None, like: Any = None, stream: object = N
     if n < 0:
         raise ValueError(f"arange: n is {n}, but must not be negative")
     result_type = dtypes.INT32 if dtype is None else dtypes.parse("arange", dtype)
-    _require_type("arange", "dtype", result_type)
+    require_type("arange", "dtype", result_type, dtypes.ALL)
     number("arange", "the last value", int(n) - 1, result_type)
     # None of the elements of `like` is needed, so none is copied.
     models = [] if like is None else [describe("arange", "like", like).emptied()]
@@ -89,7 +82,7 @@ def mul(a: Any, b: Any, *, stream: object = None) -> Any:
     dtype = left.view.dtype
     if right.view.dtype != dtype:
         raise TypeError(f"mul: a is {dtype} and b is {right.view.dtype}: convert one of them")
-    _require_type("mul", "a", dtype)
+    require_type("mul", "a", dtype, dtypes.ALL)
     try:
         shape = np.broadcast_shapes(left.view.shape, right.view.shape)
     except ValueError:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelsteps.primitives.copy import contiguous, copy
 from kernelsteps.primitives.fakes import like
-from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats
+from kernelsteps.primitives.floats import VECTOR_BYTES, describe_floats, require_type
 from kernelsteps.primitives.public import public_operator
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.primitives.scalars import number
@@ -52,8 +52,7 @@ def describe_positions(operator: str, x: Array, positions: Any) -> Array:
     """One for each token of x, and perhaps for each index of its first axis."""
     array = describe(operator, "positions", positions)
     require_together(operator, x, array)
-    if array.view.dtype not in (INT32, INT64):
-        raise TypeError(f"{operator}: positions is {array.view.dtype}, but must be int32 or int64")
+    require_type(operator, "positions", array.view.dtype, [INT32, INT64])
     *leading, length, _ = x.view.shape
     shapes = [(length,), *((batch, length) for batch in leading[:1])]
     if array.view.shape not in (*shapes, (1, length)):

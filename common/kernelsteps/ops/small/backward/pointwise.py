@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from kernelsteps.ops.small.backward.sums import sum_rows
+from kernelsteps.ops.small.backward.rows import sum_rows
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fakes import like
 from kernelsteps.primitives.fill import clear

@@ -1,10 +1,9 @@
-"""The backward passes of softmax and RMSNorm."""
+"""The backward passes of softmax and RMSNorm, and the sum of a backward kernel's parts."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from kernelsteps.ops.small.backward.sums import sum_rows
 from kernelsteps.ops.small.rows import MOST_BLOCKS, Team
 from kernelsteps.primitives.copy import contiguous
 from kernelsteps.primitives.fakes import like
@@ -24,6 +23,8 @@ RMSNORM = KernelSpec(
     per_block="kRows",
     shared_bytes="kThreads * kVectors * sizeof(Weights)",
 )
+SUM_ROWS = KernelSpec("common/kernels/sum_rows.cu")
+_TERMS = 32  # that one of its threads adds
 _RMSNORM_THREADS = 512  # on an SM, with up to 128 registers each
 
 
@@ -125,3 +126,14 @@ def _launch_rmsnorm(
     kernel.launch(clusters * team.blocks, *arguments)
     if parts:
         sum_rows(call, parts, d_weight)
+
+
+def sum_rows(call: Call, parts: View, total: View) -> None:
+    """Sum (batches, rows, cols) over its rows, without atomics. Neither array has gaps."""
+    batches, rows, cols = parts.shape
+    fewer = -(-rows // _TERMS)
+    sums = total if fewer == 1 else call.scratch((batches, fewer, cols), parts.dtype)
+    kernel = call.kernel(SUM_ROWS, ELEMENT=parts.dtype, OUTPUT=sums.dtype)
+    kernel.launch_over(sums.size, parts, sums, batches, rows, cols, fewer)
+    if fewer > 1:
+        sum_rows(call, sums, total)
