@@ -44,7 +44,6 @@ BLOCKED = (Layout.ZN, Layout.NZ)
 
 
 def layout(operator: str, name: str, given: object) -> Layout:
-    """The Layout that an argument names."""
     if isinstance(given, str) and given.upper() in Layout.__members__:
         return Layout[given.upper()]
     raise ValueError(

@@ -86,7 +86,6 @@ class Numbers(NamedTuple):
     skip_zeros: bool = False
 
     def packed(self) -> bytes:
-        """As the kernel's argument."""
         unused = (0,) * (MOST_STATES - len(self.keep))
         rule = self.unbias_mean, self.unbias_root, self.eps, self.extra
         common = self.rate, self.sign, self.decay, self.shrink, self.skip_zeros
@@ -119,7 +118,6 @@ class StepAddresses(NamedTuple):
 
 
 def options(rule: str, form: StateFormat, dtype: DType, preview: bool) -> tuple[str, ...]:
-    """The compiler options that select the update rule, the state's format and the type."""
     return macro_options(RULE=rule, FORMAT=form.value, ELEMENT=dtype, PREVIEW=preview)
 
 

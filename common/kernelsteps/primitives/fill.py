@@ -24,6 +24,5 @@ def clear(call: Call, view: View) -> None:
 
 
 def zeros(call: Call, shape: Sequence[int], dtype: DType) -> View:
-    """Scratch memory that is filled with them."""
     clear(call, view := call.scratch(shape, dtype))
     return view

@@ -35,7 +35,6 @@ def is_whole(value: object) -> TypeGuard[int]:
 
 
 def whole(operator: str, name: str, value: object, least: int, most: int) -> int:
-    """An int within these limits."""
     if not is_whole(value):
         raise TypeError(f"{operator}: {name} is {value!r}, but must be a whole number")
     if not least <= int(value) <= most:

@@ -78,12 +78,10 @@ class Blockwise(Encoding):
 
     @property
     def code(self) -> Any:
-        """The code book's values."""
         return self.book.values
 
     @property
     def blocking(self) -> object:
-        """The block size, and how the scales are nested."""
         return self.block_size, self.inner
 
     def made_from(self, dtype: DType) -> "Blockwise":
@@ -92,7 +90,6 @@ class Blockwise(Encoding):
 
     @classmethod
     def from_key(cls, key: str) -> "Blockwise":
-        """The format that has this `key`."""
         name, own_book, block_size, inner, source = json.loads(key)
         book = CodeBook(bytes.fromhex(own_book)) if own_book else BOOKS[name]
         return cls(name, book, block_size, cls.from_key(inner) if inner else None, source)
@@ -185,7 +182,6 @@ class Blockwise(Encoding):
             self.inner.encode(call, scales, inner, None, mean)
 
     def fault(self, block: int, shape: Shape) -> str:
-        """By the place of the block's first value."""
         size = self.block_size or BLOCK_SIZES[0]
         place = ", ".join(map(str, np.unravel_index(block * size, shape))) or "()"
         return f"x has a NaN or an infinity among the {size} values from x[{place}] on"

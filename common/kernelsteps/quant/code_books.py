@@ -41,7 +41,6 @@ class CodeBook:
 
     @property
     def bits(self) -> int:
-        """Of a code."""
         return len(self.values).bit_length() - 1
 
     @functools.cached_property

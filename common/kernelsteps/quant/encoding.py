@@ -77,7 +77,6 @@ class Encoding(abc.ABC):
         """Fill `values` with a matrix's rows from `first` on, a multiple of 32, or with all."""
 
     def data_shape(self, shape: Shape) -> Shape:
-        """The shape of `data`."""
         return self.storage_shape("data", shape)
 
     def layout(self, shape: Shape) -> list[Part]:

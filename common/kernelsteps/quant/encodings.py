@@ -23,7 +23,6 @@ ENCODINGS: dict[str, Encoding] = {
 
 @functools.lru_cache(maxsize=256)
 def from_key(key: str) -> Encoding:
-    """The one that has this `key`."""
     return ENCODINGS.get(key) or Blockwise.from_key(key)
 
 
@@ -74,7 +73,6 @@ def chosen(
 
 
 def checked_block_size(operator: str, name: str, size: object) -> int:
-    """Of a blockwise format."""
     if not scalars.is_whole(size) or size not in BLOCK_SIZES:
         raise ValueError(
             f"{operator}: {name} is {size!r}, but must be a power of two from {BLOCK_SIZES[0]} to "

@@ -57,7 +57,6 @@ def checked(
 
 
 def checked_shape(operator: str, name: str, shape: Any) -> Shape:
-    """As a tuple of sizes."""
     try:
         sizes = tuple(map(operators.index, shape))
     except TypeError:

@@ -83,7 +83,6 @@ class Format(Encoding):
         kernel.launch_over(count, contiguous(call, values, 16), stored, count, first_bad)
 
     def fault(self, block: int, shape: Shape) -> str:
-        """By the block's slice."""
         *row, k = map(int, np.unravel_index(block * self.block_size, shape))
         place = ", ".join([*map(str, row), f"{k}:{k + self.block_size}"])
         if self.largest is None:
@@ -106,11 +105,9 @@ class Format(Encoding):
         return f"blocks of {Q4_0.block_size}, and those of {self.name} are {self.block_size}"
 
     def refuses_tiles(self, shape: Shape) -> str | None:
-        """Only Q4_0 is repacked."""
         return None if self == Q4_0 else super().refuses_tiles(shape)
 
     def packed_shape(self, shape: Shape) -> Shape:
-        """Just the tiles."""
         return tiles.packed_shape(*shape)
 
     def pack(self, call: Call, stored: View, shape: Shape, packed: View) -> None:

@@ -38,7 +38,6 @@ class QuantType:
 
     @property
     def activation_types(self) -> tuple[DType, ...]:
-        """Those that A may have."""
         return (FLOAT16, BFLOAT16) if self.activation_bits == 16 else (INT8,)
 
 

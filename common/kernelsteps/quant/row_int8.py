@@ -38,21 +38,17 @@ class RowInt8(Encoding):
         return -(-count // 16) * 16
 
     def storage_shape(self, operator: str, shape: Shape) -> Shape:
-        """Any shape with an axis will do."""
         if not shape:
             raise ValueError(f"{operator}: the shape is (), but int8 needs rows: add an axis")
         return (self.code_bytes(math.prod(shape)) + 4 * math.prod(shape[:-1]),)
 
     def values_in_block(self, shape: Shape) -> int:
-        """A row."""
         return shape[-1]
 
     def data_shape(self, shape: Shape) -> Shape:
-        """A code for each value."""
         return shape
 
     def layout(self, shape: Shape) -> list[Part]:
-        """The codes, and then the scales."""
         start, rows = self.code_bytes(math.prod(shape)), math.prod(shape[:-1])
         return [*super().layout(shape), (start, rows, FLOAT32)]
 
@@ -77,7 +73,6 @@ class RowInt8(Encoding):
         quantize_rows(call, contiguous(call, values, 16), codes, scales, first_bad)
 
     def fault(self, block: int, shape: Shape) -> str:
-        """By the row."""
         place = ", ".join([*map(str, np.unravel_index(block, shape[:-1])), ":"])
         return f"x[{place}] has a NaN or an infinity"
 

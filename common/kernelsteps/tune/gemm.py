@@ -145,7 +145,6 @@ class Bench:
         return cls(sets, result, checker.expect(*sets[0], result.dtype), arch, progress)
 
     def run(self, config: GemmConfig, index: int, c: Tensor) -> Any:
-        """On one set of inputs."""
         return compute(GemmRequest(_ME, arch=self.arch, config=config), self.sets[index], c, None)
 
     def search(self, product: Product, card: Card) -> GemmConfig:

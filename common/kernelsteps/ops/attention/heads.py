@@ -43,7 +43,6 @@ class Sequences:
         return -(-self.rows // size) * self.batches
 
     def packed(self) -> bytes:
-        """The bytes of the struct Sequences, for a kernel's argument."""
         pointers = (view.pointer if view else 0 for view in (self.starts, self.lengths))
         return _SEQUENCES.pack(*pointers, self.batches, self.rows)
 
@@ -84,11 +83,9 @@ class Attention:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """What every attention kernel is compiled with."""
         return f"-DELEMENT={self.q.dtype.c_name}", f"-DDIM={self.padded_dim}"
 
     def packed(self) -> bytes:
-        """The bytes of the struct Attention, for a kernel's argument."""
         arrays = map(heads_argument, (self.q, self.k, self.v, self.o))
         lse = self.lse.pointer if self.lse else 0
         sequences = self.queries.packed(), self.keys.packed()

@@ -143,7 +143,6 @@ def new_result(call: Call, shape: tuple[int, ...], dtype: DType, layout: Layout 
 
 
 def convert(call: Call, plain: View, blocks: View, layout: Layout, to_blocks: bool) -> None:
-    """Copy one to the other."""
     if not plain.size:
         return
     kernel = call.kernel(BLOCK_MATRIX, ELEMENT=plain.dtype, TO_BLOCKS=to_blocks)

@@ -64,7 +64,6 @@ class GemmRung(Rung):
 
     @property
     def expressions(self) -> tuple[str, ...]:
-        """Those of its tile too."""
         return *super().expressions, *self.tile, self.cluster, *self.box_rows
 
     def layouts(self, dtype: DType) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
@@ -93,7 +92,6 @@ class GemmRung(Rung):
         tiling: Tiling | None = None,
         stages: int | None = None,
     ) -> tuple[str, ...]:
-        """The compiler options for one variant."""
         macros: dict[str, object] = {"ELEMENT": dtype, "OUTPUT": output}
         macros |= (tiling.macros if tiling else {}) | dict(self.macros)
         if self.any_layout:
@@ -190,7 +188,6 @@ def usual_result(dtype: DType) -> DType:
 
 
 def named(operator: str, name: object) -> GemmRung:
-    """The rung with this name."""
     return find(operator, name, LADDER)
 
 

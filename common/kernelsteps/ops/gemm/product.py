@@ -38,7 +38,6 @@ class Scales(NamedTuple):
         return Scales(*(view and view.narrowed(0, first, view.size) for view, first in pairs))
 
     def packed(self) -> bytes:
-        """As a kernel's argument."""
         lists = ((view.pointer, view.size) if view else (0, 0) for view in self)
         return SCALES.pack(*itertools.starmap(_SCALE_LIST.pack, lists))
 
@@ -63,7 +62,6 @@ class Product:
 
     @property
     def workload(self) -> TilingProblem:
-        """What the choice of tile depends on."""
         size, (m, n) = self.a.dtype.size, self.c.shape[-2:]
         whole_lines = not any(max(view.strides[-2:]) * size % 128 for view in (self.a, self.b))
         batches, k_bytes = math.prod(self.c.shape[:-2]), self.a.shape[-1] * size

@@ -105,7 +105,6 @@ def checked_layouts(operator: str, given: Sequence[object]) -> list[Layout | Non
 
 
 def element_type(operator: str, a: Operand, b: Operand) -> DType:
-    """The one type of both."""
     first, second = a.array.name, b.array.name
     if b.dtype != a.dtype:
         raise TypeError(

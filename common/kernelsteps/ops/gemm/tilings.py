@@ -40,7 +40,6 @@ class Fp32Tiling:
 
     @property
     def macros(self) -> dict[str, int]:
-        """What the kernel is compiled with."""
         tile = {"TILE_M": self.m, "TILE_N": self.n}
         return tile | {"THREAD_M": self.thread_m, "THREAD_N": self.thread_n}
 
@@ -59,7 +58,6 @@ class HopperTiling:
 
     @property
     def macros(self) -> dict[str, int]:
-        """What the kernel is compiled with."""
         return {"TILE_M": self.m, "TILE_N": self.n, "CLUSTER": self.cluster}
 
     def cost(self, work: TilingProblem, card: Card) -> float:
@@ -86,7 +84,6 @@ class WarpTiling:
 
     @property
     def macros(self) -> dict[str, int]:
-        """What the kernel is compiled with."""
         sizes = self.m, self.n, self.warp_m, self.warp_n, self.depth
         macros = dict(zip(("TILE_M", "TILE_N", "WARP_M", "WARP_N", "DEPTH"), sizes, strict=True))
         return macros | {"WARPGROUPS": 1} if self.wgmma else macros

@@ -33,7 +33,6 @@ class Team:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """The compiler options that give a kernel this team."""
         sizes = macro_options(TEAM=self.threads, CLUSTER=self.blocks, VECTORS=self.vectors)
         return sizes + macro_options(RAGGED=self.ragged, LONG_ROWS=self.long_rows)
 

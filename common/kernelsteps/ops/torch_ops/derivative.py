@@ -34,7 +34,6 @@ class Derivative:
     results: Sequence[str | None] = ()  # the name of each result that `backward` reads
 
     def register(self, operator: Any, schema: Schema) -> None:
-        """Make autograd use it."""
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             given = dict(zip(schema.names, inputs, strict=True))

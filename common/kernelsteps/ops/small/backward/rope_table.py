@@ -51,14 +51,12 @@ class _Problem:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """What both kernels are compiled with."""
         position = self.positions.dtype if self.positions else INT32
         types = macro_options(ELEMENT=self.x.dtype, TABLE=self.table.dtype, POSITION=position)
         by_element = self.table.shape[-1] == self.x.shape[-1]
         return types + macro_options(INTERLEAVED=self.interleaved, BY_ELEMENT=by_element)
 
     def packed(self) -> bytes:
-        """The struct Problem."""
         length, positions = self.shape[2], self.positions
         stride = length if positions and positions.size > length else 0
         tables = (1, *self.table.shape)[-3:]
