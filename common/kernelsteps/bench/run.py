@@ -2,7 +2,7 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelsteps.bench import counts
@@ -11,7 +11,7 @@ from kernelsteps.bench.suites import attention_jobs, bandwidth, gemm, scaled, sm
 from kernelsteps.bench.suites.gemm import LAYOUTS, usual_layout
 from kernelsteps.measure import machine
 from kernelsteps.measure.problem import Problem
-from kernelsteps.measure.results import Results, Skipped
+from kernelsteps.measure.results import Race, Results, Skipped
 from kernelsteps.measure.room import NoRoomError
 from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.gemm.ladder import LADDER
@@ -37,12 +37,7 @@ OTHER_SHAPES: tuple[Shape, ...] = (
 )
 # N x K. The layers of an 8-billion-parameter Llama, and then some of other sizes and models.
 MAIN_LAYERS = ((4096, 4096), (14336, 4096), (4096, 14336))
-OTHER_LAYERS: Sequence[tuple[int, int]] = (
-    (2048, 2048),
-    (11008, 4096),
-    (3584, 18944),
-    (5120, 13824),
-)
+OTHER_LAYERS = ((2048, 2048), (11008, 4096), (3584, 18944), (5120, 13824))
 # The library's own choices: for each way to store the operands, the numbers of tokens to try.
 LAYER_TOKENS = {
     w4a16.W4A16Problem.layout: (1, 8, 16, 64, 256, 2048),
@@ -52,12 +47,7 @@ LAYER_TOKENS = {
 # Every W4A16 and W4A8 rung is followed on one layer, through more numbers of tokens.
 SWEEP_LAYER, SWEEP_TOKENS = MAIN_LAYERS[1], (1, 4, 8, 16, 32, 64, 128, 256, 1024)
 # Beyond this many tokens a rung would take most of a race's time, to show nothing new.
-MOST_TOKENS = {
-    "w4a16_naive": 1,
-    "w4a16_warp": 64,
-    "w4a8_naive": 1,
-    "w4a8_dp4a": 64,
-}
+MOST_TOKENS = {"w4a16_naive": 1, "w4a16_warp": 64, "w4a8_naive": 1, "w4a8_dp4a": 64}
 
 
 @dataclass(frozen=True)
@@ -71,10 +61,8 @@ class RaceJob:
     def label(self) -> str:
         """In words that tell it from every other job of a run."""
         problem, rungs = self.problem, " rungs" if self.kernels else ""
-        return (
-            f"{problem.ladder}{rungs}: {problem.dtype}, {shape_name(problem.shape)}, "
-            f"{problem.layout}"
-        )
+        shape = shape_name(problem.shape)
+        return f"{problem.ladder}{rungs}: {problem.dtype}, {shape}, {problem.layout}"
 
 
 def _is_large(card: Card) -> bool:
@@ -96,9 +84,9 @@ def layer_problem(layout: str, shape: Shape) -> Problem:
     """In one of the layouts of LAYER_TOKENS, on float16 activations unless it says otherwise."""
     if kind := QUANT_TYPES.get(layout):
         return scaled.ScaledProblem(shape, kind.activation_types[0], layout)
-    return (w4a16.W4A16Problem if layout == w4a16.W4A16Problem.layout else w4a8.W4A8Problem)(
-        shape, FLOAT16
-    )
+    if layout == w4a16.W4A16Problem.layout:
+        return w4a16.W4A16Problem(shape, FLOAT16)
+    return w4a8.W4A8Problem(shape, FLOAT16)
 
 
 def layer_tokens(layout: str, card: Card) -> Sequence[int]:
@@ -191,42 +179,39 @@ def plan(
         return jobs
     simulated = card is simulator.CARD
     jobs += [RaceJob(*race) for race in attention_jobs.rung_races(stages, types, simulated)]
-    if not simulated:
-        jobs += _chosen_layer_jobs(card, stages, types)
-    if not simulated and attention_ladder.STAGE in stages:
+    if simulated:
+        return jobs
+    jobs += _chosen_layer_jobs(card, stages, types)
+    if attention_ladder.STAGE in stages:
         usable = [dtype for dtype in types if not attention_ladder.MMA.refuses(dtype, card)]
-        jobs += [
-            RaceJob(one, None) for one in attention_jobs.library_races(usable, _is_large(card))
-        ]
+        problems = attention_jobs.library_races(usable, _is_large(card))
+        jobs += [RaceJob(problem, None) for problem in problems]
     return jobs
 
 
-def _with_race(job: RaceJob, results: Results) -> Results:
+def recorded(races: tuple[Race, ...] = ()) -> Results:
+    """With today's date, the sources' commit and this machine."""
+    date = datetime.date.today().isoformat()
+    return Results(date=date, commit=machine.commit(), machine=machine.describe(), races=races)
+
+
+def _add_race(job: RaceJob, results: Results) -> dict[str, object]:
     if backends.backend() == "sim":
         race = counts.survey(job.problem, job.kernels or ())
     else:
         race = job.problem.race(job.kernels)
-    return results.model_copy(update={"races": (*results.races, race)})
+    return {"races": (*results.races, race)}
 
 
-def _with_conversions(results: Results) -> Results:
-    return results.model_copy(update={"bandwidths": bandwidth.of_conversions()})
-
-
-def _with_operators(results: Results) -> Results:
-    return results.model_copy(update={"operators": small.bandwidths()})
-
-
-def _steps(jobs: Sequence[RaceJob]) -> list[tuple[str, Callable[[Results], Results]]]:
-    """The races, and the bandwidths that go with them. Each has a label, and adds to results."""
-    steps: list[tuple[str, Callable[[Results], Results]]]
-    steps = [(job.label, functools.partial(_with_race, job)) for job in jobs]
+def _steps(jobs: Sequence[RaceJob]) -> Iterator[tuple[str, Callable[[Results], dict[str, object]]]]:
+    """The races, and the bandwidths that go with them. Each has a label, and gives new fields."""
+    for job in jobs:
+        yield job.label, functools.partial(_add_race, job)
     chosen = {job.problem.ladder for job in jobs if job.kernels is None}
     if "w4a16" in chosen:
-        steps.append(("the conversions", _with_conversions))
+        yield "the conversions", lambda _: {"bandwidths": bandwidth.of_conversions()}
     if "attention" in chosen:
-        steps.append(("the small operators", _with_operators))
-    return steps
+        yield "the small operators", lambda _: {"operators": small.bandwidths()}
 
 
 def measure(
@@ -237,13 +222,8 @@ def measure(
     `keep` gets the results so far: at the start, and after each job, even one whose error ends
     the run. In those, the jobs still to come are listed as not reached.
     """
-    results = Results(
-        date=datetime.date.today().isoformat(),
-        commit=machine.commit(),
-        machine=machine.describe(),
-        races=(),
-    )
-    steps = _steps(jobs)
+    results = recorded()
+    steps = list(_steps(jobs))
     skipped: list[Skipped] = []
     waiting = [Skipped(job=label, reason="not reached") for label, _ in steps]
 
@@ -253,7 +233,7 @@ def measure(
     keep(so_far(0))
     for done, (label, step) in enumerate(steps, 1):
         try:
-            results = step(results)
+            results = results.model_copy(update=step(results))
         except NoRoomError:
             skipped.append(Skipped(job=label, reason="did not fit"))
         except Exception as error:

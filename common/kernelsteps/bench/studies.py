@@ -1,6 +1,5 @@
 """Studies: the races of the other operators and of a whole model, which lie beside the ladders."""
 
-import datetime
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from kernelsteps.bench import stored
 from kernelsteps.bench.report import model_report
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.bench.report.tables import Table
-from kernelsteps.bench.run import MAIN_LAYERS, OTHER_LAYERS
+from kernelsteps.bench.run import MAIN_LAYERS, OTHER_LAYERS, recorded
 from kernelsteps.bench.suites import (
     bitsandbytes_family,
     host,
@@ -21,7 +20,7 @@ from kernelsteps.bench.suites import (
     small_backward,
     whole_model,
 )
-from kernelsteps.measure import machine, runner
+from kernelsteps.measure import runner
 from kernelsteps.measure.case import BenchmarkCase
 from kernelsteps.measure.results import Results
 from kernelsteps.measure.room import NoRoomError as NoRoomError
@@ -190,15 +189,9 @@ def measure(name: str, track: Callable[[Sequence[Job]], Iterable[Job]] = iter) -
         return stored.study(name)
     race = needs_room(lambda job: runner.race(job(), name))
     try:
-        outcomes = tuple(map(race, track(STUDIES[name].jobs)))
+        return recorded(tuple(map(race, track(STUDIES[name].jobs))))
     except (NoRoomError, ModelError):  # only its size can fail our model
         raise NoRoomError(
             f"the card has too little free memory for the study {name}. If other notebooks or "
             "programs are using it, close them"
         ) from None
-    return Results(
-        date=datetime.date.today().isoformat(),
-        commit=machine.commit(),
-        machine=machine.describe(),
-        races=outcomes,
-    )

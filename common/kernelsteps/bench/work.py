@@ -34,12 +34,11 @@ def stored_bytes(counters: Counters) -> int:
 
 
 def asked_bytes(counters: Counters) -> int:
-    """The bytes of global memory that were loaded or stored."""
     return loaded_bytes(counters) + stored_bytes(counters)
 
 
 def l2_bytes(counters: Counters) -> int:
-    """Those of them that L1 cannot serve: all but a block's repeated loads."""
+    """Those of the bytes asked for that L1 cannot serve: all but a block's repeated loads."""
     repeated = counters.global_load_sectors - counters.first_load_sectors
     return asked_bytes(counters) - SECTOR_BYTES * repeated
 
@@ -67,7 +66,6 @@ class Work:
 
     @property
     def counters(self) -> Counters:
-        """What the simulator counted in this launch."""
         return self.report.counters
 
     @property

@@ -1,10 +1,12 @@
 """The library's attention against its peers, as tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from kernelsteps.bench.report.tables import Table, mean
+from kernelsteps.bench.report.tables import Table, grouped, mean
 from kernelsteps.bench.suites.attention import CUDNN, FLASH_2
 from kernelsteps.measure.results import Race, Results
+
+_DECODING = "One query"
 
 
 def _against(race: Race, baseline: str | None) -> float | None:
@@ -16,66 +18,40 @@ def _against(race: Race, baseline: str | None) -> float | None:
     return theirs.median / ours.median if ours and theirs else None
 
 
-def _mean(races: Sequence[Race], baseline: str | None) -> str:
-    return mean([_against(race, baseline) for race in races])
-
-
-def _table(
-    title: str,
-    corner: str,
-    races: Sequence[Race],
-    row_of: Callable[[Race], str],
-    baselines: Sequence[str],
-) -> Table:
+def _table(what: str, races: Sequence[Race], baselines: Sequence[str], card: str) -> Table:
     """Numbers of keys across. The last rows are means, against the peer and then each baseline."""
-    lengths = sorted({race.shape[4] for race in races})
+    lengths, decoding = sorted({race.shape[4] for race in races}), what == _DECODING
 
-    def row(name: str, group: Sequence[Race], baseline: str | None) -> list[str]:
-        cells = (_mean([race for race in group if race.shape[4] == n], baseline) for n in lengths)
-        return [name, *cells, _mean(group, baseline)]
+    def row_name(race: Race) -> str:
+        if decoding:
+            return f"{race.dtype}, batch {race.shape[0]}"
+        return f"{race.dtype}, {race.shape[5]}, {race.layout}"
 
-    names = dict.fromkeys(map(row_of, races))
-    rows = [row(name, [race for race in races if row_of(race) == name], None) for name in names]
-    raced = {entry.kernel for race in races for entry in (race.peer, *race.entries)}
-    rows.append(row("Geometric mean", races, None))
-    rows += [
-        row(f"… against {baseline}", races, baseline) for baseline in baselines if baseline in raced
-    ]
-    notes = (
-        f"{e.kernel} is {e.status}: {e.note}" for r in races for e in (r.peer, *r.entries) if e.note
-    )
-    return Table(title, [corner, *map(str, lengths), "Mean"], rows, list(dict.fromkeys(notes)))
+    def row(name: str, group: Sequence[Race], baseline: str | None = None) -> list[str]:
+        columns = [[race for race in group if race.shape[4] == n] for n in lengths]
+        return [name, *(mean([_against(r, baseline) for r in some]) for some in (*columns, group))]
+
+    entries = [entry for race in races for entry in (race.peer, *race.entries)]
+    raced = {entry.kernel for entry in entries}
+    rows = [row(name, group) for name, group in grouped(races, row_name).items()]
+    rows.append(row("Geometric mean", races))
+    rows += [row(f"… against {name}", races, name) for name in baselines if name in raced]
+    notes = dict.fromkeys(f"{e.kernel} is {e.status}: {e.note}" for e in entries if e.note)
+    peer = "the faster peer" if decoding and len(races[0].entries) > 1 else races[0].peer.kernel
+    title = f"{what} as a multiple of {peer}'s speed, on {card}"
+    corner = "Type and batch, by keys" if decoding else "Type, head size and mask, by length"
+    return Table(title, [corner, *map(str, lengths), "Mean"], rows, list(notes))
 
 
 def library(results: Results) -> list[Table]:
     """The forward pass, both passes, and decoding."""
-
-    def by_head(race: Race) -> str:
-        return f"{race.dtype}, {race.shape[5]}, {race.layout}"
-
-    def by_batch(race: Race) -> str:
-        return f"{race.dtype}, batch {race.shape[0]}"
-
     chosen = [race for race in results.races if race.kind == "dispatch"]
     forward = [race for race in chosen if race.ladder == "attention"]
     both = [race for race in chosen if race.ladder == "attention_backward"]
-    heads, decoding = "Type, head size and mask, by length", "Type and batch, by keys"
-    found = []
-    for what, corner, races, row_of, baselines in (
-        ("Attention", heads, [r for r in forward if r.shape[3] > 1], by_head, [FLASH_2]),
-        ("Attention's two passes", heads, both, by_head, [CUDNN]),
-        (
-            "One query",
-            decoding,
-            [r for r in forward if r.shape[3] == 1],
-            by_batch,
-            [CUDNN, FLASH_2],
-        ),
-    ):
-        if races:
-            several_peers = len(races[0].entries) > 1
-            faster = row_of is by_batch and several_peers
-            peer = "the faster peer" if faster else races[0].peer.kernel
-            title = f"{what} as a multiple of {peer}'s speed, on {results.machine.card}"
-            found.append(_table(title, corner, races, row_of, baselines))
-    return found
+    parts = (
+        ("Attention", [race for race in forward if race.shape[3] > 1], [FLASH_2]),
+        ("Attention's two passes", both, [CUDNN]),
+        (_DECODING, [race for race in forward if race.shape[3] == 1], [CUDNN, FLASH_2]),
+    )
+    card = results.machine.card
+    return [_table(what, races, baselines, card) for what, races, baselines in parts if races]

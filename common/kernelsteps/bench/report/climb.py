@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.picture import PEER_LINE, Picture, chart
 from kernelsteps.bench.report.plots import colour
 from kernelsteps.bench.report.tables import shape_name
 from kernelsteps.measure.results import Race, Results
@@ -38,7 +37,7 @@ def _ratios(race: Race) -> dict[str, float]:
 def _panel(axes: Axes, title: str, race: Race) -> None:
     ratios, stages = _ratios(race), {rung.name: rung.stage[4] for rung in RACED}
     rows = range(len(ratios))
-    axes.axvline(1, color="black", linestyle="--", linewidth=1)
+    axes.axvline(1, **PEER_LINE)
     axes.plot(list(ratios.values()), rows, color="#bbbbbb", linewidth=1, zorder=1)
     axes.scatter(list(ratios.values()), rows, 55, list(map(colour, ratios)), zorder=3)
     for row, ratio in enumerate(ratios.values()):
@@ -49,7 +48,6 @@ def _panel(axes: Axes, title: str, race: Race) -> None:
     axes.set_title(f"{title}, {shape_name(race.shape)}", loc="left", fontsize=10, weight="bold")
     axes.set_title(f"against {race.peer.kernel}", loc="right", fontsize=9)
     axes.grid(axis="x", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def plot(results: Results) -> Picture:
@@ -57,9 +55,9 @@ def plot(results: Results) -> Picture:
     if not (shown := dict(_races(results))):
         raise ValueError(f"the results from {results.machine.card} have no timed race of rungs")
     heights = [len(_ratios(race)) + 0.2 for race in shown.values()]
-    figure = Figure((9.5, 1 + 0.19 * sum(heights) + 0.35 * len(shown)), layout="constrained")
-    panels = figure.subplots(len(shown), squeeze=False, sharex=True, height_ratios=heights)
-    for axes, (title, race) in zip(panels.flat, shown.items(), strict=True):
+    height = 1 + 0.19 * sum(heights) + 0.35 * len(shown)
+    figure, panels = chart(9.5, height, nrows=len(shown), sharex=True, height_ratios=heights)
+    for axes, (title, race) in zip(panels, shown.items(), strict=True):
         _panel(axes, title, race)
     axes.set(xscale="log", xlabel="speed, as a multiple of the peer's (the dashed line)")
     axes.xaxis.set_major_formatter("{x:g}")

@@ -1,9 +1,8 @@
 """The studies of a whole model as tables and plots, in tokens a second and in microseconds."""
 
 import matplotlib
-from matplotlib.figure import Figure
 
-from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.picture import PEER_LINE, Picture, chart
 from kernelsteps.bench.report.plots import HUES
 from kernelsteps.bench.report.tables import Table, entry_notes
 from kernelsteps.bench.suites.whole_model import PEER, READING
@@ -63,8 +62,7 @@ def _limits(results: Results) -> list[str]:
 def speeds_plot(results: Results) -> Picture:
     """A panel for each task, with the peer as a line."""
     names = [entry.kernel for entry in results.races[0].entries]
-    figure = Figure((10, 1.5 + 0.36 * len(names)), layout="constrained")
-    panels = figure.subplots(1, len(results.races), sharey=True, squeeze=False)[0]
+    figure, panels = chart(10, 1.5 + 0.36 * len(names), ncols=len(results.races), sharey=True)
     for axes, race in zip(panels, results.races, strict=True):
         rows = [names.index(entry.kernel) for entry in race.entries]
         rates = [_rate(race, entry) for entry in race.entries]
@@ -72,13 +70,12 @@ def speeds_plot(results: Results) -> Picture:
         backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
         labels = [f"{rate:,.0f}" if rate else "" for rate in rates]
         axes.bar_label(bars, labels, padding=3, fontsize=9, bbox=backing)
-        axes.axvline(_rate(race, race.peer), color="black", linestyle="--", linewidth=1, zorder=1.5)
+        axes.axvline(_rate(race, race.peer), zorder=1.5, **PEER_LINE)
         axes.set_title(_task(race), fontsize=10)
         axes.set_xlabel(f"tokens a second (the dashed line is {PEER})")
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.locator_params(axis="x", nbins=5)
         axes.margins(x=0.16)
-        axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(names)), names)
     panels[0].invert_yaxis()
     figure.suptitle(_subject(results), fontsize=11)
@@ -93,26 +90,27 @@ def _colour(name: str) -> object:
     return "0.7" if name == READING else matplotlib.colormaps["tab10"](0)
 
 
+def _timed_parts(race: Race) -> list[tuple[str, float, int, int]]:
+    """The name, seconds, launches and bytes of each."""
+    return [
+        (e.kernel, e.seconds.median, e.counts["launches"], e.counts["bytes"])
+        for e in race.entries
+        if e.seconds and e.counts
+    ]
+
+
 def parts(results: Results) -> Table:
     """Each kind of launch, their sum, and the whole step."""
     race, rows = results.races[0], []
-    whole, total, launches = race.peer.seconds, 0.0, 0
-    for entry in race.entries:
-        if entry.seconds and entry.counts and whole:
-            time, count, size = (
-                entry.seconds.median,
-                entry.counts["launches"],
-                entry.counts["bytes"],
-            )
-            read = [f"{size / 1e6:,.0f}", f"{size / time / 1e12:.2f}"] if size else ["", ""]
+    if whole := race.peer.seconds:
+        timed = _timed_parts(race)
+        total = sum(time for _, time, _, _ in timed)
+        launches = sum(count for _, _, count, _ in timed)
+        timed += [("their sum", total, launches, 0), (race.peer.kernel, whole.median, launches, 0)]
+        for name, time, count, size in timed:
             shares = f"{time * 1e6:,.0f}", f"{time / whole.median:.0%}"
-            rows.append([entry.kernel, str(count), *shares, *read])
-            total, launches = total + time, launches + count
-    if whole:
-        for name, time in (("their sum", total), (race.peer.kernel, whole.median)):
-            rows.append(
-                [name, str(launches), f"{time * 1e6:,.0f}", f"{time / whole.median:.0%}", "", ""]
-            )
+            read = [f"{size / 1e6:,.0f}", f"{size / time / 1e12:.2f}"] if size else ["", ""]
+            rows.append([name, str(count), *shares, *read])
     title = f"{_task(race)} with Q4_0 weights of {_subject(results)}"
     header = ["Timed alone", "Launches", "µs", "Share", "MB read", "TB/s"]
     return Table(title, header, rows, entry_notes([race.peer]))
@@ -120,16 +118,11 @@ def parts(results: Results) -> Table:
 
 def parts_plot(results: Results) -> Picture:
     """As bars, each with the part of it that the fastest reading would take."""
-    race = results.races[0]
-    timed = [
-        (e.kernel, e.seconds.median * 1e6, e.counts["bytes"])
-        for e in race.entries
-        if e.seconds and e.counts
-    ]
-    names, times, sizes = zip(*timed, strict=True)
+    names, seconds, _, sizes = zip(*_timed_parts(results.races[0]), strict=True)
+    times = [time * 1e6 for time in seconds]
     best = max(size / time for size, time in zip(sizes, times, strict=True))
-    figure = Figure((9, 1.4 + 0.3 * len(names)), layout="constrained")
-    axes, colours = figure.subplots(), matplotlib.colormaps["tab10"]
+    figure, [axes] = chart(9, 1.4 + 0.3 * len(names))
+    colours = matplotlib.colormaps["tab10"]
     bars = axes.barh(names, times, color=colours(1), label="the rest: starting, waiting, ending")
     label = f"reading its bytes at {best / 1e6:.1f} TB/s, as the best of them does"
     axes.barh(names, [size / best for size in sizes], color=colours(0), label=label)
@@ -137,7 +130,6 @@ def parts_plot(results: Results) -> Picture:
     axes.invert_yaxis()
     axes.margins(x=0.08)
     axes.set_xlabel("µs for one token")
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False, fontsize=9, reverse=True)
     figure.suptitle(f"Q4_0 weights of {_subject(results)}", fontsize=11)
     return Picture(figure)

@@ -9,15 +9,8 @@ from kernelsteps.measure.results import Results, load
 from kernelsteps.runtime.files import write_together
 
 RESULTS, PAGE = "results.json", "index.html"
-PLOTS = (
-    "counts.png",
-    "ladder.png",
-    "dispatch.png",
-    "w4a16.png",
-    "w4a8.png",
-    "formats.png",
-    "attention.png",
-)
+_PLOTTED = "counts", "ladder", "dispatch", "w4a16", "w4a8", "formats", "attention"
+PLOTS = tuple(f"{name}.png" for name in _PLOTTED)
 RUN_FILES = RESULTS, PAGE, *PLOTS
 
 _PAGE_MARKS = b"<title>kernelsteps on ", b"<caption>What each rung adds</caption>"

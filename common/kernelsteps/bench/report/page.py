@@ -32,9 +32,8 @@ def provenance(results: Results) -> str:
     commit, plus, edits = (results.commit or "").partition("+")
     origin = f", at commit {commit[:10]}{plus}{edits}" if commit else ""
     driver = f", driver {machine.driver}" if machine.driver else ""
-    return (
-        f"{machine.card[0].upper()}{machine.card[1:]}{driver}, {software}; {results.date}{origin}."
-    )
+    card = machine.card[0].upper() + machine.card[1:]
+    return f"{card}{driver}, {software}; {results.date}{origin}."
 
 
 def timed(results: Results) -> Results:
@@ -57,12 +56,10 @@ def omissions(results: Results) -> list[str]:
 
 
 def count_tables(results: Results) -> list[Table]:
-    """One for each ladder that was simulated."""
     return [tables.counted(race) for race in _counted(results)]
 
 
 def rung_tables(results: Results) -> list[Table]:
-    """One for each ladder that was raced."""
     return [tables.rungs(race, results.machine.card) for race in _of_kind(results, "rungs")]
 
 
@@ -121,12 +118,10 @@ def attention_rung_tables(results: Results) -> list[Table]:
     """One for each race of attention's rungs, and one for the small operators."""
     card = results.machine.card
     found = [tables.rungs(race, card) for race in _of_kind(results, "rungs", "attention")]
-    title = f"The small operators as a share of a copy's speed, on {card}"
-    return (
-        found + [tables.operators(results.operators, title)] * bool(results.operators)
-        if found
-        else []
-    )
+    if found and results.operators:
+        title = f"The small operators as a share of a copy's speed, on {card}"
+        found.append(tables.operators(results.operators, title))
+    return found
 
 
 def stage_table(results: Results) -> Table:

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from kernelsteps.bench.ceilings import LINE_BYTES, Ceilings, Roof
-from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.picture import PEER_LINE, SIDE_LEGEND, Picture, chart
 from kernelsteps.bench.report.tables import costs, shape_name, unit
 from kernelsteps.bench.suites.w4a8 import QUANTIZING
 from kernelsteps.bench.suites.w4a16 import READING, TORCH_INT4
@@ -50,13 +49,21 @@ def colour(kernel: str) -> tuple[float, float, float, float]:
     if kernel.endswith(YOURS):
         return 0.86, 0.08, 0.24, 1.0
     name = kernel.partition(",")[0]
-    for rungs, (stage, hue) in itertools.product(
-        (LADDERS[name] for name in ("gemm", "w4a16", "w4a8", "attention")), HUES.items()
-    ):
-        names = [rung.name for rung in rungs if rung.stage == stage]
+    ladders = "gemm", "w4a16", "w4a8", "attention"
+    for ladder, (stage, hue) in itertools.product(ladders, HUES.items()):
+        names = [rung.name for rung in LADDERS[ladder] if rung.stage == stage]
         if name in names:
             return matplotlib.colormaps[hue](0.4 + 0.5 * (names.index(name) + 0.5) / len(names))
     return 0.5, 0.5, 0.5, 1.0
+
+
+def _name_rows(axes: Axes, race: Race) -> None:
+    """The entries from the top down, under the race's type and shape."""
+    names = [entry.kernel for entry in race.entries]
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    title = f"{race.dtype}, {shape_name(race.shape)}"
+    axes.set_title(title, loc="left", fontsize=11, weight="bold")
 
 
 def _bars(axes: Axes, race: Race) -> None:
@@ -72,31 +79,19 @@ def _bars(axes: Axes, race: Race) -> None:
         paper = {"facecolor": "white", "linewidth": 0, "pad": 1}  # hides the peer's line
         axes.text((rate or 0) + 0.008 * right, row, label, va="center", fontsize=9, bbox=paper)
     if peer:
-        axes.axvline(peer, color="black", linestyle="--", linewidth=1, zorder=2)
-        above = axes.get_xaxis_transform()
-        axes.text(
-            peer,
-            1.01,
-            f"{race.peer.kernel}: {peer:,.0f}",
-            transform=above,
-            ha="center",
-            va="bottom",
-            fontsize=9,
-        )
-    axes.set_yticks(range(len(rates)), [entry.kernel for entry in race.entries])
-    axes.set(xlim=(0, 1.22 * right), ylim=(len(rates) - 0.4, -0.6), xlabel=unit(race))
-    axes.set_title(
-        f"{race.dtype}, {shape_name(race.shape)}", loc="left", fontsize=11, weight="bold"
-    )
-    axes.spines[["top", "right"]].set_visible(False)
+        axes.axvline(peer, zorder=2, **PEER_LINE)
+        label, above = f"{race.peer.kernel}: {peer:,.0f}", axes.get_xaxis_transform()
+        axes.text(peer, 1.01, label, transform=above, ha="center", va="bottom", fontsize=9)
+    axes.set(xlim=(0, 1.22 * right), xlabel=unit(race))
+    _name_rows(axes, race)
 
 
 def ladder(races: Sequence[Race], card: str) -> Picture:
     """One panel for each race, one bar for each rung, and the peer as a line."""
     heights = [len(race.entries) + 0.4 for race in races]
-    figure = Figure((9, 0.8 + 0.26 * sum(heights) + 0.8 * len(races)), layout="constrained")
-    panels = figure.subplots(len(races), squeeze=False, height_ratios=heights)
-    for axes, race in zip(panels.flat, races, strict=True):
+    height = 0.8 + 0.26 * sum(heights) + 0.8 * len(races)
+    figure, panels = chart(9, height, nrows=len(races), height_ratios=heights)
+    for axes, race in zip(panels, races, strict=True):
         _bars(axes, race)
     what = "Attention kernels" if races[0].ladder == "attention" else "Matrix products"
     figure.suptitle(f"{what} on {card}, and their share of the peer's speed")
@@ -108,29 +103,26 @@ def ladder(races: Sequence[Race], card: str) -> Picture:
     return Picture(figure)
 
 
+def _count_bars(axes: Axes, race: Race, cost: str) -> None:
+    values = [costs(entry.counts)[cost] if entry.counts else 0 for entry in race.entries]
+    labels = [f"{costs(e.counts)[cost]:,}" if e.counts else e.status for e in race.entries]
+    colours = [colour(entry.kernel) for entry in race.entries]
+    bars = axes.barh(range(len(values)), values, 0.72, color=colours)
+    axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set(xlim=(0, 1.45 * max(*values, 1)), ylim=(len(values) - 0.4, -0.6))
+    axes.set(xticks=[], yticks=[], xlabel=cost.lower())
+
+
 def counts(races: Sequence[Race]) -> Picture:
     """For each race a row of panels, with a bar for each rung."""
     heights = [len(race.entries) + 0.4 for race in races]
-    figure = Figure((10.5, 0.7 + 0.26 * sum(heights) + 0.7 * len(races)), layout="constrained")
+    height = 0.7 + 0.26 * sum(heights) + 0.7 * len(races)
     shown = "Instructions", "Sectors read", "Shared passes"
-    grid = figure.subplots(len(races), len(shown), squeeze=False, height_ratios=heights)
-    for panels, race in zip(grid, races, strict=True):
-        for axes, name in zip(panels, shown, strict=True):
-            values = [costs(entry.counts)[name] if entry.counts else 0 for entry in race.entries]
-            bars = axes.barh(
-                range(len(values)), values, 0.72, color=[colour(e.kernel) for e in race.entries]
-            )
-            labels = [
-                f"{value:,}" if entry.counts else entry.status
-                for entry, value in zip(race.entries, values, strict=True)
-            ]
-            axes.bar_label(bars, labels, padding=3, fontsize=9)
-            axes.set(xlim=(0, 1.45 * max(*values, 1)), ylim=(len(values) - 0.4, -0.6))
-            axes.set(xticks=[], yticks=[], xlabel=name.lower())
-            axes.spines[["top", "right"]].set_visible(False)
-        panels[0].set_yticks(range(len(race.entries)), [entry.kernel for entry in race.entries])
-        title = f"{race.dtype}, {shape_name(race.shape)}"
-        panels[0].set_title(title, loc="left", fontsize=11, weight="bold")
+    figure, panels = chart(10.5, height, nrows=len(races), ncols=len(shown), height_ratios=heights)
+    for axes, (race, cost) in zip(panels, itertools.product(races, shown), strict=True):
+        _count_bars(axes, race, cost)
+        if cost == shown[0]:
+            _name_rows(axes, race)
     figure.suptitle("What each rung does, counted on PTX in the simulator. These are not times")
     return Picture(figure)
 
@@ -138,8 +130,7 @@ def counts(races: Sequence[Race]) -> Picture:
 def dispatch(races: Sequence[Race], card: str) -> Picture:
     """The library's own choice against the peer, shape by shape."""
     shapes = sorted({race.shape for race in races}, key=lambda shape: (len(set(shape)) > 1, shape))
-    figure = Figure((9, 4.8), layout="constrained")
-    axes = figure.subplots()
+    figure, [axes] = chart(9, 4.8)
     for offset, (dtype, shade) in enumerate(_TYPE_COLOURS.items()):
         for layout, marker in _LAYOUT_MARKERS.items():
             points = [
@@ -149,15 +140,10 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
                 and (ratio := race.ratio(race.entries[0]))
             ]
             if points:
-                axes.plot(
-                    *zip(*points, strict=True),
-                    marker,
-                    color=shade,
-                    markersize=4.5,
-                    fillstyle="none",
-                    label=f"{dtype} {layout}",
-                )
-    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="the peer")
+                x, y = zip(*points, strict=True)
+                label = f"{dtype} {layout}"
+                axes.plot(x, y, marker, color=shade, markersize=4.5, fillstyle="none", label=label)
+    axes.axhline(1, label="the peer", **PEER_LINE)
     axes.set_xticks(range(len(shapes)), map(shape_name, shapes), rotation=35, ha="right")
     axes.set(xlabel="M×N×K", ylabel="speed, as a multiple of the peer's", yscale="log")
     low, high = axes.get_ylim()
@@ -167,8 +153,7 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
     axes.minorticks_off()
     axes.set_title(f"ks.matmul against cuBLAS (int8: torch._int_mm), on {card}")
     axes.grid(axis="y", alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.legend(**SIDE_LEGEND)
     return Picture(figure)
 
 
@@ -178,11 +163,10 @@ _Curve = tuple[str, str, Any]  # its label, line style and colour
 def _speedups(
     curves: Mapping[_Curve, Sequence[tuple[int, float]]], peer: str, title: str
 ) -> Picture:
-    figure = Figure((9, 4.6), layout="constrained")
-    axes = figure.subplots()
+    figure, [axes] = chart(9, 4.6)
     for (label, style, shade), points in curves.items():
         axes.plot(*zip(*points, strict=True), style, color=shade, label=label, ms=5)
-    axes.axhline(1, color="black", linestyle="--", linewidth=1, label=peer)
+    axes.axhline(1, label=peer, **PEER_LINE)
     top = 1.25 * max([1, *(points[0][1] for points in curves.values())])
     axes.set(xscale="log", ylim=(0, top), xlabel="tokens (rows of x)", title=title)
     axes.set_ylabel(f"speed, as a multiple of {peer}")
@@ -190,8 +174,7 @@ def _speedups(
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.legend(**SIDE_LEGEND)
     return Picture(figure)
 
 
@@ -232,24 +215,13 @@ def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: 
     """Rungs under the limits set by memory (`bandwidth`, bytes a second) and by the peer's rate."""
     peak = race.rate(race.peer) or max(race.rate(entry) or 0 for entry in race.entries)
     ridge = peak * 1e12 / bandwidth
-    x = np.array(
-        [min(*intensities.values(), ridge) / 4, ridge, max(*intensities.values(), ridge) * 8]
-    )
+    left, right = min(*intensities.values(), ridge) / 4, max(*intensities.values(), ridge) * 8
     figure = Figure((8, 4.4), layout="constrained")
     axes = figure.subplots()
-    axes.loglog(
-        x[:2],
-        x[:2] * bandwidth / 1e12,
-        color="black",
-        label=f"memory: {bandwidth / 1e12:.2f} TB/s, copying",
-    )
-    axes.loglog(
-        x[1:],
-        [peak, peak],
-        "--",
-        color="black",
-        label=f"arithmetic: {peak:.0f} {unit(race)}, {race.peer.kernel}",
-    )
+    label = f"memory: {bandwidth / 1e12:.2f} TB/s, copying"
+    axes.loglog([left, ridge], [left * bandwidth / 1e12, peak], "k-", label=label)
+    label = f"arithmetic: {peak:.0f} {unit(race)}, {race.peer.kernel}"
+    axes.loglog([ridge, right], [peak, peak], "k--", label=label)
     for entry in race.entries:
         if entry.kernel in intensities and (rate := race.rate(entry)):
             point = intensities[entry.kernel], rate
@@ -278,16 +250,14 @@ def placed(
     (own, best), peak, slope = intensities, roof.flops / 1e12, ceilings.bandwidth / 1e12
     l2, l1 = ceilings.l2_bandwidth / 1e12, ceilings.l1_lines * LINE_BYTES / 1e12
     left, right = min(own, best, peak / l1) / 4, max(own, best, peak / slope) * 4
-    figure = Figure((9, 4.2), layout="constrained")
-    axes, shade = figure.subplots(), colour(kernel)
-    for bytes_a_second, style, label in (
+    figure, [axes] = chart(9, 4.2)
+    shade = colour(kernel)
+    for speed, style, label in (
         (slope, "k-", f"memory: {slope:.2f} TB/s, copying"),
         (l2, "k-.", f"L2: {l2:.1f} TB/s, reading"),
         (l1, "k:", f"L1: {l1:.0f} TB/s, at most"),
     ):
-        axes.loglog(
-            [left, peak / bytes_a_second], [left * bytes_a_second, peak], style, label=label
-        )
+        axes.loglog([left, peak / speed], [left * speed, peak], style, label=label)
     label = f"arithmetic: {peak:,.0f} {rate_unit},\n{roof.kernel}"
     axes.loglog([peak / l1, right], [peak, peak], "k--", label=label)
     if rate:
@@ -303,6 +273,5 @@ def placed(
     axes.set_ylim(min(axes.get_ylim()[0], peak / 100), 2 * max(peak, rate or 0))
     axes.set_title(f"The roofline of {ceilings.card.name}")
     axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.legend(**SIDE_LEGEND)
     return Picture(figure)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import matplotlib
-from matplotlib.figure import Figure
 
-from kernelsteps.bench.report.picture import Picture
+from kernelsteps.bench.report.picture import PEER_LINE, SIDE_LEGEND, Picture, chart
 from kernelsteps.bench.report.tables import Table, entry_notes, mean, shape_name
 from kernelsteps.bench.studies import STUDIES, Study
 from kernelsteps.measure.results import Race, Results
@@ -35,9 +34,8 @@ class StudyReport:
         for index, race in enumerate(races):
             time = race.peer.seconds
             cells = (_cell(race, name, own[index]) for name, own in ratios.items())
-            rows.append(
-                [_label(race), f"{time.median * 1e6:,.1f}" if time else race.peer.status, *cells]
-            )
+            peer = f"{time.median * 1e6:,.1f}" if time else race.peer.status
+            rows.append([_label(race), peer, *cells])
         if len(races) > 2:
             rows.append(["Geometric mean", "", *map(mean, ratios.values())])
         title = (
@@ -53,8 +51,7 @@ class StudyReport:
             return self._study.plot(self.results)
         races, ratios = self.results.races, self._ratios()
         height, colours = 0.8 / len(ratios), matplotlib.colormaps["tab10"]
-        figure = Figure((9, 1.4 + len(races) * (0.1 + 0.17 * len(ratios))), layout="constrained")
-        axes = figure.subplots()
+        figure, [axes] = chart(9, 1.4 + len(races) * (0.1 + 0.17 * len(ratios)))
         present = [[name for name, own in ratios.items() if own[row]] for row in range(len(races))]
         for index, (name, own) in enumerate(ratios.items()):
             bars = {
@@ -67,14 +64,13 @@ class StudyReport:
             )
             backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
             axes.bar_label(drawn, fmt="%.2f", padding=3, fontsize=8, bbox=backing)
-        axes.axvline(1, color="black", linestyle="--", linewidth=1, zorder=1.5)
+        axes.axvline(1, zorder=1.5, **PEER_LINE)
         axes.set_yticks(range(len(races)), list(map(_label, races)), fontsize=9)
         axes.set_ylim(len(races) - 0.5, -0.5)
         axes.margins(x=0.08)
         axes.set_xlabel(f"speed, as a multiple of that of {races[0].peer.kernel} (the dashed line)")
-        axes.spines[["top", "right"]].set_visible(False)
         if len(ratios) > 1:
-            figure.legend(loc="outside right center", frameon=False, fontsize=9)
+            figure.legend(**SIDE_LEGEND)
         figure.suptitle(f"{self._study.title}, on {self.results.machine.card}", fontsize=11)
         return Picture(figure)
 

@@ -3,12 +3,15 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from kernelsteps.bench.report.markdown import escaped
 from kernelsteps.measure.results import Entry, Race
 from kernelsteps.sim.printable import printable
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,6 @@ def shape_name(shape: Sequence[int]) -> str:
 
 
 def unit(race: Race) -> str:
-    """Of the race's rates."""
     return "TOP/s" if race.dtype == "int8" else "TFLOP/s"
 
 
@@ -66,6 +68,14 @@ def mean(ratios: Sequence[float | None]) -> str:
     """A cell with their geometric mean. It is empty unless every one of them was measured."""
     timed = [ratio for ratio in ratios if ratio]
     return f"{statistics.geometric_mean(timed):.2f}" if timed and all(ratios) else ""
+
+
+def grouped(races: Iterable[Race], key: Callable[[Race], Key]) -> dict[Key, list[Race]]:
+    """In the order in which the keys first appear."""
+    groups: dict[Key, list[Race]] = {}
+    for race in races:
+        groups.setdefault(key(race), []).append(race)
+    return groups
 
 
 def rungs(race: Race, card: str) -> Table:
@@ -122,24 +132,18 @@ def counted(race: Race) -> Table:
 def dispatch(races: Sequence[Race], title: str) -> Table:
     """The library's speed against the peer's: types and layouts down, shapes across."""
     shapes = list(dict.fromkeys(race.shape for race in races))
-    by_row: dict[str, dict[tuple[int, ...], Race]] = {}
-    for race in races:
-        by_row.setdefault(f"{race.dtype} {race.layout}", {})[race.shape] = race
 
     def cell(race: Race | None) -> str:
         if race is None:
             return ""
-        ratio = race.ratio(race.entries[0])
-        return (
-            f"{ratio:.2f}"
-            if ratio
-            else "no peer"
-            if race.entries[0].seconds
-            else race.entries[0].status
-        )
+        ours = race.entries[0]
+        if ratio := race.ratio(ours):
+            return f"{ratio:.2f}"
+        return "no peer" if ours.seconds else ours.status
 
     rows = []
-    for name, row in by_row.items():
+    for name, group in grouped(races, lambda race: f"{race.dtype} {race.layout}").items():
+        row = {race.shape: race for race in group}
         ratios = [ratio for race in row.values() if (ratio := race.ratio(race.entries[0]))]
         rows.append([name, *(cell(row.get(shape)) for shape in shapes), mean(ratios)])
     return Table(title, ["Type", *map(shape_name, shapes), "Geometric mean"], rows)
@@ -149,32 +153,23 @@ def by_tokens(races: Sequence[Race], others: Sequence[str], title: str) -> Table
     """Speed against the peer's: layers down, tokens across. `others` each get a row of means."""
     tokens = sorted({race.shape[0] for race in races})
 
-    def cell(group: Sequence[Race], kernel: str | None, count: int) -> str:
+    def cells(group: Sequence[Race], kernel: str | None = None) -> Iterator[str]:
         ratios = [
-            race.ratio(entry)
+            (race.shape[0], race.ratio(entry))
             for race in group
             for entry in race.entries
-            if race.shape[0] == count and entry.kernel == (kernel or race.entries[0].kernel)
+            if entry.kernel == (kernel or race.entries[0].kernel)
         ]
-        return mean(ratios)
+        return (mean([ratio for m, ratio in ratios if m == count]) for count in tokens)
 
-    rows, layouts = [], dict.fromkeys(race.layout for race in races)
-    for layout in layouts:
-        alike, layers = (
-            [race for race in races if race.layout == layout],
-            collections.defaultdict(list),
-        )
-        for race in alike:
-            layers[shape_name(race.shape[1:])].append(race)
-        groups: list[tuple[str, list[Race], str | None]] = [
-            (name, g, None) for name, g in layers.items()
-        ]
-        groups += [("Geometric mean", alike, None)] * (len(layers) > 1)
-        groups += [(other, alike, other) for other in others]
+    rows, layouts = [], grouped(races, lambda race: race.layout)
+    for layout, alike in layouts.items():
         prefix = f"{layout}: " * (len(layouts) > 1)
-        rows += [
-            [prefix + name, *(cell(g, kernel, n) for n in tokens)] for name, g, kernel in groups
-        ]
+        layers = grouped(alike, lambda race: shape_name(race.shape[1:]))
+        rows += [[prefix + name, *cells(group)] for name, group in layers.items()]
+        if len(layers) > 1:
+            rows.append([f"{prefix}Geometric mean", *cells(alike)])
+        rows += [[prefix + other, *cells(alike, other)] for other in others]
     notes = entry_notes(entry for race in races for entry in race.entries)
     return Table(title, ["N×K, by M", *map(str, tokens)], rows, list(dict.fromkeys(notes)))
 
@@ -182,9 +177,7 @@ def by_tokens(races: Sequence[Race], others: Sequence[str], title: str) -> Table
 def operators(measured: Mapping[str, float], title: str) -> Table:
     """Entries are named "copy of TYPE" or "TYPE OPERATOR". Operators go down, and types across."""
     copies = {name.split()[-1]: rate for name, rate in measured.items() if name.startswith("copy")}
-    names = dict.fromkeys(
-        name.partition(" ")[2] for name in measured if not name.startswith("copy")
-    )
+    names = dict.fromkeys(key.partition(" ")[2] for key in measured if not key.startswith("copy"))
     rows = [
         [name, *(f"{measured[f'{t} {name}'] / rate:.2f}" for t, rate in copies.items())]
         for name in names
