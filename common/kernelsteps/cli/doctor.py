@@ -102,14 +102,11 @@ def findings() -> Iterator[Finding]:
     card = _examine("GPU", _card)
     yield card if cards.has_gpu() else Finding("GPU", "none", card.text)
     usable = card.state == "ok"
-    yield (
-        compiler := _examine(
-            "NVRTC", lambda: (gpu.compiler(0) if usable else simulator.compiler()).version
-        )
-    )
+    nvrtc = _examine("NVRTC", lambda: (gpu.compiler(0) if usable else simulator.compiler()).version)
+    yield nvrtc
     if usable:
         yield _examine("CuPy", _cupy)
     yield (backend := _examine("Backend", _backend))
-    if backend.state == compiler.state == "ok":
+    if backend.state == nvrtc.state == "ok":
         yield _examine("torch", _torch)
         yield _examine("A kernel", _product)

@@ -86,22 +86,16 @@ def launches(cases: Mapping[str, Callable[[], object]]) -> Table:
         counts.append(collections.Counter(launch.kernel.name for launch in started))
     names = dict.fromkeys(name for own in counts for name in own)
     rows = [[name, *(str(own[name] or "") for own in counts)] for name in names]
-    return Table(
-        "Launches", ["Kernel", *cases], [*rows, ["all", *(str(c.total()) for c in counts)]]
-    )
+    rows.append(["all", *(str(own.total()) for own in counts)])
+    return Table("Launches", ["Kernel", *cases], rows)
 
 
-_PRODUCT, _ATTENTION, _SMALL = (pastel(index) for index in (4, 5, 1))
 _SUBLAYERS = (
-    (
-        ("RMSNorm", _SMALL),
-        ("q, k, v", _PRODUCT),
-        ("RoPE", _SMALL),
-        ("attention", _ATTENTION),
-        ("o", _PRODUCT),
-    ),
-    (("RMSNorm", _SMALL), ("gate, up", _PRODUCT), ("SwiGLU", _SMALL), ("down", _PRODUCT)),
+    ("RMSNorm", "q, k, v", "RoPE", "attention", "o"),
+    ("RMSNorm", "gate, up", "SwiGLU", "down"),
 )
+_PRODUCT, _ATTENTION, _SMALL = (pastel(index) for index in (4, 5, 1))
+_NOT_PRODUCTS = {"RMSNorm": _SMALL, "RoPE": _SMALL, "SwiGLU": _SMALL, "attention": _ATTENTION}
 
 
 def layer_picture() -> Picture:
@@ -116,10 +110,10 @@ def layer_picture() -> Picture:
     left = 0.3
     for sublayer in _SUBLAYERS:
         arrow((left + 0.5, 1.5), (left + 0.5, 0.6))
-        for index, (name, colour) in enumerate(sublayer):
+        for index, name in enumerate(sublayer):
             if index:
                 arrow((left - 0.25, 0.3), (left, 0.3))
-            box(axes, left, 0, 1, 0.6, colour, name, fontsize=9)
+            box(axes, left, 0, 1, 0.6, _NOT_PRODUCTS.get(name, _PRODUCT), name, fontsize=9)
             left += 1.25
         arrow((left - 0.75, 0.6), (left - 0.75, 1.3))
         circle = {"boxstyle": "circle", "facecolor": "white", "edgecolor": INK}

@@ -40,9 +40,8 @@ def excerpt(name: str, start: str | None = None, stop: str | None = None) -> str
     first = next((i for i, line in enumerate(lines) if start and start in line), 0)
     end = next((i for i in range(first + 1, len(lines)) if stop and stop in lines[i]), len(lines))
     part = "" if (first, end) == (0, len(lines)) else f", from line {first + 1}"
-    return fenced(
-        f"`{_title(path)}`{part}", "python" if path.suffix == ".py" else "c++", lines[first:end]
-    )
+    language = "python" if path.suffix == ".py" else "c++"
+    return fenced(f"`{_title(path)}`{part}", language, lines[first:end])
 
 
 def _changes(before: str, after: str) -> tuple[str, list[str]]:

@@ -57,9 +57,8 @@ def checked_prompt(tokenizer: "Tokenizer", prompt: str, raw: bool, config: Confi
     """The tokens of a raw text or of a chat, which leave room for an answer."""
     tokens = tokenizer.encode_within(prompt, config.context, raw=raw)
     if tokens is None:
-        raise _too_long(
-            f"over {config.context:,} tokens in its {len(prompt):,} characters", config, spare=1
-        )
+        size = f"over {config.context:,} tokens in its {len(prompt):,} characters"
+        raise _too_long(size, config, spare=1)
     return checked_tokens("generate", tokens, config, spare=1)
 
 

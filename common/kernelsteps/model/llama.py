@@ -113,7 +113,7 @@ class Llama:
         sampling = checked_sampling("generate", max_tokens, temperature, seed)
         tokens = checked_prompt(tokenizer, prompt, raw, self.config)
         made = self._answer(tokens, max_tokens, *sampling)
-        return as_text(made, functools.partial(tokenizer.stream, tokens))
+        return Answer(as_text(made, tokenizer.stream(tokens, made)))
 
     def stream(
         self,
@@ -137,7 +137,7 @@ class Llama:
         count = min(max_tokens, self.config.context - len(prompt))
         stops = self._stops | (self._tokenizer.stops if self._tokenizer else frozenset())
         made = generation.continuation(self._decoder, prompt, count, temperature, seed)
-        return until_stop(made, stops, max_tokens, self.config)
+        return Answer(until_stop(made, stops, max_tokens, self.config))
 
     def logits(self, tokens: Iterable[int]) -> Tensor:
         """A float16 torch tensor on the model's device. Row i scores the token after token i.

@@ -25,19 +25,15 @@ class Reference:
     def __call__(self, tokens: Tensor, start: int = 0, rows: slice = slice(None)) -> Tensor:
         """The logits of a whole prompt, or of one token that follows `start` others."""
         config, end = self._config, start + len(tokens)
-        cos, sin, turned = (
-            self._cos[start:end],
-            self._sin[start:end],
-            config.heads + config.kv_heads,
-        )
+        cos, sin = self._cos[start:end], self._sin[start:end]
+        turned = config.heads + config.kv_heads
 
         def normed(x: Tensor, weight: Tensor) -> Tensor:
             return functional.rms_norm(x, weight.shape, weight, config.eps)
 
         x = functional.embedding(tokens, self._embedding)
-        for (first, qkv, o, second, gate_up, down), (K, V) in zip(
-            self._layers, self._cache, strict=True
-        ):
+        for layer, (K, V) in zip(self._layers, self._cache, strict=True):
+            first, qkv, o, second, gate_up, down = layer
             heads = (normed(x, first) @ qkv.T).view(len(x), -1, config.head_dim)
             qk = heads[:, :turned]
             qk = torch.addcmul(qk * cos, qk.roll(config.head_dim // 2, -1), sin).transpose(0, 1)

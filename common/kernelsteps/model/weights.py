@@ -54,7 +54,6 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        """The memory that they take."""
         arrays = self.embedding, self.norm, self.head, *(a for layer in self.layers for a in layer)
         return sum({id(array): array.nbytes for array in arrays}.values())
 

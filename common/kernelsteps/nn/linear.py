@@ -98,16 +98,8 @@ class QuantizedLinear(nn.Linear):
         weight = layer.weight.detach()
         n, k = weight.shape
         blocks: dict[str, Any] = {"block_size": block_size, "nested": nested}
-        made = cls(
-            k,
-            n,
-            False,
-            format,
-            **blocks,
-            outlier_threshold=outlier_threshold,
-            device="meta",
-            dtype=weight.dtype,
-        )
+        options: dict[str, Any] = blocks | {"outlier_threshold": outlier_threshold}
+        made = cls(k, n, False, format, **options, device="meta", dtype=weight.dtype)
         if not weight.is_meta:
             made._take(quantize(weight, format, **blocks))
         if layer.bias is not None:
@@ -166,7 +158,6 @@ class QuantizedLinear(nn.Linear):
         return result
 
     def extra_repr(self) -> str:
-        """What `print` shows."""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 

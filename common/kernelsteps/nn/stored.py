@@ -22,7 +22,6 @@ _LOAD_FIRST = "load dense weights before the model is quantized"
 def weight_format(
     operator: str, name: object, block_size: object = None, nested: object = False
 ) -> Encoding:
-    """The format with this name and these options."""
     if not isinstance(name, str) or name.lower() not in NAMES:
         raise ValueError(f"{operator}: format is {name!r}, but must be one of {', '.join(NAMES)}")
     return encodings.chosen(operator, name, block_size, nested)

@@ -185,9 +185,8 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
         sealed = {}
         for group_index, (group, own) in enumerate(zip(opened, self.param_groups, strict=True)):
             plain, rule = self._checked(group)
-            for index, (key, parameter) in enumerate(
-                zip(keys[group_index], own["params"], strict=True)
-            ):
+            pairs = zip(keys[group_index], own["params"], strict=True)
+            for index, (key, parameter) in enumerate(pairs):
                 if (found := states.pop(key, {})) == {}:  # it has not had a gradient yet
                     continue
                 layout = state.layout_of(parameter, rule.moments, plain)

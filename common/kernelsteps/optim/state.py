@@ -29,16 +29,12 @@ class Moment(NamedTuple):
 
 
 class TensorForm(NamedTuple):
-    """The shape and type of one tensor of a parameter's state."""
-
     shape: tuple[int, ...]
     dtype: torch.dtype
     start: float
 
 
 class StateLayout(NamedTuple):
-    """Of one parameter's state."""
-
     format: StateFormat
     forms: Mapping[str, TensorForm]
     moments: tuple[str, ...]  # names, in the kernel's order
@@ -46,7 +42,6 @@ class StateLayout(NamedTuple):
 
 
 def layout_of(parameter: Tensor, moments: tuple[Moment, ...], options: Options) -> StateLayout:
-    """What these options call for."""
     form = StateFormat.FLOATS
     if moments and options["state_bits"] == 8 and parameter.numel() >= SMALLEST_8_BIT:
         form = StateFormat.BLOCK_WISE if options["block_wise"] else StateFormat.STATIC

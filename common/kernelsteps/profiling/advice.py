@@ -139,10 +139,8 @@ def _uncoalesced(seen: _Evidence) -> Iterator[Advice]:
         for line, counts in seen.work.report.lines.items():
             width, requests = seen.widths.get((line, access)), counts[f"global_{access}_requests"]
             if width and requests:
-                each, needed = (
-                    counts[f"global_{access}_sectors"] / requests,
-                    width * WARP // SECTOR_BYTES,
-                )
+                each = counts[f"global_{access}_sectors"] / requests
+                needed = width * WARP // SECTOR_BYTES
                 if each >= 1.75 * max(needed, 2):  # a row that starts off a sector is no mistake
                     wasted[line], costs[line] = (each - needed) * requests, (each, needed)
         # Where nothing is fetched twice, a sector's unused bytes come all the way from memory.
@@ -289,29 +287,26 @@ def _waiting(seen: _Evidence) -> Iterator[Advice]:
 
 
 def _ceiling(seen: _Evidence) -> Iterator[Advice]:
-    if seen.verdict.limit is Unit.GLOBAL:
+    work, verdict = seen.work, seen.verdict
+    if verdict.limit is Unit.GLOBAL:
         yield Advice(
             "fewer bytes",
             "Move fewer bytes: use a narrower type (step 4), or fuse the kernel with its "
             "neighbour. No tile helps once each byte is fetched only once.",
         )
-    elif seen.verdict.limit is Unit.TENSOR_CORES and seen.verdict.shares[Unit.TENSOR_CORES] > 0.95:
+    elif verdict.limit is Unit.TENSOR_CORES and verdict.shares[Unit.TENSOR_CORES] > 0.95:
         yield Advice(
             "roof",
             "The tensor cores' time is nearly all of it. Only less arithmetic, or a narrower "
             "type, would shorten that.",
         )
-    elif seen.verdict.limit is Unit.TENSOR_CORES:
+    elif verdict.limit is Unit.TENSOR_CORES:
         yield Advice(
             "roof",
             "Keep the tensor cores fed. All that is left to gain is in the moments when they "
             "stand idle, such as the start of a tile and the writing of its result (step 7).",
         )
-    elif (
-        seen.verdict.bound == "compute-bound"
-        and seen.work.flops
-        and seen.work.arithmetic == FLOAT32
-    ):
+    elif verdict.bound == "compute-bound" and work.flops and work.arithmetic == FLOAT32:
         yield Advice(
             "tensor cores",
             "If this is a matrix product and 16 bits will do, raise the roof: use the tensor "

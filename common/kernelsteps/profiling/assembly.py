@@ -141,15 +141,13 @@ _SASS = re.compile(r"\s*/\*[0-9a-f]+\*/\s+((?:@\S+\s+)?([A-Z][\w.]*).*?)\s*;")
 
 def _read_sass(kernel: Kernel) -> Iterator[ListedInstruction]:
     """Comments give the source line of what follows them, with one comment for each inlining."""
-    inside, commenting = False, False
+    file, inside, commenting = _file(kernel), False, False
     lines: tuple[int, ...] = ()
     for row in disassembler.disassemble(kernel).splitlines():
         if section := _SECTION.match(row):
             inside = section[1] == kernel.name
         elif "//## File" in row:
-            found = [
-                int(n) for path, n in _PLACE.findall(row) if PurePath(path).name == _file(kernel)
-            ]
+            found = [int(n) for path, n in _PLACE.findall(row) if PurePath(path).name == file]
             lines = (*(lines if commenting else ()), *found)
         elif inside and (match := _SASS.match(row)) and match[2] != "NOP":
             yield ListedInstruction(f"{match[1]};", match[2], lines)

@@ -171,9 +171,8 @@ class Profile:
         shares = sorted(self.bottleneck.shares.items(), key=lambda item: -item[1])
         rows = [(unit.value, f"{share:.0%}") for unit, share in shares]
         basis = "the kernel's time" if self.time else "the slowest's"
-        yield Table(
-            f"The time that each unit needs, as a share of {basis}", ["Unit", "Share"], rows
-        )
+        title = f"The time that each unit needs, as a share of {basis}"
+        yield Table(title, ["Unit", "Share"], rows)
         if self.nsight.values:
             rows = [
                 (name, f"{value:,.0f}" if name.startswith("B") else f"{value:,.1f}")
@@ -222,10 +221,8 @@ class Profile:
         work = self.work
         if not work.flops:
             raise ValueError(f"plot: {self._place()}")
-        roof, intensities = (
-            self.ceilings.roof(work.arithmetic),
-            (work.intensity, work.best_intensity),
-        )
+        roof = self.ceilings.roof(work.arithmetic)
+        intensities = work.intensity, work.best_intensity
         name = work.report.kernel
         return plots.placed(name, intensities, self.tflops, roof, self.ceilings, self._rate_unit)
 

@@ -34,6 +34,4 @@ class Checkpoint:
     tensors: Mapping[str, Stored]
     tokenizer: "Tokenizer | None" = None
     stops: frozenset[int] = frozenset()  # ends of an answer, beside any that the tokenizer knows
-    generation: FileSettings | None = (
-        None  # a folder's generation_config.json, or else its config.json
-    )
+    generation: FileSettings | None = None  # a folder's generation_config.json, or its config.json

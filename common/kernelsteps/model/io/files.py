@@ -54,7 +54,6 @@ def read_text(path: Path) -> str:
 
 
 def read_settings(path: Path) -> FileSettings:
-    """The object that a JSON file holds."""
     text = read_text(path)
     try:
         values = json.loads(text)

@@ -4,7 +4,6 @@ Which file wins is as in transformers 5.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from tokenizers import AddedToken
 
@@ -16,19 +15,13 @@ _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls",
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
-class DeclaredTokens(NamedTuple):
-    """The tokens that a tokenizer finds in a text before it cuts that into words."""
-
-    added: list[AddedToken]  # one that the vocabulary lacks gets the next free number
-    roles: dict[str, str]  # what a chat template may name, such as `bos_token`
-
-
 def declared_tokens(
     find: Find, settings: FileSettings, own: Mapping[int, AddedToken], defaults: Mapping[str, str]
-) -> DeclaredTokens:
-    """From tokenizer_config.json's `settings`, tokenizer.json's `own` tokens and older files.
+) -> tuple[list[AddedToken], dict[str, str]]:
+    """The tokens found in a text before it is cut into words, and the roles, such as `bos_token`.
 
-    `defaults` are the tokens for roles that no file mentions.
+    They come from tokenizer_config.json's `settings`, tokenizer.json's `own` tokens, older files,
+    and last the `defaults`. One that the vocabulary lacks gets the next free number.
     """
     modern = _LISTED in settings.values  # then the older files are ignored
     older = {} if modern else optional_settings(find, "special_tokens_map.json").values
@@ -41,9 +34,7 @@ def declared_tokens(
         added.setdefault(token.content, token).special = True
     for token in extras:
         added.setdefault(token.content, token)
-    return DeclaredTokens(
-        list(added.values()), {role: token.content for role, token in roles.items()}
-    )
+    return list(added.values()), {role: token.content for role, token in roles.items()}
 
 
 def _roles(settings: FileSettings) -> dict[str, AddedToken]:

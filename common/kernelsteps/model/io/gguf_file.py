@@ -32,9 +32,8 @@ def open_gguf(name: str, path: Path) -> Checkpoint:
     check_heads(str(path), config)
     if settings.get("llama.attention.sliding_window"):
         config = config.within(settings.count("llama.attention.sliding_window"))
-    config = replace(
-        config, rope_scaling=_rope_scaling(path, settings, config, entries.pop(_ROPE_FACTORS, None))
-    )
+    factors = entries.pop(_ROPE_FACTORS, None)
+    config = replace(config, rope_scaling=_rope_scaling(path, settings, config, factors))
     shapes = config.shapes()
     check_names(str(path), [in_gguf(ours) for ours in shapes], entries)
     tensors = {}

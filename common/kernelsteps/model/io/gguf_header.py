@@ -23,15 +23,12 @@ _MOST_BYTES = 2**27  # and the longest real headers have some 16 MB
 
 
 class TensorInfo(NamedTuple):
-    """One tensor."""
-
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # with the rows first, as in NumPy
     offset: int
 
     @property
     def row_bytes(self) -> int:
-        """The size of one row."""
         values, size = GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // values * size
 

@@ -158,15 +158,9 @@ def _add_whole_tokens(
     # Phi-3's swallow the white space that follows them. A file tells that only by the model's name.
     phi3 = bool(re.search("phi-?3", str(settings.get("general.name", "")), re.IGNORECASE))
     plain = "<unk>", "<s>", "<|endoftext|>"
-    core.add_tokens(
-        [
-            AddedToken(
-                token,
-                normalized=False,
-                special=kinds[n] in special,
-                rstrip=phi3 and token not in plain,
-            )
-            for token, n in ids.items()
-            if kinds[n] in (*special, TokenType.USER_DEFINED)
-        ]
-    )
+    added = []
+    for token, n in ids.items():
+        if kinds[n] in (*special, TokenType.USER_DEFINED):
+            flags = {"special": kinds[n] in special, "rstrip": phi3 and token not in plain}
+            added.append(AddedToken(token, normalized=False, **flags))
+    core.add_tokens(added)

@@ -27,12 +27,10 @@ class FileSettings:
         return default if value is None else value
 
     def wrong(self, key: str, wanted: str) -> ModelError:
-        """The error for a value that is not what is `wanted`."""
         found = "missing" if self.get(key) is None else reprlib.repr(self.get(key))
         return ModelError(f"{self.source}: {key} is {found}, but must be {wanted}")
 
     def count(self, key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
-        """The value under this key, which must be a whole number from 1 to `most`."""
         value = self.get(key, default)
         if type(value) is not int or not 1 <= value <= most:
             raise self.wrong(key, f"a whole number from 1 to {most}")
@@ -46,21 +44,18 @@ class FileSettings:
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        """The value under this key, which must be true or false."""
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.wrong(key, "true or false")
         return value
 
     def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
-        """One of some names."""
         value = self.get(key, default)
         if not isinstance(value, str) or value not in choices:
             raise self.wrong(key, " or ".join(map(repr, choices)))
         return value
 
     def items(self, key: str, kind: type[T], length: int | None = None) -> list[T]:
-        """A list of one type."""
         value = self.get(key)
         if not isinstance(value, list) or any(type(item) is not kind for item in value):
             raise self.wrong(key, f"a list of {kind.__name__}")

@@ -64,7 +64,6 @@ def check_names(source: str, wanted: Collection[str], found: Collection[str]) ->
 
 
 def check_shape(source: str, name: str, found: Iterable[int], wanted: tuple[int, ...]) -> None:
-    """Refuse a tensor that does not fit the model's sizes."""
     if tuple(found) != wanted:
         raise ModelError(
             f"{source}: {name} is {tuple(found)}, but the model's sizes make it {wanted}"

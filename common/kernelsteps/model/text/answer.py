@@ -1,7 +1,7 @@
 """What a model writes, as an iterator that knows why it has ended."""
 
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Literal, TypeVar
 
 from kernelsteps.model.config import Config
@@ -39,30 +39,22 @@ class Answer(Iterator[T]):
 
 def until_stop(
     tokens: Iterable[int], stops: Collection[int], max_tokens: int, config: Config
-) -> Answer[int]:
+) -> Generator[int, None, StopReason]:
     """The `tokens` before the first of `stops`. If they run out early, the context is full."""
-
-    def items() -> Generator[int, None, StopReason]:
-        count = 0
-        for token in tokens:
-            if token in stops:
-                return "stop_token"
-            count += 1
-            yield token
-        if count == max_tokens:
-            return "max_tokens"
-        message = f"the answer was cut short: {config.limit_in_words} tokens"
-        warnings.warn(message, ContextFullWarning, stacklevel=3)
-        return "context"
-
-    return Answer(items())
+    count = 0
+    for token in tokens:
+        if token in stops:
+            return "stop_token"
+        count += 1
+        yield token
+    if count == max_tokens:
+        return "max_tokens"
+    message = f"the answer was cut short: {config.limit_in_words} tokens"
+    warnings.warn(message, ContextFullWarning, stacklevel=3)
+    return "context"
 
 
-def as_text(tokens: Answer[int], decode: Callable[[Answer[int]], Iterable[str]]) -> Answer[str]:
-    """The pieces of text that `decode` makes of an answer, with the same `stop_reason`."""
-
-    def items() -> Generator[str, None, StopReason | None]:
-        yield from decode(tokens)
-        return tokens.stop_reason
-
-    return Answer(items())
+def as_text(tokens: Answer[int], pieces: Iterable[str]) -> Generator[str, None, StopReason | None]:
+    """The `pieces` of text that are decoded from an answer, and then its `stop_reason`."""
+    yield from pieces
+    return tokens.stop_reason

@@ -29,13 +29,7 @@ class Template:
 
     def render(self, prompt: str) -> str:
         """The text of a chat in which the user has said `prompt`, and the model speaks next."""
-        request = {
-            "source": self.source,
-            "tokens": dict(self.tokens),
-            "prompt": prompt,
-            "seconds": CPU_SECONDS,
-        }
-        reply = _ask_sandbox(request)
+        reply = _ask_sandbox(source=self.source, tokens=dict(self.tokens), prompt=prompt)
         if "error" in reply:
             raise TemplateFailure(
                 f"{self.model}: its chat template {reply['error']}. "
@@ -44,12 +38,12 @@ class Template:
         return reply["text"]
 
 
-def _ask_sandbox(request: Mapping[str, object]) -> dict[str, str]:
+def _ask_sandbox(**request: object) -> dict[str, str]:
     endless = {"error": f"does not finish in {CPU_SECONDS} s"}
     try:
         child = subprocess.run(
             [sys.executable, _SANDBOX],
-            input=json.dumps(request).encode(),
+            input=json.dumps(request | {"seconds": CPU_SECONDS}).encode(),
             capture_output=True,
             timeout=_WAIT_SECONDS,
         )
