@@ -223,7 +223,7 @@ def test_mistake(name):
 
 def test_the_block_is_named_when_it_is_in_a_later_batch():
     body = f"{SHARED} s[t % 64] = t; if (blockIdx.y != 77 || blockIdx.x != 3) __syncthreads();"
-    error = diagnosis(kernel(body + "x[0] = s[5];").simulate, (8, 99), (64,), (zeros(),))
+    error = diagnosis(kernel(body + "atomicAdd(x, s[5]);").simulate, (8, 99), (64,), (zeros(),))
     assert (error.diagnosis, "of block (3, 77, 0)" in str(error)) == ("data race", True)
 
 
@@ -254,9 +254,9 @@ def test_endless_recursion():
     assert (error.diagnosis, "256 calls deep" in str(error)) == ("endless loop", True)
 
 
-def test_a_shuffle_from_an_absent_thread_gives_a_nan():
+def test_without_checks_a_shuffle_from_an_absent_thread_gives_a_nan():
     absent = kernel("if (t) return; x[0] = __shfl_down_sync(~0u, 1.0f, 1);", "float* x")
-    absent.simulate((1,), (32,), (x := np.zeros(1, np.float32),))
+    absent.simulate((1,), (32,), (x := np.zeros(1, np.float32),), check=False)
     assert np.isnan(x[0])
 
 

@@ -12,7 +12,7 @@ import kernelsteps as ks
 from kernelsteps.runtime import simulator
 from tests.sim.support import diagnosis, kernel, zeros
 
-LONG = kernel("for (int i = 0; i < n; ++i) x[t % 64] += i;", "volatile int* x, int n")
+LONG = kernel("for (int i = 0; i < n; ++i) x[t % 64] = i;", "volatile int* x, int n")
 
 
 def test_counters_in_total_and_by_line():
@@ -89,7 +89,7 @@ def test_the_step_limit_can_be_raised(monkeypatch):
     assert "max_steps" in str(diagnosis(LONG.simulate, (1,), (1,), (zeros(), 1000)))
     with ks.use_backend("sim", max_steps=100_000):
         LONG.simulate((1,), (1,), (x := zeros(), 1000))
-    assert x[0] == 499500
+    assert x[0] == 999
 
 
 def test_a_launch_that_would_take_hours_is_refused():

@@ -1,5 +1,6 @@
 """A real rung with one line broken gets the right diagnosis."""
 
+import numpy as np
 import pytest
 
 import kernelsteps as ks
@@ -9,6 +10,7 @@ from kernelsteps.ops.gemm.ladder import named
 
 BOUNDS, RACE, UNWRITTEN = "access out of bounds", "data race", "read of unwritten shared memory"
 EARLY, DIVERGENT = "asynchronous data used before its wait", "divergent barrier"
+UNSET, FENCE, PREVIOUS = "use of an unset value", "missing fence", "race with the previous kernel"
 
 # The rung; the header that is edited, if it is not the rung's own file; old text; new text.
 MUTANTS = [
@@ -73,6 +75,22 @@ MUTANTS = [
     (RACE, "gemm_cluster", "", "cluster_sync();  // a block may not", "//"),
     (RACE, "gemm_cluster", "gemm/outbox.cuh", "tma_store_wait<1>()", "tma_store_wait<2>()"),
     (RACE, "gemm_cluster", "gemm/outbox.cuh", "fence_for_tma();", ""),
+    (
+        RACE,
+        "gemm_cluster",
+        "gemm/outbox.cuh",
+        "fence_for_tma();",
+        "if (threadIdx.x == 0) fence_for_tma();",
+    ),
+    (RACE, "gemm_cluster", "gemm/outbox.cuh", "tma_store_wait<0>()", "tma_store_wait<1>()"),
+    (RACE, "gemm_naive", "", "C[row * N + col]", "C[row + col]"),
+    (UNSET, "gemm_naive", "", "sum = 0.0f;", "sum;"),
+    (UNSET, "gemm_mma", "", " = {};", ";"),
+    (UNSET, "gemm_register_tiles", "", " = {};", ";"),
+    (FENCE, "gemm_wgmma", "", "publish_mbarriers();", ""),
+    (FENCE, "gemm_wgmma", "gemm/hopper_tiles.cuh", "wgmma_begin();", ""),
+    (FENCE, "gemm_persistent", "", "publish_mbarriers();", ""),
+    (FENCE, "gemm_cluster", "", "publish_mbarriers();", ""),
 ]
 
 
@@ -88,3 +106,86 @@ def test_mutant(edit, expected, kernel, header, old, new):
         counts.count(problem, kernel)
     assert caught.value.diagnosis == expected, str(caught.value)
     assert rung.file.rpartition("/")[2] in str(caught.value)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float16)
+
+
+def attention(kernel, queries=70, **options):
+    return lambda: ks.flash_attention(
+        ones(queries, 64), *ones(2, 300, 64), kernel=kernel, **options
+    )
+
+
+def two_products():
+    """The second reads what the first has written, in a call of its own."""
+    ks.matmul(ks.matmul(ones(64, 64), ones(64, 64)), ones(64, 64), kernel="gemm_cluster")
+
+
+WAIT, SUM_PARTS = "wait_for_previous_kernel();", "step2_tiled/extras/2_sum_parts.cu"
+# The call; the file that is edited; old text; new text.
+OTHER_MUTANTS = [
+    (PREVIOUS, lambda: ks.splitk_gemm(ones(8, 512), ones(512, 8), split_k=4), SUM_PARTS, WAIT, ""),
+    (
+        PREVIOUS,
+        lambda: ks.splitk_gemm(ones(8, 512), ones(512, 8), split_k=4),
+        SUM_PARTS,
+        "first[part * apart]",
+        "__ldg(first + part * apart)",
+    ),
+    (PREVIOUS, two_products, "step7_pipeline/2_hopper/4_gemm_cluster.cu", WAIT, ""),
+    (
+        PREVIOUS,
+        attention("attention_decode", 1),
+        "step6_flash_attention/4_merge_parts.cu",
+        WAIT,
+        "",
+    ),
+    (
+        RACE,
+        attention("attention_wgmma", kv_lengths=np.int32([77])),
+        "common/include/attention/attention_ring.cuh",
+        "__syncwarp();\n    if (lane_index() == 0) shared.v_full",
+        "if (lane_index() == 0) shared.v_full",
+    ),
+    (
+        FENCE,
+        attention("attention_wgmma"),
+        "common/include/attention/head_boxes.cuh",
+        "wgmma_begin();",
+        "",
+    ),
+    (
+        RACE,
+        lambda: ks.softmax(ones(1, 4096), kernel="softmax_cluster"),
+        "step7_pipeline/4_fast_attention/4_softmax_cluster.cu",
+        "cluster_sync_memory();",
+        "cluster_sync();",
+    ),
+    (
+        UNSET,
+        lambda: ks.softmax(ones(1, 20), kernel="softmax_warp"),
+        "step1_fp32_gemm/6_softmax_warp.cu",
+        "row >= rows",
+        "row >= rows || lane >= cols",
+    ),
+    (
+        RACE,
+        lambda: ks.spmm_coo(*np.zeros((2, 999), np.int32), ones(999), (1, 1), ones(1, 8)),
+        "step5_w4a8_compensation/extras/7_spmm_coo.cu",
+        "atomicAdd(&sums[row * N + n], sum * scale)",
+        "sums[row * N + n] += sum * scale",
+    ),
+]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("expected", "call", "file", "old", "new"), OTHER_MUTANTS)
+def test_mutant_of_another_operator(edit, expected, call, file, old, new):
+    with ks.use_backend("sim"):
+        call()
+        edit(file, old, new)
+        with pytest.raises(ks.KernelError) as caught:
+            call()
+    assert caught.value.diagnosis == expected, str(caught.value)

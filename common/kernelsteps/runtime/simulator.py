@@ -6,6 +6,7 @@ import functools
 import gc
 import math
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -17,13 +18,14 @@ from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.gpu import Dim3
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.runtime.views import View
-from kernelsteps.sim.exec.memory import Memory, Region
+from kernelsteps.sim.exec.memory import Memory, Region, region_of
 from kernelsteps.sim.exec.tensor_map import TensorMap
 from kernelsteps.sim.faults import Fault, TooSlow, quoted
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.settings import Settings
 
 if TYPE_CHECKING:
+    from kernelsteps.sim.checks.dependent import Footprint
     from kernelsteps.sim.exec.program import Program
 
 CARD = Card("the simulator", 90, 132, 227 * 1024, 50 << 20)
@@ -37,6 +39,19 @@ _card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
 # Dry runs have their own.
 _variables: dict[tuple[str, bool], dict[int, Region]] = {}
+
+
+# A caller's array: its address, its size, and a sample of its bytes, since addresses are reused.
+_Home = tuple[int, int, bytes]
+_SAMPLE_BYTES = 1024
+
+
+class _LastCall(threading.local):
+    def __init__(self) -> None:
+        self.running: dict[_Home, list[Footprint]] = {}
+
+
+_last = _LastCall()
 
 
 def card() -> Card:
@@ -129,6 +144,7 @@ class Simulator:
     def __init__(self, settings: Settings, stream: int | None) -> None:
         self._settings, self._stream, self._memory = settings, stream, Memory()
         self.card, self.compiler = _card.get(), compiler()
+        self._homes: dict[int, _Home] = {}  # by region
 
     def allocate(self, size: int, name: str, item: int = 1, offset: int = 0) -> int:
         """Poisoned bytes. A message about an access beyond them uses the name and the item size."""
@@ -143,6 +159,19 @@ class Simulator:
     def send(self, pointer: int, source: int, size: int) -> None:
         """Copy the caller's bytes here."""
         self._copy(self._memory.bytes_from(pointer).ctypes.data, source, size)
+        home = self._homes[region_of(pointer)] = self._home(source, pointer)
+        if footprints := _last.running.get(home):
+            self._memory.running[region_of(pointer)] = footprints
+
+    def _home(self, address: int, pointer: int) -> _Home:
+        content = self._memory.bytes_from(pointer)
+        return address, len(content), content[:: len(content) // _SAMPLE_BYTES + 1].tobytes()
+
+    def _leave_footprints(self) -> None:
+        """For the next call's dependent launch, under the caller's addresses."""
+        if not self._settings.dry_run:
+            running = self._memory.running
+            _last.running = {home: running[n] for n, home in self._homes.items() if n in running}
 
     def post(self, pointer: int, content: bytes) -> None:
         """Copy a few bytes into simulated memory."""
@@ -152,6 +181,8 @@ class Simulator:
         """Copy bytes from simulated memory to the caller, unless this is a dry run."""
         if not self._settings.dry_run:
             self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
+            self._homes[region_of(pointer)] = self._home(destination, pointer)
+            self._leave_footprints()
 
     def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
@@ -185,6 +216,7 @@ class Simulator:
                     shared_bytes,
                     self._settings,
                     progress.show,
+                    dependent,
                 )
         except Fault as fault:
             error = KernelError(f"{kernel.name}, in the simulator: {fault}")
@@ -196,6 +228,7 @@ class Simulator:
             refusal = too_slow(what, slow.seconds, self._settings, smaller)
             hint = f". No block had finished, so a loop may be endless:{quoted(slow.where)}"
             raise TooSlowError(f"{refusal}{'' if slow.blocks else hint}") from None
+        self._leave_footprints()
         for reports in _recordings.get():
             reports.append(report)
 

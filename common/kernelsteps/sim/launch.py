@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernelsteps.sim.checks import stalls
+from kernelsteps.sim.checks.dependent import Overlap
+from kernelsteps.sim.checks.global_races import GlobalRaces
 from kernelsteps.sim.exec.batch import Batch, SimulatedLaunch
 from kernelsteps.sim.exec.lanes import WARP, Dim3, LaunchShape
-from kernelsteps.sim.exec.memory import PARAMETERS, Memory, Region, poisoned
+from kernelsteps.sim.exec.memory import PARAMETERS, Memory, Region, poisoned, region_of
 from kernelsteps.sim.exec.printout import Printout
 from kernelsteps.sim.exec.program import Program
 from kernelsteps.sim.exec.scheduler import Scheduler, StopReason
@@ -37,7 +39,7 @@ def _cluster_bytes(launch: SimulatedLaunch) -> int:
     geometry, program = launch.geometry, launch.program
     stamps = 2 * (geometry.padded // WARP + 2) if launch.check else 0  # for each shared byte
     stack = sum(code.local_bytes for code in (program.entry, *program.functions.values()))
-    return geometry.ranks * launch.layout.size * (1 + stamps) + geometry.width * stack
+    return geometry.ranks * launch.layout.size * (1 + stamps) + geometry.width * 2 * stack
 
 
 def _inner(geometry: LaunchShape) -> list[int]:
@@ -111,6 +113,15 @@ def _set_parameters(program: Program, memory: Memory, arguments: Sequence[bytes]
     memory.regions[PARAMETERS] = Region(name, data, 0, size, writable=False)
 
 
+def _writable(program: Program, memory: Memory) -> set[int] | None:
+    """The regions that the kernel may write, or None if its text does not tell."""
+    if program.written_parameters is None:
+        return None
+    words = (memory.bytes_from(address)[:8].tobytes() for address in program.written_parameters)
+    pointers = (int.from_bytes(word, "little") for word in words)
+    return {*map(region_of, pointers), *program.variables.regions}
+
+
 def run(
     program: Program,
     memory: Memory,
@@ -120,8 +131,9 @@ def run(
     shared_bytes: int,
     settings: Settings,
     progress: Progress,
+    dependent: bool = False,
 ) -> Report:
-    """Raises a Fault, or TooSlow."""
+    """Raises a Fault, or TooSlow. A `dependent` launch may overlap those in `memory.running`."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
     geometry, layout = (
         LaunchShape(grid, block, (x, y, z)),
@@ -129,11 +141,17 @@ def run(
     )
     choices = settings.check, settings.dry_run, settings.max_steps
     records = Tally(), Printout(silent=settings.dry_run)
-    launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records)
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
+    races = GlobalRaces(geometry, _writable(program, memory)) if settings.check else None
+    overlap = Overlap(program.name, memory.running if dependent else {})
+    launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records, races, overlap)
 
     blocks = _Grid(launch, settings, progress)
     with np.errstate(all="ignore"):
         blocks.run()
+    starts = {number: region.start for number, region in memory.regions.items()}
+    memory.running = (
+        overlap.left_running(starts, races.shadows) if races and not settings.dry_run else {}
+    )
     return launch.tally.report(program.name, program.file, program.text, 1 + blocks.skipped / 2)

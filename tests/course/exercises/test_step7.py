@@ -5,7 +5,7 @@ import pytest
 from tests.course.exercises.attempts import attempt
 
 OVERRUN, WRONG, SLOW = "access out of bounds", "wrong output", "too slow"
-UNSAFE = "unsafe on a GPU"
+FENCE = "missing fence"
 EARLY, RACE, DEADLOCK = "asynchronous data used before its wait", "data race", "deadlock"
 WAIT, REQUEST = "cp_async_wait<kStages - 2>();", "request(step + kStages - 1);"
 ARRIVE = "if (lane_index() == 0) empty[ring.slot].arrive();"
@@ -32,17 +32,23 @@ WEIGH = "weigh(before, step - 1);"
         ("tma_transpose", "0, top, left", "0, left, top", WRONG),
         ("tma_transpose", "__syncthreads();", "", RACE),
         ("stage_release", "lane_index() == 0) empty", "threadIdx.x == 0) empty", DEADLOCK),
-        ("tma_transpose", "publish_mbarriers();", "// publish_mbarriers();", UNSAFE),
-        ("stage_release", RELEASE, ARRIVE, UNSAFE),
-        ("stage_release", RELEASE, f"{ARRIVE}\n__syncwarp();", UNSAFE),
+        ("tma_transpose", "publish_mbarriers();", "// publish_mbarriers();", FENCE),
+        (
+            "tma_transpose",
+            "full.init(1);\n    publish_mbarriers();",
+            "publish_mbarriers(); full.init(1);",
+            FENCE,
+        ),
+        ("stage_release", RELEASE, ARRIVE, RACE),
+        ("stage_release", RELEASE, f"{ARRIVE}\n__syncwarp();", RACE),
         (
             "stage_release",
             RELEASE,
             "if (lane_index() == 31) {\nempty[ring.slot].arrive();\n}",
-            UNSAFE,
+            RACE,
         ),
         ("stage_release", "__syncwarp();", 'asm volatile("bar.sync 1, 64;" ::: "memory");', ""),
-        ("wgmma_decode", "wgmma_begin();", "", UNSAFE),
+        ("wgmma_decode", "wgmma_begin();", "", FENCE),
         ("wgmma_decode", "if (row >= rows) return 0;", "", OVERRUN),
         (
             "wgmma_decode",
@@ -90,7 +96,7 @@ def test_two_sets_of_scores_may_take_turns():
     assert attempt("exp_overlap", (old, new), (", before;", ", other = {};")).state == "passed"
 
 
-@pytest.mark.parametrize(("body", "reason"), [(RELEASE, ""), (ARRIVE, UNSAFE)])
+@pytest.mark.parametrize(("body", "reason"), [(RELEASE, ""), (ARRIVE, RACE)])
 def test_a_release_may_be_a_lambda(body, reason):
     define = "float sum = 0;", f"const auto release = [&] {{\n{body}\n}};\nfloat sum = 0;"
     assert attempt("stage_release", (RELEASE, "release();"), define).reason == reason

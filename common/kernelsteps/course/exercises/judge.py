@@ -147,10 +147,6 @@ def _run(exercise: Exercise, code: str, filename: str) -> ExerciseOutcome:
             return outcome
 
     assert report
-    for slip in exercise.slips:
-        if slip.found(report):
-            evidence = f"The results are right here, but a GPU's need not be. {slip.evidence}"
-            return replace(outcome, state="wrong", reason="unsafe on a GPU", evidence=evidence)
     lines = [f"It is right on all {len(cases)} shapes, and the simulator finds no mistake."]
     if exercise.goals:
         lines += ["", f"With {case.label}:", *(_standing(goal, report) for goal in exercise.goals)]

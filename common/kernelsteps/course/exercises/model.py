@@ -60,14 +60,6 @@ class Goal:
     by_line: Callable[[Counters], int] | None = None  # finds the line that is most to blame
 
 
-@dataclass(frozen=True)
-class Slip:
-    """A mistake that gives right results in the simulator, and that `found` looks for instead."""
-
-    found: Callable[[Report], bool]
-    evidence: str
-
-
 def counted(name: str, counters: Sequence[str], limit: int, view: View = "source") -> Goal:
     """A limit on the sum of some counters."""
 
@@ -108,7 +100,6 @@ class Exercise:
     fails: str
     constants: tuple[str, ...] = ()
     goals: tuple[Goal, ...] = ()
-    slips: tuple[Slip, ...] = ()
 
     @property
     def file(self) -> str:

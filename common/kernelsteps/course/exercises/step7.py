@@ -1,6 +1,5 @@
 """The exercises of step 7."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,14 +12,12 @@ from kernelsteps.course.exercises.model import (
     Exercise,
     Goal,
     Out,
-    Slip,
     TensorMapArgument,
     ceil_div,
     normal,
     whole,
 )
 from kernelsteps.course.schedule import Schedule
-from kernelsteps.sim.comments import without_comments
 from kernelsteps.sim.report import Report
 
 STAGE = "step7_pipeline"
@@ -37,33 +34,6 @@ def _overlap(name: str, activity: str, kind: str, groups: int = 1) -> Goal:
 
 def _copies(report: Report) -> int:
     return sum(flight.kind == "copy" for flight in Schedule(report.trace.events).flights)
-
-
-def _lines(report: Report, pattern: str) -> list[int]:
-    """The numbers of the lines whose code matches, for mistakes that the simulator cannot see."""
-    code = without_comments(report.text)
-    return [number for number, line in enumerate(code.split("\n"), 1) if re.search(pattern, line)]
-
-
-def _fence(function: str, instruction: str) -> Slip:
-    """The kernel must call this function, or spell its instruction out."""
-    pattern = rf"{function}\s*\(|{re.escape(instruction)}"
-    return Slip(lambda report: not _lines(report, pattern), f"It lacks the fence {function}().")
-
-
-def _hasty_arrivals(report: Report) -> bool:
-    """Whether part of a warp arrives somewhere, with no meeting since the reads."""
-    meetings = _lines(report, r"__syncwarp|_sync\s*\(|bar(rier)?\.sync")
-    reads = [number for number, counts in report.lines.items() if counts.shared_load_requests]
-    read, hasty = max(reads, default=0), 0
-    for arrival in set(_lines(report, r"\barrive\s*\(")) & set(report.lines):
-        counts = report.lines[arrival]
-        if read <= arrival:
-            met = any(read <= meeting <= arrival for meeting in meetings)
-        else:  # in a lambda, or at the top of the next step
-            met = any(not arrival < meeting < read for meeting in meetings)
-        hasty += counts.active_lanes < 32 * counts.instructions and not met
-    return hasty > 0
 
 
 def _gram_overlap(_: Constants) -> Iterator[Case]:
@@ -227,7 +197,6 @@ EXERCISES = (
         cases=_tma_transpose,
         fails="read of unwritten shared memory",
         constants=("kTile", "kThreads"),
-        slips=(_fence("publish_mbarriers", "fence."),),
     ),
     Exercise(
         name="stage_release",
@@ -250,11 +219,6 @@ EXERCISES = (
         cases=_stage_release,
         fails="data race",
         constants=("kRows", "kThreads"),
-        slips=(
-            Slip(
-                _hasty_arrivals, "One lane arrives while the rest of its warp may still be reading."
-            ),
-        ),
     ),
     Exercise(
         name="wgmma_decode",
@@ -287,7 +251,6 @@ EXERCISES = (
         cases=_wgmma_decode,
         fails=WRONG_OUTPUT,
         constants=("kTokens",),
-        slips=(_fence("wgmma_begin", "wgmma.fence"),),
     ),
     Exercise(
         name="exp_overlap",

@@ -19,13 +19,15 @@ from kernelsteps.sim.faults import quoted
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.batch import Batch
 
-# A stamp's bits, from the lowest: the thread or agent, four flags, the step, the time.
+# A stamp's bits, from the lowest: the thread or agent, five flags, the step, the time.
 _WHO = (1 << 14) - 1
-STRONG = 1 << 14  # atomic or volatile; two of those do not race
+STRONG = 1 << 14  # atomic, a volatile store or a volatile flag's load; two of those do not race
 WARP_WIDE = 1 << 15  # by a whole warp, whose lanes it cannot race with
 _BY_AGENT = 1 << 16
 _SEVERAL = 1 << 17  # a read by other lanes of the warp too
-_STEP_SHIFT, _TIME_SHIFT = 18, 34
+VOLATILE = 1 << 18  # atomic, or a volatile load of data; nor do two of those
+ATOMIC = STRONG | VOLATILE
+_STEP_SHIFT, _TIME_SHIFT = 19, 35
 _UNWAITED = 1 << 62  # puts a stamp above any time, since a barrier alone does not order it
 
 _MOST_NOTED = 512
@@ -34,6 +36,8 @@ _BARRIER_CURE = (
     "Put a barrier between the two: __syncthreads(), or __syncwarp() within one warp. If several "
     "threads must update one place, use an atomic."
 )
+VOLATILE_CURE = " `volatile` makes the compiler repeat an access, but orders nothing."
+_LANE_CURE = " A lane that arrives at an mbarrier for its whole warp needs a __syncwarp() first."
 _RING_CURE = (
     "Start the copy only after a barrier, or after waiting on an mbarrier at which every warp that "
     "uses this memory has arrived."
@@ -63,20 +67,23 @@ class Touch:
 
 
 def _ordered(
-    seen: Array, synced: Array, rows: Array, threads: Array, stamps: Array, flags: int
+    clocks: tuple[Array, Array, Array], rows: Array, threads: Array, stamps: Array, flags: int
 ) -> Array:
     """Whether each of these threads may make an access with these flags after that stamp."""
+    seen, synced, lane_agents = clocks
     who, time = stamps & _WHO, (stamps & ~_UNWAITED) >> _TIME_SHIFT
     by_thread, settled = stamps & _BY_AGENT == 0, stamps < _UNWAITED
     ordered: Array = seen[rows, threads // WARP, np.where(by_thread, who // WARP, who)] >= time
     ordered &= ~by_thread | settled
     if not ordered.all():
+        lane = lane_agents[who * by_thread]
+        ordered |= (seen[rows, threads // WARP, lane] >= time) & by_thread & settled
         together = np.minimum(synced[rows, threads], synced[rows, who * by_thread]) >= time
         together |= (who == threads) & (stamps & _SEVERAL == 0) | (
             (stamps | flags) & WARP_WIDE != 0
         )
         same_warp = who // WARP == threads // WARP
-        ordered |= (same_warp & together | (stamps & flags & STRONG != 0)) & settled
+        ordered |= (same_warp & together | (stamps & flags & ATOMIC != 0)) & settled
     return ordered
 
 
@@ -120,6 +127,8 @@ class Races:
     def _stamp(self, flags: int, step: Step | None = None) -> int:
         """For the present moment, without the thread or agent."""
         self._clocks.now += 1
+        if flags & WARP_WIDE and not flags & _BY_AGENT:
+            self._clocks.meet(self._batch.lanes)
         number = self._steps.setdefault(step or self._batch.step, len(self._steps))
         return self._clocks.now << _TIME_SHIFT | number << _STEP_SHIFT | flags
 
@@ -149,9 +158,8 @@ class Races:
             self._noted.append((touch, self._stamp(flags)))
             self._enter_reads(_MOST_NOTED if isinstance(touch.rows, slice) else 0)
             return
-        unfenced = (written < _UNWAITED) & (written >> _TIME_SHIFT > self._clocks.proxy_fenced)
-        if unfenced.any():
-            self._report_unfenced(cells, written, unfenced)
+        if (by_threads := written < _UNWAITED).any():
+            self._require_fenced(cells, written * by_threads)
         if agent not in self._read_by_agent:
             self._read_by_agent[agent] = np.zeros_like(self._written)
         self._read_by_agent[agent][place] = agent | self._stamp(_BY_AGENT | _UNWAITED)
@@ -179,7 +187,7 @@ class Races:
         """Check and stamp an atomic update of shared memory."""
         cells = self._cells(touch)
         self._require_written(cells, self._written[cells.rows, cells.offsets])
-        self.write(touch, STRONG)
+        self.write(touch, ATOMIC)
 
     def begin_copy(self, touch: Touch) -> None:
         """A cp.async. Nobody may touch its destination until `end_copy`."""
@@ -237,13 +245,13 @@ class Races:
         stamps, threads = stamps[recent], cells.threads[index]
         seen, synced = clocks.seen, clocks.warp_synced
         if len(self._written) == 1:  # the stamps stand for every row: try the least that one knows
-            least = seen.min(0, keepdims=True), synced.min(0, keepdims=True)
-            (doubts,) = np.nonzero(~_ordered(*least, rows, threads, stamps, flags))
+            least = seen.min(0, keepdims=True), synced.min(0, keepdims=True), clocks.lane_agents
+            (doubts,) = np.nonzero(~_ordered(least, rows, threads, stamps, flags))
             if not len(doubts):
                 return
             rows, doubts = np.arange(len(seen)).repeat(len(doubts)), np.tile(doubts, len(seen))
             index, threads, stamps = index[doubts], threads[doubts], stamps[doubts]
-        ordered = _ordered(seen, synced, rows, threads, stamps, flags)
+        ordered = _ordered((seen, synced, clocks.lane_agents), rows, threads, stamps, flags)
         if changes is not None:  # threads that all set one flag to 1 do each other no harm
             ordered |= ~np.broadcast_to(changes, synced.shape)[rows, threads] & (stamps < _UNWAITED)
         if not ordered.all():
@@ -251,9 +259,11 @@ class Races:
             lane, offset = (int(rows[bad]), int(threads[bad])), cells.offsets[index[bad]]
             self._report(lane, int(offset) * self._cell, int(stamps[bad]), verb, earlier)
 
+    def _step_of(self, stamp: int) -> Step:
+        return list(self._steps)[stamp % (1 << _TIME_SHIFT) >> _STEP_SHIFT]
+
     def _origin(self, stamp: int) -> str:
-        number = stamp % (1 << _TIME_SHIFT) >> _STEP_SHIFT
-        return quoted(list(self._steps)[number].where)
+        return quoted(self._step_of(stamp).where)
 
     def _report(
         self, lane: tuple[int, int], offset: int, stamp: int, verb: str, earlier: str
@@ -264,7 +274,11 @@ class Races:
             other = batch.thread_name((lane[0], stamp & _WHO), block=batch.geometry.ranks > 1)
             sequel = f"and nothing orders that after {other}, which {earlier} it at{origin}"
             by_tma = batch.step.instruction.opcode.startswith("cp.async.bulk")
-            raise batch.fault("data race", lane, deed, _RING_CURE * by_tma or _BARRIER_CURE, sequel)
+            opcodes = batch.step.instruction.opcode + self._step_of(stamp).instruction.opcode
+            cure = _RING_CURE if by_tma else _BARRIER_CURE + VOLATILE_CURE * ("volatile" in opcodes)
+            lanes = self._clocks.lane_agents.reshape(-1, WARP)[(stamp & _WHO) // WARP]
+            cure += _LANE_CURE * bool(lanes.max() >= self._clocks.warps)
+            raise batch.fault("data race", lane, deed, cure, sequel)
         if earlier == "read":
             sequel = f"while an asynchronous instruction may still be reading it, from{origin}"
             cure = (
@@ -282,7 +296,17 @@ class Races:
         sequel = f"while a copy to it may still be under way, from{origin}"
         raise batch.fault("asynchronous data used before its wait", lane, deed, cure, sequel)
 
-    def _report_unfenced(self, cells: Touch, written: Array, unfenced: Array) -> NoReturn:
+    def _require_fenced(self, cells: Touch, written: Array) -> None:
+        """A proxy fence must have followed each store, in a thread that has seen that store."""
+        clocks, writers = self._clocks, (written & _WHO) // WARP
+        fenced = clocks.by_any_lane(clocks.widened(clocks.proxy_fenced))
+        if len(self._written) == 1:
+            until = fenced.min(0)[writers]
+        else:
+            rows = np.arange(len(fenced))[cells.rows]
+            until = fenced[rows[:, None] if written.ndim > 1 else rows, writers]
+        if not (unfenced := written >> _TIME_SHIFT > until).any():
+            return
         lane, offset = self._first(cells, unfenced)
         raise self._batch.fault(
             "data race",

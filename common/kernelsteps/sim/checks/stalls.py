@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.checks import divergence
+from kernelsteps.sim.checks import divergence, unset
 from kernelsteps.sim.exec.lanes import Lanes, ballot
 from kernelsteps.sim.exec.step import Collective, Step
 from kernelsteps.sim.faults import Fault, quoted
@@ -45,11 +45,13 @@ def join_warps(scheduler: "Scheduler") -> list[tuple["Place", Lanes]]:
         if not (together := Lanes(here, batch.rows).only(complete)):
             continue
         batch.lanes = together
+        batch.clocks.meet(together)
         results = collective.compute(batch, *values)
         finished = [(place, part) for place, lanes in group if (part := lanes.only(complete))]
         for place, lanes in finished:
             scheduler.enter(place, lanes)
             batch.keep = range(len(batch.registers))
+            unset.overwrite(batch, batch.step.writes)
             for write, result in zip(_collective(place).outputs, results, strict=False):
                 write(batch, result)
         return finished

@@ -89,13 +89,14 @@ def _postpone_speculation(block: Block) -> None:
     """The compiler turns `lane == 0 ? total : 0` into a load by every thread, and a selection.
 
     It may do so where the address is a constant. Such a load is checked at the selection instead,
-    for the threads that take its value.
+    for the threads that take its value. That of a __device__ variable is not checked.
     """
     for index, step in enumerate(block.steps):
-        fixed = step.instruction.opcode.startswith("ld.shared") and not step.reads
+        opcode = step.instruction.opcode
+        fixed = opcode.startswith(("ld.shared", "ld.global")) and not step.reads
         if fixed and not step.tolerant and (selections := _selections(block, index)) is not None:
             step.speculative = True
-            for one in selections:
+            for one in selections if "shared" in opcode else ():
                 _narrow(step, *one, last=one is selections[-1])
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelsteps.sim.arrays import UNSIGNED, Array, split
-from kernelsteps.sim.checks.races import STRONG, WARP_WIDE, Touch
+from kernelsteps.sim.arrays import CELLS, UNSIGNED, Array, split
+from kernelsteps.sim.checks import unset
+from kernelsteps.sim.checks.global_races import GlobalTouch, as_slice
+from kernelsteps.sim.checks.races import ATOMIC, STRONG, WARP_WIDE, Touch
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.lanes import Lanes, at
-from kernelsteps.sim.exec.memory import LOCAL, REGION_BITS, SHARED, region_of
+from kernelsteps.sim.exec.memory import LOCAL, PARAMETERS, REGION_BITS, SHARED, region_of
 from kernelsteps.sim.exec.shared import Pattern
 from kernelsteps.sim.timing import caches, counting
 
@@ -107,41 +109,90 @@ def _differ(a: Array, b: Array) -> Array:
     return halves[..., 0] | halves[..., 1]
 
 
-def _synchronize(batch: Batch) -> None:
+def _synchronize(batch: Batch, in_global: bool) -> None:
     """A flag may have been read: the reader sees what fences have published."""
     if batch.step.result_used:
         batch.look()
         if batch.clocks.published.any():
             batch.clocks.acquire(batch.warps_of(batch.lanes), batch.clocks.published)
+        if in_global and batch.launch.races:
+            batch.launch.races.acquire(batch)
 
 
-def publish(batch: Batch) -> None:
-    """A fence: whoever reads a flag after this sees what the active threads have done."""
-    clocks = batch.clocks
-    clocks.published = clocks.release(batch.warps_of(batch.lanes), clocks.published)
+def publish(batch: Batch, wide: bool) -> None:
+    """A fence: whoever reads a flag after this sees what the active threads have done.
+
+    Unless it is `wide`, that holds only within their cluster.
+    """
+    clocks, warps = batch.clocks, batch.warps_of(batch.lanes)
+    clocks.published = clocks.release(warps, clocks.published)
+    if wide:
+        clocks.published_widely = clocks.release(warps, clocks.published_widely)
+
+
+def _listed(batch: Batch, values: Array) -> Array:
+    """The active threads' values, in their order."""
+    shape, lanes = (batch.rows, batch.width), batch.lanes
+    spread = values if values.shape == shape else np.broadcast_to(values, shape)
+    return spread.reshape(-1) if lanes.full else spread[lanes.places]
+
+
+def _touch(batch: Batch, part: _Part, index: Array, width: int, verb: str) -> GlobalTouch:
+    """The active threads' access to global memory, which a dependent launch may have to refuse."""
+    number = region_of(part.low)
+    touch = GlobalTouch(number, *batch.lanes.places, _listed(batch, index), width)
+    if number in batch.launch.overlap.running:
+        batch.launch.overlap.check(batch, touch, verb)
+    return touch
+
+
+def _check_global_read(batch: Batch, part: _Part, index: Array, width: int, flags: int) -> None:
+    races, overlap, number = batch.launch.races, batch.launch.overlap, region_of(part.low)
+    if races and number > PARAMETERS and not batch.step.speculative:
+        base = number << REGION_BITS
+        overlap.note_read(number, part.low - base, part.high - base + width)
+        if races.watches(number, batch.memory.regions[number]):
+            races.read(batch, _touch(batch, part, index, width, "reads"), flags)
+        elif number in overlap.running:
+            _touch(batch, part, index, width, "reads")
 
 
 def load(
-    batch: Batch, space: str, addresses: Array, width: int, flags: int = 0, counted: bool = True
+    batch: Batch,
+    space: str,
+    addresses: Array,
+    width: int,
+    flags: int = 0,
+    counted: bool = True,
 ) -> Array:
     """A cell of `width` bytes for each active thread."""
-    result = None
+    result, in_global, polls = None, False, flags & ATOMIC
+    flags |= STRONG * batch.step.tolerant
     for part in _parts(batch, space, addresses, "load" if counted else ""):
         if part.space == "shared":
             pattern = shared_request(batch, part.addresses, width, "reads", not flags & WARP_WIDE)
             if batch.step.speculative:
                 batch.postponed[batch.step] = batch.lanes, pattern.offsets, width
             elif batch.shared.races:
-                batch.shared.races.read(pattern.touch, flags | STRONG * batch.step.tolerant)
+                batch.shared.races.read(pattern.touch, flags)
             values = batch.shared.gather(pattern.offsets, width)
         else:
             cells, index = _locate(batch, part, width, "reads")
             values = cells.take(index)
+            if part.space == "global":
+                _check_global_read(batch, part, index, width, flags)
+                in_global = True
+            elif batch.launch.check:
+                unset.note_local_load(batch, values, _garbage(batch, width).take(index))
         result = values if result is None else np.where(batch.lanes.mask, values, result)
-    if flags & STRONG:
-        _synchronize(batch)
+    if polls:
+        _synchronize(batch, in_global)
     assert result is not None
     return result
+
+
+def _garbage(batch: Batch, width: int) -> Array:
+    return batch.local.garbage.reshape(-1).view(CELLS[width])
 
 
 def _note_store(batch: Batch, cells: Array, index: Array, values: Array) -> None:
@@ -150,14 +201,42 @@ def _note_store(batch: Batch, cells: Array, index: Array, values: Array) -> None
         batch.events += 1
 
 
+def _store_local(batch: Batch, part: _Part, values: Array) -> None:
+    cells, index = _locate(batch, part, width := values.itemsize, "writes")
+    _note_store(batch, cells, index, values)
+    scatter(batch.lanes, cells, index, values)
+    if batch.launch.check:
+        garbage = unset.stored_garbage(batch, width)
+        garbage = np.zeros((1, 1), CELLS[width]) if garbage is None else garbage
+        scatter(batch.lanes, _garbage(batch, width), index, garbage)
+
+
+def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
+    cells, index = _locate(batch, part, width := values.itemsize, "writes")
+    _note_store(batch, cells, index, values)
+    if not (races := batch.launch.races):
+        scatter(batch.lanes, cells, index, values)
+        return
+    touch, values = _touch(batch, part, index, width, "writes"), _listed(batch, values)
+    places = as_slice(touch.places)
+    races.write(batch, touch, flags, lambda: _differ(cells[places], values))
+    cells[places] = values
+    may_collide = not (flags & STRONG or isinstance(places, slice))
+    if may_collide and (lost := _differ(cells[places], values)).any():
+        races.collision(batch, touch, int(lost.argmax()))
+
+
 def store(batch: Batch, space: str, addresses: Array, values: Array, flags: int = 0) -> None:
     """Write a cell for each active thread."""
     width = values.itemsize
     for part in _parts(batch, space, addresses, "store"):
-        if part.space != "shared":
-            cells, index = _locate(batch, part, width, "writes")
-            _note_store(batch, cells, index, values)
-            scatter(batch.lanes, cells, index, values)
+        if part.space == "local":
+            _store_local(batch, part, values)
+            continue
+        if batch.unset:
+            unset.require_stored_set(batch, width)
+        if part.space == "global":
+            _store_global(batch, part, values, flags)
             continue
         shared, races = batch.shared, batch.shared.races
         offsets, touch, *_ = shared_request(batch, part.addresses, width, "writes", merge=False)
@@ -184,7 +263,7 @@ def update(
     batch: Batch, space: str, addresses: Array, width: int, apply: Callable[[Array, Array], Array]
 ) -> Array:
     """An atomic. `apply(cells, index)` makes the change, and gives each thread's old values."""
-    result = None
+    result, in_global = None, False
     for part in _parts(batch, space, addresses, "atomic"):
         if part.space == "shared":
             offsets = batch.shared.offsets(part.addresses, width, "updates")
@@ -193,8 +272,11 @@ def update(
             batch.count("shared_atomic_requests", batch.lanes.warps)
             old = apply(*batch.shared.locate(offsets, width))
         else:
-            old = apply(*_locate(batch, part, width, "updates"))
+            cells, index = _locate(batch, part, width, "updates")
+            if part.space == "global" and batch.launch.races:
+                batch.launch.races.update(batch, _touch(batch, part, index, width, "updates"))
+            old, in_global = apply(cells, index), True
         result = old if result is None else np.where(batch.lanes.mask[..., None], old, result)
-    _synchronize(batch)
+    _synchronize(batch, in_global)
     assert result is not None
     return result

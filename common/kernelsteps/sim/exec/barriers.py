@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.checks.clocks import RELAXED
 from kernelsteps.sim.exec.lanes import WARP, by_warp, to_lanes
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class _Barrier:
         self.batch, self.scope = batch, scope  # which warps belong to it
         self.here = np.zeros(shape, bool)  # threads that wait for the rest of their warp
         self.arrivals = np.zeros((batch.rows, len(scope)), np.int32)
+        self.relaxed = np.zeros_like(self.arrivals, bool)  # warps that come and release nothing
         self.expected = np.zeros((batch.rows, 1), np.int32)  # warps, or 0 for all
         self.clock = batch.clocks.nothing()
         self.ended = batch.clocks.nothing()  # the clock of the last round that ended
@@ -34,7 +36,8 @@ class _Barrier:
         if whole.any():
             self.arrivals += whole
             self.here &= ~to_lanes(whole)
-            self.clock = batch.clocks.release(whole | gone, self.clock)
+            self.clock = batch.clocks.release(whole & ~self.relaxed | gone, self.clock)
+            self.relaxed &= ~whole
         while self.arrivals.any():
             everybody = ((self.arrivals > 0) | gone | ~self.scope).all(1, keepdims=True)
             total = self.arrivals.cumsum(1)
@@ -79,6 +82,14 @@ class Barriers:
             np.copyto(barrier.expected, threads // WARP, where=mine.any(1, keepdims=True))
             barrier.settle()
 
+    def arrive_relaxed(self) -> None:
+        """At the cluster's barrier. The others will see only what fences have published."""
+        clocks, warps = self._batch.clocks, self._batch.warps_of(self._batch.lanes)
+        clocks.now += 1
+        clocks.relaxed_at[warps] = clocks.now
+        self._of(CLUSTER)[0].relaxed |= warps
+        self.arrive(CLUSTER, 0)
+
     def passed(self, number: int) -> Array:
         """The threads whose last arrival has been answered."""
         held = [one.here | to_lanes(one.arrivals > 0) for one in self._of(number)]
@@ -91,9 +102,12 @@ class Barriers:
 
     def leave(self, number: int) -> None:
         """The active threads now see what the others did before arriving."""
-        warps = self._batch.warps_of(self._batch.lanes)
+        clocks, warps = self._batch.clocks, self._batch.warps_of(self._batch.lanes)
         for barrier in self._of(number):
-            self._batch.clocks.acquire(warps & barrier.scope, barrier.ended)
+            clocks.acquire(warps & barrier.scope, barrier.ended)
+        if number == CLUSTER and clocks.relaxed_at.any():
+            clocks.acquire(warps, clocks.published)
+            clocks.learn(warps, clocks.agent(RELAXED), 1)
 
     def recount(self) -> None:
         """Some threads have exited."""

@@ -10,8 +10,12 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.checks.clocks import Clocks
+from kernelsteps.sim.checks.dependent import Overlap
+from kernelsteps.sim.checks.fences import WgmmaFences
+from kernelsteps.sim.checks.global_races import GlobalRaces
+from kernelsteps.sim.checks.unset import Twins, at_start
 from kernelsteps.sim.exec.barriers import Barriers
-from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape, at, compact, coordinates
+from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape, at, compact
 from kernelsteps.sim.exec.mbarriers import Mbarriers
 from kernelsteps.sim.exec.memory import LocalMemory, Memory
 from kernelsteps.sim.exec.printout import Printout
@@ -36,6 +40,7 @@ class Frame:
     depth: int
     base: int  # of its part of a thread's local memory
     registers: list[Any]
+    unset: dict[int, Twins]
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class SimulatedLaunch:
     max_steps: float
     tally: Tally
     printout: Printout
+    races: GlobalRaces | None  # None without checks
+    overlap: Overlap
 
 
 class Batch:
@@ -60,6 +67,7 @@ class Batch:
     last_look: Step
     frame: Frame
     registers: list[Any]
+    unset: dict[int, Twins]
 
     def __init__(self, launch: SimulatedLaunch, first: int, rows: int) -> None:
         self.launch, self.geometry, self.memory = launch, launch.geometry, launch.memory
@@ -78,6 +86,7 @@ class Batch:
         self.fetched = Fetched(self.geometry, rows) if launch.dry_run else None
         self.barriers, self.mbarriers = Barriers(self), Mbarriers(self)
         self.copies, self.stores, self.products = Queue(), Queue(), Queue()
+        self.wgmma_fences = WgmmaFences(self)
 
         self.steps = 0
         self.events = 0  # anything that could end another thread's wait
@@ -97,10 +106,11 @@ class Batch:
     def use_frame(self, code: DecodedFunction, depth: int) -> None:
         """Work in this function's registers."""
         if (code, depth) not in self._frames:
-            frame = Frame(code, depth, self.frame_base(depth), [BLANK] * code.registers)
+            twins = at_start(code.unset if self.launch.check else {})
+            frame = Frame(code, depth, self.frame_base(depth), [BLANK] * code.registers, twins)
             self._frames[code, depth] = frame
         self.frame = self._frames[code, depth]
-        self.registers = self.frame.registers
+        self.registers, self.unset = self.frame.registers, self.frame.unset
 
     def look(self) -> None:
         """The current step may be part of a loop that waits for another thread."""
@@ -115,6 +125,16 @@ class Batch:
 
     def finish(self) -> None:
         """Every thread has ended."""
+        for store in self.stores.unfinished if self.launch.check else ():
+            if store.lanes:
+                self.step = store.step
+                raise self.fault(
+                    "data race",
+                    store.lanes.first(),
+                    "starts a TMA store",
+                    "That thread must commit the store's group, and wait for it before it ends.",
+                    "and its block may end, and give up its shared memory, while that is read.",
+                )
         self.stores.wait(Lanes(self.present, self.rows), -1)
         self.shared.require_visits_awaited()
 
@@ -152,11 +172,7 @@ class Batch:
 
     def thread_name(self, lane: tuple[int, int], block: bool = True) -> str:
         """Such as "thread (3, 0, 0) of block (1, 2, 0)"."""
-        row, column = lane
-        rank, thread = divmod(np.array(column), self.geometry.padded)
-        name = f"thread {tuple(map(int, coordinates(thread, self.geometry.block)))}"
-        place = tuple(map(int, self.geometry.block_index(self.cluster[row, 0], rank)))
-        return f"{name} of block {place}" if block else name
+        return self.geometry.thread_name(int(self.cluster[lane[0], 0]), lane[1], block)
 
     def fault(
         self, diagnosis: Diagnosis, lane: tuple[int, int], deed: str, cure: str, sequel: str = ""

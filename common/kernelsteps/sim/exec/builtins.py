@@ -80,6 +80,8 @@ def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[S
     stacks = batch.local.stacks(base + batch.frame.code.local_bytes)
     active = np.broadcast_to(batch.lanes.mask, stacks.shape[:2])
     silent = name == "vprintf" and batch.launch.printout.full  # then one thread stands for all
+    for at, size in results:
+        batch.local.garbage[active, base + at : base + at + size] = 0
     for row, column in [batch.lanes.first()] if silent else np.argwhere(active).tolist():
         frame = stacks[row, column, base:]
         values = [

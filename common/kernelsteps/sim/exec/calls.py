@@ -18,8 +18,9 @@ def _copy(
     stacks = batch.local.stacks(batch.frame_base(batch.frame.depth + max(deeper, 0) + 1))
     mask = lanes.mask.repeat(batch.rows // len(lanes.mask), axis=0)
     for (source, size), (target, _) in zip(sources, targets, strict=False):
-        moved = stacks[:, :, here + source : here + source + size]
-        stacks[:, :, there + target : there + target + size][mask] = moved[mask]
+        for plane in (stacks, batch.local.garbage):
+            moved = plane[:, :, here + source : here + source + size]
+            plane[:, :, there + target : there + target + size][mask] = moved[mask]
 
 
 def pass_arguments(batch: Batch, call: Jump, address: int) -> DecodedFunction:

@@ -190,6 +190,8 @@ class OpcodeDecoder:
         if not isinstance(operand, Address):
             raise self.refusal("this form of address in")
         variable = self.register(operand.base)
+        if variable:
+            self.step.addresses.append(self.symbols.register(variable))
         if variable and variable.size == 4:  # signed, so that one below zero is seen to be
             short = self.read(operand.base, S32)
             return lambda batch: short(batch).astype(np.int64)

@@ -66,10 +66,22 @@ class LaunchShape:
         outer, inner = coordinates(cluster, self.clusters), coordinates(rank, self.cluster)
         return [outer[axis] * self.cluster[axis] + inner[axis] for axis in range(3)]
 
+    def thread_name(self, cluster: int, column: int, block: bool = True) -> str:
+        """Such as "thread (3, 0, 0) of block (1, 2, 0)"."""
+        rank, thread = divmod(np.array(column), self.padded)
+        name = f"thread {tuple(map(int, coordinates(thread, self.block)))}"
+        place = tuple(map(int, self.block_index(np.array(cluster), rank)))
+        return f"{name} of block {place}" if block else name
+
 
 def compact(values: Array) -> Array:
     """A single row, if all rows are alike."""
     return values[:1] if len(values) > 1 and (values == values[:1]).all() else values
+
+
+@functools.lru_cache(maxsize=8)
+def _all_places(rows: int, width: int) -> tuple[Array, Array]:
+    return np.divmod(np.arange(rows * width), width)
 
 
 class Lanes:
@@ -85,6 +97,14 @@ class Lanes:
     def warps(self) -> int:
         """How many warps have a thread here."""
         return int(self.mask.reshape(-1, WARP).any(1).sum()) * (self.rows // len(self.mask))
+
+    @functools.cached_property
+    def places(self) -> tuple[Array, Array]:
+        """Each one's row and column, in their order."""
+        if self.full:
+            return _all_places(self.rows, self.mask.shape[1])
+        rows, columns = np.broadcast_to(self.mask, (self.rows, self.mask.shape[1])).nonzero()
+        return rows, columns
 
     @functools.cached_property
     def whole_warps(self) -> bool:

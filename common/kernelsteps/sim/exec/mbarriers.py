@@ -27,6 +27,8 @@ class Mbarrier:
             (6, batch.rows, 1), np.int64
         )  # `arrivals` and `bytes` are those that are still missing
         self.made_in = batch.step
+        # When each warp first executed a fence that shows the barrier to TMA, or 0.
+        self.fenced = np.zeros((batch.rows, batch.clocks.warps), np.int32)
         self.clock = batch.clocks.nothing()
         self.ended = batch.clocks.nothing()  # the clock of the last phase that ended
 
@@ -43,17 +45,55 @@ class Mbarrier:
             columns, (count, count, 0, 0, batch.clocks.now, maker), strict=True
         ):
             np.copyto(column, value, where=mask.any(1, keepdims=True))
+        self.fenced *= ~mask.any(1, keepdims=True)
+
+    def _known(self) -> Array:
+        """Which warps are certain to have seen it initialized, as (rows, warps)."""
+        clocks = self._batch.clocks
+        rows, warps = np.ogrid[: self._batch.rows, : clocks.warps]
+        seen = clocks.have_seen(rows, warps, self.made_by, self.made_at)
+        if clocks.relaxed_at.any():  # it is enough to know that a fence has followed
+            seen |= self._shown().max(2)
+        known: Array = seen | (warps == self.made_by // WARP)
+        return known
+
+    def _shown(self) -> Array:
+        """Whether each warp knows that each other has executed its fence."""
+        fenced = self.fenced[:, None]
+        shown: Array = (fenced > 0) & (self._batch.clocks.known_to_have_run() >= fenced)
+        return shown
+
+    def fence(self) -> None:
+        """The active threads execute a fence for the initialization, or for the proxy."""
+        batch = self._batch
+        if (first := batch.warps_of(batch.lanes) & (self.fenced == 0)).any():
+            self.fenced[first & self._known() & (self.expected > 0)] = batch.clocks.now
+
+    def require_fenced(self) -> None:
+        """One thread, in one or more rows, is about to have TMA report to it."""
+        batch, warp = self._batch, self._batch.lanes.first()[1] // WARP
+        if self.fenced.max(1).all() and self.fenced.max() <= batch.clocks.floor:
+            return
+        shown = self._shown()[:, warp].max(1) | (self.fenced[:, warp] > 0)
+        if early := batch.lanes.only(~shown[:, None]):
+            raise batch.fault(
+                "missing fence",
+                early.first(),
+                "has TMA report to an mbarrier",
+                "TMA reaches shared memory by a path of its own. The thread that initializes the "
+                "barriers must then execute fence.mbarrier_init or fence.proxy.async, ahead of the "
+                "barrier for all.",
+                f"but no fence shows TMA its initialization, at{quoted(self.made_in.where)}",
+            )
 
     def require_initialized(self) -> None:
         """The active threads are about to use it."""
-        batch, clocks = self._batch, self._batch.clocks
+        batch = self._batch
         if not self.expected.all():
             deed = "uses an mbarrier that has not been initialized"
             batch.forbid(self.expected == 0, "read of unwritten shared memory", deed, _INIT_CURE)
-        if batch.launch.check:
-            maker = self.made_by // WARP
-            known = clocks.seen[np.arange(batch.rows), :, maker[:, 0]] >= self.made_at
-            known |= np.arange(clocks.warps) == maker
+        if batch.launch.check and self.made_at.max() > batch.clocks.floor:
+            known = self._known()
             if not known.all() and (early := batch.lanes.only(~known.repeat(WARP, 1))):
                 sequel = f"and nothing orders that after its start, at{quoted(self.made_in.where)}"
                 raise batch.fault(
@@ -68,7 +108,7 @@ class Mbarrier:
     def arrive(self, count: Array | int) -> None:
         """Each active thread arrives that many times."""
         batch = self._batch
-        self.clock = batch.clocks.release(batch.warps_of(batch.lanes), self.clock)
+        self.clock = batch.clocks.release_lanes(batch.lanes, self.clock)
         self.arrivals -= self._sum(count)
         self._advance()
         batch.forbid(
@@ -136,6 +176,12 @@ class Mbarriers:
             if initialized:
                 self.at(offset).require_initialized()
             yield self.at(offset)
+
+    def fence(self) -> None:
+        """The active threads execute a fence that shows TMA the barriers that they know of."""
+        self._batch.clocks.now += 1
+        for barrier in self._barriers.values():
+            barrier.fence()
 
     def land(self) -> bool:
         """Finish the copies, all together so that the rows keep in step. False if there is none."""

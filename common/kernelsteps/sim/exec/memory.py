@@ -13,6 +13,7 @@ from kernelsteps.sim.arrays import CELLS, Array
 from kernelsteps.sim.exec.lanes import at
 
 if TYPE_CHECKING:
+    from kernelsteps.sim.checks.dependent import Footprints
     from kernelsteps.sim.exec.batch import Batch
 
 REGION_BITS = 40
@@ -76,12 +77,18 @@ class Region:
     item: int = 1
     writable: bool = True
 
+    def describe(self, offset: int) -> str:
+        """Such as "element 3 of x", for an offset in `data`."""
+        unit = "byte" if self.item == 1 else "element"
+        return f"{unit} {(offset - self.start) // self.item} of {self.name}"
+
 
 class Memory:
     """A simulated device's global memory."""
 
     def __init__(self) -> None:
         self.regions: dict[int, Region] = {}
+        self.running: Footprints = {}  # of the kernels that a dependent launch may overlap
         self.heap_bytes = 0  # that malloc has given out
         self._next = FIRST_ALLOCATION
 
@@ -135,6 +142,7 @@ class LocalMemory:
 
     def __init__(self, rows: int, width: int) -> None:
         self._data = np.empty((rows, width, 0), np.uint8)
+        self.garbage = np.empty_like(self._data)  # nonzero for each byte that nothing has set
         self._thread = np.arange(rows * width).reshape(rows, width)
 
     def stacks(self, size: int) -> Array:
@@ -142,6 +150,7 @@ class LocalMemory:
         if (missing := size - self._data.shape[2]) > 0:
             growth = (0, 0), (0, 0), (0, -(-max(missing, self._data.shape[2] // 2) // 16) * 16)
             self._data = np.pad(self._data, growth, constant_values=POISON)
+            self.garbage = np.pad(self.garbage, growth, constant_values=POISON)
         return self._data
 
     def locate(self, batch: "Batch", offsets: Array, width: int, verb: str) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from pathlib import PurePath
 import numpy as np
 
 from kernelsteps.sim import isa
-from kernelsteps.sim.checks import suppressions
+from kernelsteps.sim.checks import dataflow, suppressions
 from kernelsteps.sim.checks.divergence import Divergence
 from kernelsteps.sim.exec import flow
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, constant
@@ -109,6 +109,7 @@ class Program:
         codes = self.entry, *self.functions.values()
         for number, block in enumerate(block for code in codes for block in code.blocks):
             block.number = number
+        self.written_parameters = dataflow.written_parameters(codes)
         self.divergence = Divergence(codes, self._texts)
 
     def _shared_variables(self, kernel: Function) -> list[Variable]:
@@ -150,6 +151,10 @@ class Program:
         flow.cut(code, decoded)
         flow.find_live_registers(code)
         suppressions.find(code)
+        dataflow.mark_flags(code)
+        for variable, number in symbols.numbers.items():
+            if number in code.blocks[0].live:
+                code.unset[number] = 0 if variable.type == "pred" else variable.size
         return code
 
     def _steps(self, instruction: Instruction, symbols: Symbols) -> list[Step]:

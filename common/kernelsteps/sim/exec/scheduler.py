@@ -9,7 +9,7 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernelsteps.sim.checks import stalls
+from kernelsteps.sim.checks import stalls, unset
 from kernelsteps.sim.checks.divergence import is_syncthreads
 from kernelsteps.sim.checks.loops import Loops
 from kernelsteps.sim.exec import calls
@@ -90,6 +90,9 @@ class Scheduler:
         batch.keep = frozenset().union(
             *(block.live for block in self._others(place.height) if block.code is code)
         )
+        if batch.unset:
+            for number in batch.unset.keys() - place.block.live - batch.keep:
+                del batch.unset[number]
 
     def _others(self, height: int) -> Iterator[Block]:
         for group in (self._ready, self.blocked, self.polling):
@@ -117,6 +120,8 @@ class Scheduler:
         concerned = lanes.only(step.guard(batch)) if step.guard else lanes
         if not concerned:
             return True
+        if step.waits_for != "mbarrier":
+            batch.clocks.meet(concerned)
         with batch.narrowed(concerned):
             passing = step.gate(batch)
         if passing is None or not (held := concerned.only(~passing)):
@@ -129,8 +134,12 @@ class Scheduler:
     def _execute(self, steps: list[Step]) -> None:
         batch = self.batch
         registers, keep, lanes, tracer = batch.registers, batch.keep, batch.lanes, batch.tracer
+        twins = batch.unset  # nearly always empty
         for step in steps:
             batch.step = step
+            if twins:
+                self._execute_with_twins(step)
+                continue
             if step.run is None:
                 continue
             if step.guard is None:
@@ -145,6 +154,23 @@ class Scheduler:
             for number in step.dying:
                 if number not in keep:
                     registers[number] = BLANK
+
+    def _execute_with_twins(self, step: Step) -> None:
+        """The same, while some register holds a value that nothing has set."""
+        batch = self.batch
+        unset.check_guard(batch, step)
+        if step.run and (
+            chosen := batch.lanes.only(step.guard(batch)) if step.guard else batch.lanes
+        ):
+            with batch.narrowed(chosen):
+                unset.run(batch, step)
+                if batch.tracer:
+                    batch.tracer.ran()
+        for number in step.dying:
+            if number not in batch.keep:
+                batch.unset.pop(number, None)
+                if step.run:
+                    batch.registers[number] = BLANK
 
     def _leave(self, place: Place) -> None:
         """Count the block that has just run, and send its threads on."""

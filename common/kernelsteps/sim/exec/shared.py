@@ -142,7 +142,7 @@ class SharedMemory:
         """A block's shared memory ends with it, so it must outlast whoever reaches into that."""
         batch, warps = self._batch, self._batch.geometry.padded // WARP
         for (rank, step), times in self._visits.items():
-            known = batch.clocks.seen[:, rank * warps : (rank + 1) * warps, : times.shape[1]].max(1)
+            known = batch.clocks.known_to_have_run()[:, rank * warps : (rank + 1) * warps].max(1)
             if (known < times).any():
                 (row, warp), batch.step = np.argwhere(known < times)[0].tolist(), step
                 raise batch.fault(

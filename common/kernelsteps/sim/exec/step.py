@@ -62,10 +62,15 @@ class Step:
     # Registers, by number.
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
+    addresses: list[int] = field(default_factory=list)  # those of `reads` that stand in brackets
+    stored: Sequence[int] = ()  # of an `st`, each element's register, or -1 for a constant
+    loaded: Sequence[tuple[int, int]] = ()  # of an `ld`, each one's register and size, or 0 for `_`
     dying: tuple[int, ...] = ()  # those that are needed no longer after this step
     result_used: bool = True
     # For a selection: each register that it may take, and the predicate and value that take it.
     chooses: dict[int, tuple[int, bool]] | None = None
+    writes_global: bool = False  # whether it may
+    parameter: int | None = None  # the address, if it loads one of the kernel's parameters
     tolerant: bool = False  # a load that does not mind a race with atomics
     speculative: bool = False  # a load whose value the kernel may never have asked for
 
@@ -93,6 +98,7 @@ class DecodedFunction:
 
     blocks: list[Block] = field(default_factory=list)
     registers: int = 0
+    unset: dict[int, int] = field(default_factory=dict)  # sizes of those read before any write
     local_bytes: int = 0
     parameters: tuple[Slot, ...] = ()
     results: tuple[Slot, ...] = ()

@@ -10,7 +10,7 @@ from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.step import Action
-from kernelsteps.sim.isa.loads import SCOPES, drop_cache_hints, space_of, vector_length
+from kernelsteps.sim.isa.loads import drop_cache_hints, is_wide, space_of, vector_length
 
 _FEW_PLACES = 16
 
@@ -88,19 +88,21 @@ def _update(
 @instruction("memory", "atom red")
 def _atomic(decoder: OpcodeDecoder) -> Action:
     drop_cache_hints(decoder)
-    decoder.ignore((*SCOPES, "relaxed", "acquire", "noftz"))
+    wide = is_wide(decoder)
+    decoder.ignore(("relaxed", "acquire", "noftz"))
     releases, name = decoder.take("release", "acq_rel"), decoder.need(*_OPERATIONS)
     count, kind = vector_length(decoder), decoder.type()
     returns = decoder.mnemonic == "atom"
     place, *sources = decoder.expect(2 + returns + (name == "cas"))[returns:]
     space, address = space_of(decoder, place), decoder.address(place)
+    decoder.step.writes_global = space != "shared"
     readers = [[decoder.read(one, kind) for one in decoder.vector(source)] for source in sources]
     targets = decoder.vector(decoder.operands[0]) if returns else ()
     writers = [decoder.write(one, kind) for one in targets]
 
     def run(batch: Batch) -> None:
         if releases:
-            access.publish(batch)
+            access.publish(batch, wide)
         operands = [
             np.dstack(np.broadcast_arrays(*(read(batch) for read in vector))) for vector in readers
         ]

@@ -10,7 +10,7 @@ from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP
 from kernelsteps.sim.exec.step import Action, Reader
-from kernelsteps.sim.isa.loads import SCOPES, SHARED_SPACES
+from kernelsteps.sim.isa.loads import SHARED_SPACES, is_wide
 from kernelsteps.sim.isa.warp import synchronize_warp
 from kernelsteps.sim.ptx.types import PRED, S32, U32
 
@@ -35,8 +35,10 @@ def _wait(decoder: OpcodeDecoder, number: Reader) -> Action:
 
 
 def _cluster(decoder: OpcodeDecoder) -> Action:
-    decoder.ignore(("aligned", "release", "relaxed", "acquire"))
+    decoder.ignore(("aligned", "release", "acquire"))
     if decoder.need("arrive", "wait") == "arrive":
+        if decoder.take("relaxed"):
+            return lambda batch: batch.barriers.arrive_relaxed()
         return lambda batch: batch.barriers.arrive(CLUSTER, 0)
     return _wait(decoder, decoder.read(CLUSTER, S32))
 
@@ -88,9 +90,10 @@ def _barrier(decoder: OpcodeDecoder) -> Action:
 @instruction("barrier", "membar fence")
 def _fence(decoder: OpcodeDecoder) -> Action | None:
     """Memory here is always coherent, so a fence only tells the race check what is ordered."""
-    decoder.ignore((*SCOPES, "gl", "sc", "acq_rel", "acquire", "release"))
+    wide = is_wide(decoder)
+    decoder.ignore(("sc", "acq_rel", "acquire", "release"))
     if decoder.take("mbarrier_init"):
-        return None
+        return lambda batch: batch.mbarriers.fence()
     if decoder.take("proxy"):
         if decoder.take("tensormap::generic"):  # no map is cached here, so none can be stale
             return None
@@ -98,12 +101,14 @@ def _fence(decoder: OpcodeDecoder) -> Action | None:
         decoder.ignore(("global", *SHARED_SPACES))
 
         def fence_proxy(batch: Batch) -> None:
-            batch.clocks.proxy_fenced = batch.clocks.now
+            clocks = batch.clocks
+            clocks.proxy_fenced = clocks.release(batch.warps_of(batch.lanes), clocks.proxy_fenced)
+            batch.mbarriers.fence()
 
         return fence_proxy
 
     def fence(batch: Batch) -> None:
-        access.publish(batch)
+        access.publish(batch, wide)
         batch.look()
 
     return fence

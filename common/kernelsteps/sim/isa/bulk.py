@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, Array
+from kernelsteps.sim.checks.global_races import GlobalTouch
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec import tensor_map
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.decoder import OpcodeDecoder
 from kernelsteps.sim.exec.lanes import Lanes, at, compact
-from kernelsteps.sim.exec.memory import poisoned
+from kernelsteps.sim.exec.memory import REGION_BITS, Region, poisoned, region_of
 from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.exec.tensor_map import TensorMap
 from kernelsteps.sim.isa.loads import SHARED_SPACES, drop_cache_hints
@@ -28,6 +29,7 @@ _POISON = poisoned(16).view(_CHUNK)
 class _Far:
     """One copy's end in global memory. `overlap(bytes)` pairs that with the bytes that move."""
 
+    pointer: int  # into its region
     size: int
     swizzle: int
     overlap: Callable[[Array], tuple[Array, Array]]
@@ -59,7 +61,9 @@ def _box(decoder: OpcodeDecoder, operand: Operand) -> _Finder:
             raise batch.fault("misaligned access", lane, f"asks for the box at {corner}", cure)
         memory = batch.memory.bytes_from(found.pointer)
         size = math.prod(found.box) * found.item
-        return _Far(size, found.swizzle, lambda box: found.overlap(memory, box, corner))
+        return _Far(
+            found.pointer, size, found.swizzle, lambda box: found.overlap(memory, box, corner)
+        )
 
     return find
 
@@ -74,7 +78,7 @@ def _run_of_bytes(decoder: OpcodeDecoder, operand: Operand, verb: str) -> _Finde
             raise batch.fault("misaligned access", lane, f"copies {size} bytes", cure)
         for end in (start, start + size - 16) if size else ():
             batch.memory.locate(batch, np.array([[end]]), end, end, 16, verb)
-        return _Far(size, 0, lambda moved: (batch.memory.bytes_from(start)[:size], moved))
+        return _Far(start, size, 0, lambda moved: (batch.memory.bytes_from(start)[:size], moved))
 
     return find
 
@@ -116,6 +120,45 @@ def _each_thread(batch: Batch, find: _Finder, *shared: Array) -> Iterator[_Copie
                 yield _Copies(slice(row, row + 1), column, [end])
 
 
+def _chunks_of(far: Array, region: Region) -> tuple[Array, int]:
+    """A view of a region as accesses of up to 16 bytes: their offsets, and their width."""
+    row_bytes = far.shape[-1] * far.itemsize
+    width = math.gcd(16, row_bytes)
+    offsets = far.ctypes.data - region.data.ctypes.data + np.arange(0, row_bytes, width)
+    for length, stride in zip(far.shape[-2::-1], far.strides[-2::-1], strict=True):
+        if length > 1:
+            offsets = (np.arange(length)[:, None] * stride + offsets).reshape(-1)
+    return offsets, width
+
+
+def _check_far_ends(batch: Batch, copies: _Copies, verb: str) -> None:
+    """In global memory, a copy counts as an access by the thread that asks for it."""
+    races, overlap = batch.launch.races, batch.launch.overlap
+    if not races or not copies.size:
+        return
+    found: dict[tuple[int, int], list[tuple[int, Array]]] = {}  # by region and width
+    for row, end in zip(range(batch.rows)[copies.rows], copies.ends, strict=True):
+        region = batch.memory.regions[number := region_of(end.pointer)]
+        if verb == "reads":
+            overlap.note_read(number, end.pointer - (number << REGION_BITS), region.end)
+        if verb == "writes" or races.watches(number, region) or number in overlap.running:
+            far = end.overlap(np.empty(end.size, np.uint8))[0]
+            if far.size:
+                offsets, width = _chunks_of(far, region)
+                found.setdefault((number, width), []).append((row, offsets))
+
+    for (number, width), parts in found.items():
+        rows = np.repeat([row for row, _ in parts], [len(offsets) for _, offsets in parts])
+        places = np.concatenate([offsets for _, offsets in parts]) // width
+        touch = GlobalTouch(number, rows, np.full(len(rows), copies.column), places, width)
+        if number in overlap.running:
+            overlap.check(batch, touch, verb)
+        if verb == "writes":
+            races.write(batch, touch, 0)
+        elif races.watches(number, batch.memory.regions[number]):
+            races.read(batch, touch, 0)
+
+
 def _offset(batch: Batch, address: Array, size: int, verb: str, alignment: int) -> int:
     return at(batch.shared.offsets(address, size, verb, alignment), batch.lanes.first())
 
@@ -148,12 +191,14 @@ def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
             if chosen >> batch.geometry.ranks:
                 deed, cure = "multicasts to a block outside its cluster", "Check the mask."
                 raise batch.fault("invalid operation", batch.lanes.first(), deed, cure)
+            _check_far_ends(batch, copies, "reads")
             places = []
             for rank in [rank for rank in range(16) if chosen >> rank & 1] if multicast else [own]:
                 shift = (rank - own) * block_bytes
                 touch, counter = copies.touch(offset + shift), batch.mbarriers.at(barrier + shift)
                 counter.require_initialized()
                 if shared.races and copies.size:
+                    counter.require_fenced()
                     shared.races.write(touch, agent=batch.clocks.agent(counter))
                 places.append((touch.offsets // 16, counter.offset))
                 shared.data.view(_CHUNK)[copies.rows, places[-1][0]] = _POISON
@@ -187,6 +232,7 @@ def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
             agent = batch.clocks.agent(("stores", copies.column))
             if batch.shared.races and copies.size:
                 batch.shared.races.read(touch, agent=agent)
+            _check_far_ends(batch, copies, "writes")
             batch.count("bulk_store_bytes", copies.size * len(copies.ends))
             send = functools.partial(
                 _send, batch, copies, touch.offsets // 16, agent, batch.clocks.now
@@ -214,6 +260,7 @@ def decode(decoder: OpcodeDecoder) -> Action | None:
     decoder.need("global")
     decoder.need(*SHARED_SPACES)
     far = decoder.expect(2, 5)[loads]
+    decoder.step.writes_global = not loads
     if decoder.take("tensor"):
         find, alignment = _box(decoder, far), 128
     else:

@@ -76,7 +76,14 @@ def _sleep(decoder: OpcodeDecoder) -> Action:
     return Batch.look
 
 
-@instruction("control", "griddepcontrol setmaxnreg")
+@instruction("control", "griddepcontrol")
+def _dependent_launch(decoder: OpcodeDecoder) -> Action:
+    if decoder.need("wait", "launch_dependents") == "wait":
+        return lambda batch: batch.launch.overlap.wait(batch)
+    return lambda batch: batch.launch.overlap.let_next_start()
+
+
+@instruction("control", "setmaxnreg")
 def _nothing(decoder: OpcodeDecoder) -> None:
-    """Kernels here run one after another, and registers never run short."""
-    decoder.ignore(("launch_dependents", "wait", "inc", "dec", "sync", "aligned", "u32"))
+    """Registers never run short here."""
+    decoder.ignore(("inc", "dec", "sync", "aligned", "u32"))

@@ -1,7 +1,9 @@
 """ld and st, in every address space."""
 
+from typing import cast
+
 from kernelsteps.sim.arrays import CELLS, join, split
-from kernelsteps.sim.checks.races import STRONG
+from kernelsteps.sim.checks.races import ATOMIC, STRONG, VOLATILE
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
@@ -9,7 +11,6 @@ from kernelsteps.sim.exec.step import Action
 from kernelsteps.sim.ptx.operands import Address, Operand
 from kernelsteps.sim.ptx.types import Type
 
-SCOPES = ("cta", "cluster", "gpu", "sys")
 SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
 _CACHE_HINTS = frozenset(
     [
@@ -60,10 +61,20 @@ def vector_length(decoder: OpcodeDecoder) -> int:
     return int((decoder.take("v2", "v4", "v8") or "v1")[1:])
 
 
+def is_wide(decoder: OpcodeDecoder) -> bool:
+    """Consume the scope, and say whether it reaches beyond a cluster, as it does unless told."""
+    return decoder.take("cta", "cluster", "gpu", "gl", "sys") not in ("cta", "cluster")
+
+
+def _register(decoder: OpcodeDecoder, operand: Operand) -> tuple[int, int]:
+    """The number and the size of the register that an operand names, or else -1 and 0."""
+    variable = decoder.register(operand)
+    return (decoder.symbols.register(variable), variable.size) if variable else (-1, 0)
+
+
 def _form(decoder: OpcodeDecoder) -> tuple[Type, int, str]:
     """The type, the bytes that move, and the ordering that is asked for."""
     drop_cache_hints(decoder)
-    decoder.ignore(SCOPES)
     ordering = decoder.take("volatile", "relaxed", "acquire", "release")
     count, kind = vector_length(decoder), decoder.type()
     if count * kind.size not in CELLS:
@@ -74,11 +85,15 @@ def _form(decoder: OpcodeDecoder) -> tuple[Type, int, str]:
 @instruction("memory", "ld ldu")
 def _load(decoder: OpcodeDecoder) -> Action:
     uncached = not {"cg", "cv"}.isdisjoint(decoder.modifiers)
+    is_wide(decoder)
     kind, width, ordering = _form(decoder)
     target, source = decoder.expect(2)
     space, address = space_of(decoder, source), decoder.address(source)
-    flags = STRONG * bool(ordering)
+    step, flags = decoder.step, {"": 0, "volatile": VOLATILE}.get(ordering, ATOMIC)
     writers = [decoder.write(one, kind) for one in decoder.vector(target)]
+    step.loaded = [_register(decoder, one) for one in decoder.vector(target)]
+    if space == "param" and not step.addresses:
+        step.parameter = address(cast(Batch, None)).item()  # a constant, which needs no batch
 
     def run(batch: Batch) -> None:
         cells = access.load(batch, space, address(batch), width, flags)
@@ -96,15 +111,17 @@ def _load(decoder: OpcodeDecoder) -> Action:
 
 @instruction("memory", "st")
 def _store(decoder: OpcodeDecoder) -> Action:
-    kind, width, ordering = _form(decoder)
+    wide, (kind, width, ordering) = is_wide(decoder), _form(decoder)
     target, source = decoder.expect(2)
     space, address = space_of(decoder, target), decoder.address(target)
-    flags = STRONG * bool(ordering)
+    flags = {"": 0, "volatile": STRONG}.get(ordering, ATOMIC)
     readers = [decoder.read(one, kind) for one in decoder.vector(source)]
+    decoder.step.stored = [_register(decoder, one)[0] for one in decoder.vector(source)]
+    decoder.step.writes_global = space in ("global", "generic")
 
     def run(batch: Batch) -> None:
         if ordering == "release":
-            access.publish(batch)
+            access.publish(batch, wide)
         values = join([read(batch) for read in readers], CELLS[width])
         access.store(batch, space, address(batch), values, flags)
 

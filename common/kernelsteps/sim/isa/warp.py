@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.checks import unset
 from kernelsteps.sim.exec.batch import Batch
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, instruction
 from kernelsteps.sim.exec.lanes import WARP, ballot, by_warp, to_lanes
@@ -14,6 +15,7 @@ from kernelsteps.sim.ptx.operands import Operand, Pair
 from kernelsteps.sim.ptx.types import B32, PRED, S32, Type
 
 EVERY_LANE = 0xFFFFFFFF
+_ALL_BITS = np.uint32(EVERY_LANE)
 _MASK_CURE = "The mask must name every thread that executes the instruction."
 
 
@@ -101,8 +103,12 @@ def _shuffle(decoder: OpcodeDecoder) -> Action:
         inside = source >= limit if mode == "up" else source <= limit
         source = np.where(inside, source, lane)
         result = _from_lanes(batch, value, source)
-        if not batch.lanes.whole_warps:  # what comes from an absent thread is undefined
-            result = np.where(_from_lanes(batch, batch.lanes.mask, source), result, UNDEFINED)
+        if not batch.lanes.whole_warps or (members != EVERY_LANE).any():
+            named = members >> source.view(np.uint32) & 1 == 1
+            if batch.lanes.only(absent := ~(named & _from_lanes(batch, batch.lanes.mask, source))):
+                result = np.where(absent, UNDEFINED, result)
+                for number in batch.step.writes[:1] if batch.launch.check else ():
+                    unset.introduce(batch, number, result, absent * _ALL_BITS, unset.SHUFFLE)
         return result, inside
 
     value, b, c = decoder.expect(5)[1:4]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, Array
+from kernelsteps.sim.checks import unset
 from kernelsteps.sim.checks.races import WARP_WIDE, Touch
 from kernelsteps.sim.exec import fragments, registers
 from kernelsteps.sim.exec.batch import Batch
@@ -104,7 +105,20 @@ def _multiply(decoder: OpcodeDecoder) -> Action:
     numbers = [decoder.source(register) for register in sums]
     writers = [registers.writer(decoder.destination(register)) for register in sums]
 
+    inputs = [number for number in decoder.step.reads if number not in numbers]
+    fragment = [
+        decoder.symbols.register(r) for x in decoder.vector(a) if (r := decoder.register(x))
+    ]
+
     def run(batch: Batch) -> None:
+        if batch.launch.check:
+            batch.wgmma_fences.require([*numbers, *(fragment if held else ())])
+        if batch.unset:
+            unset.require_set(batch, inputs, "multiplies")
+            if adding_to := batch.lanes.only(adds(batch)):
+                with batch.narrowed(adding_to):
+                    unset.require_set(batch, numbers, "adds a product to")
+            unset.overwrite(batch, numbers)
         product = np.zeros((batch.rows, batch.width // WARP, _ROWS // _WARPS, n), np.float32)
         for first in _warpgroups(batch, batch.lanes):
             warps = slice(first // WARP, first // WARP + _WARPS)
@@ -140,6 +154,11 @@ def _finish(batch: Batch, time: int, lanes: Lanes) -> None:
         batch.clocks.learn(warps & own, batch.clocks.agent(("wgmma", first)), time)
 
 
+def _commit(batch: Batch) -> None:
+    batch.products.commit(batch.lanes)
+    batch.wgmma_fences.end_group()
+
+
 @instruction("tensor", "wgmma")
 def _wgmma(decoder: OpcodeDecoder) -> Action | None:
     require_whole_warps(decoder, _WARPS)
@@ -150,4 +169,4 @@ def _wgmma(decoder: OpcodeDecoder) -> Action | None:
     if name == "wait_group":
         newest = decoder.step.newest = decoder.literal(decoder.expect(1)[0])
         return lambda batch: batch.products.wait(batch.lanes, newest)
-    return None if name == "fence" else lambda batch: batch.products.commit(batch.lanes)
+    return _commit if name == "commit_group" else lambda batch: batch.wgmma_fences.fence()

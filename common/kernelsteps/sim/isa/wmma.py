@@ -59,6 +59,7 @@ def _move(decoder: OpcodeDecoder, loads: bool) -> Action:
 
         return load
 
+    decoder.step.writes_global = space != "shared"
     read = mma.matrix_reader(decoder, vector, kind, rows, columns, unit)
 
     def store(batch: Batch) -> None:

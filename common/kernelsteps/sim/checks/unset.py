@@ -1,0 +1,191 @@
+"""Follow values that nothing has set, and name one when it reaches a store, an address or a branch.
+
+A register that holds such bits has three twins, with other garbage in them. An instruction that
+reads it runs on each twin too. So a result is unset exactly where it comes out differently, and a
+value that a selection or a mask drops does no harm.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from kernelsteps.sim.arrays import CELLS, UNSIGNED, Array, join, split
+from kernelsteps.sim.exec.lanes import Lanes
+from kernelsteps.sim.exec.queues import InFlight
+from kernelsteps.sim.exec.step import Step
+from kernelsteps.sim.faults import Fault, quoted
+
+if TYPE_CHECKING:
+    from kernelsteps.sim.exec.batch import Batch
+
+# In every type of float: a NaN, a huge number and a hugely negative one.
+_GARBAGE = np.frombuffer(b"\xff\x7f" * 4 + b"\x7b" * 8 + b"\xfb" * 8, np.uint64).reshape(3, 1, 1)
+_PURE = ("integer", "float", "convert", "move", "warp", "tensor")
+
+
+class Origin(NamedTuple):
+    """Where garbage came from."""
+
+    words: str
+    cure: str
+    step: Step | None = None  # for a register, the first that computes with it
+
+
+_SET_CURE = (
+    "A variable, a local array and a fragment all start with arbitrary contents. Give it a first "
+    "value, as in `float sum = 0`, `float sums[4] = {}` or `fill_fragment(sums, 0)`."
+)
+REGISTER = Origin("a variable that has not been set, and is first used", _SET_CURE)
+LOCAL_MEMORY = Origin("an element of a local array that has not been set, and is read", _SET_CURE)
+SHUFFLE = Origin(
+    "a lane that has ended, or is outside the mask, in the shuffle",
+    "Let the whole warp take part, with a neutral value in the idle lanes, or use a shuffled value "
+    "only where its lane is among those that take part.",
+)
+
+
+class Twins(NamedTuple):
+    """Those of one register."""
+
+    flips: Array  # (3, rows, columns): the bits in which each differs from the register
+    origin: Origin
+
+
+def at_start(sizes: dict[int, int]) -> dict[int, Twins]:
+    """For registers that hold nothing yet. A predicate's size is given as 0."""
+    return {
+        number: Twins(_GARBAGE.astype(UNSIGNED[size or 1]) & (-1 % 256**size or 1), REGISTER)
+        for number, size in sizes.items()
+    }
+
+
+def _bits(content: Array, size: int) -> Array:
+    bits: Array = InFlight.opened(content)[0].view(UNSIGNED[size])
+    return bits
+
+
+def _add(batch: "Batch", number: int, flips: Array, origin: Origin) -> None:
+    if (flips := flips * batch.lanes.mask).any():
+        if known := batch.unset.get(number):
+            flips = flips | known.flips
+        batch.unset[number] = Twins(flips, origin._replace(step=origin.step or _telling(batch)))
+
+
+def _telling(batch: "Batch") -> Step | None:
+    return None if batch.step.instruction.opcode.startswith("mov") else batch.step
+
+
+def introduce(batch: "Batch", number: int, value: Array, garbage: Array, origin: Origin) -> None:
+    """The active threads give a register this value, whose bits under `garbage` mean nothing."""
+    bits = value.view(UNSIGNED[value.itemsize])
+    _add(batch, number, (bits ^ _GARBAGE.astype(bits.dtype)) & garbage, origin)
+
+
+def overwrite(batch: "Batch", numbers: Iterable[int]) -> None:
+    """The active threads are about to set these registers."""
+    for number in numbers:
+        known = batch.unset.pop(number, None)
+        if known and number in batch.keep and (flips := known.flips * ~batch.lanes.mask).any():
+            batch.unset[number] = known._replace(flips=flips)
+
+
+def _among(batch: "Batch", numbers: Iterable[int]) -> dict[int, Lanes]:
+    """Those of these registers that are unset for some active threads, with those threads."""
+    twins = {number: batch.unset[number] for number in numbers if number in batch.unset}
+    found = {number: batch.lanes.only(one.flips.max(0) != 0) for number, one in twins.items()}
+    return {number: lanes for number, lanes in found.items() if lanes}
+
+
+def require_set(batch: "Batch", numbers: Iterable[int], deed: str) -> None:
+    """The active threads use these registers for what `deed` says."""
+    for number, lanes in _among(batch, numbers).items():
+        raise _fault(batch, lanes, batch.unset[number].origin, deed)
+
+
+def _fault(batch: "Batch", lanes: Lanes, origin: Origin, deed: str) -> Fault:
+    where = (origin.step or batch.step).where
+    place = "on the same line." if where == batch.step.where else f"at{quoted(where)}"
+    sequel = f"and that comes from {origin.words} {place}"
+    deed = f"{deed} an undefined value"
+    return batch.fault("use of an unset value", lanes.first(), deed, origin.cure, sequel)
+
+
+def check_guard(batch: "Batch", step: Step) -> None:
+    """Before a step's predicate, which is the first register that it reads, is looked at."""
+    if step.guard or step.jump:
+        require_set(batch, step.reads if step.jump else step.reads[:1], "branches on")
+
+
+def run(batch: "Batch", step: Step) -> None:
+    """In place of `step.run`, while the frame has unset registers."""
+    assert step.run
+    sources = _among(batch, step.reads)
+    if step.instruction.opcode.startswith("wgmma"):  # it sees to its own operands
+        step.run(batch)
+    elif sources and step.kind in _PURE:
+        _compute(batch, step, list(sources))
+    else:
+        require_set(batch, step.addresses, "takes an address from")
+        if not step.stored:  # else the store will tell, once it knows where it goes
+            require_set(batch, sources, "stores" if step.kind == "memory" else "passes on")
+        overwrite(batch, step.writes)
+        step.run(batch)
+
+
+def _compute(batch: "Batch", step: Step, sources: Sequence[int]) -> None:
+    assert step.run
+    registers, twins = batch.registers, {number: batch.unset[number] for number in sources}
+    before = {number: registers[number] for number in (*sources, *step.writes)}
+    overwrite(batch, step.writes)
+    outcomes = []
+    for index in range(len(_GARBAGE)):
+        for number, (flips, _) in twins.items():
+            registers[number] = _bits(before[number], flips.itemsize) ^ flips[index]
+        step.run(batch)
+        outcomes.append([registers[number] for number in step.writes])
+        for number, content in before.items():
+            registers[number] = content
+    step.run(batch)
+
+    origins = [one.origin for one in twins.values()]
+    origin = next((one for one in origins if one.step), origins[0])
+    for number, results in zip(step.writes, zip(*outcomes, strict=True), strict=True):
+        size = InFlight.opened(results[0])[0].itemsize
+        changes = [_bits(result, size) ^ _bits(registers[number], size) for result in results]
+        _add(batch, number, np.stack(np.broadcast_arrays(*changes)), origin)
+
+
+def stored_garbage(batch: "Batch", width: int) -> Array | None:
+    """For the active threads' `st`: cells whose bytes are nonzero where the value's are unset."""
+    stored = batch.step.stored
+    if not batch.unset or batch.unset.keys().isdisjoint(stored):
+        return None
+    part = UNSIGNED[width // len(stored)]
+    masks = [
+        np.bitwise_or.reduce(batch.unset[number].flips).astype(part)
+        if number in batch.unset
+        else np.zeros((1, 1), part)
+        for number in stored
+    ]
+    return join(masks, CELLS[width])
+
+
+def require_stored_set(batch: "Batch", width: int) -> None:
+    """For an `st` to shared or global memory."""
+    garbage = stored_garbage(batch, width)
+    if garbage is not None and (lanes := batch.lanes.only(split(garbage, CELLS[1]).max(-1) != 0)):
+        number = next(iter(_among(batch, batch.step.stored)))
+        raise _fault(batch, lanes, batch.unset[number].origin, "stores")
+
+
+def note_local_load(batch: "Batch", values: Array, garbage: Array) -> None:
+    """For an `ld` of these cells from local memory. `garbage` is nonzero in their unset bytes."""
+    unset_bytes, loaded = split(garbage, CELLS[1]) != 0, batch.step.loaded
+    if loaded and unset_bytes.any():
+        part = UNSIGNED[values.itemsize // len(loaded)]
+        parts, masks = split(values, part), (unset_bytes * np.uint8(0xFF)).view(part)
+        for index, (number, size) in enumerate(loaded):
+            if size:
+                value, mask = (x[..., index].astype(UNSIGNED[size]) for x in (parts, masks))
+                introduce(batch, number, value, mask, LOCAL_MEMORY)

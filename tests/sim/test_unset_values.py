@@ -1,0 +1,138 @@
+"""A value that nothing has set is named where it does harm, and nowhere else."""
+
+import numpy as np
+import pytest
+
+import kernelsteps as ks
+from tests.sim.support import diagnosis, kernel
+
+PARAMETERS, BEFORE = "float* x, int n", "#include <mma.h>"
+# The body, for one warp with n = 5 and x all ones, and what the message says.
+MISTAKES = {
+    "a sum": (
+        "float sum;\nfor (int i = 0; i < n; ++i) sum += x[32 + i];\nx[t] = sum;",
+        "stores an undefined value, at\n    kernel.cu:5:  x[t] = sum;\nand that comes from a "
+        "variable that has not been set, and is first used at\n    kernel.cu:4",
+    ),
+    "a maximum": (
+        "float m; for (int i = 0; i < n; ++i) m = fmaxf(m, x[32 + i]); x[t] = m;",
+        "a variable",
+    ),
+    "a minimum": (
+        "float m; for (int i = 0; i < n; ++i) m = fminf(m, -x[32 + i]); x[t] = m;",
+        "a variable",
+    ),
+    "an index": (
+        "int at; for (int i = 0; i < n; ++i) at += x[32 + i]; x[t] = x[at];",
+        "takes an address from",
+    ),
+    "a condition": (
+        "int c; for (int i = 0; i < n; ++i) c += x[32 + i]; if (c > 9) x[t] = 0;",
+        "branches on",
+    ),
+    "a local array": (
+        "float a[16]; for (int i = 0; i < n; ++i) a[i] = x[32 + i]; x[t] = a[t % 8];",
+        "Thread (5, 0, 0) of block (0, 0, 0) stores an undefined value",
+    ),
+    "a sum in a local array": (
+        "float a[16]; for (int i = 0; i < n; ++i) a[i % 3] += 1; x[t] = a[t % 2];",
+        "an element of a local array",
+    ),
+    "a store to shared memory": (
+        "__shared__ volatile int s[32]; int v; for (int i = 0; i < n; ++i) v += x[i]; s[t] = v;",
+        "stores",
+    ),
+    "an atomic": ("float v; for (int i = 0; i < n; ++i) v += x[32]; atomicAdd(x, v);", "stores"),
+    "a fragment": (
+        """using namespace nvcuda::wmma;
+           fragment<matrix_a, 16, 16, 16, half, row_major> a;
+           fragment<matrix_b, 16, 16, 16, half, row_major> b;
+           fragment<accumulator, 16, 16, 16, float> c;
+           fill_fragment(a, 1), fill_fragment(b, 1);
+           mma_sync(c, a, b, c);
+           store_matrix_sync(x, c, 16, mem_row_major);""",
+        "first used at\n    kernel.cu:8:  mma_sync",
+    ),
+    "a lane that has ended": (
+        "if (t >= n) return;\nfloat v = __shfl_down_sync(~0u, x[t], 1);\nx[32 + t] = v;",
+        "Thread (4, 0, 0) of block (0, 0, 0) stores an undefined value, at\n    kernel.cu:5",
+    ),
+    "a lane outside the mask": (
+        "x[32 + t] = __shfl_down_sync(t < 16 ? 0xffff : 0xffff0000, x[t], 1);",
+        "Thread (15, 0, 0)",
+    ),
+    "garbage that further shuffles hand on": (
+        """if (t >= 8) return;
+           float v = x[t];
+           for (int d = 16; d; d /= 2) v += __shfl_down_sync(0xff, v, d);
+           if (t == 0) x[0] = v;""",
+        "in the shuffle at\n    kernel.cu:5",
+    ),
+}
+# The body, and x[0] after it.
+CORRECT = {
+    "garbage only in lanes that drop it": (
+        """if (t >= 8) return;
+           float v = x[t];
+           for (int d = 4; d; d /= 2) v += __shfl_down_sync(0xff, v, d);
+           if (t == 0) x[0] = v;""",
+        8,
+    ),
+    "garbage that a selection drops": (
+        """if (t >= n) return;
+           float v = x[t];
+           for (int d = 16; d; d /= 2) {
+             const float other = __shfl_down_sync(0x1f, v, d);
+             v += t + d < n ? other : 0;
+           }
+           x[t] = v;""",
+        5,
+    ),
+    "the part of a local array that is set": (
+        "float a[16]; for (int i = 0; i < n; ++i) a[i] = i + 2; x[t] = a[t % n];",
+        2,
+    ),
+    "a vector from a local array, half of it used": (
+        """alignas(16) float a[16];
+           for (int i = 0; i < n; ++i) a[i] = i;
+           const float4 v = reinterpret_cast<float4*>(a)[n / 4];
+           x[t] = n % 4 > 1 ? v.x + v.y + v.z + v.w : v.x;""",
+        4,
+    ),
+    "a variable that the first turn sets": (
+        "float last; for (int i = 0; i < n; ++i) { if (i) x[t] += last; last = x[32 + i]; }",
+        5,
+    ),
+    "half of a register": (
+        """unsigned word;
+           asm volatile("{ .reg .b16 u; mov.b32 %0, {%1, u}; }" : "=r"(word) : "h"(short(n)));
+           x[t] = word & 0xffff;""",
+        5,
+    ),
+    "the maths library's own local array": ("x[t] = lrintf(sinf(x[t] * 1e30f) * 0);", 0),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistake(name):
+    body, text = MISTAKES[name]
+    x = np.ones(256, np.float32)
+    error = diagnosis(kernel(body, PARAMETERS, BEFORE).simulate, (1,), (32,), (x, 5))
+    assert (error.diagnosis, text in str(error)) == ("use of an unset value", True), str(error)
+
+
+@pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct(name, options):
+    body, expected = CORRECT[name]
+    x = np.ones(256, np.float32)
+    ks.RawKernel(kernel(body, PARAMETERS).code, "f", options).simulate((1,), (32,), (x, 5))
+    assert x[0] == expected
+
+
+def test_garbage_comes_back_from_a_call():
+    before = "__device__ __noinline__ float sum(float* x, int n) {"
+    before += " float s; for (int i = 0; i < n; ++i) s += x[i]; return s; }"
+    summing = kernel("x[t] = sum(x + 32, n);", PARAMETERS, before)
+    error = diagnosis(summing.simulate, (1,), (32,), (np.ones(64, np.float32), 5))
+    assert error.diagnosis == "use of an unset value"
