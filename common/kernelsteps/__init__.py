@@ -44,6 +44,7 @@ from kernelsteps.runtime.errors import CompileError, KernelError, ModelError, Se
 from kernelsteps.runtime.memory import MemoryPool, managed_empty, prefetch
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.streams import Stream, get_default_stream
+from kernelsteps.runtime.tensor_maps import tensor_map
 
 if TYPE_CHECKING:
     from kernelsteps import nn, optim
@@ -120,6 +121,7 @@ __all__ = [
     "softmax",
     "splitk_gemm",
     "spmm_coo",
+    "tensor_map",
     "to_layout",
     "use_backend",
     "verify",

@@ -1,30 +1,21 @@
 """The `%%cuda` cell magic."""
 
-import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
+from kernelsteps.course.cell import kernels
 from kernelsteps.course.exercises import catalogue, files, judge, wording
 from kernelsteps.course.exercises.model import Exercise
-from kernelsteps.runtime import backends
-from kernelsteps.runtime.compiler import compile_source
-from kernelsteps.runtime.errors import CompileError
-from kernelsteps.runtime.guarded import CELL, CellKernel, GuardedKernel
-from kernelsteps.runtime.raw import RawKernel
+from kernelsteps.runtime.guarded import CELL
 from kernelsteps.runtime.sources import in_readers_copy
-from kernelsteps.sim.printable import printable
 
 if TYPE_CHECKING:
     from kernelsteps.course.exercises.notebook import ExerciseReport
 
-_USAGE = "%%cuda takes --exercise NAME, or else --unguarded and NVRTC's options, such as -DTILE=16"
-
-
-class CellError(CompileError):
-    """A notebook shows it without a traceback, which would be all ours."""
-
-    def _render_traceback_(self) -> list[str]:
-        return str(self).split("\n")
+_USAGE = (
+    "%%cuda takes --exercise NAME, or else --unguarded, NVRTC's options, such as -DTILE=16, and "
+    "instances of templates, such as gemm<128, 8>"
+)
 
 
 def _save(exercise: Exercise, cell: str) -> str:
@@ -50,16 +41,16 @@ def _exercise(name: str, cell: str) -> "ExerciseReport":
     return ExerciseReport(outcome, note, _with_task=False)
 
 
-def kernels(cell: str, options: list[str], guarded: bool) -> dict[str, RawKernel]:
-    """Compile a cell, whose first line was the magic's own, and give its kernels by name."""
-    code, target = f"\n{cell}", (backends.compiler(), backends.card().architecture)
-    output = compile_source(code, CELL, *target, options)
-    names = re.findall(r"\.entry\s+([\w$]+)", output.ptx)
-    if not names or any(name.startswith("_Z") for name in names):
-        raise CompileError('Declare each kernel in the cell as `extern "C" __global__ void`.')
-    for warning in re.finditer(rf"^{CELL}\((\d+)\): (warning.*)", output.log, re.MULTILINE):
-        print(f"{CELL}:{warning[1]}: {printable(warning[2])}")
-    return {name: (GuardedKernel if guarded else CellKernel)(code, name, options) for name in names}
+def _with_whole_instances(words: list[str]) -> list[str]:
+    """`gemm<128, 8>` is one word, with or without quotes around it."""
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        if not last.startswith("-") and last.count("<") > last.count(">"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def register(shell: Any) -> None:
@@ -73,6 +64,7 @@ def register(shell: Any) -> None:
         Call one as `kernel(grid, block, args)`, or `kernel.simulate(grid, block, args)`. On a GPU,
         each new launch is first tried in the simulator, unless the cell says --unguarded. Other
         options go to NVRTC. With --exercise NAME, the cell is checked as that exercise instead.
+        A template's instance is `gemm[128, 8]`, or is named on the first line, as `gemm<128, 8>`.
         """
         cell = cell.removeprefix("\ufeff")  # pasted from a file
         try:
@@ -81,13 +73,13 @@ def register(shell: Any) -> None:
                 return _exercise(words[1], cell)
         except ValueError as error:
             raise UsageError(f"%%cuda: {error}") from None
-        if "--exercise" in words or any(not word.startswith("-") for word in words):
+        words = _with_whole_instances(words)
+        flags = [word for word in words if word.startswith("-")]
+        instances = [word for word in words if not word.startswith("-")]
+        if "--exercise" in flags or any("<" not in word for word in instances):
             raise UsageError(_USAGE)
-        options = [word for word in words if word != "--unguarded"]
-        try:
-            shell.push(kernels(cell, options, guarded=options == words))
-        except CompileError as error:
-            raise CellError(str(error)) from None
+        options = [flag for flag in flags if flag != "--unguarded"]
+        shell.push(kernels(cell, options, instances, guarded=options == flags))
         return None
 
     shell.register_magic_function(cuda, "cell")

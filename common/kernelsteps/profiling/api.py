@@ -22,12 +22,13 @@ from kernelsteps.profiling import nsight, replay
 from kernelsteps.profiling.nsight import Reading
 from kernelsteps.profiling.report import Profile
 from kernelsteps.runtime import backends, gpu, sources
-from kernelsteps.runtime.errors import KernelError
+from kernelsteps.runtime.errors import KernelError, message_alone
 from kernelsteps.runtime.raw import RawKernel, compiled
 
 _NO_GPU = Reading(why_missing="Nsight Compute's counters need the kernel to run on a GPU.")
 
 
+@message_alone
 def profile(
     kernel: str | RawKernel,
     grid: Sequence[int] | None = None,
@@ -143,7 +144,7 @@ def _of_launch(
     restored = snapshot.integers if report.counters.global_atomic_requests else ()
     notes = ("The time includes resetting the integer arrays, since it has atomics.",)
     time = _timed(snapshot, restored, limits.card.l2_bytes)
-    reading = _reading(with_nsight, kernel.name, snapshot.run)
+    reading = _reading(with_nsight, launch.kernel.name, snapshot.run)
     return Profile(kernel.name, counted, limits, time, reading, notes if restored else ())
 
 
@@ -158,7 +159,7 @@ def _timed(snapshot: replay.Snapshot, restored: Sequence[int], l2_bytes: int) ->
             torch.add(originals[number], 0, out=copies[index][number])
         snapshot.run(copies[index])
 
-    name = snapshot.launch.kernel.name
+    name = snapshot.launch.kernel.title
     try:
         return timer.race({name: rival}, sets)[name]
     except (KernelError, torch.OutOfMemoryError):

@@ -188,7 +188,7 @@ def _listed(
     target = re.findall(r"\.target\s+(\w+)", kernel.ptx)[0]
     what = f"{caller.upper()} for {target}"
     if line is None:
-        return Assembly(f"{kernel.name}, as {what}", every, source, most)
+        return Assembly(f"{kernel.title}, as {what}", every, source, most)
     used = {number for one in every for number in one.lines}
     number = _line_number(caller, line, _file(kernel), source, used)
     title = f"Line {number} of {_file(kernel)}"

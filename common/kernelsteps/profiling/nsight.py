@@ -115,6 +115,7 @@ def read(kernel: str, job: replay.ReplayJob) -> Reading:
         "--page=raw",
         "--print-units=base",
         "--clock-control=none",  # or it would change the card's clocks, for everybody
+        *(["--kernel-name-base=mangled"] if kernel.startswith("_Z") else []),
         f"--kernel-name={kernel}",
         "--launch-count=1",
         f"--metrics={','.join(METRICS.values())}",

@@ -18,6 +18,8 @@ from kernelsteps.runtime import gpu, sources
 from kernelsteps.runtime.arrays import Array, describe, kind_of, overlaps
 from kernelsteps.runtime.call import ALIGNMENT, Launch, calling
 from kernelsteps.runtime.dtypes import UINT8
+from kernelsteps.runtime.raw import unmapped
+from kernelsteps.runtime.tensor_maps import TensorMap
 from kernelsteps.runtime.views import View
 
 if TYPE_CHECKING:
@@ -29,12 +31,20 @@ class _Pointer(NamedTuple):
     offset: int
 
 
+class _Map(NamedTuple):
+    start: _Pointer
+    view: View
+    box: tuple[int, ...]
+    swizzle: int
+
+
 def _arrays(launch: Launch, args: Sequence[Any]) -> dict[Array, int]:
     """Each with its place among the arguments."""
     return {
         describe("profile", "", value.detach() if kind_of(value) == "torch" else value): index
-        for index, value in enumerate(args)
-        if kind_of(value) and launch.kernel.parameters[index].takes_pointer
+        for index, value in enumerate(unmapped(args))
+        if kind_of(value)
+        and (launch.kernel.parameters[index].takes_pointer or isinstance(args[index], TensorMap))
     }
 
 
@@ -70,7 +80,13 @@ class Snapshot:
                 ctypes.memmove(buffer.ctypes.data + lead, start, end - start)
             buffers.append(buffer)
             for array in group:
-                values[places[array]] = _Pointer(number, lead + array.view.pointer - start)
+                given = args[places[array]]
+                pointer = _Pointer(number, lead + array.view.pointer - start)
+                values[places[array]] = (
+                    _Map(pointer, array.view, given.box, given.swizzle or 0)
+                    if isinstance(given, TensorMap)
+                    else pointer
+                )
             if any("int" in array.view.dtype.name for array in group):
                 integers.append(number)
         # Arrays also decide the stream, so a kernel that takes none gets a spare one.
@@ -82,12 +98,20 @@ class Snapshot:
         kernel, grid, block, shared_bytes = self.launch
         arrays = [describe(kernel.name, "a copy", one) for one in buffers or self.buffers]
         with calling(kernel.name, arrays, raw=True) as call:
-            values = [
-                View(call.view(arrays[value.buffer]).pointer + value.offset, (), (), UINT8)
-                if isinstance(value, _Pointer)
-                else value
-                for value in self.values
-            ]
+
+            def address(pointer: _Pointer) -> int:
+                return call.view(arrays[pointer.buffer]).pointer + pointer.offset
+
+            values = list(self.values)
+            for index, value in enumerate(self.values):
+                if isinstance(value, _Pointer):
+                    values[index] = View(address(value), (), (), UINT8)
+                elif isinstance(value, _Map):
+                    view, parameter = (
+                        value.view._replace(pointer=address(value.start)),
+                        kernel.parameters[index],
+                    )
+                    values[index] = call.map_argument(parameter, view, value.box, value.swizzle)
             call.launch(kernel, grid, block, values, shared_bytes)
 
 

@@ -14,10 +14,10 @@ def pack(kernel: Kernel, values: Sequence[object]) -> list[bytes]:
     """Python numbers take their parameter's width. Whatever has a width of its own must match."""
     if len(values) != len(kernel.parameters):
         raise TypeError(
-            f"{kernel.name} takes {len(kernel.parameters)} arguments, but was given {len(values)}"
+            f"{kernel.title} takes {len(kernel.parameters)} arguments, but was given {len(values)}"
         )
     return [
-        _pack_one(f"{kernel.name}: argument {index}", value, parameter)
+        _pack_one(f"{kernel.title}: argument {index}", value, parameter)
         for index, (value, parameter) in enumerate(zip(values, kernel.parameters, strict=True))
     ]
 

@@ -30,9 +30,9 @@ def read(key: str) -> Output | None:
         return None
     try:
         with zipfile.ZipFile(place / _name(key)) as entry:
-            return Output(
-                entry.read("log").decode(), entry.read("ptx").decode(), entry.read("cubin")
-            )
+            log, ptx = entry.read("log").decode(), entry.read("ptx").decode()
+            symbol = entry.read("symbol").decode() if "symbol" in entry.namelist() else ""
+            return Output(log, ptx, entry.read("cubin"), symbol)
     except (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
         return None
 
@@ -46,6 +46,8 @@ def write(key: str, output: Output) -> None:
         entry.writestr("log", output.log)
         entry.writestr("ptx", output.ptx)
         entry.writestr("cubin", output.cubin)
+        if output.symbol:
+            entry.writestr("symbol", output.symbol)
     with contextlib.suppress(OSError):
         place.mkdir(parents=True, exist_ok=True)
         write_atomically(place / _name(key), content.getvalue())

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelsteps.runtime import arguments, backends, devices, gpu
+from kernelsteps.runtime import arguments, backends, devices, gpu, tensor_maps
 from kernelsteps.runtime.arrays import Array, Kind, describe, overlaps
 from kernelsteps.runtime.context import setting
 from kernelsteps.runtime.dtypes import UINT8, DType
 from kernelsteps.runtime.errors import CardLimitError
 from kernelsteps.runtime.gpu import Gpu
-from kernelsteps.runtime.kernel import Kernel, from_course
+from kernelsteps.runtime.kernel import Kernel, Parameter, from_course
 from kernelsteps.runtime.recorder import Recorder
 from kernelsteps.runtime.simulator import Simulator
 from kernelsteps.runtime.spec import KernelSpec, macro_options
@@ -151,7 +151,23 @@ class Call:
     def tensor_map(self, stack: View, box_rows: int) -> bytes:
         """A TensorMap argument (see tma.cuh) for row-major matrices, in swizzled 128-byte rows."""
         box = *(1 for _ in stack.shape[:-2]), box_rows, 128 // stack.dtype.size
-        return self.device.tensor_map(stack, box, swizzled=True)
+        return self.encoded_map(stack, box, swizzle=128)
+
+    def encoded_map(self, view: View, box: tuple[int, ...], swizzle: int = 0) -> bytes:
+        """Any tensor map, the library's or a reader's. See `ks.tensor_map` for its rules."""
+        if self.card.sm < 90:
+            raise CardLimitError(
+                f"tensor_map: TMA needs SM90, and {self.card.name} is SM{self.card.sm}: use the "
+                "simulator, as `kernel.simulate` does"
+            )
+        return self.device.tensor_map(tensor_maps.checked(view, box, swizzle), box, swizzle)
+
+    def map_argument(
+        self, parameter: Parameter, view: View, box: tuple[int, ...], swizzle: int
+    ) -> bytes | View:
+        """A tensor map itself, or for a pointer parameter its copy in global memory."""
+        encoded = self.encoded_map(view, box, swizzle)
+        return self.table(encoded, "a tensor map") if parameter.takes_pointer else encoded
 
     def launch(
         self,
@@ -168,13 +184,13 @@ class Call:
         block3 = _dim3(kernel, "block", block, 1, MAX_BLOCK)
         if math.prod(block3) > MAX_THREADS:
             raise ValueError(
-                f"{kernel.name}: block is {tuple(block)}, or {math.prod(block3)} threads, but a "
+                f"{kernel.title}: block is {tuple(block)}, or {math.prod(block3)} threads, but a "
                 f"block has at most {MAX_THREADS}"
             )
         needed = shared_bytes + kernel.resources.static_shared_bytes
         if needed > self.card.shared_bytes:
             raise CardLimitError(
-                f"{kernel.name} needs {needed} bytes of shared memory, but a block on "
+                f"{kernel.title} needs {needed} bytes of shared memory, but a block on "
                 f"{self.card.name} has at most {self.card.shared_bytes}: use smaller tiles or "
                 "fewer stages"
             )
@@ -258,7 +274,7 @@ def _dim3(kernel: Kernel, name: str, given: Sequence[int], least: int, most: gpu
     x, y, z = (*given, 1, 1)[:3]
     if not (least <= x <= most[0] and least <= y <= most[1] and least <= z <= most[2]):
         raise ValueError(
-            f"{kernel.name}: {name} is {tuple(given)}, but its sizes must lie between {least} and "
+            f"{kernel.title}: {name} is {tuple(given)}, but its sizes must lie between {least} and "
             f"{most}"
         )
     return x, y, z

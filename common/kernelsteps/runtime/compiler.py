@@ -36,6 +36,16 @@ def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
     return values
 
 
+def include_paths(options: Sequence[str]) -> list[Path]:
+    """The folders that these options name with -I."""
+    return [*map(Path, _option_values(options, "-I", "--include-path"))]
+
+
+def pre_included(options: Sequence[str]) -> list[str]:
+    """The headers that these options put before the code."""
+    return _option_values(options, "-include", "--pre-include")
+
+
 def _included_names(code: str) -> list[str]:
     """The compiler looks for a name's UTF-8 bytes, whatever the locale."""
     return [os.fsdecode(name.encode()) for name in _INCLUDE.findall(code)]
@@ -57,8 +67,7 @@ def full_options(architecture: str, options: Sequence[str]) -> list[str]:
 
 def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]:
     """Every header that the code may reach, with its text, apart from the compiler's own."""
-    folders = [*map(Path, _option_values(options, "-I", "--include-path"))]
-    names = [*_option_values(options, "-include", "--pre-include"), *_included_names(code)]
+    folders, names = include_paths(options), [*pre_included(options), *_included_names(code)]
     wanted = [(name, [Path(filename).parent, Path(), *folders]) for name in names]
     found: dict[Path, str] = {}
     while wanted:
@@ -97,32 +106,45 @@ def _older_headers(included: Mapping[Path, str]) -> list[str]:
 
 
 def compile_source(
-    code: str, filename: str, compiler: Nvrtc, architecture: str, options: Sequence[str] = ()
+    code: str,
+    filename: str,
+    compiler: Nvrtc,
+    architecture: str,
+    options: Sequence[str] = (),
+    given: Headers | None = None,
+    expression: str = "",
 ) -> Output:
-    """Compile for one architecture, such as "sm_80". No GPU is needed."""
+    """Compile for one architecture, such as "sm_80". No GPU is needed.
+
+    `given` are headers that are not on disk. `expression` is as for `Nvrtc.compile`.
+    """
     if "\0" in code.rstrip("\0"):  # NVRTC would stop reading there
         line = code.partition("\0")[0].count("\n") + 1
         raise CompileError(
             f"{filename}:{line}: there is a NUL character. Delete it, or save the file as UTF-8"
         )
     flags = full_options(architecture, options)
-    included = headers(code, filename, flags)
-    ingredients = (code, filename, flags, sorted(included.items()), compiler.identity)
-    key = hashlib.sha256(ascii(ingredients).encode()).hexdigest()
+    given = given or {}
+    all_code = "\n".join([code, *(text for _, text in given.values())])
+    included = headers(all_code, filename, flags)
+    ingredients = (all_code, filename, flags, sorted(included.items()), compiler.identity)
+    extras = (expression, given) if expression or given else ()
+    key = hashlib.sha256(ascii((*ingredients, *extras)).encode()).hexdigest()
     # `#include MACRO` hides a header from the key.
-    cacheable = not any(map(_COMPUTED_INCLUDE.search, (code, *included.values())))
+    cacheable = not any(map(_COMPUTED_INCLUDE.search, (all_code, *included.values())))
     if cacheable and (stored := cache.read(key)):
         return stored
 
-    output = compiler.compile(code, filename, flags, _with_byte_order_marks(included))
+    in_memory = {**_with_byte_order_marks(included), **given}
+    output = compiler.compile(code, filename, flags, in_memory, expression)
     if not output.cubin:
         log = re.sub(r"^(\S.*?)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
-        hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) else ""
+        hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) and not given else ""
         if "already been defined" in log and (older := _older_headers(included)):
             hint += _TWO_VERSIONS.format(", ".join(older))
         raise CompileError(
             f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"
         )
-    if cacheable and headers(code, filename, flags) == included:  # unless one was saved meanwhile
+    if cacheable and headers(all_code, filename, flags) == included:  # none was saved meanwhile
         cache.write(key, output)
     return output

@@ -1,6 +1,14 @@
 """Our own errors. Bad arguments raise ValueError or TypeError."""
 
+import dis
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
 from kernelsteps.sim.printable import printable
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class _Printable(Exception):
@@ -8,6 +16,10 @@ class _Printable(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of a traceback, which would be nearly all ours."""
+        return str(self).split("\n")
 
 
 class SetupError(_Printable, RuntimeError):
@@ -34,3 +46,37 @@ class CardLimitError(ValueError):
 
 class ModelError(_Printable, ValueError):
     """A language model cannot be found, read or run. The message names the file or the cause."""
+
+
+def hide_traceback(error: Exception) -> None:
+    """Have a notebook show a refusal as its message alone.
+
+    A refusal comes from a `raise` in this package. Any other error is a bug, of ours or in a
+    function of the caller's, and keeps the traceback that it takes to find one.
+    """
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not last or hasattr(error, "_render_traceback_"):
+        return
+    ours = last.tb_frame.f_globals.get("__name__", "").startswith("kernelsteps.")
+    if ours and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":
+        lines = printable(str(error)).split("\n")
+        vars(error)["_render_traceback_"] = functools.partial(list, lines)  # which can be pickled
+
+
+REFUSALS = (TypeError, ValueError, OSError, NotImplementedError)
+
+
+def message_alone(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """In a notebook, show this function's refusals without their tracebacks."""
+
+    @functools.wraps(function)
+    def called(*arguments: _P.args, **options: _P.kwargs) -> _R:
+        try:
+            return function(*arguments, **options)
+        except REFUSALS as error:
+            hide_traceback(error)
+            raise
+
+    return called

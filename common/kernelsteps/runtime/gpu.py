@@ -23,6 +23,7 @@ Dim3 = tuple[int, int, int]
 
 DEPENDENT_LAUNCH_SINCE = (12, 3)  # before this release of CUDA, a graph cannot capture one
 _SLOT = 64  # every argument starts on such a boundary, as a tensor map must
+_TMA_TYPES = ("int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
 def _cuda_majors(device: int) -> tuple[int, ...]:
@@ -162,7 +163,7 @@ class DriverLaunch:
         shared_bytes: int,
         dependent: bool,
     ) -> None:
-        self._failing = f"{kernel.name} could not be launched"
+        self._failing = f"{kernel.title} could not be launched"
         try:
             function = loaded(kernel, device).ptr
         except RuntimeError as error:
@@ -209,23 +210,24 @@ def failing_clearly() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_map(stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+def tensor_map(stack: View, box: tuple[int, ...], swizzle: int) -> bytes:
     """Describe a stack of row-major matrices to TMA."""
     api, size = cards.driver(), stack.dtype.size
-    unsigned = {1: "UINT8", 2: "UINT16", 4: "UINT32"}[size]  # a copy cares only for the width
+    # A copy cares only for the width, but a reduction adds in the map's type.
+    element = stack.dtype.name.upper() if stack.dtype.name in _TMA_TYPES else f"UINT{8 * size}"
+    steps = stack.strides[:-1] or (0,)  # with one axis the driver reads none, but refuses a null
+    pattern = f"{swizzle}B" if swizzle else "NONE"
     encoded = unwrap(
         api.cuTensorMapEncodeTiled(
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{unsigned}"),
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(box),
             stack.pointer,
             [api.cuuint64_t(length) for length in reversed(stack.shape)],
-            [api.cuuint64_t(step * size) for step in reversed(stack.strides[:-1])],
+            [api.cuuint64_t(step * size) for step in reversed(steps)],
             [api.cuuint32_t(length) for length in reversed(box)],
             [api.cuuint32_t(1)] * len(box),
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(
-                api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if swizzled else 'NONE'}"
-            ),
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{pattern}"),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -284,9 +286,9 @@ class Gpu:
         """Copy bytes from here to the caller."""
         copy_and_wait(destination, pointer, size, self._stream)
 
-    def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+    def tensor_map(self, stack: View, box: tuple[int, ...], swizzle: int) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
-        return tensor_map(stack, box, swizzled)
+        return tensor_map(stack, box, swizzle)
 
     def launch(self, *launch: Any) -> None:
         """Start a kernel. These are the arguments of `DriverLaunch`, after the device."""

@@ -9,8 +9,9 @@ from typing import Any
 from kernelsteps.runtime import backends
 from kernelsteps.runtime.arrays import describe, kind_of
 from kernelsteps.runtime.call import calling
-from kernelsteps.runtime.errors import KernelError, TooSlowError
+from kernelsteps.runtime.errors import KernelError, TooSlowError, message_alone
 from kernelsteps.runtime.raw import RawKernel
+from kernelsteps.runtime.tensor_maps import TensorMap
 
 CELL = "cell"  # what messages call its code
 SECONDS = 10
@@ -19,6 +20,8 @@ _WAY_OUT = "To launch it all the same, begin its cell with `%%cuda --unguarded`.
 
 def _essence(value: Any) -> object:
     """What a launch is remembered by. That leaves out what the arrays hold."""
+    if isinstance(value, TensorMap):
+        return _essence(value.array), value.box, value.swizzle
     if not kind_of(value):
         return repr(value)
     view = describe("", "an argument", value.detach() if kind_of(value) == "torch" else value).view
@@ -38,6 +41,7 @@ class GuardedKernel(CellKernel):
         super().__init__(code, name, options)
         self._tried: set[str] = set()
 
+    @message_alone
     def __call__(
         self,
         grid: Sequence[int],
@@ -56,8 +60,7 @@ class GuardedKernel(CellKernel):
         super().__call__(grid, block, args, shared_mem, stream=stream)
 
     def _capturing(self, args: Sequence[Any], stream: object) -> bool:
-        arrays = [self._array(index, value) for index, value in enumerate(args) if kind_of(value)]
-        on_device = [array for array in arrays if array.device is not None]
+        on_device = [array for array in self._arrays(args).values() if array.device is not None]
         with calling(self.name, on_device, stream=stream) as call:
             return call.device.capturing
 

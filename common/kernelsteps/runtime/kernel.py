@@ -43,7 +43,7 @@ class Resources:
 class Kernel:
     """One kernel, compiled for one architecture."""
 
-    name: str
+    name: str  # its symbol in the PTX and the cubin
     cubin: bytes
     ptx: str
     log: str
@@ -51,6 +51,41 @@ class Kernel:
     resources: Resources
     constants: Mapping[str, int]
     sources: Mapping[str, str]  # the printable text of its file, and then of its headers, by path
+    title: str  # what messages call it: its name in the source, such as "gemm<128, 8>"
+
+
+def entries(ptx: str) -> dict[str, str]:
+    """The symbol of each kernel, with the declarations of its parameters."""
+    return dict(re.findall(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?", ptx))
+
+
+def source_texts(
+    code: str, filename: str, architecture: str, options: Sequence[str]
+) -> dict[str, str]:
+    """The code and then its headers, by path."""
+    included = headers(code, filename, full_options(architecture, options))
+    return {filename: code} | {str(path): text for path, text in included.items()}
+
+
+def kernel_in(
+    output: Output,
+    symbol: str,
+    title: str,
+    texts: Mapping[str, str],
+    constants: Mapping[str, int] | None = None,
+) -> Kernel:
+    """One of the kernels that a compilation gave. `texts` are its sources."""
+    return Kernel(
+        symbol,
+        output.cubin,
+        output.ptx,
+        output.log,
+        _parameters(entries(output.ptx)[symbol]),
+        _resources(output.log, symbol),
+        constants or {},
+        {path: printable(text) for path, text in texts.items()},
+        printable(title),
+    )
 
 
 def build(
@@ -68,24 +103,21 @@ def build(
     `constants` are C++ expressions, such as "kTileM" or "sizeof(Shared)". The compiler evaluates
     them, so the host never repeats a number that stands in the source. It also checks `structs`.
     """
-    included = headers(code, filename, full_options(architecture, options))
-    texts = {filename: code} | {str(path): text for path, text in included.items()}
+    texts = source_texts(code, filename, architecture, options)
     code += "\n" + "".join(
         f'extern "C" {{ __device__ long long kernelsteps_constant_{index} = {expression}; }}\n'
         for index, expression in enumerate(constants)
     )
     output = _compile_checked(code, structs, filename, compiler, architecture, options)
     values = dict(re.findall(r"kernelsteps_constant_(\d+) = (\d+);", output.ptx))  # 0 is left out
-    return Kernel(
-        name,
-        output.cubin,
-        output.ptx,
-        output.log,
-        _parameters(output.ptx, filename, name),
-        _resources(output.log, name),
-        {expression: int(values.get(str(index), 0)) for index, expression in enumerate(constants)},
-        {path: printable(text) for path, text in texts.items()},
-    )
+    if name not in (symbols := entries(output.ptx)):
+        raise CompileError(
+            f"{filename} has no kernel named {name!r}; it has {', '.join(symbols) or 'none'}. "
+            'Declare it as `extern "C" __global__ void`. A template cannot be: make it a '
+            "__device__ function, and call it from such a kernel"
+        )
+    found = {constant: int(values.get(str(index), 0)) for index, constant in enumerate(constants)}
+    return kernel_in(output, name, name, texts, found)
 
 
 def _compile_checked(code: str, structs: Sequence[Struct], filename: str, *rest: Any) -> Output:
@@ -100,18 +132,11 @@ def _compile_checked(code: str, structs: Sequence[Struct], filename: str, *rest:
     raise CompileError(f"{filename} has a struct that is not as the library packs it:\n\n{listed}")
 
 
-def _parameters(ptx: str, filename: str, name: str) -> tuple[Parameter, ...]:
-    entries = dict(re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx))
-    if name not in entries:
-        raise CompileError(
-            f"{filename} has no kernel named {name!r}; it has {', '.join(entries) or 'none'}. "
-            'Declare it as `extern "C" __global__ void`. A template cannot be: make it a '
-            "__device__ function, and call it from such a kernel"
-        )
+def _parameters(declarations: str) -> tuple[Parameter, ...]:
     kinds = {"f": "float", "u": "integer", "s": "integer", "b": "bits"}
     return tuple(
         Parameter("struct" if count else kinds[letter], int(bits) // 8 * int(count or 1))
-        for letter, bits, count in _PARAMETER.findall(entries[name])
+        for letter, bits, count in _PARAMETER.findall(declarations)
     )
 
 

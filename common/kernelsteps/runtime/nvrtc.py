@@ -55,6 +55,7 @@ class Output:
     log: str
     ptx: str = ""
     cubin: bytes = b""
+    symbol: str = ""  # of the kernel that was asked for by its C++ name, if one was
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,14 @@ class Nvrtc:
         filename: str,
         options: Sequence[str],
         headers: Headers | None = None,
+        expression: str = "",
     ) -> Output:
         """Compile to machine code. Other Python threads run meanwhile.
 
-        `headers` are the files that NVRTC is not to read itself.
+        `headers` are the files that NVRTC is not to read itself. `expression` is the C++ name of a
+        kernel whose symbol is wanted, such as "gemm<128, 8>". A template is instantiated for it.
         """
-        arguments = code, filename, list(options), dict(headers or {})
+        arguments = code, filename, list(options), dict(headers or {}), expression
         if not any(map(_LASTING.match, options)):
             return self._compile_here(*arguments)
         job = Nvrtc(self.path, self.include_dirs), arguments
@@ -116,7 +119,7 @@ class Nvrtc:
         return output
 
     def _compile_here(
-        self, code: str, filename: str, options: Sequence[str], headers: Headers
+        self, code: str, filename: str, options: Sequence[str], headers: Headers, expression: str
     ) -> Output:
         library, program = self._library, ctypes.c_void_p()
         flags = [*options, *(f"-I{folder}" for folder in self.include_dirs)]
@@ -140,13 +143,18 @@ class Nvrtc:
                 ctypes.byref(program), code.encode(), own, len(names), _array(texts), _array(names)
             )
             try:
+                if expression:
+                    library.nvrtcAddNameExpression(program, expression.encode())
                 encoded = _array(list(paths.options(flags)))
                 status = library.nvrtcCompileProgram(program, len(flags), encoded)
                 log = paths.restored(fetch("ProgramLog").replace(own, os.fsencode(filename)))
                 if status != 0:
                     return Output(_text(log))
                 ptx = paths.restored(fetch("PTX"), quoted=True)
-                return Output(_text(log), _text(ptx), fetch("CUBIN"))
+                symbol = ctypes.c_char_p()
+                if expression:
+                    library.nvrtcGetLoweredName(program, expression.encode(), ctypes.byref(symbol))
+                return Output(_text(log), _text(ptx), fetch("CUBIN"), _text(symbol.value or b""))
             finally:
                 library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -156,12 +156,12 @@ class Launcher:
             before, self._pointers = self._pointers, []
             for word, array, offset in self._words:
                 word.value = pointers[array] + offset
-            for place, array, offset, (stack, box, swizzled) in self._maps:
+            for place, array, offset, (stack, box, swizzle) in self._maps:
                 if before and before[array] == pointers[array]:
                     continue
                 address = pointers[array] + offset
                 if not before or self._move_map(place, address):  # which is 0 if it went well
-                    encoded = gpu.tensor_map(stack._replace(pointer=address), box, swizzled)
+                    encoded = gpu.tensor_map(stack._replace(pointer=address), box, swizzle)
                     ctypes.memmove(place, encoded, len(encoded))
             self._pointers = pointers
         for launch in self._launches:

@@ -1,17 +1,25 @@
 """A reader's own kernel, called as cupy.RawKernel is."""
 
+import functools
 import operator
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kernelsteps.runtime import autograd, backends, signature, simulator
+from kernelsteps.runtime import autograd, backends, simulator, sources, tensor_maps
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
-from kernelsteps.runtime.call import calling
-from kernelsteps.runtime.kernel import Kernel, Parameter, build
+from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.errors import CompileError, message_alone
+from kernelsteps.runtime.kernel import Kernel, Parameter
+from kernelsteps.runtime.loading.cuda_source import CudaSource
+from kernelsteps.runtime.loading.ptx_source import PtxSource, is_ptx
+from kernelsteps.runtime.loading.signature import Declared
 from kernelsteps.runtime.nvrtc import Nvrtc
+from kernelsteps.runtime.tensor_maps import TensorMap
 from kernelsteps.runtime.views import View
 from kernelsteps.sim.report import Counters, Report
 
@@ -19,11 +27,12 @@ from kernelsteps.sim.report import Counters, Report
 class RawKernel:
     """A kernel in a string, compiled when it is first called.
 
-    `name` is that of an `extern "C" __global__` function in `code`, and `options` go to NVRTC. The
-    course's headers can be included by name.
+    `code` is CUDA C++ or PTX. It may be an ordinary .cu file: its host code is set aside and never
+    run. `name` is a kernel's plain or qualified name, or a template's instance, as "gemm<128, 8>".
+    `options` go to NVRTC, or for PTX to ptxas. The course's headers can be included by name.
 
     >>> import numpy as np, kernelsteps as ks
-    >>> code = 'extern "C" __global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
+    >>> code = '__global__ void scale(float* x, float by) { x[threadIdx.x] *= by; }'
     >>> x = np.ones(3, np.float32)
     >>> ks.RawKernel(code, "scale")((1,), (3,), (x, 2.0))
     >>> x.tolist()
@@ -32,6 +41,7 @@ class RawKernel:
 
     _file = "kernel.cu"  # what messages call the code
 
+    @message_alone
     def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
         for label, value in (("code", code), ("name", name)):
             if not isinstance(value, str):
@@ -40,16 +50,56 @@ class RawKernel:
             raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
         self.code, self.name, self.options = code, name, tuple(options)
         self._kernels: dict[object, Kernel] = {}
-        self._declared = signature.declared(code, name)
+        self._loaded: CudaSource | PtxSource | None = None
+
+    @staticmethod
+    @message_alone
+    def from_file(
+        path: str | os.PathLike[str], name: str, options: Sequence[str] = ()
+    ) -> "RawKernel":
+        """A kernel in a .cu, .cuh or .ptx file. Headers in quotes are looked for beside the file.
+
+        >>> import kernelsteps as ks
+        >>> ks.RawKernel.from_file("sgemm.cu", "sgemm<128, 8>", ["-Iinclude"])  # doctest: +SKIP
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"RawKernel.from_file: path is of type {type(path).__name__}, not str")
+        file = Path(path).expanduser()
+        try:
+            code = sources.read_text(file)
+        except OSError as error:
+            message = f"RawKernel.from_file: {str(file)!r} cannot be read: {error.strerror}"
+            raise type(error)(message) from None
+        kernel = RawKernel(code, name, options)
+        kernel._file = str(file.resolve())
+        return kernel
+
+    @property
+    def _source(self) -> CudaSource | PtxSource:
+        if not self._loaded:
+            code = self.code.removeprefix("\ufeff")
+            if is_ptx(code):
+                file = "kernel.ptx" if self._file == RawKernel._file else self._file
+                self._loaded = PtxSource(code, file, self.options)
+            else:
+                self._loaded = CudaSource(code, self._file, self.options)
+        return self._loaded
+
+    @functools.cached_property
+    def _declared(self) -> tuple[Declared, ...]:
+        return self._source.parameters(self.name)
 
     def _built(self, compiler: Nvrtc, architecture: str) -> Kernel:
         if (target := (compiler, architecture)) not in self._kernels:
-            code = self.code.removeprefix("\ufeff")
-            self._kernels[target] = build(
-                code, self._file, self.name, compiler, architecture, self.options
-            )
+            try:
+                self._kernels[target] = self._source.kernel(self.name, compiler, architecture)
+            except CompileError:
+                self._loaded = None  # a header may be mended before the next call
+                vars(self).pop("_declared", None)
+                raise
         return self._kernels[target]
 
+    @message_alone
     def __call__(
         self,
         grid: Sequence[int],
@@ -64,35 +114,38 @@ class RawKernel:
         An array arrives as a pointer to its first element. Its last axis must be contiguous, and
         its other strides are the kernel's business. Host arrays are copied to the device, and back
         if they are writable. Python numbers take the width of their parameter; a NumPy scalar or
-        record must have it already.
+        record must have it already. A `CUtensorMap`, or a pointer to one, takes a `tensor_map`.
         """
         grid, block = self._sizes("grid", grid), self._sizes("block", block)
         if not isinstance(args, tuple | list):
             raise TypeError(f"{self.name}: args must be a tuple, such as (x,)")
         if not isinstance(shared_mem, int | np.integer) or shared_mem < 0:
             raise ValueError(f"{self.name}: shared_mem is {shared_mem!r}, but must count bytes")
-        arrays = {
-            index: self._array(index, value) for index, value in enumerate(args) if kind_of(value)
-        }
+        arrays = self._arrays(args)
         if on_device := [array for array in arrays.values() if array.device is not None]:
             require_together(self.name, *on_device)
         written = [array for array in arrays.values() if array.writable]
         if "torch" in sys.modules:
-            autograd.refuse_tangents(self.name, args)
+            autograd.refuse_tangents(self.name, unmapped(args))
 
         with calling(self.name, list(arrays.values()), written, stream, raw=True) as call:
             kernel = self._built(call.device.compiler, call.card.architecture)
             values = list(args)
-            for index, parameter in enumerate(kernel.parameters):
-                if index in arrays and not _by_value(args[index], parameter):
+            for index, parameter in enumerate(kernel.parameters[: len(args)]):
+                if isinstance(args[index], TensorMap):
+                    values[index] = self._map(call, index, args[index], arrays[index], parameter)
+                elif index in arrays and not _by_value(args[index], parameter):
+                    self._refuse_for_map(index, arrays[index], parameter)
                     values[index] = call.view(arrays[index])
             call.launch(kernel, grid, block, values, int(shared_mem))
         if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
             self._tell_autograd(args)
 
     def _tell_autograd(self, args: Sequence[Any]) -> None:
-        """The kernel may have written through any pointer that is not const."""
-        read_only = {index for index, one in enumerate(self._declared) if one.read_only}
+        """The kernel may have written through any tensor map, and any pointer that is not const."""
+        maps = {index for index, value in enumerate(args) if isinstance(value, TensorMap)}
+        read_only = {index for index, one in enumerate(self._declared) if one.read_only} - maps
+        args = unmapped(args)
         written = [value for index, value in enumerate(args) if index not in read_only]
         autograd.note_written(written)
         if autograd.is_recording(args):
@@ -105,6 +158,7 @@ class RawKernel:
                 args,
             )
 
+    @message_alone
     def simulate(
         self,
         grid: Sequence[int],
@@ -121,7 +175,7 @@ class RawKernel:
         The other arguments are those of `use_backend`.
 
         >>> import numpy as np, kernelsteps as ks
-        >>> code = 'extern "C" __global__ void clear(float* x) { x[8 * threadIdx.x] = 0; }'
+        >>> code = '__global__ void clear(float* x) { x[8 * threadIdx.x] = 0; }'
         >>> report = ks.RawKernel(code, "clear").simulate((1,), (32,), (np.ones(256, np.float32),))
         >>> report.counters.global_store_requests, report.counters.global_store_sectors
         (1, 32)
@@ -132,6 +186,32 @@ class RawKernel:
         with chosen, simulator.recording() as reports:
             self(grid, block, args, shared_mem)
         return reports[0] if reports else Report(self.name, Counters(), {}, {})
+
+    def _arrays(self, args: Sequence[Any]) -> dict[int, Array]:
+        """Those among the arguments, and those of the tensor maps, by their places."""
+        values = enumerate(unmapped(args))
+        return {index: self._array(index, value) for index, value in values if kind_of(value)}
+
+    def _map(
+        self, call: Call, index: int, value: TensorMap, array: Array, parameter: Parameter
+    ) -> bytes | View:
+        declared = self._declared[index] if index < len(self._declared) else None
+        to_numbers = declared and declared.points_to_numbers
+        if to_numbers or not (parameter.takes_pointer or parameter.size == tensor_maps.BYTES):
+            raise TypeError(
+                f"{self.name}: {array.name} is a tensor map, but its parameter is neither a "
+                "CUtensorMap nor a pointer to one"
+            )
+        return call.map_argument(parameter, call.view(array), value.box, value.swizzle or 0)
+
+    def _refuse_for_map(self, index: int, array: Array, parameter: Parameter) -> None:
+        pointee = self._declared[index].pointee if index < len(self._declared) else ""
+        holds_maps = array.view.dtype.name in ("uint8", "int8", "uint64", "int64")
+        if parameter.size == tensor_maps.BYTES or (pointee == "CUtensorMap" and not holds_maps):
+            raise TypeError(
+                f"{self.name}: {array.name} is an array, but its parameter is a tensor map, or a "
+                "struct as large: pass ks.tensor_map(array, box), or a NumPy record"
+            )
 
     def _array(self, index: int, value: Any) -> Array:
         plain = value.detach() if kind_of(value) == "torch" else value
@@ -163,6 +243,11 @@ class RawKernel:
                 f"{self.name}: {name} is {given!r}, but must be a tuple of one to three integers"
             )
         return sizes
+
+
+def unmapped(args: Sequence[Any]) -> list[Any]:
+    """A launch's arguments, with each tensor map's array in its place."""
+    return [value.array if isinstance(value, TensorMap) else value for value in args]
 
 
 def compiled(kernel: RawKernel) -> Kernel:

@@ -24,7 +24,7 @@ class RecordedTensorMap(NamedTuple):
 
     stack: View
     box: tuple[int, ...]
-    swizzled: bool
+    swizzle: int
 
 
 class Recorded(NamedTuple):
@@ -61,9 +61,9 @@ class Recorder:
 
     fetch = post = send
 
-    def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+    def tensor_map(self, stack: View, box: tuple[int, ...], swizzle: int) -> bytes:
         """A stand-in. The driver makes the real one, once the address is known."""
-        self.tensor_maps.append(RecordedTensorMap(stack, box, swizzled))
+        self.tensor_maps.append(RecordedTensorMap(stack, box, swizzle))
         return _STAND_IN.pack(stack.pointer, _MARK, len(self.tensor_maps) - 1)
 
     def tensor_map_at(self, argument: bytes, byte: int) -> RecordedTensorMap | None:

@@ -88,7 +88,7 @@ def _program(kernel: Kernel, dry_run: bool) -> "Program":
 
     variables = _variables.get((kernel.ptx, dry_run), {})
     with _without_collector():
-        program = Program(kernel.ptx, kernel.name, kernel.sources, variables)
+        program = Program(kernel.ptx, kernel.name, kernel.sources, variables, kernel.title)
     if any(region.writable for region in variables.values()):
         _variables[kernel.ptx, dry_run] = variables
     return program
@@ -153,12 +153,13 @@ class Simulator:
         if not self._settings.dry_run:
             self._copy(destination, self._memory.bytes_from(pointer).ctypes.data, size)
 
-    def tensor_map(self, stack: View, box: tuple[int, ...], swizzled: bool) -> bytes:
+    def tensor_map(self, stack: View, box: tuple[int, ...], swizzle: int) -> bytes:
         """Describe a stack of row-major matrices to TMA."""
         item = stack.dtype.size
         strides = tuple(step * item for step in stack.strides[::-1])
-        shape, span = stack.shape[::-1], 128 if swizzled else 0
-        return TensorMap(stack.pointer, item, span, shape, strides, box[::-1]).encoded()
+        return TensorMap(
+            stack.pointer, item, swizzle, stack.shape[::-1], strides, box[::-1]
+        ).encoded()
 
     def launch(
         self,
@@ -175,7 +176,7 @@ class Simulator:
         try:
             program = _program(kernel, self._settings.dry_run)
             _require_launchable(kernel, program, grid, block)
-            with contextlib.closing(_Progress(kernel.name)) as progress:
+            with contextlib.closing(_Progress(kernel.title)) as progress:
                 report = launch.run(
                     program,
                     self._memory,
@@ -187,12 +188,12 @@ class Simulator:
                     progress.show,
                 )
         except Fault as fault:
-            error = KernelError(f"{kernel.name}, in the simulator: {fault}")
+            error = KernelError(f"{kernel.title}, in the simulator: {fault}")
             error.diagnosis = fault.diagnosis
             raise error from None
         except TooSlow as slow:
             smaller = f"about {slow.blocks:,} blocks" if slow.blocks else "a much smaller size"
-            what = f"{kernel.name}: a grid of {math.prod(grid):,} blocks"
+            what = f"{kernel.title}: a grid of {math.prod(grid):,} blocks"
             refusal = too_slow(what, slow.seconds, self._settings, smaller)
             hint = f". No block had finished, so a loop may be endless:{quoted(slow.where)}"
             raise TooSlowError(f"{refusal}{'' if slow.blocks else hint}") from None
@@ -205,7 +206,10 @@ def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: D
     threads, registers = math.prod(block), kernel.resources.registers
     bound = math.prod(program.attributes.get("maxntid", block))
     cluster = program.attributes.get("reqnctapercluster", ())
-    if threads > bound:
+    required = (*program.attributes.get("reqntid", block), 1, 1)[:3]
+    if block != required:
+        reason = f"its block is {block}, but its PTX requires {required}"
+    elif threads > bound:
         reason = f"a block has {threads} threads, and its __launch_bounds__ allow {bound}"
     elif -(-threads // 32) * 32 * -(-registers // 8) * 8 > REGISTERS:
         reason = (
@@ -218,4 +222,4 @@ def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: D
         reason = f"the grid is {grid}, which is not a whole number of its clusters of {cluster}"
     else:
         return
-    raise KernelError(f"{kernel.name} could not be launched: {reason}")
+    raise KernelError(f"{kernel.title} could not be launched: {reason}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from kernelsteps.runtime.copy_record import CopyRecord, is_clone
-from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.errors import SetupError, message_alone
 from kernelsteps.sim.printable import printable
 
 MARKER = "kernelsteps-course.json"
@@ -118,6 +118,7 @@ def in_readers_copy(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Let a function that a notebook calls find the reader's files, even before `lesson.start`.
 
     If the working directory lies in a reader's copy of the course, that is used from then on.
+    The function's refusals show without a traceback.
     """
 
     @functools.wraps(function)
@@ -128,7 +129,7 @@ def in_readers_copy(function: Callable[_P, _T]) -> Callable[_P, _T]:
             use_nearest(root, quiet=in_nbval)
         return function(*arguments, **options)
 
-    return called
+    return message_alone(called)
 
 
 def _first_bytes(path: Path) -> bytes:

@@ -19,6 +19,7 @@ from kernelsteps.runtime.array_libraries import Library, library_of
 from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import is_watched, stream_handle
 from kernelsteps.runtime.dtypes import DType
+from kernelsteps.runtime.errors import REFUSALS, hide_traceback
 from kernelsteps.runtime.kernel import stamps_of
 from kernelsteps.runtime.plan import ALIGNMENT, Launcher, Plan
 from kernelsteps.runtime.recorder import NotRepeatableError
@@ -212,6 +213,10 @@ def replaying(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def warm(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         result: _R | None = _replay(function, args, kwargs)
-        return function(*args, **kwargs) if result is None else result
+        try:
+            return function(*args, **kwargs) if result is None else result
+        except REFUSALS as error:  # as `message_alone` would, without a further call's time
+            hide_traceback(error)
+            raise
 
     return warm

@@ -103,4 +103,4 @@ hopper_rung = functools.partial(
 def tiles_map(call: Call, tiles: View, box: tuple[int, int]) -> bytes:
     """A TensorMap argument for a grid of tiles, of which one copy brings `box`, unswizzled."""
     words = View.contiguous(tiles.pointer, (*tiles.shape[:2], tiles.shape[2] // 4), INT32)
-    return call.device.tensor_map(words, (*box, words.shape[2]), swizzled=False)
+    return call.encoded_map(words, (*box, words.shape[2]))

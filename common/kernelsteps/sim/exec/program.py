@@ -78,17 +78,23 @@ class Program:
 
     `sources` has the text of the reader's files by path, the kernel's own first. Lines in any other
     file are left out of messages. `regions` keeps the module's variables between launches.
+    `name` is the kernel's symbol, and `title` what reports call it if that differs.
     """
 
     def __init__(
-        self, text: str, name: str, sources: Mapping[str, str], regions: dict[int, Region]
+        self,
+        text: str,
+        name: str,
+        sources: Mapping[str, str],
+        regions: dict[int, Region],
+        title: str = "",
     ) -> None:
         try:
             self.module = parser.parse(text)
         except Unsupported as error:
             raise error.at(()) from None
         kernel = self.module.functions[name]
-        self.name = name
+        self.name = title or name
         self.attributes: Mapping[str, tuple[int, ...]] = kernel.attributes
         self.file = PurePath(next(iter(sources))).name
         self.parameters, self.parameter_bytes = _laid_out(kernel.parameters)

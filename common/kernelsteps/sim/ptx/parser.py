@@ -204,13 +204,25 @@ class _Parser:
                 self.function.variables.append(variable)
 
 
+def _uncommented(match: re.Match[str]) -> str:
+    return match[1] or (f" .asm_{match[2]} " if match[2] else " " + "\n" * match[0].count("\n"))
+
+
 def parse(text: str) -> Module:
-    """Raises Unsupported at whatever it cannot read."""
-    text = _COMMENT.sub(lambda m: m[1] or (f" .asm_{m[2]} " if m[2] else " "), text).rstrip()
+    """Raises Unsupported at whatever it cannot read.
+
+    PTX without `.loc` lines counts as written by hand, and as its own source, which is file 0.
+    """
+    text = _COMMENT.sub(_uncommented, text).rstrip()
     parser, position = _Parser(), 0
+    has_source, line, counted = bool(re.search(r"\.loc\s", text)), 1, 0
     while position < len(text):
         if not (match := _PIECE.match(text, position)):
             raise Unsupported(f"the statement `{text[position:].lstrip().splitlines()[0]}`")
+        if not has_source and match["opcode"]:
+            line += text.count("\n", counted, match.start("opcode"))
+            counted = match.start("opcode")
+            parser.positions, parser.handwritten = ((0, line),), True
         parser.take(match)
         position = match.end()
     if parser.function:

@@ -1,0 +1,1 @@
+"""Load a reader's kernel as it was written: an ordinary .cu file with its host code, or PTX."""

@@ -1,0 +1,129 @@
+"""Rewrite a reader's files so that NVRTC takes them. Every line keeps its file and its number."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from kernelsteps.runtime import compiler, sources
+from kernelsteps.runtime.loading.includes import Include
+from kernelsteps.runtime.loading.outline import erased
+from kernelsteps.runtime.loading.program import File, Program
+from kernelsteps.runtime.loading.selection import Selection
+from kernelsteps.runtime.loading.tokens import Token, rewritten, spellings, tokenize
+from kernelsteps.runtime.nvrtc import Nvrtc
+
+_STANDARD = Path(__file__).with_name("standard.cuh")
+_STANDARD_NAME, _CUB_NAME = "kernelsteps_standard.cuh", "kernelsteps_cub.cuh"
+# A header of libcu++ takes up to a second to compile, so each comes only if it is used.
+_STD_HEADERS = {
+    "type_traits": r"(is|has|add|remove|make|common|underlying)_\w+|(enable_if|conditional|decay)"
+    r"(_t)?|\w+_constant|(true|false)_type|void_t",
+    "utility": r"pair|make_pair|swap|exchange|declval|\w+_sequence",
+    "limits": "numeric_limits",
+    "array": "array",
+    "tuple": r"tuple\w*|make_tuple|tie",
+    "bit": r"bit_\w+|popcount|count[lr]_\w+",
+    "complex": "complex",
+    "functional": "plus|minus|multiplies|less|greater",
+}
+# NVRTC refuses <cub/cub.cuh> for the sake of its host side. These are its parts for kernels.
+_CUB_PARTS = {
+    (level + "_" + part).title().replace("_", ""): f"cub/{level}/{level}_{part}.cuh"
+    for level, parts in {
+        "warp": "reduce scan load store exchange merge_sort",
+        "block": "reduce scan load store exchange merge_sort radix_sort histogram discontinuity",
+    }.items()
+    for part in parts.split()
+}
+
+
+class DeviceCode:
+    """The part of a program that these words reach, or all of its device code if there are none.
+
+    `code`, `options` and `headers` are for the compiler. `lacking` names the headers that were
+    left out and are not standard ones.
+    """
+
+    def __init__(self, program: Program, roots: Iterable[str], nvrtc: Nvrtc) -> None:
+        self._program, self._nvrtc = program, nvrtc
+        self._selection = Selection(program, roots, _words_of_course_headers(program))
+        self._aliases = {
+            path: f"kernelsteps_header_{number}" for number, path in enumerate(program.headers)
+        }
+        self.lacking: list[str] = []
+        self.options = f"--pre-include={_STANDARD_NAME}", *program.options
+        self.headers = {_STANDARD_NAME: (_STANDARD, self._standard())}
+        self.code = self._rewritten(program.main)
+        for path, file in program.headers.items():
+            self.headers[self._aliases[path]] = path, self._rewritten(file)
+        for header in program.pre_included:
+            if header.kind in ("own", "standard", "lacking"):
+                self.headers[header.name] = _STANDARD, self._included(header, "")
+
+    def _standard(self) -> str:
+        words = self._selection.words if "std" in self._selection.words else ()
+        needed = [
+            f"#include <cuda/std/{header}>\n"
+            for header, names in _STD_HEADERS.items()
+            if any(re.fullmatch(names, word) for word in words)
+        ]
+        opened = ["namespace std { using namespace ::cuda::std; }\n"] if needed else []
+        return "".join([sources.read_text(_STANDARD), *needed, *opened])
+
+    def _rewritten(self, file: File) -> str:
+        edits: dict[Token, str] = {}
+        for declaration in file.declarations:
+            kept = declaration in self._selection.kept
+            edits |= declaration.edits if kept else erased(declaration.tokens)
+        edits |= {token: "" for token in file.tokens if token.command == "line"}
+        for token, header in file.included.items():
+            if (directive := self._included(header, token.text)) != token.text:
+                edits[token] = directive
+        return rewritten(file.text, edits)
+
+    def _included(self, header: Include, directive: str) -> str:
+        """What is to stand in the place of the directive."""
+        library = header.name.partition("/")[0]
+        if header.kind == "own" and header.path:
+            return f"#include <{self._aliases[header.path]}>"
+        if header.kind == "standard":
+            return ""
+        if library in ("cub", "thrust") and library not in self._selection.words:
+            return ""
+        if header.name == "cub/cub.cuh":
+            used = (path for name, path in _CUB_PARTS.items() if name in self._selection.words)
+            self.headers[_CUB_NAME] = _STANDARD, "".join(f"#include <{path}>\n" for path in used)
+            return f"#include <{_CUB_NAME}>"
+        if header.kind == "lacking" or (header.kind == "library" and not self._has(header)):
+            self.lacking.append(header.name)
+            return ""
+        return directive
+
+    def _has(self, header: Include) -> bool:
+        folders = self._nvrtc.include_dirs
+        return bool(header.path) or any((folder / header.name).is_file() for folder in folders)
+
+    def host_declarations(self, names: Iterable[str]) -> dict[str, str]:
+        """Those of these names that belong to host code, each with its place."""
+        wanted = set(names)
+        return {
+            name: file.place(declaration)
+            for file in self._program.files
+            for declaration in file.declarations
+            if declaration.side == "host"
+            for name in sorted(declaration.names & wanted)
+        }
+
+
+def _words_of_course_headers(program: Program) -> frozenset[str]:
+    """Such a header may use what the file has declared before it, such as a tile's size."""
+    included = (header for file in program.files for header in file.included.values())
+    course = {folder.resolve() for folder in sources.include_folders()}
+    code = "".join(
+        f"#include <{sources.header_name(header.path)}>\n"
+        for header in included
+        if header.path and header.path.parent in course
+    )
+    options = [f"-I{folder}" for folder in sources.include_folders()]
+    texts = compiler.headers(code, program.main.name, options).values()
+    return spellings(token for text in texts for token in tokenize(text))

@@ -1,0 +1,74 @@
+"""Decide what each `#include` of a reader's file means when there is no host compiler."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from kernelsteps.runtime import sources
+from kernelsteps.runtime.loading.tokens import Token
+
+_NAME = re.compile(r'\s*#\s*include\s*(["<])([^">\n]+)[">]')
+# Libraries that are written for NVRTC too.
+_DEVICE_LIBRARY = re.compile(
+    r"(cuda|nv|cub|thrust|cute|cutlass|cooperative_groups)/.*"
+    r"|(cuda_(fp\d+|bf16|pipeline\w*|awbarrier\w*)|cooperative_groups|mma|cuComplex|math_constants)\.h"
+)
+# C's, C++'s and the system's headers, and CUDA's for the host. standard.cuh has their device side.
+_STANDARD = re.compile(
+    r"\w+|sys/.*"
+    r"|(std\w+|assert|ctype|errno|float|inttypes|limits|malloc|math|memory|signal|strings?|time"
+    r"|dirent|fcntl|getopt|omp|pthread|unistd|[wW]indows|cuda|cudaTypedefs|cuda_runtime(_api)?"
+    r"|cuda_profiler_api|(device|driver|vector|builtin)_\w+)\.h"
+)
+_HOST_LIBRARY = re.compile(r"(torch|ATen|c10|pybind11)/.*|(cublas\w*|cudnn\w*|nccl|Python)\.h")
+
+Kind = Literal["own", "library", "standard", "lacking", "unknown"]
+
+
+class Include(NamedTuple):
+    """A header, as a file names it.
+
+    An "own" header is the reader's, and may have host code. A "library" is the course's or
+    NVIDIA's, and the compiler reads it as it is. "standard" and "lacking" ones are left out. An
+    "unknown" one looks like the reader's but is not there, and may hold macros that matter, so the
+    compiler is left to report it.
+    """
+
+    name: str
+    kind: Kind
+    path: Path | None = None
+
+
+def _first(name: str, folders: Sequence[Path]) -> Path | None:
+    paths = (folder / os.fsdecode(name.encode()) for folder in folders)
+    return next((path.resolve() for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
+
+
+def _found(name: str, path: Path) -> Include:
+    in_course = any(path.parent == folder.resolve() for folder in sources.include_folders())
+    return Include(name, "library" if in_course else "own", path)
+
+
+def resolve(name: str, beside: Path | None, folders: Sequence[Path]) -> Include:
+    """`beside` is the including file's folder if the name is in quotes. `folders` are -I's."""
+    if beside and (path := _first(name, [beside])):
+        return _found(name, path)
+    if _DEVICE_LIBRARY.fullmatch(name):
+        return Include(name, "library", _first(name, folders))
+    if _STANDARD.fullmatch(name):
+        return Include(name, "standard")
+    if _HOST_LIBRARY.fullmatch(name):
+        return Include(name, "lacking")
+    if path := _first(name, folders):
+        return _found(name, path)
+    if path := _first(name, sources.include_folders()):
+        return Include(name, "library", path)
+    return Include(name, "unknown" if beside else "lacking")
+
+
+def named_by(token: Token, folder: Path, folders: Sequence[Path]) -> Include | None:
+    """The header that a token of a file in this folder includes, if it names one."""
+    match = _NAME.match(token.text) if token.command == "include" else None
+    return match and resolve(match[2], folder if match[1] == '"' else None, folders)

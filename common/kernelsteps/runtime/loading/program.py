@@ -1,0 +1,85 @@
+"""A reader's file together with the reader's own headers, read and outlined."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelsteps.runtime import sources
+from kernelsteps.runtime.compiler import include_paths, pre_included
+from kernelsteps.runtime.errors import CompileError
+from kernelsteps.runtime.loading import includes
+from kernelsteps.runtime.loading.includes import Include
+from kernelsteps.runtime.loading.macros import Macros
+from kernelsteps.runtime.loading.outline import Declaration, Outline
+from kernelsteps.runtime.loading.signature import Signature
+from kernelsteps.runtime.loading.tokens import Token, tokenize
+
+
+@dataclass(eq=False)
+class File:
+    """The main file, or one of the reader's headers."""
+
+    name: str
+    text: str
+    included: dict[Token, Include] = field(default_factory=dict)
+    declarations: list[Declaration] = field(default_factory=list)
+
+    @functools.cached_property
+    def tokens(self) -> list[Token]:
+        """All but its comments."""
+        return tokenize(self.text)
+
+    def place(self, declaration: Declaration) -> str:
+        """Such as "gemm.cu:12"."""
+        first = next(token for token in declaration.tokens if token.kind != "directive")
+        line = self.text.count("\n", 0, first.start) + 1
+        return f"{Path(self.name).name}:{line}"
+
+
+class Program:
+    """Every branch of every `#if` counts, since only the compiler knows which ones hold."""
+
+    def __init__(self, code: str, filename: str, options: Sequence[str]) -> None:
+        self.main, self.options = File(filename, code), tuple(options)
+        self.headers: dict[Path, File] = {}
+        self._folders = include_paths(options)
+        self.pre_included = [
+            includes.resolve(name, Path(), self._folders) for name in pre_included(options)
+        ]
+        for header in self.pre_included:
+            self._add(header)
+        self._follow(self.main)
+
+        self.files = [self.main, *self.headers.values()]
+        self.macros = Macros(token for file in self.files for token in file.tokens)
+        self.namespaces: set[str] = set()
+        for file in self.files:
+            outline = Outline(file.text, file.tokens, self.macros)
+            file.declarations = outline.declarations
+            self.namespaces |= outline.namespaces
+
+    def _follow(self, file: File) -> None:
+        for token in file.tokens:
+            if header := includes.named_by(token, Path(file.name).parent, self._folders):
+                file.included[token] = header
+                self._add(header)
+
+    def _add(self, header: Include) -> None:
+        if header.kind == "own" and header.path and header.path not in self.headers:
+            try:
+                file = File(str(header.path), sources.read_text(header.path))
+            except OSError as error:
+                raise CompileError(f"{header.path} cannot be read: {error.strerror}") from None
+            self.headers[header.path] = file
+            self._follow(file)
+
+    def declarations(self) -> Iterator[Declaration]:
+        """Those of all its files."""
+        return (one for file in self.files for one in file.declarations)
+
+    def kernels(self) -> dict[Signature, File]:
+        """Each that it defines without a macro's help, with the file that does so."""
+        return {
+            one.signature: file for file in self.files for one in file.declarations if one.signature
+        }

@@ -1,0 +1,83 @@
+"""Choose the declarations that a kernel needs. All others are set aside, host code among them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kernelsteps.runtime.loading.outline import Declaration
+from kernelsteps.runtime.loading.program import Program
+from kernelsteps.runtime.loading.tokens import spellings
+
+_DEVICE_SIDES = ("kernel", "device", "device variable")
+_DEVICE_NAMESPACES = {"nvcuda", "cooperative_groups", "cuda", "cub", "nv"}
+
+
+class Selection:
+    """What can be reached from some words, by names alone. So it may hold more than is needed.
+
+    Without any such words, it starts from all of the device code.
+    """
+
+    def __init__(self, program: Program, roots: Iterable[str], outside: Iterable[str]) -> None:
+        """`outside` has the words of the headers that are compiled as they are."""
+        self.kept: set[Declaration] = set()
+        self.words: set[str] = set()  # all that the kept declarations mention
+        self._macros = program.macros
+        self._by_name: dict[str, list[Declaration]] = defaultdict(list)
+        usable = [one for one in program.declarations() if one.side != "host"]
+        for declaration in usable:
+            for name in declaration.names:
+                self._by_name[name].append(declaration)
+
+        roots = set(roots)
+        self._mention({*roots, *outside})
+        self._keep(one for one in usable if not one.names and one.side in ("device", "either"))
+        # A pasted name cannot be followed, and kernels that share a variable need one module.
+        shares = any(
+            one.side == "device variable" and "__shared__" not in spellings(one.tokens)
+            for one in self.kept
+        )
+        if not roots or shares:
+            self._keep(one for one in usable if one.side in _DEVICE_SIDES)
+        if "##" in self.words:
+            self._keep(one for one in usable if one.side in ("device", "device variable"))
+
+        namespaces = program.namespaces | _DEVICE_NAMESPACES | set(outside) | self._by_name.keys()
+        if any(
+            header.path and header.name.startswith(("cute/", "cutlass/"))
+            for file in program.files
+            for header in file.included.values()
+        ):
+            namespaces |= {"cute", "cutlass"}
+        self._keep(one for one in usable if one.side == "using" and _opens(one, namespaces))
+        known = {name for one in program.declarations() for name in one.names}
+        self._keep(one for one in usable if one.side == "assertion" and self._holds(one, known))
+
+    def _mention(self, words: Iterable[str]) -> None:
+        pending = [frozenset(words)]
+        while pending:
+            new = self._macros.expanded(pending.pop()) - self.words
+            self.words |= new
+            reached = {one for word in new for one in self._by_name.get(word, ())} - self.kept
+            self.kept |= reached
+            pending += map(_words, reached)
+
+    def _keep(self, declarations: Iterable[Declaration]) -> None:
+        for declaration in list(declarations):
+            self.kept.add(declaration)
+            self._mention(_words(declaration))
+
+    def _holds(self, assertion: Declaration, known: set[str]) -> bool:
+        """Whether a static_assert is about things that are kept, and about nothing else."""
+        words = _words(assertion)
+        subjects = {word for word in words if word in known or word in self._macros}
+        return bool(subjects) and subjects <= self.words
+
+
+def _words(declaration: Declaration) -> frozenset[str]:
+    return spellings(one for one in declaration.tokens if declaration.edits.get(one) != "")
+
+
+def _opens(directive: Declaration, namespaces: set[str]) -> bool:
+    """Whether `using namespace` names one that device code has. `std` has none within it."""
+    path = [token.text for token in directive.tokens if token.kind == "word"][2:]
+    return path == ["std"] or (bool(path) and path[0] != "std" and path[0] in namespaces)

@@ -1,0 +1,159 @@
+// What device code takes from the C and C++ libraries and from <cuda.h>, which NVRTC lacks.
+// It comes before any reader's file that does not compile without it.
+
+#pragma once
+
+// The same types as in <base/integers.cuh> and in NVIDIA's headers, which may declare them again.
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using uint64_t = unsigned long long;
+using intptr_t = long long;
+using uintptr_t = unsigned long long;
+using ssize_t = long;
+using ushort = unsigned short;
+using uint = unsigned int;
+using ulong = unsigned long;
+
+struct alignas(64) CUtensorMap_st {
+  uint64_t opaque[16];
+};
+using CUtensorMap = CUtensorMap_st;
+
+#include <cuda/std/cfloat>
+#include <cuda/std/climits>
+#include <cuda/std/cstdint>
+
+#ifndef INFINITY
+#define INFINITY __builtin_huge_valf()
+#endif
+#ifndef NAN
+#define NAN __builtin_nanf("")
+#endif
+#ifndef HUGE_VALF
+#define HUGE_VALF __builtin_huge_valf()
+#endif
+#ifndef HUGE_VAL
+#define HUGE_VAL __builtin_huge_val()
+#endif
+#ifndef offsetof
+#define offsetof(type, member) __INTADDR__(&static_cast<type*>(nullptr)->member)
+#endif
+
+#define M_E 2.7182818284590452354
+#define M_LOG2E 1.4426950408889634074
+#define M_LOG10E 0.43429448190325182765
+#define M_LN2 0.69314718055994530942
+#define M_LN10 2.30258509299404568402
+#define M_PI 3.14159265358979323846
+#define M_PI_2 1.57079632679489661923
+#define M_PI_4 0.78539816339744830962
+#define M_1_PI 0.31830988618379067154
+#define M_2_PI 0.63661977236758134308
+#define M_2_SQRTPI 1.12837916709551257390
+#define M_SQRT2 1.41421356237309504880
+#define M_SQRT1_2 0.70710678118654752440
+
+namespace std {
+
+using ::size_t;
+using ::ptrdiff_t;
+using ::int8_t;
+using ::int16_t;
+using ::int32_t;
+using ::int64_t;
+using ::uint8_t;
+using ::uint16_t;
+using ::uint32_t;
+using ::uint64_t;
+using ::intptr_t;
+using ::uintptr_t;
+
+using ::abs;
+using ::fabs;
+using ::fabsf;
+using ::fmin;
+using ::fminf;
+using ::fmax;
+using ::fmaxf;
+using ::fma;
+using ::fmaf;
+using ::fmod;
+using ::fmodf;
+using ::sqrt;
+using ::sqrtf;
+using ::cbrt;
+using ::hypot;
+using ::pow;
+using ::powf;
+using ::exp;
+using ::expf;
+using ::exp2;
+using ::exp2f;
+using ::expm1;
+using ::log;
+using ::logf;
+using ::log2;
+using ::log2f;
+using ::log10;
+using ::log1p;
+using ::sin;
+using ::sinf;
+using ::cos;
+using ::cosf;
+using ::tan;
+using ::tanf;
+using ::asin;
+using ::acos;
+using ::atan;
+using ::atan2;
+using ::sinh;
+using ::cosh;
+using ::tanh;
+using ::tanhf;
+using ::erf;
+using ::erff;
+using ::erfc;
+using ::lgamma;
+using ::tgamma;
+using ::floor;
+using ::floorf;
+using ::ceil;
+using ::ceilf;
+using ::trunc;
+using ::round;
+using ::roundf;
+using ::lround;
+using ::rint;
+using ::nearbyint;
+using ::copysign;
+using ::ldexp;
+using ::frexp;
+using ::isnan;
+using ::isinf;
+using ::isfinite;
+using ::signbit;
+using ::memcpy;
+using ::memset;
+using ::printf;
+
+template <typename T>
+__device__ constexpr const T& min(const T& a, const T& b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+__device__ constexpr const T& max(const T& a, const T& b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+__device__ constexpr const T& clamp(const T& value, const T& low, const T& high) {
+  return value < low ? low : high < value ? high : value;
+}
+
+}  // namespace std

@@ -1,0 +1,66 @@
+"""Cut source text into the preprocessor's tokens, with each directive as one."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_COMMENT = r"//(?:\\\r?\n|[^\n])*|/\*.*?\*/"
+_STRING = r'"(?:\\.|[^"\\\n])*"'
+_TOKEN = re.compile(
+    rf"""(?P<directive>^[ \t]*\#(?:\\\r?\n|{_COMMENT}|{_STRING}|[^\n])*)
+    | (?P<comment>{_COMMENT})
+    | (?P<literal>(?:u8|[uUL])?R"(?P<fence>[^(\s]*)\(.*?\)(?P=fence)" | {_STRING}
+        | '(?:\\.|[^'\\\n])*' | \.?\d(?:[eEpP][+-]|['\w.])*)
+    | (?P<word>[\w$]+)
+    | (?P<sign>\#\#|<<<|\S)""",
+    re.VERBOSE | re.MULTILINE | re.DOTALL,
+)
+
+
+class Token(NamedTuple):
+    """A word, a literal, a sign, or a whole directive."""
+
+    kind: str
+    text: str
+    start: int
+
+    @property
+    def end(self) -> int:
+        """The offset after its last character."""
+        return self.start + len(self.text)
+
+    @property
+    def parts(self) -> list["Token"]:
+        """Of a directive, the tokens after its `#`."""
+        return tokenize(self.text.lstrip()[1:].replace("\\\n", "").replace("\\\r\n", ""))
+
+    @property
+    def command(self) -> str:
+        """Such as "define" for a directive, and "" for any other token."""
+        match = re.match(r"\s*#\s*(\w+)", self.text) if self.kind == "directive" else None
+        return match[1] if match else ""
+
+
+def tokenize(text: str) -> list[Token]:
+    """All but the comments.
+
+    >>> [token.text for token in tokenize('#define N 4\\nf("{", N); // done')]
+    ['#define N 4', 'f', '(', '"{"', ',', 'N', ')', ';']
+    """
+    found = (match for match in _TOKEN.finditer(text) if match.lastgroup != "comment")
+    return [Token(match.lastgroup or "", match[0], match.start()) for match in found]
+
+
+def spellings(tokens: Iterable[Token]) -> frozenset[str]:
+    """The different words and signs among them."""
+    return frozenset(token.text for token in tokens if token.kind in ("word", "sign"))
+
+
+def rewritten(text: str, replacements: dict[Token, str]) -> str:
+    """The text with these tokens replaced. Every line keeps its number."""
+    pieces: list[str] = []
+    position = 0
+    for token in sorted(replacements, key=lambda token: token.start):
+        pieces += text[position : token.start], replacements[token], "\n" * token.text.count("\n")
+        position = token.end
+    return "".join([*pieces, text[position:]])
