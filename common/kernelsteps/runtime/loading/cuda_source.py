@@ -45,15 +45,34 @@ class CudaSource:
         The output's symbol is that of the kernel which the C++ `expression` stands for.
         """
         target = self._filename, compiler, architecture
-        # After a #line, the compiler's numbers would not be those of the text.
-        if not any(token.command == "line" for one in self.program.files for token in one.tokens):
+
+        def as_written() -> Output:
+            return compile_source(self._code, *target, self._options, expression=expression)
+
+        first = self._may_compile_as_written()
+        if first:
             with contextlib.suppress(CompileError):
-                return compile_source(self._code, *target, self._options, expression=expression)
+                return as_written()
         device = DeviceCode(self.program, roots, compiler)
         try:
             return compile_source(device.code, *target, device.options, device.headers, expression)
         except CompileError as error:
-            raise CompileError(_explained(str(error), device)) from None
+            message = _explained(str(error), device)
+        if not first:
+            with contextlib.suppress(CompileError):
+                return as_written()
+        raise CompileError(message)
+
+    def _may_compile_as_written(self) -> bool:
+        """Only a guess, which saves a failed compilation. Either way, both forms are tried."""
+        program = self.program
+        # After a #line, the compiler's numbers would not be those of the text.
+        if any(token.command == "line" for file in program.files for token in file.tokens):
+            return False
+        if any("default-device" in option for option in self._options):
+            return True
+        ordinary = any(header.kind in ("standard", "lacking") for header in program.includes())
+        return not (ordinary and any(one.side == "host" for one in program.declarations()))
 
     def kernel(self, name: str, compiler: Nvrtc, architecture: str) -> Kernel:
         """By a plain or qualified name, with a template's arguments, or by its symbol."""

@@ -26,6 +26,13 @@ _STD_HEADERS = {
     "complex": "complex",
     "functional": "plus|minus|multiplies|less|greater",
 }
+# cuBLAS's and torch's headers bring these along, and files rely on that.
+_TYPE_HEADERS = {
+    "cuda_fp16.h": r"(__)?half2?|__\w+2half\w*",
+    "cuda_bf16.h": r"(__)?nv_bfloat162?|__\w+2bfloat16\w*",
+    "cuda_fp8.h": r"__nv_fp8\w+",
+    "cuComplex.h": r"cu(Float|Double)?Complex",
+}
 # NVRTC refuses <cub/cub.cuh> for the sake of its host side. These are its parts for kernels.
 _CUB_PARTS = {
     (level + "_" + part).title().replace("_", ""): f"cub/{level}/{level}_{part}.cuh"
@@ -52,23 +59,25 @@ class DeviceCode:
         }
         self.lacking: list[str] = []
         self.options = f"--pre-include={_STANDARD_NAME}", *program.options
-        self.headers = {_STANDARD_NAME: (_STANDARD, self._standard())}
+        self.headers: dict[str, tuple[Path, str]] = {}
         self.code = self._rewritten(program.main)
         for path, file in program.headers.items():
             self.headers[self._aliases[path]] = path, self._rewritten(file)
         for header in program.pre_included:
             if header.kind in ("own", "standard", "lacking"):
                 self.headers[header.name] = _STANDARD, self._included(header, "")
+        self.headers[_STANDARD_NAME] = _STANDARD, self._standard()
 
     def _standard(self) -> str:
-        words = self._selection.words if "std" in self._selection.words else ()
-        needed = [
-            f"#include <cuda/std/{header}>\n"
-            for header, names in _STD_HEADERS.items()
-            if any(re.fullmatch(names, word) for word in words)
-        ]
-        opened = ["namespace std { using namespace ::cuda::std; }\n"] if needed else []
-        return "".join([sources.read_text(_STANDARD), *needed, *opened])
+        words = self._selection.words
+        lines = [sources.read_text(_STANDARD)]
+        if self.lacking:
+            undeclared = words - self._program.names
+            lines += (f"#include <{name}>" for name in _needed(_TYPE_HEADERS, undeclared))
+        if "std" in words and (needed := _needed(_STD_HEADERS, words)):
+            lines += (f"#include <cuda/std/{name}>" for name in needed)
+            lines.append("namespace std { using namespace ::cuda::std; }")
+        return "\n".join([*lines, ""])
 
     def _rewritten(self, file: File) -> str:
         edits: dict[Token, str] = {}
@@ -76,6 +85,11 @@ class DeviceCode:
             kept = declaration in self._selection.kept
             edits |= declaration.edits if kept else erased(declaration.tokens)
         edits |= {token: "" for token in file.tokens if token.command == "line"}
+        edits |= {  # NVRTC does not say which system it runs on, and files refuse unknown ones
+            token: re.sub(r"\b__linux__\b", "__CUDACC_RTC__", token.text)
+            for token in file.tokens
+            if token.command.startswith(("if", "elif"))
+        }
         for token, header in file.included.items():
             if (directive := self._included(header, token.text)) != token.text:
                 edits[token] = directive
@@ -115,13 +129,17 @@ class DeviceCode:
         }
 
 
+def _needed(headers: dict[str, str], words: set[str]) -> list[str]:
+    """Those headers whose pattern one of the words matches."""
+    return [name for name, own in headers.items() if any(re.fullmatch(own, one) for one in words)]
+
+
 def _words_of_course_headers(program: Program) -> frozenset[str]:
     """Such a header may use what the file has declared before it, such as a tile's size."""
-    included = (header for file in program.files for header in file.included.values())
     course = {folder.resolve() for folder in sources.include_folders()}
     code = "".join(
         f"#include <{sources.header_name(header.path)}>\n"
-        for header in included
+        for header in program.includes()
         if header.path and header.path.parent in course
     )
     options = [f"-I{folder}" for folder in sources.include_folders()]

@@ -22,7 +22,10 @@ _STANDARD = re.compile(
     r"|dirent|fcntl|getopt|omp|pthread|unistd|[wW]indows|cuda|cudaTypedefs|cuda_runtime(_api)?"
     r"|cuda_profiler_api|(device|driver|vector|builtin)_\w+)\.h"
 )
-_HOST_LIBRARY = re.compile(r"(torch|ATen|c10|pybind11)/.*|(cublas\w*|cudnn\w*|nccl|Python)\.h")
+_HOST_LIBRARY = re.compile(
+    r"(torch|ATen|c10|pybind11)/.*"
+    r"|(cu(blas|dnn|fft|rand|solver|sparse)\w*|cuda[A-Z]\w*|cuda_\w+_interop|nccl|Python)\.h"
+)
 
 Kind = Literal["own", "library", "standard", "lacking", "unknown"]
 

@@ -17,8 +17,9 @@ class Match(NamedTuple):
 
     @property
     def expression(self) -> str:
-        """The C++ for the kernel."""
-        return "::".join(self.signatures[0].path) + self.arguments
+        """The C++ for the kernel. A template without arguments takes its defaults."""
+        is_template = all(one.template is not None for one in self.signatures)
+        return "::".join(self.signatures[0].path) + (self.arguments or "<>" * is_template)
 
     @property
     def parameters(self) -> tuple[Declared, ...]:

@@ -79,11 +79,7 @@ class Outline:
 
     def _head(self, node: Node, start: int) -> frozenset[str]:
         """The words before a declaration's body or value, with what their macros bring."""
-        inner = syntax.unwrapped(node)
-        declarator = inner.child_by_field_name("declarator")
-        rest = inner.child_by_field_name("body") or (
-            declarator and declarator.child_by_field_name("value")
-        )
+        rest = syntax.body_or_value(syntax.unwrapped(node))
         end = rest.start_byte if rest else node.end_byte
         return self._macros.expanded(spellings(self._between(start, end)))
 
@@ -104,7 +100,7 @@ class Outline:
             side = _side_of_variable(inner, head)
             return Declaration(tokens, side, names, edits=self._member_edits(inner))
         if "__global__" in head:
-            body = inner.child_by_field_name("body")
+            body = syntax.body_or_value(inner)
             plain = body and not any(
                 token.kind == "directive" or token.text in self._macros.with_parameters
                 for token in self._between(_parameters_start(inner), body.start_byte)

@@ -58,6 +58,7 @@ class Program:
             outline = Outline(file.text, file.tokens, self.macros)
             file.declarations = outline.declarations
             self.namespaces |= outline.namespaces
+        self.names = {name for declaration in self.declarations() for name in declaration.names}
 
     def _follow(self, file: File) -> None:
         for token in file.tokens:
@@ -77,6 +78,10 @@ class Program:
     def declarations(self) -> Iterator[Declaration]:
         """Those of all its files."""
         return (one for file in self.files for one in file.declarations)
+
+    def includes(self) -> Iterator[Include]:
+        """Those of all its files."""
+        return (header for file in self.files for header in file.included.values())
 
     def kernels(self) -> dict[Signature, File]:
         """Each that it defines without a macro's help, with the file that does so."""

@@ -42,14 +42,10 @@ class Selection:
             self._keep(one for one in usable if one.side in ("device", "device variable"))
 
         namespaces = program.namespaces | _DEVICE_NAMESPACES | set(outside) | self._by_name.keys()
-        if any(
-            header.path and header.name.startswith(("cute/", "cutlass/"))
-            for file in program.files
-            for header in file.included.values()
-        ):
-            namespaces |= {"cute", "cutlass"}
+        libraries = (one for one in program.includes() if one.kind == "library" and one.path)
+        namespaces |= {one.name.partition("/")[0] for one in libraries}  # as <cute/tensor.hpp> has
         self._keep(one for one in usable if one.side == "using" and _opens(one, namespaces))
-        known = {name for one in program.declarations() for name in one.names}
+        known = program.names
         self._keep(one for one in usable if one.side == "assertion" and self._holds(one, known))
 
     def _mention(self, words: Iterable[str]) -> None:

@@ -86,6 +86,7 @@ def _shown(text: str, code: Sequence[Token], macros: Macros) -> Iterator[Token]:
                 and (following.text == ";" or "\n" in text[last.end : following.start])
             )
             if stands_alone:
+                yield Token("word", "_", token.start)  # a statement, wherever it stands
                 token, index = Token("sign", ";", last.start), after
             elif token.text in _ATTRIBUTES or (is_macro and following.kind == "word"):
                 index = after

@@ -24,25 +24,37 @@ struct alignas(64) CUtensorMap_st {
 };
 using CUtensorMap = CUtensorMap_st;
 
-#include <cuda/std/cfloat>
+// These two define the limits of the integer types.
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
 
-#ifndef INFINITY
-#define INFINITY __builtin_huge_valf()
-#endif
-#ifndef NAN
-#define NAN __builtin_nanf("")
-#endif
-#ifndef HUGE_VALF
-#define HUGE_VALF __builtin_huge_valf()
-#endif
-#ifndef HUGE_VAL
-#define HUGE_VAL __builtin_huge_val()
+#ifndef SIZE_MAX
+#define SIZE_MAX 0xffffffffffffffffUL
 #endif
 #ifndef offsetof
 #define offsetof(type, member) __INTADDR__(&static_cast<type*>(nullptr)->member)
 #endif
+
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#define HUGE_VALF INFINITY
+#define HUGE_VAL static_cast<double>(INFINITY)
+
+#define FLT_RADIX 2
+#define FLT_MANT_DIG 24
+#define FLT_DIG 6
+#define FLT_MAX_EXP 128
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX 3.40282346638528859812e+38F
+#define FLT_MIN 1.17549435082228750797e-38F
+#define FLT_EPSILON 1.1920928955078125e-7F
+#define DBL_MANT_DIG 53
+#define DBL_DIG 15
+#define DBL_MAX_EXP 1024
+#define DBL_MIN_EXP (-1021)
+#define DBL_MAX 1.79769313486231570815e+308
+#define DBL_MIN 2.22507385850720138309e-308
+#define DBL_EPSILON 2.22044604925031308085e-16
 
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074

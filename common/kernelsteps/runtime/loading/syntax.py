@@ -51,6 +51,13 @@ def function_declarator(declaration: Node) -> Node | None:
     return found[-2] if len(found) > 1 and found[-2].type == "function_declarator" else None
 
 
+def body_or_value(declaration: Node) -> Node | None:
+    """They are not told apart, since the body in `void f() {};` is parsed as a value."""
+    declarator = declaration.child_by_field_name("declarator")
+    value = declarator.child_by_field_name("value") if declarator else None
+    return declaration.child_by_field_name("body") or value
+
+
 def name_parts(name: Node | None) -> list[str]:
     """["a", "b"] for `a::b<int>`. An operator has no part of its own."""
     if not name:

@@ -61,6 +61,7 @@ def rewritten(text: str, replacements: dict[Token, str]) -> str:
     pieces: list[str] = []
     position = 0
     for token in sorted(replacements, key=lambda token: token.start):
-        pieces += text[position : token.start], replacements[token], "\n" * token.text.count("\n")
+        lost_lines = token.text.count("\n") - replacements[token].count("\n")
+        pieces += text[position : token.start], replacements[token], "\n" * lost_lines
         position = token.end
     return "".join([*pieces, text[position:]])
