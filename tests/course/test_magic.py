@@ -1,13 +1,17 @@
 """The %%cuda magic, and the dry run that keeps a broken kernel from a GPU."""
 
+import pickle
+
 import numpy as np
 import pytest
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import kernelsteps as ks
+from kernelsteps.course import traced
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.guarded import GuardedKernel
+from kernelsteps.runtime.raw import compiled
 
 TWO = """\
 extern "C" __global__ void add(float* x, int n) {  // größer
@@ -52,6 +56,71 @@ def test_a_cell_may_begin_with_a_byte_order_mark(shell):
         shell.user_ns["clear"]((1,), (2,), (np.ones(1, np.float32),))
 
 
+PROGRAM = """\
+#include <cstdio>
+namespace a { __global__ void one(float* x) { *x = uint(1); } }
+namespace b { __global__ void one(float* x) { *x = -1; } }
+static __global__ void two(float* x) { *x = 2; }
+template <typename T, int kValue, bool kNegative>
+__global__ void put(T* x) { *x = kNegative ? -kValue : kValue; }
+int main() { two<<<1, 1>>>(nullptr); }
+"""
+
+
+def value_of(shell, kernel):
+    x = np.zeros(2, np.float32)
+    shell.ev(kernel)((1,), (1,), (x,))
+    return x[0]
+
+
+def test_a_cell_may_be_an_ordinary_program(shell):
+    shell.run_cell_magic("cuda", "", PROGRAM)
+    kernels = "a_one", "b_one", "two", "put['float', 3, True]"
+    assert [value_of(shell, kernel) for kernel in kernels] == [1, -1, 2, -3]
+    with pytest.raises(TypeError, match=r"launch it as put\[T, kValue, kNegative\]"):
+        value_of(shell, "put")
+
+
+def test_the_first_line_names_instances(shell):
+    shell.run_cell_magic("cuda", 'put<float, 4, false> five="put<float, 5, false>"', PROGRAM)
+    assert (value_of(shell, "put"), value_of(shell, "five")) == (4, 5)
+
+
+def test_a_cell_may_be_ptx(shell):
+    ptx = compiled(ks.RawKernel(PROGRAM, "b::one")).ptx
+    shell.run_cell_magic("cuda", "", ptx)
+    assert value_of(shell, "b_one") == -1
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("clear.simulate((1,), (9,), (x,))", "clear, in the simulator: access out of bounds"),
+        ("clear((1,), (1,), (x, x))", "clear takes 1 arguments"),
+        ("clear(1, 1, (x,))", "clear: grid is 1"),
+        ("ks.RawKernel('__global__ void f() { oops; }', 'f')((1,), (1,), ())", "kernel.cu does"),
+        ("ks.RawKernel.from_file('gone\\x1b.cu', 'f')", "RawKernel.from_file: 'gone\\x1b.cu'"),
+        ("ks.tensor_map(x, (3,))", "tensor_map: box is (3,)"),
+        ("ks.gemm(x.reshape(1, 4), x.reshape(1, 4))", "gemm: A is (1, 4)"),
+        ("traced.banks(3)", "banks: got a int"),
+    ],
+)
+def test_a_mistake_shows_its_message_alone(shell, capsys, cell, message):
+    shell.push({"ks": ks, "traced": traced, "x": np.ones(4, np.float32)})
+    shell.run_cell_magic("cuda", "-DBY=1", TWO)
+    error = shell.run_cell(cell).error_in_exec
+    assert str(error).startswith(message)
+    assert capsys.readouterr().out.strip() == str(error).strip()
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_a_bug_keeps_its_traceback(shell, capsys, monkeypatch):
+    monkeypatch.setattr("kernelsteps.runtime.raw.unmapped", None)
+    shell.run_cell_magic("cuda", "-DBY=1 --unguarded", TWO)
+    shell.run_cell("clear((1,), (1,), (None,))")
+    assert "raw.py" in capsys.readouterr().out
+
+
 def test_a_warning_is_shown(shell, capsys):
     shell.run_cell('%%cuda\nextern "C" __global__ void idle() {\n  int unused;\n}')
     assert "cell:3: warning" in capsys.readouterr().out
@@ -60,8 +129,9 @@ def test_a_warning_is_shown(shell, capsys):
 @pytest.mark.parametrize(
     ("line", "cell", "error", "text"),
     [
-        ("", "__global__ void plain() {}", ks.CompileError, 'extern "C"'),
-        ("", "// nothing", ks.CompileError, 'extern "C"'),
+        ("", "// nothing", ks.CompileError, "has no kernel"),
+        ("", "int main() {}\n__device__ int f() { oops; }", ks.CompileError, "cell:3: error"),
+        ("-DBY=1 ad<3>", TWO, ks.CompileError, "It has:\n    add\n    clear"),
         ("--fast", TWO, ks.CompileError, "--fast"),
         ("add", TWO, UsageError, "takes --exercise NAME"),
         ("--exercise", TWO, UsageError, "takes --exercise NAME"),

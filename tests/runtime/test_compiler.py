@@ -145,6 +145,12 @@ def test_an_error_names_its_file_and_line(compiler):
         build("\n" + CODE, "f.cu", "f", compiler, "sm_80")
 
 
+@pytest.mark.parametrize("code", ["#include <stdio.h>", "__device__ float x = -INFINITY;"])
+def test_a_rung_or_an_exercise_is_told_that_it_has_no_c_library(compiler, code):
+    with pytest.raises(ks.CompileError, match="NVRTC has no C library"):
+        build(code, "f.cu", "f", compiler, "sm_80")
+
+
 def test_an_unknown_option(compiler):
     with pytest.raises(ks.CompileError, match="--fastest"):
         value(compiler, options=("--fastest",))

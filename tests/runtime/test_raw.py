@@ -141,13 +141,8 @@ def test_an_array_of_the_wrong_type_is_refused(dtype):
         SCALE((1,), (4,), (np.ones(4, dtype), y, 1.0, 4))
 
 
-@pytest.mark.parametrize("code", ["#include <stdio.h>", "__device__ float x = -INFINITY;"])
-def test_the_missing_c_library_is_explained(code):
-    with pytest.raises(ks.CompileError, match="NVRTC has no C library"):
-        ks.RawKernel(code, "f")((1,), (1,), ())
-
-
 def test_nothing_is_public_by_accident():
     names = dir(ks.RawKernel("", "nothing"))
-    assert [name for name in names if name[0] != "_"] == ["code", "name", "options", "simulate"]
+    public = ["code", "from_file", "name", "options", "simulate"]
+    assert [name for name in names if name[0] != "_"] == public
     assert [name for name in dir(ks) if name[0] != "_"] == sorted(ks.__all__)

@@ -26,23 +26,26 @@ from kernelsteps.bench.run import (
     within_reach,
 )
 from kernelsteps.bench.suites import ablation, bandwidth, gemm, problems, small
-from kernelsteps.course import listing, magic, verify_report
+from kernelsteps.course import listing, magic, readers_kernels, verify_report
+from kernelsteps.course.readers_kernels import AnyKernel
 from kernelsteps.definitions import shipped, verifying
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.measure import timer
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
-from kernelsteps.measure.results import Race, load
+from kernelsteps.measure.results import Entry, Race, load
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.primitives.rung import find
 from kernelsteps.profiling import assembly
-from kernelsteps.runtime import backends, dtypes, simulator, sources
+from kernelsteps.runtime import backends, dtypes, raw, simulator, sources
 from kernelsteps.runtime.call import watching
 from kernelsteps.runtime.errors import SetupError
-from kernelsteps.runtime.kernel import from_course
+from kernelsteps.runtime.kernel import Kernel, from_course
+from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.sources import in_readers_copy
 from kernelsteps.sim.printable import printable
+from kernelsteps.sim.report import Counters, Report
 
 ptx = in_readers_copy(assembly.ptx)
 sass = in_readers_copy(assembly.sass)
@@ -133,11 +136,37 @@ def _require_right(outcome: Race) -> Race:
 
 
 @in_readers_copy
-def counts(*kernels: str, dtype: object = None, shape: Shape | None = None) -> Table:
-    """What rungs do on one small product, as the simulator counts it. It also diagnoses them."""
-    problem = problems.for_rungs("counts", kernels, dtype, shape, counted=True)
-    entries = [counting.count(problem, kernel) for kernel in kernels]
-    return tables.counted(_require_right(problem.counted(entries)))
+def counts(
+    *kernels: AnyKernel, dtype: object = None, shape: Shape | None = None, operation: str = "gemm"
+) -> Table:
+    """What rungs do on one small product, as the simulator counts it. It also diagnoses them.
+
+    Your own kernel may stand among them. A function that launches it, as for `ks.benchmark`, is
+    checked and counted on the same problem, or without rungs on the `operation`'s. A RawKernel
+    stands for its latest `simulate`, and so does a report.
+    """
+    given = [readers_kernels.own_report("counts", kernel) for kernel in kernels]
+    problem = readers_kernels.problem_for("counts", kernels, dtype, shape, operation)
+    entries, notes = [], []
+    for kernel, report in zip(kernels, given, strict=True):
+        if report:
+            entries.append(_entry_of([report]))
+            notes.append(f"{report.kernel} is counted as you launched it, and is not checked.")
+        elif callable(kernel):
+            entries.append(_entry_of(readers_kernels.launched("counts", kernel, problem)))
+            if problem.ladder == "gemm" and problem.layout != "NN":
+                notes.append("Your function's layout is NN.")
+        else:
+            entries.append(counting.count(problem, str(kernel)))
+    table = tables.counted(_require_right(problem.counted(entries)))
+    title = "Counted on PTX in the simulator" if all(given) else table.title
+    return replace(table, title=title, notes=[*table.notes, *dict.fromkeys(notes)])
+
+
+def _entry_of(reports: Sequence[Report]) -> Entry:
+    name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
+    total = Counters(report.counters for report in reports)
+    return Entry(kernel=printable(name), status="ok", counts=dict(total))
 
 
 def _bandwidths() -> tuple[dict[str, float], str]:
@@ -340,19 +369,44 @@ def seconds(work: Callable[[], object]) -> float:
     return timer.in_graphs({"work": lambda _: work()})["work"].median
 
 
+def _resources_row(name: str, kernel: Kernel, block: Sequence[int], dynamic: int) -> list[str]:
+    used = kernel.resources
+    shared = (used.static_shared_bytes + dynamic) / 1024
+    threads = "×".join(map(str, block)) or "?"
+    return [name, threads, str(used.registers), f"{shared:.1f}", str(used.spilled_bytes)]
+
+
+def _resources_of_rung(name: str) -> list[str]:
+    rung = gemm_ladder.named("resources", name)
+    element = problems.usual_type(rung)
+    options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
+    target = backends.compiler(), backends.card().architecture
+    kernel = from_course(rung.file, rung.name, *target, options, rung.expressions)
+    block = [kernel.constants[size] for size in rung.block]
+    return _resources_row(rung.name, kernel, block, kernel.constants[rung.shared_bytes])
+
+
+def _resources_of_own(kernel: RawKernel) -> list[str]:
+    built = raw.compiled(kernel)
+    if not (latest := raw.latest_simulation(kernel)):
+        return _resources_row(built.title + plots.YOURS, built, (), 0)
+    x, y, z = latest.launch.block
+    block = (x, y, z) if z > 1 else (x, y) if y > 1 else (x,)
+    return _resources_row(built.title + plots.YOURS, built, block, latest.launch.shared_bytes)
+
+
 @in_readers_copy
-def resources(*kernels: str) -> Table:
-    """What each GEMM rung takes from an SM, according to the compiler."""
-    card, compiler, rows = backends.card(), backends.compiler(), []
-    for rung in (gemm_ladder.named("resources", kernel) for kernel in kernels):
-        element = problems.usual_type(rung)
-        options = rung.options(element, dtypes.INT32 if element == dtypes.INT8 else element)
-        target = compiler, card.architecture
-        kernel = from_course(rung.file, rung.name, *target, options, rung.expressions)
-        threads = "×".join(str(kernel.constants[size]) for size in rung.block)
-        used = kernel.resources
-        shared = (used.static_shared_bytes + kernel.constants[rung.shared_bytes]) / 1024
-        taken = str(used.registers), f"{shared:.1f}", str(used.spilled_bytes)
-        rows.append([rung.name, threads, *taken])
+def resources(*kernels: str | RawKernel) -> Table:
+    """What each GEMM rung or RawKernel takes from an SM, according to the compiler.
+
+    A RawKernel's threads and dynamic shared memory are those of its latest `simulate`.
+    """
+    rows = [
+        _resources_of_own(kernel) if isinstance(kernel, RawKernel) else _resources_of_rung(kernel)
+        for kernel in kernels
+    ]
+    unknown = "A kernel's block and dynamic shared memory are known once you have simulated it."
+    notes = [unknown] if any(row[1] == "?" for row in rows) else []
+    card = backends.card()
     header = "Kernel", "Threads a block", "Registers a thread", "Shared KB a block", "Bytes spilled"
-    return Table(f"Compiled for {card.name} (SM{card.sm})", header, rows)
+    return Table(f"Compiled for {card.name} (SM{card.sm})", header, rows, notes)

@@ -57,7 +57,7 @@ def hide_traceback(error: Exception) -> None:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
-    if not last or hasattr(error, "_render_traceback_"):
+    if not last or isinstance(error, _Printable):
         return
     ours = last.tb_frame.f_globals.get("__name__", "").startswith("kernelsteps.")
     if ours and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS":

@@ -6,13 +6,13 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelsteps.runtime import autograd, backends, simulator, sources, tensor_maps
 from kernelsteps.runtime.arrays import Array, describe, kind_of, require_together
-from kernelsteps.runtime.call import Call, calling
+from kernelsteps.runtime.call import Call, Launch, calling, watching
 from kernelsteps.runtime.errors import CompileError, message_alone
 from kernelsteps.runtime.kernel import Kernel, Parameter
 from kernelsteps.runtime.loading.cuda_source import CudaSource
@@ -22,6 +22,13 @@ from kernelsteps.runtime.nvrtc import Nvrtc
 from kernelsteps.runtime.tensor_maps import TensorMap
 from kernelsteps.runtime.views import View
 from kernelsteps.sim.report import Counters, Report
+
+
+class Simulation(NamedTuple):
+    """One call of `simulate`."""
+
+    launch: Launch
+    report: Report
 
 
 class RawKernel:
@@ -51,6 +58,7 @@ class RawKernel:
         self.code, self.name, self.options = code, name, tuple(options)
         self._kernels: dict[object, Kernel] = {}
         self._loaded: CudaSource | PtxSource | None = None
+        self._latest: Simulation | None = None
 
     @staticmethod
     @message_alone
@@ -88,6 +96,9 @@ class RawKernel:
     @functools.cached_property
     def _declared(self) -> tuple[Declared, ...]:
         return self._source.parameters(self.name)
+
+    def _declaration(self, index: int) -> Declared | None:
+        return self._declared[index] if index < len(self._declared) else None
 
     def _built(self, compiler: Nvrtc, architecture: str) -> Kernel:
         if (target := (compiler, architecture)) not in self._kernels:
@@ -183,19 +194,26 @@ class RawKernel:
         chosen = backends.use_backend(
             "sim", check=check, max_steps=max_steps, max_seconds=max_seconds
         )
-        with chosen, simulator.recording() as reports:
+        with chosen, simulator.recording() as reports, watching() as launches:
+            self._latest = None
             self(grid, block, args, shared_mem)
-        return reports[0] if reports else Report(self.name, Counters(), {}, {})
+        if not reports:
+            return Report(self.name, Counters(), {}, {})
+        self._latest = Simulation(launches[0], reports[0])
+        return reports[0]
 
     def _arrays(self, args: Sequence[Any]) -> dict[int, Array]:
         """Those among the arguments, and those of the tensor maps, by their places."""
-        values = enumerate(unmapped(args))
-        return {index: self._array(index, value) for index, value in values if kind_of(value)}
+        return {
+            index: self._array(index, value)
+            for index, value in enumerate(args)
+            if kind_of(value) or isinstance(value, TensorMap)
+        }
 
     def _map(
         self, call: Call, index: int, value: TensorMap, array: Array, parameter: Parameter
     ) -> bytes | View:
-        declared = self._declared[index] if index < len(self._declared) else None
+        declared = self._declaration(index)
         to_numbers = declared and declared.points_to_numbers
         if to_numbers or not (parameter.takes_pointer or parameter.size == tensor_maps.BYTES):
             raise TypeError(
@@ -205,7 +223,7 @@ class RawKernel:
         return call.map_argument(parameter, call.view(array), value.box, value.swizzle or 0)
 
     def _refuse_for_map(self, index: int, array: Array, parameter: Parameter) -> None:
-        pointee = self._declared[index].pointee if index < len(self._declared) else ""
+        pointee = declared.pointee if (declared := self._declaration(index)) else ""
         holds_maps = array.view.dtype.name in ("uint8", "int8", "uint64", "int64")
         if parameter.size == tensor_maps.BYTES or (pointee == "CUtensorMap" and not holds_maps):
             raise TypeError(
@@ -214,11 +232,11 @@ class RawKernel:
             )
 
     def _array(self, index: int, value: Any) -> Array:
-        plain = value.detach() if kind_of(value) == "torch" else value
-        declared = self._declared[index] if index < len(self._declared) else None
+        (given,), declared = unmapped([value]), self._declaration(index)
+        plain = given.detach() if kind_of(given) == "torch" else given
         known = f" (`{declared.name}`)" if declared else ""
         array = describe(self.name, f"argument {index}{known}", plain)
-        if declared and (reason := declared.refuses(array.view.dtype)):
+        if declared and given is value and (reason := declared.refuses(array.view.dtype)):
             raise TypeError(f"{self.name}: {array.name} {reason}")
         if array.owner is not plain:
             raise ValueError(
@@ -248,6 +266,11 @@ class RawKernel:
 def unmapped(args: Sequence[Any]) -> list[Any]:
     """A launch's arguments, with each tensor map's array in its place."""
     return [value.array if isinstance(value, TensorMap) else value for value in args]
+
+
+def latest_simulation(kernel: RawKernel) -> Simulation | None:
+    """None if the kernel's `simulate` has not been called, or if that call ran nothing."""
+    return kernel._latest
 
 
 def compiled(kernel: RawKernel) -> Kernel:

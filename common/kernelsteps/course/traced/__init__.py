@@ -1,6 +1,7 @@
 """Pictures of what a kernel really did in the simulator.
 
-Each takes the report that `RawKernel.simulate` or `traced.run` gives, or a rung's name.
+Each takes a rung's name, a report from `RawKernel.simulate` or `traced.run`, a RawKernel, which
+stands for its latest `simulate`, or a function that launches one on a product's A, B and C.
 """
 
 from kernelsteps.course.traced.annotated import source

@@ -4,8 +4,10 @@ import html
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kernelsteps.course.readers_kernels import AnyKernel
 from kernelsteps.course.traced.reports import report_of
-from kernelsteps.sim.report import Counters, Report
+from kernelsteps.runtime.errors import message_alone
+from kernelsteps.sim.report import Counters
 
 
 def _total(counters: Counters, space: str, unit: str) -> int:
@@ -59,7 +61,8 @@ class Annotated:
         return "\n".join([self.title, *rows])
 
 
-def source(kernel: Report | str, start: str | None = None, stop: str | None = None) -> Annotated:
+@message_alone
+def source(kernel: AnyKernel, start: str | None = None, stop: str | None = None) -> Annotated:
     """The kernel's file, from its first line that ran to its last, with each line's counts.
 
     What a header does counts for the line that calls it. Columns of nothing are left out.

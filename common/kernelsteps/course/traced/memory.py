@@ -6,8 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelsteps.bench.report.picture import Picture
+from kernelsteps.course.readers_kernels import AnyKernel
 from kernelsteps.course.requests import WarpRequest, draw_banks, draw_sectors
 from kernelsteps.course.traced.reports import Line, is_at, label, not_found, own_line, report_of
+from kernelsteps.runtime.errors import message_alone
 from kernelsteps.sim.report import Report
 from kernelsteps.sim.trace import MemoryRequest
 
@@ -38,7 +40,7 @@ def _costliest(
 
 
 def _chosen(
-    caller: str, given: Report | str, lines: tuple[Line, ...], warp: int, space: str, cost: _Cost
+    caller: str, given: AnyKernel, lines: tuple[Line, ...], warp: int, space: str, cost: _Cost
 ) -> list[WarpRequest]:
     report = report_of(caller, given)
     requests = [request for request in report.trace.requests if request.space == space]
@@ -58,7 +60,8 @@ def _chosen(
     return [panel for panel in panels if panel in worst]
 
 
-def sectors(kernel: Report | str, *lines: Line, warp: int = 0) -> Picture:
+@message_alone
+def sectors(kernel: AnyKernel, *lines: Line, warp: int = 0) -> Picture:
     """A warp's lanes over the sectors of global memory, for these lines or the costliest six.
 
     A line is given by its number or by a piece of its text. Each instruction is taken the first
@@ -69,7 +72,8 @@ def sectors(kernel: Report | str, *lines: Line, warp: int = 0) -> Picture:
     )
 
 
-def banks(kernel: Report | str, *lines: Line, warp: int = 0) -> Picture:
+@message_alone
+def banks(kernel: AnyKernel, *lines: Line, warp: int = 0) -> Picture:
     """A warp's lanes over the 32 banks of shared memory, with lines as for `sectors`."""
 
     def conflicts(request: WarpRequest) -> int:

@@ -6,9 +6,10 @@ from matplotlib.figure import Figure
 
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.drawing import bare, box
+from kernelsteps.course.readers_kernels import AnyKernel
 from kernelsteps.course.schedule import Flight, Schedule, TimelineStep, Warps
 from kernelsteps.course.traced.reports import report_of
-from kernelsteps.sim.report import Report
+from kernelsteps.runtime.errors import message_alone
 
 _MOVING, _WAITING, _WORKING = "#a6cee3", "#dddddd", "#fdbf6f"
 _LOOKS = {
@@ -53,7 +54,8 @@ def _stacked(flights: list[Flight], last: int) -> list[list[Flight]]:
     return rows
 
 
-def pipeline(kernel: Report | str, start: int = 0, steps: int = 28) -> Picture:
+@message_alone
+def pipeline(kernel: AnyKernel, start: int = 0, steps: int = 28) -> Picture:
     """What the first block's warps do, in order, and under that the asynchronous work in flight.
 
     A box is a run of instructions of one kind, whatever it takes. A bar lasts until the wait that

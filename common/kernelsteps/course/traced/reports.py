@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kernelsteps.course.readers_kernels import AnyKernel, launched, own_report, problem_for
 from kernelsteps.runtime import simulator
 from kernelsteps.runtime.sources import in_readers_copy
 from kernelsteps.sim.faults import SourceLine, Where
@@ -11,26 +12,35 @@ Line = int | str  # a number in the kernel's file, or a piece of a line's text
 
 
 @in_readers_copy
-def run(kernel: str, dtype: object = None, shape: Sequence[int] | None = None) -> Report:
-    """Simulate a rung on a small problem, as `lesson.counts` does."""
-    from kernelsteps.bench import counts
-    from kernelsteps.bench.suites import problems  # only now, since it needs torch
+def run(
+    kernel: AnyKernel,
+    dtype: object = None,
+    shape: Sequence[int] | None = None,
+    *,
+    operation: str = "gemm",
+) -> Report:
+    """Simulate a rung on a small problem, as `lesson.counts` does.
 
+    A function that launches your own kernel gets the arrays of the `operation`, and the report is
+    that of its longest launch.
+    """
+    from kernelsteps.bench import counts  # only now, since it needs torch
+
+    if report := own_report("traced", kernel):
+        if dtype is not None or shape is not None:
+            raise TypeError("traced: dtype and shape are for a rung or a function: leave them out")
+        return report
+    problem = problem_for("traced", [kernel], dtype, shape, operation)
+    if callable(kernel):
+        return max(launched("traced", kernel, problem), key=lambda one: one.counters.instructions)
     with simulator.recording() as reports:
-        counts.count(problems.for_rungs("traced", [kernel], dtype, shape, counted=True), kernel)
+        counts.count(problem, str(kernel))
     return next((report for report in reports if report.kernel == kernel), reports[-1])
 
 
-def report_of(caller: str, given: Report | str) -> Report:
-    """A name stands for that rung's usual run."""
-    if isinstance(given, str):
-        return run(given)
-    if not isinstance(given, Report):
-        raise TypeError(
-            f"{caller}: got a {type(given).__name__}, but needs a rung's name, or the report that "
-            "a kernel's `simulate` returns"
-        )
-    return given
+def report_of(caller: str, given: AnyKernel) -> Report:
+    """A rung or a function stands for its usual run."""
+    return own_report(caller, given) or run(given)
 
 
 def own_line(report: Report, where: Where) -> SourceLine:

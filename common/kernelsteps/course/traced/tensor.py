@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.course.drawing import bare, pastel
+from kernelsteps.course.readers_kernels import AnyKernel
 from kernelsteps.course.traced.reports import Line, is_at, not_found, own_line, report_of
-from kernelsteps.sim.report import Report
+from kernelsteps.runtime.errors import message_alone
 from kernelsteps.sim.trace import Fragment, TracedMma
 
 # A wgmma's sums go on in the same pattern, for 64 rows and up to 256 columns.
@@ -70,8 +71,9 @@ def _side_by_side(product: TracedMma) -> Figure:
     return figure
 
 
+@message_alone
 def fragments(
-    kernel: Report | str, line: Line | None = None, *, lane: int | None = None, values: bool = False
+    kernel: AnyKernel, line: Line | None = None, *, lane: int | None = None, values: bool = False
 ) -> Picture:
     """The operands of the first `mma` or `wgmma`, or of the first at that line.
 

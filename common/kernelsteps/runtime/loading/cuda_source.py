@@ -49,6 +49,8 @@ class CudaSource:
         def as_written() -> Output:
             return compile_source(self._code, *target, self._options, expression=expression)
 
+        if "\0" in self._code.rstrip("\0"):
+            return as_written()  # which says where it is
         first = self._may_compile_as_written()
         if first:
             with contextlib.suppress(CompileError):

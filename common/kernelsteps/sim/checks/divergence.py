@@ -5,6 +5,7 @@ others stand, so such a kernel often runs to its end. CUDA C++ allows only an ea
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -62,9 +63,14 @@ class Divergence:
         lines = self._texts[line.file]
         heads = [at for at, text in enumerate(lines) if re.search("__(device|global)__", text)]
         start = max((at for at in heads if at < line.number), default=0)
-        return "\n".join(
-            lines[start : min((at for at in heads if at >= line.number), default=None)]
+        end = min((at for at in heads if at >= line.number), default=len(lines))
+        # Host code may follow it, with a `return` of its own.
+        code = without_comments("\n".join(lines[start:end])).split("\n")
+        depths = itertools.accumulate(text.count("{") - text.count("}") for text in code)
+        closed = (
+            at for at, depth in enumerate(depths) if start + at >= line.number - 1 and depth <= 0
         )
+        return "\n".join(code[: next(closed, len(code)) + 1])
 
     def _returns(self, barrier: Step) -> bool:
         """In PTX a `return` looks like the end of an `if`, so the source has to tell."""

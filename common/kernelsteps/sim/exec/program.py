@@ -101,6 +101,12 @@ class Program:
         self.maps_addresses = "mapa" in text  # to those of other blocks in the cluster
         self.variables = Variables(self.module, regions)
         self._texts = _lines_by_name(sources, self.module.files.values())
+        by_path = {os.path.realpath(path): text for path, text in sources.items()}
+        self._lines = {  # by a file's number, since two headers may share a name
+            number: by_path[real].split("\n")
+            for number, path in self.module.files.items()
+            if (real := os.path.realpath(path)) in by_path
+        }
         self.text = next(iter(sources.values()))
         self.where = functools.cache(self._where)
 
@@ -135,8 +141,9 @@ class Program:
         lines = []
         for file, number in positions:
             name = PurePath(self.module.files.get(file, "")).name
-            if 0 < number <= len(self._texts.get(name, ())):
-                lines.append(SourceLine(name, number, self._texts[name][number - 1].strip()))
+            text = self._lines.get(file) or self._texts.get(name, [])
+            if 0 < number <= len(text):
+                lines.append(SourceLine(name, number, text[number - 1].strip()))
         # A wrapper's asm statement is placed at its last line, which has only operands.
         telling = [line for line in lines[:-1] if not line.text.startswith(('"', ":"))]
         return (*telling, *lines[-1:])
