@@ -18,7 +18,7 @@ INSTALLED = $(VENV)/installed$(CUDA)
 # A notebook's cells must stay together.
 PYTEST = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval -n auto --maxprocesses 4 --dist loadfile
 
-CUDA_FILES = $(wildcard step*/*.cu step*/[0-9]*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*/*.cuh)
+CUDA_FILES = $(wildcard step*/*.cu step*/[0-9]*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*/*.cuh common/kernelsteps/runtime/*/*.cuh)
 NOTEBOOKS = $(wildcard step*/*.ipynb step*/extras/*.ipynb)
 
 .PHONY: run test thorough lab lint format notebooks sanitize

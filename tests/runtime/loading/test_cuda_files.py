@@ -199,6 +199,14 @@ def test_the_standard_names_are_there(expression, expected):
            __device__ Pair::operator int() const { return a; }
            __device__ int operator+(Pair x, Pair y) { return x.a + y.a; }
            #define seven int(Pair(Pair(3) + Pair(4)))""",
+        """struct Failure : std::runtime_error {};
+           __host__ __device__ int checked(int n) {
+           #ifndef __CUDA_ARCH__
+             if (n < 0) throw Failure();
+           #endif
+             return n;
+           }
+           #define seven checked(7)""",
         "#include <cublas_v2.h>\n#define seven float(half(7.0f))",
         '#include "base/basics.cuh"\nconstexpr int64_t seven = kWarpSize - 25;',
     ],
@@ -244,8 +252,10 @@ def test_kernels_of_one_file_share_its_variables():
               __global__ void put(float* y) { kept = 5 * *y; }
               __global__ void get(float* y) { *y = kept; }
               int main() {}"""
-    result(ks.RawKernel(code, "put"))
-    assert result(ks.RawKernel(code, "get")) == 5
+    put, get = ks.RawKernel(code, "put"), ks.RawKernel(code, "get")
+    assert raw.compiled(put).cubin == raw.compiled(get).cubin  # so a GPU loads one module
+    result(put)
+    assert result(get) == 5
 
 
 @pytest.mark.parametrize("name", ["made", "_Z4madePf", "hidden", "last"])
@@ -293,7 +303,11 @@ def test_a_templates_pointer_knows_its_type(file):
 @pytest.mark.parametrize(
     ("before", "expression", "text"),
     [
-        ("#include <stdio.h>\n#include <noise/gpu.h>", "noise::next()", "here: <noise/gpu.h>. If"),
+        (
+            "#include <stdio.h>\n#include <noise/gpu.h>",
+            "noise::next()",
+            "left out: <noise/gpu.h>. If",
+        ),
         ("#include <cute/tensor.hpp>\nusing namespace cute;", "size(1)", "<cute/tensor.hpp>"),
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),

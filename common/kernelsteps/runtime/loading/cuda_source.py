@@ -164,9 +164,8 @@ def _explained(message: str, device: DeviceCode) -> str:
     if device.lacking and not notes and _NOT_DECLARED.search(message):
         lacking = ", ".join(f"<{name}>" for name in dict.fromkeys(device.lacking))
         notes.append(
-            f"The kernel seems to need a header that is not available here: {lacking}. If you "
-            "have it, and it is written for device code, give its folder in the options, "
-            "as -I/path."
+            f"These headers are not available here, and were left out: {lacking}. If the kernel "
+            "needs one that is written for device code, give its folder in the options, as -I/path."
         )
     if "cannot open source file" in message:
         notes.append("If the header is in another folder, give that in the options, as -I/path.")

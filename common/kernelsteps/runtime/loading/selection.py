@@ -1,14 +1,20 @@
 """Choose the declarations that a kernel needs. All others are set aside, host code among them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kernelsteps.runtime.loading.outline import Declaration
 from kernelsteps.runtime.loading.program import Program
-from kernelsteps.runtime.loading.tokens import spellings
+from kernelsteps.runtime.loading.tokens import Token, spellings
 
 _DEVICE_SIDES = ("kernel", "device", "device variable")
 _DEVICE_NAMESPACES = {"nvcuda", "cooperative_groups", "cuda", "cub", "nv"}
+_CONDITIONS = {
+    "ifdef __CUDA_ARCH__": True,
+    "if defined __CUDA_ARCH__": True,
+    "ifndef __CUDA_ARCH__": False,
+    "if ! defined __CUDA_ARCH__": False,
+}
 
 
 class Selection:
@@ -70,7 +76,23 @@ class Selection:
 
 
 def _words(declaration: Declaration) -> frozenset[str]:
-    return spellings(one for one in declaration.tokens if declaration.edits.get(one) != "")
+    tokens = _on_device(declaration.tokens)
+    return spellings(token for token in tokens if declaration.edits.get(token) != "")
+
+
+def _on_device(tokens: Iterable[Token]) -> Iterator[Token]:
+    """Without the host's branch of each `#ifdef __CUDA_ARCH__`."""
+    taken: list[bool | None] = []  # for each open #if, whether its branch is, if that is known
+    for token in tokens:
+        if token.command.startswith("if"):
+            words = [part.text for part in token.parts if part.text not in ("(", ")")]
+            taken.append(_CONDITIONS.get(" ".join(words)))
+        elif token.command.startswith("el") and taken:
+            taken[-1] = False if taken[-1] else None
+        elif token.command == "endif" and taken:
+            taken.pop()
+        elif False not in taken:
+            yield token
 
 
 def _opens(directive: Declaration, namespaces: set[str]) -> bool:
