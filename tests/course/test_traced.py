@@ -146,5 +146,5 @@ def test_bad_requests(report):
         traced.fragments("gemm_mma", lane=32)
     with pytest.raises(ValueError, match="trace has 4 steps"):
         traced.pipeline(report, start=9)
-    with pytest.raises(TypeError, match="got a RawKernel"):
+    with pytest.raises(ValueError, match="spread has not been simulated yet"):
         traced.source(ks.RawKernel(CODE, "spread"))

@@ -55,7 +55,7 @@ __global__ void by_pointer(const CUtensorMap* map, uint8_t* out, int bytes) {
 
 __global__ void fill(const __grid_constant__ TensorMap map, float* unused) {
   __shared__ alignas(128) float box[8];
-  for (int i = 0; i < 8; ++i) box[i] = 7;
+  for (int i = 0; i < 4; ++i) box[i] = 7;  // its second row lies beyond the array, and is not read
   fence_for_tma();
   tma_store(box, map, 0, 1, 4);
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");

@@ -313,6 +313,8 @@ def test_a_templates_pointer_knows_its_type(file):
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
         ("int main() {\n}", "1 +", r"kernel\.cu:3: error: expected an expression"),
+        ("__device__ int unused() { return oops; }", "uint(1)", '"oops" is undefined'),
+        ("stray words here;", "1", r"kernel\.cu:1: error"),
         ("constexpr int n = 3", "n", r'kernel\.cu:2: error: expected a ";"'),
         ("__device__ int f() { return 1;", "f()", r"kernel\.cu:2: error"),
     ],

@@ -74,7 +74,7 @@ class CudaSource:
         if any("default-device" in option for option in self._options):
             return True
         ordinary = any(header.kind in ("standard", "lacking") for header in program.includes())
-        return not (ordinary and any(one.side == "host" for one in program.declarations()))
+        return not (ordinary and program.has_host_code)
 
     def kernel(self, name: str, compiler: Nvrtc, architecture: str) -> Kernel:
         """By a plain or qualified name, with a template's arguments, or by its symbol."""

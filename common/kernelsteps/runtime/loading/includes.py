@@ -45,7 +45,7 @@ class Include(NamedTuple):
 
 
 def _first(name: str, folders: Sequence[Path]) -> Path | None:
-    paths = (folder / os.fsdecode(name.encode()) for folder in folders)
+    paths = (folder / name for folder in folders)
     return next((path.resolve() for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
 
 
@@ -74,4 +74,7 @@ def resolve(name: str, beside: Path | None, folders: Sequence[Path]) -> Include:
 def named_by(token: Token, folder: Path, folders: Sequence[Path]) -> Include | None:
     """The header that a token of a file in this folder includes, if it names one."""
     match = _NAME.match(token.text) if token.command == "include" else None
-    return match and resolve(match[2], folder if match[1] == '"' else None, folders)
+    if not match:
+        return None
+    name = os.fsdecode(match[2].encode())  # the compiler looks for its UTF-8 bytes in any locale
+    return resolve(name, folder if match[1] == '"' else None, folders)

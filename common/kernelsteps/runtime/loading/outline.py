@@ -13,8 +13,11 @@ from kernelsteps.runtime.loading.signature import Signature, signature_of
 from kernelsteps.runtime.loading.skeleton import ON_DEVICE, skeleton
 from kernelsteps.runtime.loading.tokens import Token, spellings
 
-# "either" is for types, constants and constexpr functions. "using" opens a namespace.
-Side = Literal["kernel", "device", "device variable", "either", "host", "using", "assertion"]
+# "either" is for types, constants and constexpr functions. "using" opens a namespace, and
+# "stray" is text that declares nothing, such as a slip of the hand.
+Side = Literal[
+    "kernel", "device", "device variable", "either", "host", "using", "assertion", "stray"
+]
 
 _TYPE_WORDS = {"struct", "class", "union", "enum", "typedef", "using", "constexpr"}
 _TYPE_NODES = (
@@ -75,7 +78,10 @@ class Outline:
                 self.namespaces.update(inner)
                 yield from self._within(body, body.start_byte, (*scope, *inner), in_c)
             elif spellings(self._between(first, node.end_byte)) != {";"}:
-                yield self._declaration(node, first, scope, in_c)
+                found = self._declaration(node, first, scope, in_c)
+                if found.side == "host" and node.has_error and "(" not in spellings(found.tokens):
+                    found.side = "stray"
+                yield found
 
     def _head(self, node: Node, start: int) -> frozenset[str]:
         """The words before a declaration's body or value, with what their macros bring."""

@@ -83,6 +83,12 @@ class Program:
         """Those of all its files."""
         return (header for file in self.files for header in file.included.values())
 
+    @functools.cached_property
+    def has_host_code(self) -> bool:
+        """Whether it declares anything for the host, or includes a library for that."""
+        libraries = any(header.kind == "lacking" for header in self.includes())
+        return libraries or any(one.side == "host" for one in self.declarations())
+
     def kernels(self) -> dict[Signature, File]:
         """Each that it defines without a macro's help, with the file that does so."""
         return {

@@ -29,7 +29,11 @@ class Selection:
         self.words: set[str] = set()  # all that the kept declarations mention
         self._macros = program.macros
         self._by_name: dict[str, list[Declaration]] = defaultdict(list)
-        usable = [one for one in program.declarations() if one.side != "host"]
+        if not program.has_host_code:  # then nothing is set aside, and every error shows
+            self._keep(program.declarations())
+            self._mention(roots)
+            return
+        usable = [one for one in program.declarations() if one.side not in ("host", "stray")]
         for declaration in usable:
             for name in declaration.names:
                 self._by_name[name].append(declaration)

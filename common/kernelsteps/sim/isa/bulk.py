@@ -178,18 +178,31 @@ def _send(
     batch.events += 1
 
 
+def _part_that_is_sent(whole: Touch, copies: _Copies) -> Touch:
+    """Without the chunks that lie beyond the array for all of these copies, such as padding."""
+    sent = np.zeros(copies.size, np.uint8)
+    for end in copies.ends:
+        near = end.overlap(sent)[1]
+        if near.nbytes == copies.size:
+            return whole
+        near[...] = 1
+    offsets = whole.offsets[sent.reshape(-1, 16).any(1)]
+    return Touch(copies.rows, np.full(len(offsets), copies.column), offsets, 16)
+
+
 def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
     origin = decoder.address(decoder.operands[1])
 
     def run(batch: Batch) -> None:
         for copies in _each_thread(batch, find, origin(batch)):
-            touch = copies.touch(_offset(batch, origin(batch), copies.size, "copies", alignment))
+            whole = copies.touch(_offset(batch, origin(batch), copies.size, "copies", alignment))
+            touch = _part_that_is_sent(whole, copies)
             agent = batch.clocks.agent(("stores", copies.column))
-            if batch.shared.races and copies.size:
+            if batch.shared.races and len(touch.offsets):
                 batch.shared.races.read(touch, agent=agent)
             batch.count("bulk_store_bytes", copies.size * len(copies.ends))
             send = functools.partial(
-                _send, batch, copies, touch.offsets // 16, agent, batch.clocks.now
+                _send, batch, copies, whole.offsets // 16, agent, batch.clocks.now
             )
             batch.stores.begin(batch, send)
 
