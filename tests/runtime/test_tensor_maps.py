@@ -147,3 +147,19 @@ def test_a_map_and_an_array_are_not_mistaken_for_each_other():
         BY_VALUE((1,), (1,), (tiles, out, tiles))
     with pytest.raises(TypeError, match=r"1 \(`unused`\) is a tensor map"):
         FILL((1,), (1,), (tiles, tiles))
+
+
+def test_only_the_edge_block_may_leave_part_of_its_box_unwritten():
+    code = """#include "ptx/tma.cuh"
+    __global__ void rows(const __grid_constant__ TensorMap map, int count) {
+      __shared__ alignas(128) float box[8];
+      for (int i = 0; i < 8 && 2 * blockIdx.x + i / 4 < count; ++i) box[i] = 7;
+      fence_for_tma();
+      tma_store(box, map, 0, 2 * blockIdx.x, 0);
+      asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    }"""
+    kernel, x = ks.RawKernel(code, "rows"), np.zeros((1, 5, 4), np.float32)
+    kernel.simulate((3,), (1,), (ks.tensor_map(x, (1, 2, 4)), 5))
+    assert (x == 7).all()
+    with pytest.raises(ks.KernelError, match="nothing has written"):
+        kernel.simulate((3,), (1,), (ks.tensor_map(x, (1, 2, 4)), 3))

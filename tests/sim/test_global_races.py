@@ -25,6 +25,10 @@ PARTIAL, TAKE = "x[1 + blockIdx.x] = 2;", "last = atomicAdd(x, 1) == gridDim.x -
 RACES = {
     "a histogram": ("x[t % 4] += 1;", "which read it at\n    kernel.cu:3:  x[t % 4] += 1;"),
     "a stencil in place": ("if (t) x[t] = x[t - 1] + x[t] + x[t + 1];", "a second array"),
+    "a load ahead of the branch that uses it": (
+        "const int v = __ldcs(x + t + 1);\nif (t % 64 < 40) x[t] = v + 3;",
+        "which read it",
+    ),
     "two values in one instruction": ("x[0] = t;", "writes element 0 of argument 0 (`x`)"),
     "the first and the last block": (
         "if (t == 0) x[0] = 1;\nif (t == gridDim.x * 64 - 1) x[1] = *(volatile int*)x;",
@@ -78,6 +82,12 @@ CORRECT = {
     "a warp's sum in place": (
         "int v = __reduce_add_sync(~0u, x[t] + 1); if (t % 32 == 0) x[t + 1] = v;",
         lambda _: [0, 32],
+    ),
+    "a load from a clamped index, whose value is dropped": (
+        """int* row = x + 64 * blockIdx.x;
+           const int v = __ldcs(row + min(threadIdx.x, 40));
+           if (threadIdx.x <= 40) row[threadIdx.x] = v + 3;""",
+        lambda _: [3, 3],
     ),
     "a fenced ticket": (
         TICKET.format(publish=f"{PARTIAL}__threadfence();{TAKE}"),

@@ -178,7 +178,7 @@ class Call:
         shared_bytes: int = 0,
         dependent: bool = False,
     ) -> None:
-        """Start a kernel. A `dependent` one may begin before the kernel ahead of it has ended."""
+        """Start a kernel. From SM90 on, a `dependent` one may begin before the last has ended."""
         packed = arguments.pack(kernel, values)
         grid3 = _dim3(kernel, "grid", grid, 0, MAX_GRID)
         block3 = _dim3(kernel, "block", block, 1, MAX_BLOCK)
@@ -196,6 +196,7 @@ class Call:
             )
         if all(grid3):
             if not _skip.get():
+                dependent &= self.card.sm >= 90
                 self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
             for launches in _watchers.get():
                 launches.append(Launch(kernel, grid3, block3, shared_bytes))
@@ -262,8 +263,7 @@ class BoundKernel:
         call, spec, sizes = self._call, self._spec, self._kernel.constants
         grid = grid if isinstance(grid, tuple) else (grid,)
         block = [sizes[name] for name in spec.block]
-        dependent = spec.dependent and call.card.sm >= 90
-        call.launch(self._kernel, grid, block, arguments, sizes[spec.shared_bytes], dependent)
+        call.launch(self._kernel, grid, block, arguments, sizes[spec.shared_bytes], spec.dependent)
 
     def launch_over(self, items: int, *arguments: object) -> None:
         """Start it with enough blocks for so many items."""

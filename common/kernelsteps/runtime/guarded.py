@@ -50,6 +50,7 @@ class GuardedKernel(CellKernel):
         shared_mem: int = 0,
         *,
         stream: object = None,
+        dependent: bool = False,
     ) -> None:
         """As a RawKernel is called. A launch in a CUDA graph can have no dry run."""
         if backends.backend() == "gpu" and isinstance(args, tuple | list):
@@ -57,7 +58,7 @@ class GuardedKernel(CellKernel):
             if key not in self._tried and not self._capturing(args, stream):
                 self._dry_run(grid, block, args, shared_mem, stream=stream)
                 self._tried.add(key)
-        super().__call__(grid, block, args, shared_mem, stream=stream)
+        super().__call__(grid, block, args, shared_mem, stream=stream, dependent=dependent)
 
     def _capturing(self, args: Sequence[Any], stream: object) -> bool:
         on_device = [array for array in self._arrays(args).values() if array.device is not None]

@@ -119,6 +119,7 @@ class RawKernel:
         shared_mem: int = 0,
         *,
         stream: object = None,
+        dependent: bool = False,
     ) -> None:
         """Launch `grid` blocks of `block` threads, with `shared_mem` bytes of dynamic memory each.
 
@@ -126,12 +127,17 @@ class RawKernel:
         its other strides are the kernel's business. Host arrays are copied to the device, and back
         if they are writable. Python numbers take the width of their parameter; a NumPy scalar or
         record must have it already. A `CUtensorMap`, or a pointer to one, takes a `tensor_map`.
+
+        From SM90 on, a `dependent` launch may start before the kernel ahead of it has ended. The
+        kernel must then call `cudaGridDependencySynchronize()` before it uses that one's results.
         """
         grid, block = self._sizes("grid", grid), self._sizes("block", block)
         if not isinstance(args, tuple | list):
             raise TypeError(f"{self.name}: args must be a tuple, such as (x,)")
         if not isinstance(shared_mem, int | np.integer) or shared_mem < 0:
             raise ValueError(f"{self.name}: shared_mem is {shared_mem!r}, but must count bytes")
+        if not isinstance(dependent, bool):
+            raise TypeError(f"{self.name}: dependent is {dependent!r}, but must be True or False")
         arrays = self._arrays(args)
         if on_device := [array for array in arrays.values() if array.device is not None]:
             require_together(self.name, *on_device)
@@ -148,7 +154,7 @@ class RawKernel:
                 elif index in arrays and not _by_value(args[index], parameter):
                     self._refuse_for_map(index, arrays[index], parameter)
                     values[index] = call.view(arrays[index])
-            call.launch(kernel, grid, block, values, int(shared_mem))
+            call.launch(kernel, grid, block, values, int(shared_mem), dependent)
         if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
             self._tell_autograd(args)
 
@@ -177,13 +183,14 @@ class RawKernel:
         args: Sequence[Any],
         shared_mem: int = 0,
         *,
+        dependent: bool = False,
         check: bool | None = None,
         max_steps: int | None = None,
         max_seconds: float | None = None,
     ) -> Report:
         """Launch in the simulator, whatever the backend, and report what the kernel did.
 
-        The other arguments are those of `use_backend`.
+        `check` and the two limits are those of `use_backend`.
 
         >>> import numpy as np, kernelsteps as ks
         >>> code = '__global__ void clear(float* x) { x[8 * threadIdx.x] = 0; }'
@@ -196,7 +203,7 @@ class RawKernel:
         )
         with chosen, simulator.recording() as reports, watching() as launches:
             self._latest = None
-            self(grid, block, args, shared_mem)
+            self(grid, block, args, shared_mem, dependent=dependent)
         if not reports:
             return Report(self.name, Counters(), {}, {})
         self._latest = Simulation(launches[0], reports[0])

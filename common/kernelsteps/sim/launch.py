@@ -19,6 +19,7 @@ from kernelsteps.sim.exec.scheduler import Scheduler, StopReason
 from kernelsteps.sim.exec.shared import SharedLayout
 from kernelsteps.sim.exec.special import MULTIPROCESSORS
 from kernelsteps.sim.faults import TooSlow
+from kernelsteps.sim.ptx.parser import plain_name
 from kernelsteps.sim.report import Report, Tally
 from kernelsteps.sim.settings import Settings
 
@@ -144,7 +145,7 @@ def run(
     _set_parameters(program, memory, arguments)
     memory.regions |= program.variables.regions
     races = GlobalRaces(geometry, _writable(program, memory)) if settings.check else None
-    overlap = Overlap(program.name, memory.running if dependent else {})
+    overlap = Overlap(plain_name(program.name), memory.running if dependent else {})
     launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records, races, overlap)
 
     blocks = _Grid(launch, settings, progress)

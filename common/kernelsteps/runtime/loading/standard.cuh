@@ -24,6 +24,17 @@ struct alignas(64) CUtensorMap_st {
 };
 using CUtensorMap = CUtensorMap_st;
 
+// Dependent launch. As templates, these give way to the runtime's own if a header brings those.
+template <int = 0>
+__device__ inline void cudaGridDependencySynchronize() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+template <int = 0>
+__device__ inline void cudaTriggerProgrammaticLaunchCompletion() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 // These two define the limits of the integer types.
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 # A stamp's bits, from the lowest: four flags, the instruction's serial number, the thread plus 1.
 _STRONG, _VOLATILE, _WARP_WIDE, _UPDATE = 1, 2, 4, 8
-_FLAGS = {STRONG: _STRONG, VOLATILE: _VOLATILE, WARP_WIDE: _WARP_WIDE}
+_UPDATES = 1  # beside the flags of `races`
+_FLAGS = {STRONG: _STRONG, VOLATILE: _VOLATILE, WARP_WIDE: _WARP_WIDE, _UPDATES: _UPDATE}
 _SERIAL_SHIFT, _THREAD_SHIFT = 4, 31
 _MOST_THREADS = 1 << 31  # a dry run's last block may lie beyond, and then wraps round
 _READS = "lowest", "highest"  # the second stays empty while a cell has had one reader
@@ -59,6 +60,13 @@ class GlobalTouch(NamedTuple):
     def offsets(self) -> Array:
         """In bytes."""
         return self.places * self.width
+
+
+class DeferredRead(NamedTuple):
+    """One that counts only for the threads that go on to use its value."""
+
+    touch: GlobalTouch
+    serial: int
 
 
 def as_slice(index: Array) -> Array | slice:
@@ -126,20 +134,24 @@ class GlobalRaces:
         writable = self._writable is None or number in self._writable or number in self.shadows
         return writable and region.writable
 
-    def _begin(self, batch: "Batch", touch: GlobalTouch, flags: int, update: bool) -> _Access:
+    def _number(self, batch: "Batch") -> int:
+        """A serial number for the present instruction."""
+        batch.clocks.now += 1
+        self._times.append(batch.clocks.now)
+        self._steps.append(batch.step)
+        return len(self._steps) - 1
+
+    def _begin(self, batch: "Batch", touch: GlobalTouch, flags: int, serial: int) -> _Access:
         if not (shadow := self.shadows.get(touch.number)):
             shadow = Shadow(batch.memory.regions[touch.number], touch.width, {})
             self.shadows[touch.number] = shadow
         elif touch.width < shadow.cell:
             shadow.refine(touch.width)
-        batch.clocks.now += 1
-        self._times.append(batch.clocks.now)
-        self._steps.append(batch.step)
 
         own = sum(bit for flag, bit in _FLAGS.items() if flags & flag)
         if self._threads[0] is not touch.rows:  # most instructions have the last one's threads
             self._threads = touch.rows, touch.rows * batch.width + touch.columns << _THREAD_SHIFT
-        own |= len(self._steps) - 1 << _SERIAL_SHIFT | _UPDATE * update
+        own |= serial << _SERIAL_SHIFT
         first = self._first_cluster(batch) * batch.width + 1
         stamps = self._threads[1] + (first << _THREAD_SHIFT | own)
         cells = touch.places
@@ -153,7 +165,29 @@ class GlobalRaces:
 
     def read(self, batch: "Batch", touch: GlobalTouch, flags: int) -> None:
         """Check a read, and remember it."""
-        access = self._begin(batch, touch, flags, update=False)
+        self._read(self._begin(batch, touch, flags, self._number(batch)), flags)
+
+    def defer(self, batch: "Batch", touch: GlobalTouch, flags: int) -> None:
+        """Leave that until `use`."""
+        batch.deferred[batch.step] = DeferredRead(touch, self._number(batch))
+
+    def use(self, batch: "Batch", load: Step) -> None:
+        """The active threads use the value of a load whose check was deferred."""
+        (number, rows, columns, places, width), serial = batch.deferred.pop(load)
+        mask = batch.lanes.mask
+        active = mask[rows % len(mask), columns]
+        users, others = (
+            GlobalTouch(number, rows[some], columns[some], places[some], width)
+            for some in (active, ~active)
+        )
+        if len(others.rows):
+            batch.deferred[load] = DeferredRead(others, serial)
+        if len(users.rows):
+            user, batch.step = batch.step, load
+            self._read(self._begin(batch, users, 0, serial), 0)
+            batch.step = user
+
+    def _read(self, access: _Access, flags: int) -> None:
         self._require_ordered(access, "written", "reads", "wrote")
         for plane in _READS if access.shadow.updated else ():
             self._require_ordered(access, plane, "reads", "updated")
@@ -165,14 +199,14 @@ class GlobalRaces:
         self, batch: "Batch", touch: GlobalTouch, flags: int, changes: _Changes = None
     ) -> None:
         """Check a write, and remember it. `changes` tells which entries change what was there."""
-        access = self._begin(batch, touch, flags, update=False)
+        access = self._begin(batch, touch, flags, self._number(batch))
         self._write(access, "writes", changes)
         if flags & STRONG:
             self._export(batch)
 
     def update(self, batch: "Batch", touch: GlobalTouch) -> None:
         """Check an atomic, and remember it."""
-        access = self._begin(batch, touch, ATOMIC, update=True)
+        access = self._begin(batch, touch, ATOMIC | _UPDATES, self._number(batch))
         self._write(access, "updates", None)
         self._remember_reads(access)
         access.shadow.updated = True
@@ -250,6 +284,8 @@ class GlobalRaces:
         if not (others := (held ^ stamps) >> _THREAD_SHIFT).any():
             return
         doubtful = (others != 0) & (held != 0) & (held & stamps & (_STRONG | _VOLATILE) == 0)
+        if batch.step.deferred:  # what has happened since the load is not before it
+            doubtful &= self._decoded(held)[2] < self._decoded(stamps[:1])[2]
         if earlier == "updated":
             doubtful &= held & _UPDATE != 0
         if changes:  # threads that all store one value do each other no harm

@@ -1,4 +1,4 @@
-"""Loads from shared memory that would look like races, and are not the kernel's mistake."""
+"""Loads that would look like races, and are not the kernel's mistake."""
 
 from collections import defaultdict
 
@@ -100,8 +100,61 @@ def _postpone_speculation(block: Block) -> None:
                 _narrow(step, *one, last=one is selections[-1])
 
 
+def _before_use(load: Step, user: Step) -> None:
+    run = user.run
+
+    def checked(batch: Batch) -> None:
+        if load in batch.deferred and batch.launch.races:
+            batch.launch.races.use(batch, load)
+        if run:
+            run(batch)
+
+    user.run = checked
+
+
+def _defer_to_uses(code: DecodedFunction) -> None:
+    """A kernel may load from a clamped index, and use the value only if the index was in range.
+
+    So a load from global memory whose value a branch may drop is checked where that is used.
+    """
+    users: dict[int, list[Step]] = defaultdict(list)
+    for block in code.blocks:
+        for step in block.steps:
+            for number in step.reads:
+                users[number].append(step)
+    for block in code.blocks:
+        own = set(block.steps)
+        for load in block.steps:
+            if (
+                load.instruction.opcode.startswith("ld.global")
+                and ".nc" not in load.instruction.opcode
+            ):
+                found = {user for number in load.writes for user in users[number]}
+                if (
+                    found
+                    and found.isdisjoint(own)
+                    and _may_be_dropped(block, set(load.writes), found)
+                ):
+                    load.deferred = True
+                    for user in found:
+                        _before_use(load, user)
+
+
+def _may_be_dropped(start: Block, numbers: set[int], users: set[Step]) -> bool:
+    """Whether some path from the end of this block passes none of these registers' users."""
+    pending, seen = start.successors, set()
+    while pending:
+        if (block := pending.pop()) not in seen and users.isdisjoint(block.steps):
+            if numbers.isdisjoint(block.live):
+                return True
+            seen.add(block)
+            pending += block.successors
+    return False
+
+
 def find(code: DecodedFunction) -> None:
     """Mark them in a function."""
     _suppress_first_guesses([step for block in code.blocks for step in block.steps])
+    _defer_to_uses(code)
     for block in code.blocks:
         _postpone_speculation(block)

@@ -152,7 +152,8 @@ def _check_global_read(batch: Batch, part: _Part, index: Array, width: int, flag
         base = number << REGION_BITS
         overlap.note_read(number, part.low - base, part.high - base + width)
         if races.watches(number, batch.memory.regions[number]):
-            races.read(batch, _touch(batch, part, index, width, "reads"), flags)
+            read = races.defer if batch.step.deferred and not flags else races.read
+            read(batch, _touch(batch, part, index, width, "reads"), flags)
         elif number in overlap.running:
             _touch(batch, part, index, width, "reads")
 

@@ -12,7 +12,7 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.checks.clocks import Clocks
 from kernelsteps.sim.checks.dependent import Overlap
 from kernelsteps.sim.checks.fences import WgmmaFences
-from kernelsteps.sim.checks.global_races import GlobalRaces
+from kernelsteps.sim.checks.global_races import DeferredRead, GlobalRaces
 from kernelsteps.sim.checks.unset import Twins, at_start
 from kernelsteps.sim.exec.barriers import Barriers
 from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape, at, compact
@@ -95,6 +95,7 @@ class Batch:
         self.timed_out = False  # whether a wait that is allowed to give up does so
         self.tracer = None if first else Tracer(self, launch.tally.trace)
         self.postponed: dict[Step, tuple[Lanes, Array, int]] = {}  # see `suppressions`
+        self.deferred: dict[Step, DeferredRead] = {}  # likewise
 
     def frame_base(self, depth: int) -> int:
         """Where a frame starts in local memory. Every device function gets the same room."""

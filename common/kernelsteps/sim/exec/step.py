@@ -72,6 +72,7 @@ class Step:
     writes_global: bool = False  # whether it may
     parameter: int | None = None  # the address, if it loads one of the kernel's parameters
     tolerant: bool = False  # a load that does not mind a race with atomics
+    deferred: bool = False  # a load that counts for races only where its value is used
     speculative: bool = False  # a load whose value the kernel may never have asked for
 
 

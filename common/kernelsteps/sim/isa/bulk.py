@@ -175,7 +175,10 @@ def _deliver(batch: Batch, copies: _Copies, places: list[tuple[Array, int]], tim
 
 
 def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
-    multicast = decoder.take("multicast::cluster")
+    multicast, of_boxes = (
+        decoder.take("multicast::cluster"),
+        ".tensor" in decoder.step.instruction.opcode,
+    )
     to, report = (
         decoder.address(decoder.operands[0]),
         decoder.address(decoder.operands[-1 - bool(multicast)]),
@@ -197,8 +200,9 @@ def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
                 shift = (rank - own) * block_bytes
                 touch, counter = copies.touch(offset + shift), batch.mbarriers.at(barrier + shift)
                 counter.require_initialized()
-                if shared.races and copies.size:
+                if shared.races and of_boxes:  # libcu++ itself starts plain copies without one
                     counter.require_fenced()
+                if shared.races and copies.size:
                     shared.races.write(touch, agent=batch.clocks.agent(counter))
                 places.append((touch.offsets // 16, counter.offset))
                 shared.data.view(_CHUNK)[copies.rows, places[-1][0]] = _POISON
@@ -223,16 +227,16 @@ def _send(
     batch.events += 1
 
 
-def _part_that_is_sent(whole: Touch, copies: _Copies) -> Touch:
-    """Without the chunks that lie beyond the array for all of these copies, such as padding."""
-    sent = np.zeros(copies.size, np.uint8)
-    for end in copies.ends:
-        near = end.overlap(sent)[1]
-        if near.nbytes == copies.size:
-            return whole
-        near[...] = 1
-    offsets = whole.offsets[sent.reshape(-1, 16).any(1)]
-    return Touch(copies.rows, np.full(len(offsets), copies.column), offsets, 16)
+def _parts_that_are_sent(batch: Batch, whole: Touch, copies: _Copies) -> Iterator[Touch]:
+    """A box's chunks that lie beyond the array are not read, and may well be unwritten."""
+    sent = np.zeros((len(copies.ends), copies.size), np.uint8)
+    for row, end in zip(sent, copies.ends, strict=True):
+        end.overlap(row)[1][...] = 1
+    chunks = compact(sent.reshape(len(sent), -1, 16)[..., 0] != 0)
+    each = (slice(row, row + 1) for row in range(batch.rows)[copies.rows])
+    for rows, own in zip([copies.rows] if len(chunks) == 1 else each, chunks, strict=True):
+        if own.any():
+            yield Touch(rows, whole.threads[own], whole.offsets[own], 16)
 
 
 def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
@@ -241,10 +245,10 @@ def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
     def run(batch: Batch) -> None:
         for copies in _each_thread(batch, find, origin(batch)):
             whole = copies.touch(_offset(batch, origin(batch), copies.size, "copies", alignment))
-            touch = _part_that_is_sent(whole, copies)
             agent = batch.clocks.agent(("stores", copies.column))
-            if batch.shared.races and len(touch.offsets):
-                batch.shared.races.read(touch, agent=agent)
+            if batch.shared.races and copies.size:
+                for touch in _parts_that_are_sent(batch, whole, copies):
+                    batch.shared.races.read(touch, agent=agent)
             _check_far_ends(batch, copies, "writes")
             batch.count("bulk_store_bytes", copies.size * len(copies.ends))
             send = functools.partial(
