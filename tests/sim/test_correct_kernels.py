@@ -189,8 +189,6 @@ REVERSE = """template <int kCount> __device__ void reverse(int* x) {
 @pytest.mark.parametrize("options", [(), ("-G",)], ids=["optimized", "debug"])
 def test_case(name, options):
     body, expected = CASES[name]
-    if options and "atomicCAS," in name:
-        pytest.skip("without inlining, the first load cannot be told from any other")
     x = zeros(128)
     ks.RawKernel(kernel(body, before=REVERSE).code, "f", options)((2,), (64,), (x,))
     assert x.tolist() == expected.tolist()

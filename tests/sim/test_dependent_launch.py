@@ -24,7 +24,7 @@ def after_first(body, between=None, dependent=True):
     [
         ("z[t] = y[t];", "reads element 0 of argument 1 (`y`) before it has waited"),
         (f"int v = y[t]; {WAIT} z[t] = v;", "and f, which was launched ahead of it, writes that"),
-        (f"x[t] = 5; {WAIT}", "launched ahead of it, reads that"),
+        (f"x[t] = 5; {WAIT}", "launched ahead of it, reads around that"),
         (f"if (t >= 32) {WAIT} z[t] = y[t % 32];", "Thread (0, 0, 0)"),
         (f"{WAIT} z[t] = __ldg(y + t);", "with a non-coherent load"),
     ],

@@ -61,6 +61,26 @@ RACES = {
         TICKET.format(publish=f"{PARTIAL}__threadfence(); last = blockIdx.x == gridDim.x - 1;"),
         "which wrote it",
     ),
+    "one lane's fence for its warp's writes": (
+        """if (threadIdx.x >= 32) return;
+           if (blockIdx.x == 0) {
+             x[1 + t] = 1;
+             if (t == 0) __threadfence(), atomicExch(x, 1);
+           } else if (t == 64) {
+             while (!atomicAdd(x, 0)) {}
+             x[64] = x[9];
+           }""",
+        "after thread (8, 0, 0)",
+    ),
+    "a counter that is read before all have drawn from it": (
+        "x[2 + atomicAdd(x, 1)] = t; __syncthreads(); if (t == 0) x[1] = x[0];",
+        "updated",
+    ),
+    "an atomic for the block alone": ("atomicAdd_block(x, 1);", "scope is the block"),
+    "a volatile maximum on one line": (
+        "volatile int* v = x + t; v[0] = t; __syncthreads(); if (v[1] > v[0]) v[0] = v[1];",
+        "`volatile`",
+    ),
     "a variable": ("static __device__ int count; count += 1; x[t] = count;", "`count`"),
 }
 # The body, and the first two elements as a function of the blocks.

@@ -36,11 +36,16 @@ MISTAKES = {
     ),
     "a sum in a local array": (
         "float a[16]; for (int i = 0; i < n; ++i) a[i % 3] += 1; x[t] = a[t % 2];",
-        "an element of a local array",
+        "a local array or variable",
     ),
-    "a store to shared memory": (
-        "__shared__ volatile int s[32]; int v; for (int i = 0; i < n; ++i) v += x[i]; s[t] = v;",
-        "stores",
+    "a sum that passes through shared memory": (
+        "__shared__ int s[32]; int v;\nfor (int i = 0; i < n; ++i) v += x[32 + i];\n"
+        "s[t] = v; __syncthreads(); x[t] = s[31 - t];",
+        "first used at\n    kernel.cu:4",
+    ),
+    "a test for equality": (
+        "int c; for (int i = 0; i < n; ++i) c += x[32 + i]; if (c == 3) x[t] = 0;",
+        "branches on",
     ),
     "an atomic": ("float v; for (int i = 0; i < n; ++i) v += x[32]; atomicAdd(x, v);", "stores"),
     "a fragment": (
@@ -102,6 +107,21 @@ CORRECT = {
     "a variable that the first turn sets": (
         "float last; for (int i = 0; i < n; ++i) { if (i) x[t] += last; last = x[32 + i]; }",
         5,
+    ),
+    "a ragged tile's tail in shared memory": (
+        """__shared__ float s[32];
+           float a[16];
+           for (int i = 0; i < n; ++i) a[i] = i;
+           s[t] = a[t % 16];
+           __syncthreads();
+           if (t < n) x[t] = s[n - 1 - t];""",
+        4,
+    ),
+    "a struct's padding": (
+        """struct alignas(16) Point { float x, y, z; } a[8];
+           for (int i = 0; i < n; ++i) a[i].x = a[i].y = a[i].z = 3;
+           reinterpret_cast<Point*>(x)[t] = a[t % n];""",
+        3,
     ),
     "half of a register": (
         """unsigned word;

@@ -3,7 +3,7 @@
 Time advances with each access to memory. `seen[row, warp, agent]` is the time up to which that
 agent's accesses are ordered before whatever the warp does next. The first agents are the warps
 themselves. The rest are asynchronous, as an mbarrier's copies and a warpgroup's products are, or
-they are lanes that have arrived at an mbarrier without their warp.
+they are lanes that have arrived at an mbarrier, or executed a fence, without their warp.
 """
 
 from collections.abc import Hashable
@@ -14,6 +14,7 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.lanes import WARP, Lanes
 
 RELAXED = "a relaxed barrier"  # an agent, of which a warp has seen 1 once it has passed one
+_FEW_LANES = 8
 _MOST_MEETINGS = 32  # that are only noted
 
 
@@ -56,9 +57,15 @@ class Clocks:
         missing = self.seen.shape[2] - clock.shape[1]
         return np.pad(clock, ((0, 0), (0, missing))) if missing else clock
 
+    def by_thread(self, clock: Array) -> Array:
+        """The time that this clock has of each thread, as (rows, threads)."""
+        clock = self.widened(clock)
+        return np.maximum(clock[:, self.lane_agents], clock[:, : self.warps].repeat(WARP, 1))
+
     def by_any_lane(self, clock: Array) -> Array:
         """For each warp, the latest time that this clock has of it or of one of its lanes."""
-        return clock[..., self.lane_agents].reshape(*clock.shape[:-1], -1, WARP).max(-1)
+        lanes = clock[..., self.lane_agents].reshape(*clock.shape[:-1], -1, WARP).max(-1)
+        return np.maximum(lanes, clock[..., : self.warps])
 
     def meet(self, lanes: Lanes) -> None:
         """These threads' warps do something together, as in a shuffle or at a barrier."""
@@ -81,10 +88,10 @@ class Clocks:
         return np.maximum(clock, self.widened(into))
 
     def release_lanes(self, lanes: Lanes, into: Array) -> Array:
-        """The same, but a lane that comes alone speaks for its warp only up to their meeting."""
+        """The same, but a few lanes speak for the rest of their warp only up to their meeting."""
         mask = np.broadcast_to(lanes.mask, self.warp_synced.shape)
         counts = mask.reshape(len(mask), -1, WARP).sum(2)
-        alone = (counts == 1) & (self.last_meetings() < self.now)
+        alone = (counts > 0) & (counts <= _FEW_LANES) & (self.last_meetings() < self.now)
         if not alone.any():
             return self.release(counts > 0, into)
         rows, threads = (mask & alone.repeat(WARP, 1)).nonzero()

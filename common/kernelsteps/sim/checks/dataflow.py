@@ -55,32 +55,50 @@ def _innermost_loop(code: DecodedFunction, place: int) -> list[Block]:
 def mark_flags(code: DecodedFunction) -> None:
     """Find the volatile loads that read a flag. Any other one reads data, and needs a barrier.
 
-    A flag's value decides when a loop ends, or it decides a branch and is never stored.
+    A flag's value decides when a loop ends, or it decides a branch and is never stored. This also
+    finds the atomics whose result may decide a branch, as a ticket's does.
     """
     loads = [
         (place, step)
         for place, block in enumerate(code.blocks)
         for step in block.steps
-        if step.instruction.opcode.startswith("ld.volatile")
+        if step.instruction.opcode.startswith(("ld.volatile", "atom"))
     ]
     if not loads:
         return
     users: dict[int, list[int]] = defaultdict(list)
     stored: set[int] = set()
+    handed_on: set[int] = set()  # to where the text no longer tells what becomes of them
+    returned: set[int] = set()
     for step in _steps(code):
+        opcode, data = step.instruction.opcode, set(step.reads) - set(step.addresses)
         if step.kind != "memory":
             for number in step.reads:
                 users[number] += step.writes
-        elif not step.instruction.opcode.startswith(("ld", "st.param")):
-            stored.update(set(step.reads) - set(step.addresses))
+        elif opcode.startswith("st.param"):
+            returned |= data
+        elif not opcode.startswith("ld"):
+            stored |= data
+            handed_on |= set() if ".global" in opcode else data
 
-    flags = set()
+    polling_lines = set()
     for place, load in loads:
         derived, loop = _closure(load.writes, users), _innermost_loop(code, place)
         jumps = (block for block in code.blocks if block.steps[-1].jump)
         deciding = [block for block in jumps if not derived.isdisjoint(block.steps[-1].reads)]
-        polls = any(block in loop and not set(block.successors) <= set(loop) for block in deciding)
-        if polls or (deciding and derived.isdisjoint(stored)):
-            flags.add(load.where)
+        if load.instruction.opcode.startswith("atom"):
+            load.decides = bool(deciding or derived & (handed_on | returned))
+        elif any(block in loop and not set(block.successors) <= set(loop) for block in deciding):
+            polling_lines.add(load.where)
+        elif (deciding or derived & returned) and derived.isdisjoint(stored):
+            load.tolerant = True
     for _, load in loads:  # by its line, since the compiler may copy a loop's first turn
-        load.tolerant |= load.where in flags
+        load.tolerant |= load.where in polling_lines
+
+
+def excuse_first_guesses(entry: DecodedFunction, others: Iterable[DecodedFunction]) -> None:
+    """If atomicCAS was not inlined, any load may be the one from which its loop starts."""
+    codes = [*others]
+    if any(".cas." in step.instruction.opcode for code in codes for step in _steps(code)):
+        for step in (step for code in (entry, *codes) for step in _steps(code)):
+            step.tolerant |= step.instruction.opcode.startswith("ld")

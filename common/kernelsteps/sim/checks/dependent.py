@@ -77,7 +77,10 @@ class Overlap:
             written, (low, high) = kernel.wrote(offsets, touch.width), kernel.read
             read = (verb != "reads") & (low < offsets + touch.width) & (offsets < high)
             if (hits := early & (written | read)).any():
-                how, use = "before it has waited", "writes" if written[hits.argmax()] else "reads"
+                how, use = (
+                    "before it has waited",
+                    "writes" if written[hits.argmax()] else "reads around",
+                )
                 cure = (
                     "A dependent launch starts while that kernel is running. Execute "
                     "griddepcontrol.wait, which is cudaGridDependencySynchronize(), first."

@@ -40,6 +40,7 @@ class WgmmaFences:
         if not (unfenced := batch.lanes.only(~self._open)):
             return
         # Sums that only wgmma has touched need no further fence, and nor does what the last saw.
+        # A write replaces a register's array, and `_fenced` keeps the old ones from being reused.
         known = set(map(id, self._fenced))
         contents = (batch.registers[number] for number in operands)
         untouched = all(isinstance(one, InFlight) or id(one) in known for one in contents)

@@ -25,11 +25,11 @@ from kernelsteps.sim.faults import quoted
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.batch import Batch
 
-# A stamp's bits, from the lowest: four flags, the instruction's serial number, the thread plus 1.
-_STRONG, _VOLATILE, _WARP_WIDE, _UPDATE = 1, 2, 4, 8
+# A stamp's bits, from the lowest: five flags, the instruction's serial number, the thread plus 1.
+_STRONG, _VOLATILE, _WARP_WIDE, _UPDATE, _NARROW = 1, 2, 4, 8, 16
 _UPDATES = 1  # beside the flags of `races`
 _FLAGS = {STRONG: _STRONG, VOLATILE: _VOLATILE, WARP_WIDE: _WARP_WIDE, _UPDATES: _UPDATE}
-_SERIAL_SHIFT, _THREAD_SHIFT = 4, 31
+_SERIAL_SHIFT, _THREAD_SHIFT = 5, 31
 _MOST_THREADS = 1 << 31  # a dry run's last block may lie beyond, and then wraps round
 _READS = "lowest", "highest"  # the second stays empty while a cell has had one reader
 _OTHERS = "other clusters"  # an agent, whose times are serial numbers
@@ -39,6 +39,7 @@ _WITHIN_CURE = (
     "threads must update one place, use an atomic. If each needs its neighbours' old values, write "
     "to a second array."
 )
+_NARROW_CURE = " An atomic whose scope is the block is not atomic for other blocks."
 _BETWEEN_CURE = (
     "Blocks run in any order, and __syncthreads() does not reach across them. Use an atomic, a "
     "second array or a second launch. Or have the first block execute __threadfence() and then set "
@@ -127,7 +128,7 @@ class GlobalRaces:
         self._times, self._steps = array("i"), list[Step]()
         # The last touch's rows, and its threads' numbers in their batch, as stamps have them.
         self._threads: tuple[Array, Array] = np.empty(0), np.empty(0)
-        self._exported: Array | None = None  # by cluster and warp: the time up to which it is
+        self._exported: Array | None = None  # for each thread, the time up to which a flag speaks
 
     def watches(self, number: int, region: Region) -> bool:
         """Whether reads of this region need a stamp."""
@@ -151,7 +152,7 @@ class GlobalRaces:
         own = sum(bit for flag, bit in _FLAGS.items() if flags & flag)
         if self._threads[0] is not touch.rows:  # most instructions have the last one's threads
             self._threads = touch.rows, touch.rows * batch.width + touch.columns << _THREAD_SHIFT
-        own |= serial << _SERIAL_SHIFT
+        own |= serial << _SERIAL_SHIFT | _NARROW * batch.step.narrow
         first = self._first_cluster(batch) * batch.width + 1
         stamps = self._threads[1] + (first << _THREAD_SHIFT | own)
         cells = touch.places
@@ -208,9 +209,11 @@ class GlobalRaces:
         """Check an atomic, and remember it."""
         access = self._begin(batch, touch, ATOMIC | _UPDATES, self._number(batch))
         self._write(access, "updates", None)
+        if batch.step.narrow:  # against the other blocks in this same instruction
+            self._require_ordered(access, "written", "updates", "wrote")
         self._remember_reads(access)
         access.shadow.updated = True
-        if batch.step.result_used:
+        if batch.step.decides:
             access.shadow.plane("polled")[access.cells] = 1
         self._export(batch)
 
@@ -256,9 +259,9 @@ class GlobalRaces:
             return
         if self._exported is None:
             clusters = min(int(np.prod(self._geometry.clusters)), self._most_clusters)
-            self._exported = np.zeros((clusters, clocks.warps), np.int32)
-        seen = clocks.release(batch.warps_of(batch.lanes), clocks.nothing())
-        both = np.minimum(*map(clocks.by_any_lane, (seen, clocks.widened(clocks.published_widely))))
+            self._exported = np.zeros((clusters, batch.width), np.int32)
+        seen = clocks.release_lanes(batch.lanes, clocks.nothing())
+        both = np.minimum(clocks.by_thread(seen), clocks.by_thread(clocks.published_widely))
         own = self._first_cluster(batch) + np.arange(batch.rows)
         self._exported[own] = np.maximum(self._exported[own], both)
 
@@ -283,7 +286,10 @@ class GlobalRaces:
             return
         if not (others := (held ^ stamps) >> _THREAD_SHIFT).any():
             return
-        doubtful = (others != 0) & (held != 0) & (held & stamps & (_STRONG | _VOLATILE) == 0)
+        excused = held & stamps & (_STRONG | _VOLATILE) != 0
+        if (narrow := (held | stamps) & _NARROW != 0).any():
+            excused &= ~narrow | (self._decoded(held)[0] == self._decoded(stamps)[0])
+        doubtful = (others != 0) & (held != 0) & ~excused
         if batch.step.deferred:  # what has happened since the load is not before it
             doubtful &= self._decoded(held)[2] < self._decoded(stamps[:1])[2]
         if earlier == "updated":
@@ -306,7 +312,7 @@ class GlobalRaces:
         if not ordered.all():
             looked_since = clocks.known_of(_OTHERS)[rows, warps] > serial
             if self._exported is not None:
-                ordered |= looked_since & (self._exported[cluster, who // WARP] >= time)
+                ordered |= looked_since & (self._exported[cluster, who] >= time)
             if "polled" in shadow.stamps:  # the flag itself needs no fence
                 is_flag = (held & _STRONG != 0) & (shadow.plane("polled")[cells][index] != 0)
                 ordered |= looked_since & is_flag
@@ -328,6 +334,8 @@ class GlobalRaces:
             "data race",
             lane,
             f"{verb} {batch.memory.regions[touch.number].describe(int(touch.offsets[entry]))}",
-            (_WITHIN_CURE if same_block else _BETWEEN_CURE) + VOLATILE_CURE * volatile,
+            (_WITHIN_CURE if same_block else _BETWEEN_CURE)
+            + VOLATILE_CURE * volatile
+            + _NARROW_CURE * (step.narrow or batch.step.narrow),
             f"and nothing orders that after {other}, which {earlier} it at{quoted(step.where)}",
         )

@@ -1,6 +1,6 @@
-"""Loads that would look like races, and are not the kernel's mistake."""
+"""Accesses that would look like mistakes, and are not the kernel's."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec.batch import Batch
@@ -152,9 +152,18 @@ def _may_be_dropped(start: Block, numbers: set[int], users: set[Step]) -> bool:
     return False
 
 
+def _mark_pieces(block: Block) -> None:
+    """The compiler may copy a struct's padding with a store of its own."""
+    stores = [(step, (step.where, *step.addresses)) for step in block.steps if step.stored]
+    counts = Counter(place for _, place in stores)
+    for step, place in stores:
+        step.in_pieces = counts[place] > 1
+
+
 def find(code: DecodedFunction) -> None:
     """Mark them in a function."""
     _suppress_first_guesses([step for block in code.blocks for step in block.steps])
     _defer_to_uses(code)
     for block in code.blocks:
         _postpone_speculation(block)
+        _mark_pieces(block)

@@ -1,16 +1,17 @@
-"""Follow values that nothing has set, and name one when it reaches a store, an address or a branch.
+"""Name a value that nothing has set and that reaches a result, an address or a branch.
 
 A register that holds such bits has three twins, with other garbage in them. An instruction that
 reads it runs on each twin too. So a result is unset exactly where it comes out differently, and a
-value that a selection or a mask drops does no harm.
+value that a selection or a mask drops does no harm. `unset_memory` follows it through memory.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kernelsteps.sim.arrays import CELLS, UNSIGNED, Array, join, split
+from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.exec.lanes import Lanes
 from kernelsteps.sim.exec.queues import InFlight
 from kernelsteps.sim.exec.step import Step
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # In every type of float: a NaN, a huge number and a hugely negative one.
 _GARBAGE = np.frombuffer(b"\xff\x7f" * 4 + b"\x7b" * 8 + b"\xfb" * 8, np.uint64).reshape(3, 1, 1)
+_COPIES = ("mov", "selp", "prmt", "bfi", "bfe", "and", "or", "shl", "shr", "cvt.u", "cvt.s")
 _PURE = ("integer", "float", "convert", "move", "warp", "tensor")
 
 
@@ -30,6 +32,7 @@ class Origin(NamedTuple):
     words: str
     cure: str
     step: Step | None = None  # for a register, the first that computes with it
+    copied: bool = True  # whether its bits have only been moved about, as a struct's padding is
 
 
 _SET_CURE = (
@@ -37,11 +40,12 @@ _SET_CURE = (
     "value, as in `float sum = 0`, `float sums[4] = {}` or `fill_fragment(sums, 0)`."
 )
 REGISTER = Origin("a variable that has not been set, and is first used", _SET_CURE)
-LOCAL_MEMORY = Origin("an element of a local array that has not been set, and is read", _SET_CURE)
+LOCAL_MEMORY = Origin("a local array or variable that has not been set, and is read", _SET_CURE)
 SHUFFLE = Origin(
     "a lane that has ended, or is outside the mask, in the shuffle",
     "Let the whole warp take part, with a neutral value in the idle lanes, or use a shuffled value "
     "only where its lane is among those that take part.",
+    copied=False,
 )
 
 
@@ -100,10 +104,11 @@ def _among(batch: "Batch", numbers: Iterable[int]) -> dict[int, Lanes]:
 def require_set(batch: "Batch", numbers: Iterable[int], deed: str) -> None:
     """The active threads use these registers for what `deed` says."""
     for number, lanes in _among(batch, numbers).items():
-        raise _fault(batch, lanes, batch.unset[number].origin, deed)
+        raise fault(batch, lanes, batch.unset[number].origin, deed)
 
 
-def _fault(batch: "Batch", lanes: Lanes, origin: Origin, deed: str) -> Fault:
+def fault(batch: "Batch", lanes: Lanes, origin: Origin, deed: str) -> Fault:
+    """The error for the first of these threads."""
     where = (origin.step or batch.step).where
     place = "on the same line." if where == batch.step.where else f"at{quoted(where)}"
     sequel = f"and that comes from {origin.words} {place}"
@@ -150,42 +155,12 @@ def _compute(batch: "Batch", step: Step, sources: Sequence[int]) -> None:
 
     origins = [one.origin for one in twins.values()]
     origin = next((one for one in origins if one.step), origins[0])
+    opcode = step.instruction.opcode
+    origin = origin._replace(copied=origin.copied and opcode.startswith(_COPIES))
+    if opcode.startswith(("setp.eq", "setp.ne")):  # no garbage is likely to be the very value
+        for number, one in itertools.product(step.writes, twins.values()):
+            _add(batch, number, (one.flips != 0).astype(np.uint8), origin)
     for number, results in zip(step.writes, zip(*outcomes, strict=True), strict=True):
         size = InFlight.opened(results[0])[0].itemsize
         changes = [_bits(result, size) ^ _bits(registers[number], size) for result in results]
         _add(batch, number, np.stack(np.broadcast_arrays(*changes)), origin)
-
-
-def stored_garbage(batch: "Batch", width: int) -> Array | None:
-    """For the active threads' `st`: cells whose bytes are nonzero where the value's are unset."""
-    stored = batch.step.stored
-    if not batch.unset or batch.unset.keys().isdisjoint(stored):
-        return None
-    part = UNSIGNED[width // len(stored)]
-    masks = [
-        np.bitwise_or.reduce(batch.unset[number].flips).astype(part)
-        if number in batch.unset
-        else np.zeros((1, 1), part)
-        for number in stored
-    ]
-    return join(masks, CELLS[width])
-
-
-def require_stored_set(batch: "Batch", width: int) -> None:
-    """For an `st` to shared or global memory."""
-    garbage = stored_garbage(batch, width)
-    if garbage is not None and (lanes := batch.lanes.only(split(garbage, CELLS[1]).max(-1) != 0)):
-        number = next(iter(_among(batch, batch.step.stored)))
-        raise _fault(batch, lanes, batch.unset[number].origin, "stores")
-
-
-def note_local_load(batch: "Batch", values: Array, garbage: Array) -> None:
-    """For an `ld` of these cells from local memory. `garbage` is nonzero in their unset bytes."""
-    unset_bytes, loaded = split(garbage, CELLS[1]) != 0, batch.step.loaded
-    if loaded and unset_bytes.any():
-        part = UNSIGNED[values.itemsize // len(loaded)]
-        parts, masks = split(values, part), (unset_bytes * np.uint8(0xFF)).view(part)
-        for index, (number, size) in enumerate(loaded):
-            if size:
-                value, mask = (x[..., index].astype(UNSIGNED[size]) for x in (parts, masks))
-                introduce(batch, number, value, mask, LOCAL_MEMORY)

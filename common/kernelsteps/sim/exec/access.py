@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, UNSIGNED, Array, split
-from kernelsteps.sim.checks import unset
+from kernelsteps.sim.checks import unset_memory
 from kernelsteps.sim.checks.global_races import GlobalTouch, as_slice
 from kernelsteps.sim.checks.races import ATOMIC, STRONG, WARP_WIDE, Touch
 from kernelsteps.sim.exec.batch import Batch
@@ -124,10 +124,10 @@ def publish(batch: Batch, wide: bool) -> None:
 
     Unless it is `wide`, that holds only within their cluster.
     """
-    clocks, warps = batch.clocks, batch.warps_of(batch.lanes)
-    clocks.published = clocks.release(warps, clocks.published)
+    clocks = batch.clocks
+    clocks.published = clocks.release_lanes(batch.lanes, clocks.published)
     if wide:
-        clocks.published_widely = clocks.release(warps, clocks.published_widely)
+        clocks.published_widely = clocks.release_lanes(batch.lanes, clocks.published_widely)
 
 
 def _listed(batch: Batch, values: Array) -> Array:
@@ -177,14 +177,16 @@ def load(
             elif batch.shared.races:
                 batch.shared.races.read(pattern.touch, flags)
             values = batch.shared.gather(pattern.offsets, width)
+            if batch.shared.marks is not None:
+                _load_shared_marks(batch, pattern, values, batch.shared.marks)
         else:
             cells, index = _locate(batch, part, width, "reads")
             values = cells.take(index)
             if part.space == "global":
                 _check_global_read(batch, part, index, width, flags)
                 in_global = True
-            elif batch.launch.check:
-                unset.note_local_load(batch, values, _garbage(batch, width).take(index))
+            elif batch.launch.check and batch.step.loaded:
+                unset_memory.note_load(batch, values, _cells(batch.local.marks, width).take(index))
         result = values if result is None else np.where(batch.lanes.mask, values, result)
     if polls:
         _synchronize(batch, in_global)
@@ -192,8 +194,21 @@ def load(
     return result
 
 
-def _garbage(batch: Batch, width: int) -> Array:
-    return batch.local.garbage.reshape(-1).view(CELLS[width])
+def _cells(marks: Array, width: int) -> Array:
+    return marks.reshape(-1).view(CELLS[width])
+
+
+def _load_shared_marks(batch: Batch, pattern: Pattern, values: Array, marks: Array) -> None:
+    if not batch.step.loaded:
+        unset_memory.require_shared_set(batch, pattern.touch)
+        return
+    _, index = batch.shared.locate(pattern.offsets, values.itemsize)
+    unset_memory.note_load(batch, values, _cells(marks, values.itemsize).take(index))
+
+
+def _store_marks(batch: Batch, marks: Array, index: Array, width: int, new: Array | None) -> None:
+    new = np.zeros((1, 1), CELLS[width]) if new is None else new
+    scatter(batch.lanes, _cells(marks, width), index, new)
 
 
 def _note_store(batch: Batch, cells: Array, index: Array, values: Array) -> None:
@@ -207,9 +222,8 @@ def _store_local(batch: Batch, part: _Part, values: Array) -> None:
     _note_store(batch, cells, index, values)
     scatter(batch.lanes, cells, index, values)
     if batch.launch.check:
-        garbage = unset.stored_garbage(batch, width)
-        garbage = np.zeros((1, 1), CELLS[width]) if garbage is None else garbage
-        scatter(batch.lanes, _garbage(batch, width), index, garbage)
+        new = unset_memory.stored_marks(batch, width)
+        _store_marks(batch, batch.local.marks, index, width, new)
 
 
 def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
@@ -218,6 +232,7 @@ def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
     if not (races := batch.launch.races):
         scatter(batch.lanes, cells, index, values)
         return
+    unset_memory.require_result_set(batch, width)
     touch, values = _touch(batch, part, index, width, "writes"), _listed(batch, values)
     places = as_slice(touch.places)
     races.write(batch, touch, flags, lambda: _differ(cells[places], values))
@@ -227,28 +242,29 @@ def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
         races.collision(batch, touch, int(lost.argmax()))
 
 
+def _store_shared(batch: Batch, part: _Part, values: Array, flags: int) -> None:
+    shared, width = batch.shared, values.itemsize
+    offsets, touch, *_ = shared_request(batch, part.addresses, width, "writes", merge=False)
+    cells, index = shared.locate(offsets, width)
+    _note_store(batch, cells, index, values)
+    if shared.races:
+        shared.races.write(touch, flags, _differ(cells.take(index), values))
+    scatter(batch.lanes, cells, index, values)
+    if not flags & STRONG:
+        require_kept(batch, offsets, values)
+    if (new := unset_memory.stored_marks(batch, width)) is not None and shared.marks is None:
+        shared.marks = np.zeros_like(shared.data)
+    if shared.marks is not None:
+        _store_marks(batch, shared.marks, index, width, new)
+
+
 def store(batch: Batch, space: str, addresses: Array, values: Array, flags: int = 0) -> None:
     """Write a cell for each active thread."""
-    width = values.itemsize
     for part in _parts(batch, space, addresses, "store"):
         if part.space == "local":
             _store_local(batch, part, values)
-            continue
-        if batch.unset:
-            unset.require_stored_set(batch, width)
-        if part.space == "global":
-            _store_global(batch, part, values, flags)
-            continue
-        shared, races = batch.shared, batch.shared.races
-        offsets, touch, *_ = shared_request(batch, part.addresses, width, "writes", merge=False)
-        cells, index = shared.locate(offsets, width)
-        _note_store(batch, cells, index, values)
-        if races:
-            changes = _differ(cells.take(index), values)
-            races.write(touch, flags, changes)
-        scatter(batch.lanes, cells, index, values)
-        if not flags & STRONG:
-            require_kept(batch, offsets, values)
+        else:
+            (_store_shared if part.space == "shared" else _store_global)(batch, part, values, flags)
 
 
 def require_kept(batch: Batch, offsets: Array, values: Array) -> None:
@@ -269,7 +285,8 @@ def update(
         if part.space == "shared":
             offsets = batch.shared.offsets(part.addresses, width, "updates")
             if batch.shared.races:
-                batch.shared.races.update(Touch.of(batch.lanes, offsets, width))
+                batch.shared.races.update(touch := Touch.of(batch.lanes, offsets, width))
+                unset_memory.require_shared_set(batch, touch)
             batch.count("shared_atomic_requests", batch.lanes.warps)
             old = apply(*batch.shared.locate(offsets, width))
         else:

@@ -13,7 +13,7 @@ from kernelsteps.sim.checks.clocks import Clocks
 from kernelsteps.sim.checks.dependent import Overlap
 from kernelsteps.sim.checks.fences import WgmmaFences
 from kernelsteps.sim.checks.global_races import DeferredRead, GlobalRaces
-from kernelsteps.sim.checks.unset import Twins, at_start
+from kernelsteps.sim.checks.unset import Origin, Twins, at_start
 from kernelsteps.sim.exec.barriers import Barriers
 from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape, at, compact
 from kernelsteps.sim.exec.mbarriers import Mbarriers
@@ -87,6 +87,8 @@ class Batch:
         self.barriers, self.mbarriers = Barriers(self), Mbarriers(self)
         self.copies, self.stores, self.products = Queue(), Queue(), Queue()
         self.wgmma_fences = WgmmaFences(self)
+
+        self.origins: list[Origin] = []  # of the unset values in memory
 
         self.steps = 0
         self.events = 0  # anything that could end another thread's wait

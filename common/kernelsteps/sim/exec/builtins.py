@@ -81,7 +81,7 @@ def call(batch: Batch, name: str, arguments: Sequence[Slot], results: Sequence[S
     active = np.broadcast_to(batch.lanes.mask, stacks.shape[:2])
     silent = name == "vprintf" and batch.launch.printout.full  # then one thread stands for all
     for at, size in results:
-        batch.local.garbage[active, base + at : base + at + size] = 0
+        batch.local.marks[active, base + at : base + at + size] = 0
     for row, column in [batch.lanes.first()] if silent else np.argwhere(active).tolist():
         frame = stacks[row, column, base:]
         values = [

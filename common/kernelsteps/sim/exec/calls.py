@@ -18,7 +18,7 @@ def _copy(
     stacks = batch.local.stacks(batch.frame_base(batch.frame.depth + max(deeper, 0) + 1))
     mask = lanes.mask.repeat(batch.rows // len(lanes.mask), axis=0)
     for (source, size), (target, _) in zip(sources, targets, strict=False):
-        for plane in (stacks, batch.local.garbage):
+        for plane in (stacks, batch.local.marks):
             moved = plane[:, :, here + source : here + source + size]
             plane[:, :, there + target : there + target + size][mask] = moved[mask]
 

@@ -142,7 +142,7 @@ class LocalMemory:
 
     def __init__(self, rows: int, width: int) -> None:
         self._data = np.empty((rows, width, 0), np.uint8)
-        self.garbage = np.empty_like(self._data)  # nonzero for each byte that nothing has set
+        self.marks = np.empty_like(self._data)  # see `unset_memory`
         self._thread = np.arange(rows * width).reshape(rows, width)
 
     def stacks(self, size: int) -> Array:
@@ -150,7 +150,7 @@ class LocalMemory:
         if (missing := size - self._data.shape[2]) > 0:
             growth = (0, 0), (0, 0), (0, -(-max(missing, self._data.shape[2] // 2) // 16) * 16)
             self._data = np.pad(self._data, growth, constant_values=POISON)
-            self.garbage = np.pad(self.garbage, growth, constant_values=POISON)
+            self.marks = np.pad(self.marks, growth, constant_values=POISON)
         return self._data
 
     def locate(self, batch: "Batch", offsets: Array, width: int, verb: str) -> tuple[Array, Array]:

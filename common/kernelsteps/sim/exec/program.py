@@ -121,6 +121,7 @@ class Program:
         codes = self.entry, *self.functions.values()
         for number, block in enumerate(block for code in codes for block in code.blocks):
             block.number = number
+        dataflow.excuse_first_guesses(self.entry, self.functions.values())
         self.written_parameters = dataflow.written_parameters(codes)
         self.divergence = Divergence(codes, self._texts)
 

@@ -83,6 +83,7 @@ class SharedMemory:
         self._batch, self.layout = batch, layout
         self.row_bytes = batch.geometry.ranks * layout.size
         self.data = poisoned(batch.rows * self.row_bytes).reshape(batch.rows, -1)
+        self.marks: Array | None = None  # see `unset_memory`; None while all would be 0
         self.races = Races(batch, self.row_bytes) if batch.launch.check else None
         # When each warp last reached into another block, by that block's rank and the step.
         self._visits: dict[tuple[int, Step], Array] = {}

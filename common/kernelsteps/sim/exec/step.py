@@ -71,6 +71,9 @@ class Step:
     chooses: dict[int, tuple[int, bool]] | None = None
     writes_global: bool = False  # whether it may
     parameter: int | None = None  # the address, if it loads one of the kernel's parameters
+    in_pieces: bool = False  # a store that is one of several, as a struct's copy is
+    narrow: bool = False  # an atomic whose scope ends with its block or its cluster
+    decides: bool = False  # an atomic whose result may decide a branch
     tolerant: bool = False  # a load that does not mind a race with atomics
     deferred: bool = False  # a load that counts for races only where its value is used
     speculative: bool = False  # a load whose value the kernel may never have asked for

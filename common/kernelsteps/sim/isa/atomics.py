@@ -83,6 +83,7 @@ def _update(
 def _atomic(decoder: OpcodeDecoder) -> Action:
     drop_cache_hints(decoder)
     wide = is_wide(decoder)
+    decoder.step.narrow = not wide
     decoder.ignore(("relaxed", "acquire", "noftz"))
     releases, name = decoder.take("release", "acq_rel"), decoder.need(*_OPERATIONS)
     count, kind = vector_length(decoder), decoder.type()

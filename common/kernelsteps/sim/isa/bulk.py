@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, Array
+from kernelsteps.sim.checks import unset_memory
 from kernelsteps.sim.checks.global_races import GlobalTouch
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec import tensor_map
@@ -204,6 +205,7 @@ def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
                     counter.require_fenced()
                 if shared.races and copies.size:
                     shared.races.write(touch, agent=batch.clocks.agent(counter))
+                    unset_memory.clear_shared(batch, touch)
                 places.append((touch.offsets // 16, counter.offset))
                 shared.data.view(_CHUNK)[copies.rows, places[-1][0]] = _POISON
             batch.count("bulk_load_bytes", copies.size * len(copies.ends))
@@ -249,6 +251,7 @@ def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
             if batch.shared.races and copies.size:
                 for touch in _parts_that_are_sent(batch, whole, copies):
                     batch.shared.races.read(touch, agent=agent)
+                    unset_memory.require_shared_set(batch, touch)
             _check_far_ends(batch, copies, "writes")
             batch.count("bulk_store_bytes", copies.size * len(copies.ends))
             send = functools.partial(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, Array, split
+from kernelsteps.sim.checks import unset_memory
 from kernelsteps.sim.checks.races import Touch
 from kernelsteps.sim.exec import access
 from kernelsteps.sim.exec.batch import Batch
@@ -60,6 +61,7 @@ def _copy(decoder: OpcodeDecoder) -> Action:
         cells, index = shared.locate(offsets, width)
         if shared.races:
             shared.races.begin_copy(touch)
+            unset_memory.clear_shared(batch, touch)
             access.scatter(batch.lanes, cells, index, values)
             access.require_kept(batch, offsets, values)
         access.scatter(batch.lanes, cells, index, poison)

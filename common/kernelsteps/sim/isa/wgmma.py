@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, Array
-from kernelsteps.sim.checks import unset
+from kernelsteps.sim.checks import unset, unset_memory
 from kernelsteps.sim.checks.races import WARP_WIDE, Touch
 from kernelsteps.sim.exec import fragments, registers
 from kernelsteps.sim.exec.batch import Batch
@@ -76,6 +76,7 @@ class _Operand:
                 threads = first + np.arange(offsets.size) % _WARPS * WARP
                 touch = Touch(rows, threads, offsets.reshape(-1), 16)
                 shared.races.read(touch, WARP_WIDE, batch.clocks.agent(("wgmma", first)))
+                unset_memory.require_shared_set(batch, touch)
             cells = shared.data.view(CELLS[16])[rows].take(offsets // 16, axis=1)
             values = fragments.factors(cells.view(self.kind.element), self.kind)
             result[rows] = values.swapaxes(1, 2) if self.transposed else values
