@@ -8,7 +8,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kernelsteps as ks
+from kernelsteps.ops.gemm import tuned
+from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime import backends, gpu, warm
+from kernelsteps.runtime.arrays import describe
 from kernelsteps.runtime.call import watching
 from tests.ops.torch_ops.test_compile import CASES, assert_same
 
@@ -72,6 +75,35 @@ def test_an_array_that_was_given_twice_may_later_be_two(replays):
     for x, y in [(a, a)] * 3 + [(a, b)] * 3 + [(b, b)]:
         assert torch.equal(ks.matmul(x, y), exact(x, y))
     assert len(replays) == 5
+
+
+def test_a_tensor_that_only_looks_alike_is_still_refused(replays):
+    x = draw(2, 8)[1]
+    for _ in range(3):
+        ks.silu(x)
+    with pytest.raises(TypeError, match="no plain memory"):
+        torch.func.functionalize(ks.silu)(x)
+
+
+def test_host_tensors_on_a_gpu_need_nothing_of_torchs_cuda(monkeypatch):
+    monkeypatch.setattr(warm, "_libraries", {})
+    monkeypatch.setattr(backends, "backend", lambda: "gpu")
+    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
+    function = warm.replaying(lambda x: "the long way")
+    assert [function(torch.ones(4)) for _ in range(3)] == ["the long way"] * 3
+
+
+def test_another_process_can_tune_a_warm_call(replays, monkeypatch):
+    monkeypatch.setattr(warm, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(warm, "forget", lambda: None)
+    a, b = draw(16, 1024), draw(1024, 16)
+    for _ in range(3):
+        ks.matmul(a, b)
+    views = (describe("", "", x).view for x in (a, b.T, a @ b))
+    tuned.remember(backends.card(), Product(*views), ks.GemmConfig(split_k=4))
+    assert torch.equal(ks.matmul(a, b), exact(a, b))
+    (kept,) = warm._own.kept.values()
+    assert kept._plan.launches[-1].kernel.name == "sum_parts"
 
 
 def test_the_sign_of_a_zero_is_kept(replays):

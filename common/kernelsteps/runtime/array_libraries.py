@@ -17,6 +17,7 @@ class TorchArrays:
     def __init__(self) -> None:
         self._torch = torch = sys.modules["torch"]
         self.pointer = torch.Tensor.data_ptr
+        self._is_functional = torch._is_functional_tensor
         self.note_written = torch.autograd.graph.increment_version
 
     def current_device(self) -> int | None:
@@ -27,10 +28,9 @@ class TorchArrays:
         """The driver's name for it."""
         return self._torch._C._cuda_getCurrentRawStream(device)  # type: ignore[no-any-return]
 
-    @staticmethod
-    def form(x: Any) -> Hashable:
+    def form(self, x: Any) -> Hashable:
         """All that a check or a choice can see of an array, but for its address."""
-        implied = x.is_neg() or x._is_zerotensor()
+        implied = x.is_neg() or x._is_zerotensor() or self._is_functional(x)
         return x.shape, x.stride(), x.dtype, x.device, implied, x.requires_grad
 
     @staticmethod

@@ -27,17 +27,23 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 MOST_KEPT = 512  # for each thread
-# The sources and KERNELSTEPS_BACKEND are looked at again after this long: a file's clock's tick.
+# The sources and the environment are looked at again after this long, about a file's clock's tick.
 _RECHECK_SECONDS = 0.004
 
 _libraries: dict[type, Library | None] = {}  # by the type of an argument
 _generation = 0
+# Each gives the present state of something else that dispatch looks at, such as a file.
+WATCHED: list[Callable[[], object]] = []
 
 
 def forget() -> None:
     """Drop every thread's plans, since dispatch may now choose otherwise."""
     global _generation
     _generation += 1
+
+
+def _state() -> list[object]:
+    return [backends.backend(), *(look() for look in WATCHED)]
 
 
 def _form(value: Any, arrays: list[Any]) -> object:
@@ -80,6 +86,7 @@ class _Kept:
         self._spans = [view.span for view in plan.given]
         self._ends = [(index, end) for index, (_, end) in enumerate(self._spans)]
         self._files_are_unchanged = stamps_of({launch.kernel for launch in plan.launches})
+        self._state = _state()
         self._roots, self._generation, self._due = sources.roots(), _generation, 0.0
 
     def is_current(self) -> bool:
@@ -87,7 +94,7 @@ class _Kept:
         if self._generation != _generation or self._roots is not sources.roots():
             return False
         if (now := time.monotonic()) > self._due:
-            if backends.backend() != self._library.backend or not self._files_are_unchanged():
+            if self._state != _state() or not self._files_are_unchanged():
                 return False
             self._due = now + _RECHECK_SECONDS
         return True
@@ -150,6 +157,8 @@ def _recorded(call: Callable[[], Any], library: Library, arrays: Sequence[Any]) 
         given = [describe("", "", array) for array in arrays]
         if any(one.owner is not array for one, array in zip(given, arrays, strict=True)):
             return _State.NOT_REPEATABLE  # it had to be copied
+        if library.backend == "gpu" and any(one.device is None for one in given):
+            return _State.NOT_REPEATABLE
         if any(one.device != library.current_device() for one in given):
             return _State.SEEN_ONCE
         plan = Plan(call, given)

@@ -109,7 +109,7 @@ class GemmOperation:
         checked = gemm_request.check(request, a, b, None, None)
         device = Recorder(backends.card(), backends.compiler())
         with unwatched():
-            choice = checked.run(Call("NumPy", None, device), c)
+            choice = checked.run_into(Call("NumPy", None, device), c)
         return request, choice.rung.name, device.scratch_bytes
 
     def _warm_form(self) -> tuple[object]:

@@ -39,7 +39,7 @@ def compute(
         if workspace:
             call.lend(workspace)
         result = c or blocked.new_result(call, shape, checked.result_type, checked.layouts[2])
-        checked.run(call, result)
+        checked.run_into(call, result)
     return result.value if C is None else C
 
 

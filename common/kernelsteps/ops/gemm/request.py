@@ -61,7 +61,8 @@ class CheckedGemm:
     layouts: Sequence[Layout | None]
     options: DispatchOptions
 
-    def run(self, call: Call, c: Operand) -> KernelChoice:
+    def run(self, call: Call, result: View) -> KernelChoice:
+        """Into strided matrices on the device, which hold C if beta is not 0."""
         request, batch = self.request, self.shape[:-2]
         a, b = self.a.read(call, self.layouts[0]), self.b.read(call, self.layouts[1])
         a, b = a.transposed() if request.trans_a else a, b if request.trans_b else b.transposed()
@@ -69,9 +70,13 @@ class CheckedGemm:
         bias = None
         if self.bias:
             bias = _as_matrix(call.view(self.bias), request.bias_axis).broadcast(self.shape)
+        product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
+        return gemm_dispatch.run(request.operator, call, product, self.options)
+
+    def run_into(self, call: Call, c: Operand) -> KernelChoice:
+        """The same for an operand, in any layout."""
         with c.writing(call, read=self.beta != 0) as result:
-            product = Product(a, b, result, self.alpha, self.beta, None, bias, request.activation)
-            return gemm_dispatch.run(request.operator, call, product, self.options)
+            return self.run(call, result)
 
 
 def check(

@@ -78,8 +78,10 @@ def _read(file: Path, stamp: tuple[int, ...]) -> Choices | None:
         return None
 
 
-def _choices(file: Path) -> Choices | None:
+def _choices(file: Path | None) -> Choices | None:
     """None for a file that cannot be used, which is noted once."""
+    if file is None:
+        return {}
     try:
         status = file.stat()
     except OSError:
@@ -89,10 +91,12 @@ def _choices(file: Path) -> Choices | None:
     return _read(file, (status.st_ino, status.st_mtime_ns, status.st_size))
 
 
+warm.WATCHED.append(lambda: _choices(path()))  # another process may tune
+
+
 def recall(card: Card, product: Product) -> GemmConfig | None:
     """What was chosen for this very problem on this card."""
-    choices = _choices(file) if (file := path()) else None
-    own = (choices or {}).get(_card_key(card))
+    own = (_choices(path()) or {}).get(_card_key(card))
     return own.get(_problem_key(product)) if own else None
 
 

@@ -1,6 +1,5 @@
 """ks.int8_matmul."""
 
-from dataclasses import replace
 from typing import Any
 
 from kernelsteps.ops.gemm import blocked, fakes
@@ -64,7 +63,7 @@ def int8_matmul(
     with calling(_NAME, read, stream=stream, device_id=device_id) as call:
         result = call.new(shape, result_type)
         sums = call.view(result) if result_type == INT32 else call.scratch(shape, INT32)
-        checked.run(call, blocked.Operand(replace(result, view=sums), shape))
+        checked.run(call, sums)
         if result_type == INT8 or factors:
             scales = as_float32(call, call.view(factors)) if factors else None
             saturate, y = call.kernel(SATURATE, OUTPUT=result_type), call.view(result)
