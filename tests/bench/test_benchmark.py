@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.bench import readers_kernel
+from kernelsteps.bench import check_shapes
 from kernelsteps.bench.suites import attention
 from tests.bench.pretence import SECONDS, pretend_gpu
 from tests.course import kernels
@@ -102,7 +102,7 @@ def test_attention_can_be_causal():
 
 def test_small_shapes_keep_what_a_kernel_may_be_written_for():
     decoding = attention.AttentionProblem((1, 32, 8, 1, 8192, 128), None)
-    for _, heads, kv_heads, queries, _, dim in readers_kernel.small_shapes(decoding, ragged=True):
+    for _, heads, kv_heads, queries, _, dim in check_shapes.small_shapes(decoding, True, {}):
         assert (heads // kv_heads, queries, dim) == (4, 1, 128)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.definitions import blocks, code, comparing, flashinfer, shipped, slots
+from kernelsteps.definitions import blocks, code, comparing, flashinfer, shipped, slots, tolerances
 from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.quant.ggml import FORMATS
 from kernelsteps.runtime import sources
@@ -43,9 +43,11 @@ def test_the_library_meets_it(path):
 def test_it_states_what_the_ladders_reference_does(path):
     own = ks.Definition.load(path)
     built_in = DefinitionCase(own.model_copy(update={"reference": None}), {})
-    rule = next(one for one in built_in.rules() if one.name in ("", outcome(path).rule))
-    results = (case.expected(rule).results for case in (DefinitionCase(own, {}), built_in))
-    assert comparing.compare(*results, built_in.outputs).verdict.worst < 0.5
+    named = outcome(path, axes={name: built_in.sizes[name] for name in built_in.free}).rule
+    rule = next(one for one in built_in.rules() if one.name in ("", named))
+    stated, exact = (case.expected(rule).results for case in (DefinitionCase(own, {}), built_in))
+    bounds = tolerances.bounds(built_in, rule)
+    assert comparing.compare(stated, exact, built_in.outputs, bounds).verdict.worst < 0.5
 
 
 @pytest.mark.parametrize(
@@ -309,7 +311,11 @@ def with_one(value):
         (with_one(0), "", ""),
         (lambda a, b: with_one(0)(a, b).cpu().numpy(), "", ""),
         (lambda a, b, c: c.copy_(with_one(0)(a, b)), "", ""),
-        (lambda a, b, c: c[1:].copy_(with_one(0)(a, b)[1:]), "INCORRECT_NUMERICAL", "gave nan"),
+        (
+            lambda a, b, c: c[1:].copy_(with_one(0)(a, b)[1:]),
+            "INCORRECT_NUMERICAL",
+            "79 of 2765 elements were never written",
+        ),
         (with_one(0.01), "INCORRECT_NUMERICAL", "1 of 2765 elements are wrong; at (34, 78)"),
         (with_one(torch.inf), "INCORRECT_NUMERICAL", "gave inf"),
         (lambda a, b: (tf32(a) @ tf32(b).T).float(), "INCORRECT_NUMERICAL", ""),

@@ -1,16 +1,17 @@
 """`ks.benchmark`: check a reader's own kernel, and race it beside a ladder and its peer."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kernelsteps.bench import work
-from kernelsteps.bench.readers_kernel import ARGUMENTS, ReadersKernel, small_shapes
+from kernelsteps.bench import examining, work
+from kernelsteps.bench.check_shapes import checked_multiples, shared_multiples, small_shapes
+from kernelsteps.bench.problem_arrays import ARGUMENTS
+from kernelsteps.bench.readers_kernel import ReadersKernel
 from kernelsteps.bench.report import plots
 from kernelsteps.bench.report.standings import Standings
 from kernelsteps.bench.run import within_reach
 from kernelsteps.bench.suites import problems
-from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Entry
@@ -19,13 +20,8 @@ from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives.rung import find
 from kernelsteps.runtime import backends, dtypes
-from kernelsteps.runtime.errors import KernelError, TooSlowError
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.sim.report import Counters
-
-_WHOLE_TILES = (
-    "If it is written for whole tiles only, pass `ragged=False`, or your own `check_shapes`"
-)
 
 
 class Benchmark(Standings):
@@ -48,6 +44,7 @@ def benchmark(
     check_shapes: Sequence[Sequence[int]] | None = None,
     trans_b: bool = False,
     causal: bool = False,
+    multiples: Mapping[str, int] | None = None,
 ) -> Benchmark:
     """Check your own kernel, and time it beside a ladder's `rungs` and their peer.
 
@@ -58,10 +55,11 @@ def benchmark(
     - "w4a16": `launch(x, W, y)`: x is (M, K), W the bytes of N rows of Q4_0, and y is (M, N).
     - "w4a8": the same, but x is the bytes of M rows of Q8_1, and y is float32.
 
-    It runs in the simulator first: on small shapes, which are `ragged` unless it needs whole tiles,
-    or on `check_shapes`, and then a few blocks of the real `shape`. A mistake that the simulator
-    can name raises KernelError, and a wrong result AssertionError. Without a GPU the table has
-    counts in place of times.
+    It runs in the simulator first, on small shapes and on hard values, and is then compared at the
+    real `shape`. The small shapes are ragged, but for the limits in `multiples`, such as
+    `{"K": 8}`. With `ragged=False` they are whole tiles of 128, and `check_shapes` replaces them. A
+    mistake that the simulator can name raises KernelError, and a wrong result AssertionError.
+    Without a GPU the table has counts in place of times.
 
     >>> import kernelsteps as ks
     >>> mine = ks.RawKernel('''extern "C" __global__ void mine(
@@ -91,29 +89,39 @@ def benchmark(
     own = replace(problem, layout="NT" if trans_b else "NN") if operation == "gemm" else problem
     mine = ReadersKernel(launch, own)
 
+    limits = {} if multiples is None else checked_multiples(own, multiples)
     if check_shapes is None:
-        small = small_shapes(own, ragged)
+        small = small_shapes(own, ragged, limits)
+        limits = limits if ragged else shared_multiples(own, small)
+    elif limits:
+        raise ValueError("benchmark: multiples and check_shapes both choose shapes: leave one out")
     elif isinstance(check_shapes, Sequence) and check_shapes:
         small = [_check_shape(own, one) for one in check_shapes]
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
-    _check_in_simulator(mine, small, hint=ragged and check_shapes is None)
+    examining.at_small_shapes(mine, small, hint=ragged and check_shapes is None)
     reports = [report for _, report in mine.dry_run()]
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
-    notes = [f"Yours is right on {len(small)} small shape{'s' * (len(small) > 1)} in the simulator"]
+    covered = examining.covered(mine, small, limits)
 
     if backends.backend() == "sim":
+        compared = examining.at_real_shape(
+            mine, reports, small[0] if check_shapes is None else None
+        )
         counts = dict(Counters(report.counters for report in reports))
         entries = [_counted(problem, rung) for rung in names]
         entries.append(Entry(kernel=name, status="ok", counts=counts))
         race, card = problem.counted(entries), backends.card().name
-        notes[0] += ". Timing needs a GPU. A large grid's counts are scaled up from two blocks."
+        notes = [
+            f"{covered}, {compared}.",
+            "Timing needs a GPU. A large grid's counts are scaled up from two blocks.",
+        ]
     else:
         card = measuring_card().name
         # It is judged before the race takes any memory, and its errors reach the reader whole.
-        verdict = needs_room(_require_right)(mine, own.shape)
+        verdict = needs_room(examining.require_right)(mine, own.shape)
         race = problem.race(names, lambda sets: [mine.candidate(name, sets, verdict)])
-        notes[0] += ", and at this size on the GPU."
+        notes = [f"{covered}, and at this size on the GPU."]
     if own.layout != problem.layout:
         notes.append(
             f"Its layout is {own.layout}, and the others have their own, {problem.layout}."
@@ -179,26 +187,6 @@ def _rungs(problem: Problem, given: object) -> tuple[str, ...]:
         if reason := rung.refuses_type(problem.dtype):
             raise TypeError(f"benchmark: {reason}")
     return tuple(dict.fromkeys(given))
-
-
-def _require_right(mine: ReadersKernel, shape: tuple[int, ...], rising: bool = False) -> Verdict:
-    if not (verdict := mine.judge(shape, rising)).passed:
-        keys = ", with ever larger keys" * rising
-        raise AssertionError(f"Your kernel is wrong at the shape {shape}{keys}: {verdict.detail}")
-    return verdict
-
-
-def _check_in_simulator(mine: ReadersKernel, shapes: Sequence[tuple[int, ...]], hint: bool) -> None:
-    with backends.use_backend("sim", check=True):
-        try:
-            for shape in shapes:
-                _require_right(mine, shape)
-        except (AssertionError, KernelError, ValueError) as error:
-            if hint and not isinstance(error, TooSlowError):
-                error.args = (f"{error}\n\n{_WHOLE_TILES}.",)
-            raise
-        if mine.problem.ladder == "attention":
-            _require_right(mine, shapes[-1], rising=True)
 
 
 def _counted(problem: Problem, rung: str) -> Entry:

@@ -17,7 +17,7 @@ FORMAT = 1  # of what --json prints
 
 
 def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
-    """A row for each. The notes name the rule that matched, or say what went wrong."""
+    """A row for each. The notes say what was covered and which rule matched, or what went wrong."""
     from kernelsteps.bench.report.tables import Table
 
     timed, rows, notes = any(one.seconds for one in outcomes), [], []
@@ -27,6 +27,8 @@ def table(outcomes: Sequence["Outcome"], card: str) -> "Table":
         times = [f"{t * 1e6:,.1f}" if t else "" for t in (one.seconds, one.reference_seconds)]
         row = [one.definition, sizes, one.kernel, one.status, error, *(times if timed else ())]
         rows.append(row)
+        if one.passed and one.covered:
+            notes.append(f"{one.definition} was checked on {one.covered}")
         if one.rule:
             notes.append(f"{one.definition} matches the rule: {one.rule}")
         elif one.detail:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,18 @@ from kernelsteps.definitions.drawing import offsets
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.forms import Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.measure import attention_reference
+from kernelsteps.measure import attention_reference, hard_cases
+from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.hard_cases import Pattern, Values
 from kernelsteps.ops.attention.api import flash_attention
 
 _MASKS = {"no mask": False, "causal": True, "causal from the top left": "top_left"}
 _WANTED = {"...0": 2, "...1": 1, "H": 4, "G": 2, "L": 37, "S": 67, "D": 64, "N": 4}
+_SHAPES = [
+    {"...0": batch, "H": group * heads, "G": heads, "L": queries, "S": keys, "N": batch + 1}
+    for (batch, heads, queries, keys), group in zip(hard_cases.ATTENTION, itertools.cycle((1, 3)))
+]
+_UNUSUAL = 1.25  # times the usual scale, so that a kernel that ignores its scale is found out
 
 
 def _rules(slots: Sequence[Slot], _: Sequence[float]) -> Sequence[Rule]:
@@ -58,18 +65,52 @@ def _exact(given: Given) -> Any:
     return _outputs(given, *_attend(given, *given.values[:3]))
 
 
+def _spans(given: Given) -> Iterator[tuple[slice, ...]]:
+    """The queries and the keys of each sequence."""
+    spans = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in given.values[3:5])
+    return zip(*spans, strict=True)
+
+
 def _exact_packed(given: Given) -> Any:
     q, k, v = (x.transpose(0, 1) for x in given.values[:3])
-    spans = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in given.values[3:5])
-    parts = [_attend(given, q[:, i], k[:, j], v[:, j]) for i, j in zip(*spans, strict=True)]
+    parts = [_attend(given, q[:, i], k[:, j], v[:, j]) for i, j in _spans(given)]
     o, lse = (torch.cat(part, 1).transpose(0, 1) for part in zip(*parts, strict=True))
     return _outputs(given, o, lse)
 
 
+def _expect_heads(given: Given, q: Tensor, k: Tensor, v: Tensor) -> Expectation:
+    """For arrays of (batch, heads, length, head size)."""
+    types = q.dtype, getattr(torch, given.outputs[0].element.name)
+    coarser = max(types, key=lambda dtype: torch.finfo(dtype).eps)
+    scaled = q.double() * (_scale(given) * q.shape[-1] ** 0.5)
+    return attention_reference.expect(scaled, k, v, given.options["causal"], True, coarser)
+
+
+def _expect(given: Given) -> Expectation:
+    q, k, v = (x[None, None].flatten(0, -4) for x in given.values[:3])
+    found, shape = _expect_heads(given, q, k, v), given.values[0].shape
+    return Expectation(found.exact.view(shape), found.bound.view(shape))
+
+
+def _expect_packed(given: Given) -> Expectation:
+    q, k, v = (x.transpose(0, 1)[None] for x in given.values[:3])
+    exact, bound = (torch.zeros_like(q, dtype=torch.float64) for _ in range(2))
+    for i, j in _spans(given):
+        part = _expect_heads(given, q[:, :, i], k[:, :, j], v[:, :, j])
+        exact[:, :, i], bound[:, :, i] = part.exact, part.bound
+    return Expectation(exact[0].transpose(0, 1), bound[0].transpose(0, 1))
+
+
+def _patterns(values: Values, inputs: Sequence[Slot], sizes: Sizes, packed: bool) -> list[Pattern]:
+    shape = inputs[1].shape(sizes)
+    keys, dim = shape[0 if packed else -2], shape[-1]
+    scale = (1 if inputs[-1].entries else _UNUSUAL) / math.sqrt(dim or 1)
+    return hard_cases.for_attention(values, (keys, 1) if packed else (keys,), dim, scale)
+
+
 def _with_scale(values: list[Any], sizes: Sizes) -> None:
-    """Not the usual one, so that a kernel that ignores it is found out."""
     if not isinstance(values[-1], Tensor):
-        values[-1] = 1.25 / math.sqrt(sizes["D"] or 1)
+        values[-1] = _UNUSUAL / math.sqrt(sizes["D"] or 1)
 
 
 def _with_offsets(values: list[Any], sizes: Sizes) -> None:
@@ -85,6 +126,11 @@ def _form(text: str, needs: Sequence[str], packed: bool = False) -> Form:
         ladder="attention",
         prepare=functools.partial(_ours, packed=packed),
         exact=_exact_packed if packed else _exact,
+        expect=_expect_packed if packed else _expect,
+        shapes=_SHAPES,
+        loop="S",
+        hard_values=hard_cases.FOR_SCORES,
+        patterns=functools.partial(_patterns, packed=packed),
         rules=_rules,
         wanted=_WANTED,
         needs=[*needs, "L <= S"],

@@ -1,6 +1,7 @@
 """One definition at one set of sizes: its operator, its inputs and what its reference gives."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ from kernelsteps.definitions import (
 from kernelsteps.definitions.definition import Definition
 from kernelsteps.definitions.faults import DefinitionError, FileFault
 from kernelsteps.definitions.forms import ONLY_RULE, Given, Rule
+from kernelsteps.definitions.paging import Paging
 from kernelsteps.definitions.workloads import Line
 from kernelsteps.measure.checker import without_tf32
+from kernelsteps.measure.hard_cases import Values
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.runtime import backends, devices
 
@@ -49,11 +52,16 @@ class DefinitionCase:
         self._conditions = rules.examine(definition.to_dict()).conditions
         self._fixed = slots.fixed(definition, axes)
         self.free = [name for name, axis in definition.axes.items() if axis.type == "var"]
+        self.unfixed = [name for name in self.free if name not in self._fixed]
+        self.paging = Paging.of(self.inputs, self._conditions)
+        self.values = Values.ORDINARY
         self.family = [form for form in FORMS if definition.op_type in form.op_types]
         self.sizes = self._solve(self._conditions, sizes.usual(self.free))
         self.match = forms.match(self.family, self.inputs, self.outputs, self.sizes)
         if self.match:
             self._suit(self.match)
+        elif self.paging.offsets:
+            self.sizes = self.sizes_near(self.paging.wanted(self.sizes)) or self.sizes
         self.device = "cpu" if backends.backend() == "sim" else "cuda"
         if self.device == "cuda":
             measuring_card()  # which says so if torch cannot use it
@@ -82,7 +90,7 @@ class DefinitionCase:
 
     def _suit(self, match: forms.Match) -> None:
         """Take the sizes that suit the operator, where the definition leaves the choice."""
-        wanted = sizes.usual(self.free) | match.wanted(self.free, self.sizes)
+        wanted = sizes.usual(self.free) | match.wanted(self.free, self.sizes, match.form.wanted)
         for rows in (None, 3, 1):
             if rows:
                 wanted |= {
@@ -95,12 +103,34 @@ class DefinitionCase:
             if "M" not in own or math.prod(own.values()) <= _MOST_WORK:
                 return
 
+    def sizes_near(self, wanted: Mapping[str, int]) -> dict[str, int] | None:
+        """Its sizes, with the unfixed axes as near to these as it and its operator allow."""
+        conditions = [*self._conditions, *(self.match.conditions() if self.match else ())]
+        with contextlib.suppress(DefinitionError):
+            roomy = self.paging.with_room({**self.sizes, **wanted, **self._fixed})
+            found = self._solve(conditions, {name: roomy[name] for name in self.free})
+            return found if not self.match or self.match.agrees(found) else None
+        return None
+
+    def variant(self, sizes: Mapping[str, int], values: Values) -> "DefinitionCase":
+        """The same definition and operator, with inputs of these sizes and this kind."""
+        other = copy.copy(self)
+        other.sizes, other.values, other._values, other._expected = dict(sizes), values, {}, {}
+        return other
+
+    def nudged(self) -> "DefinitionCase":
+        """With the inputs that have been drawn, each as if it had been rounded another way."""
+        other = self.variant(self.sizes, self.values)
+        for key, drawn in self._values.items():
+            other._values[key] = list(map(drawing.nudged, drawn, self.inputs))
+        return other
+
     def _require_memory(self) -> None:
         # Inputs are drawn as floats and copied, and outputs are compared as doubles.
         needed = sum(
             3 * s.nbytes(self.sizes) + 8 * math.prod(s.values(self.sizes)) for s in self.inputs
         )
-        needed += sum(48 * math.prod(slot.values(self.sizes)) for slot in self.outputs)
+        needed += sum(64 * math.prod(slot.values(self.sizes)) for slot in self.outputs)
         if needed > (total := devices.get_device_memory_info().total):
             own = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
             message = (
@@ -151,7 +181,10 @@ class DefinitionCase:
     def given(self, rule: Rule, kernel: str | None = None) -> Given:
         """The arguments of one call under this rule. The inputs are drawn once, and kept."""
         if (block_sum := self._block_sum(rule)) not in self._values:
-            values = drawing.draw(self.inputs, self.sizes, self.device, block_sum)
+            patterns = self.match.form.patterns if self.match else forms.first_input
+            own = patterns(self.values, self.inputs, self.sizes)
+            pages = self.paging.pages(self.sizes)
+            values = drawing.draw(self.inputs, self.sizes, self.device, block_sum, own, pages)
             if self.match:
                 self.match.form.shape_inputs(values, self.match.sizes(self.sizes))
             self._values[block_sum] = list(map(self._from_workload, self.inputs, values))

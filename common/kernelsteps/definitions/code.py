@@ -18,7 +18,7 @@ from torch import Tensor
 from kernelsteps.definitions import rules
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.slots import Slot
-from kernelsteps.measure import checker
+from kernelsteps.measure import unwritten
 from kernelsteps.runtime import dtypes
 from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError
 from kernelsteps.sim.printable import PlainStream, printable
@@ -96,7 +96,7 @@ def _unwritten(slot: Slot, sizes: Sizes, device: Any) -> Tensor:
     if slot.element.is_block or slot.element.name == "bool":  # as a scale, these bytes are NaN
         dtype = getattr(torch, slot.bytes_type if slot.element.is_block else "bool")
         return torch.full(slot.shape(sizes), -1, device=device).to(dtype)
-    return checker.poisoned(slot.shape(sizes), getattr(torch, slot.element.name), device)
+    return unwritten.blank(slot.shape(sizes), getattr(torch, slot.element.name), device)
 
 
 def _as_declared(value: Any, slot: Slot) -> Any:

@@ -11,6 +11,9 @@ from kernelsteps.definitions import elements, expressions
 from kernelsteps.definitions.expressions import Expression, Sizes
 from kernelsteps.definitions.sizes import Condition
 from kernelsteps.definitions.slots import Slot
+from kernelsteps.measure import hard_cases
+from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.hard_cases import Pattern, Values
 from kernelsteps.quant.ggml import FOR_WEIGHTS, FORMATS
 
 _KINDS = {
@@ -43,6 +46,14 @@ class Given(NamedTuple):
     kernel: str | None = None
 
 
+def first_input(values: Values, inputs: Sequence[Slot], sizes: Sizes) -> list[Pattern]:
+    """The patterns that give hard values to the first input that can take them."""
+    index = next((index for index, slot in enumerate(inputs) if slot.takes_hard_values), None)
+    if index is None:
+        return []
+    return [Pattern()] * index + [hard_cases.for_array(values, inputs[index].values(sizes))]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Form:
     """In `text`, a capital is a size, `...` is any leading ones, and `?` marks what is optional."""
@@ -58,6 +69,13 @@ class Form:
     needs: Sequence[str] = ()  # constraints on the capitals
     # Changes the drawn inputs to what the operator is meant for, given the capitals' sizes.
     shape_inputs: Callable[[list[Any], Sizes], None] = lambda *_: None
+    # The first output in float64, and how far from it a sound kernel may be, if that is known.
+    expect: Callable[[Given], Expectation | None] = lambda _: None
+    shapes: Sequence[Mapping[str, int]] = ()  # further sizes. Without any, each axis is made long
+    loop: str = ""  # the capital along which a kernel's loop runs
+    hard_values: Sequence[Values] = ()
+    # For the leading inputs, given the definition's sizes.
+    patterns: Callable[[Values, Sequence[Slot], Sizes], Sequence[Pattern]] = first_input
 
 
 @dataclass(frozen=True)
@@ -80,10 +98,10 @@ class Match:
         """Fewer are better: N and K may be equal, and are still two axes."""
         return sum(len({entry.names for entry in own}) for own in self.capitals.values())
 
-    def wanted(self, free: Sequence[str], axes: Sizes) -> dict[str, int]:
-        """For the free axes that are a capital, or that count its blocks."""
+    def wanted(self, free: Sequence[str], axes: Sizes, capitals: Sizes) -> dict[str, int]:
+        """The capitals' sizes, for the free axes that are one of them or that count its blocks."""
         found: dict[str, int] = {}
-        for name, size in self.form.wanted.items():
+        for name, size in capitals.items():
             counts = size, *(size // form.block_size for form in FORMATS.values())
             for entry in self.capitals.get(name, ()):
                 for axis, own in itertools.product(entry.names & {*free}, counts):

@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelsteps.definitions import blocks
+from kernelsteps.definitions import blocks, drawing
+from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.forms import ONLY_RULE, Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
+from kernelsteps.measure import checker, hard_cases
+from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.hard_cases import Pattern, Values
 from kernelsteps.measure.quant_reference import formula_operands
 from kernelsteps.ops.gemm import api as gemm
 from kernelsteps.ops.linear import w4a8_ladder, w4a16_ladder
@@ -27,6 +31,9 @@ _SUMS = (
 _LAYOUTS = Rule("B is (N, K)", {"trans_b": True}), Rule("B is (K, N)", {"trans_b": False})
 _PACKED = {rung.name for rung in (*w4a16_ladder.LADDER, *w4a8_ladder.LADDER) if rung.packed}
 _LAYER = {"M": 19, "N": 77, "K": 416}
+_ROWS = [{"...0": rows, "K": k} for rows, _, k in hard_cases.LAYERS]
+
+_Operands = tuple[Tensor, Tensor]  # (M, K) and (K, N)
 
 
 def _result_type(given: Given) -> Any:
@@ -50,9 +57,9 @@ def _dense(trans_b: bool, given: Given) -> Callable[[], Any]:
     return functools.partial(gemm.matmul, *given.values, **options | dict(given.options))
 
 
-def _exact_dense(trans_b: bool, given: Given) -> Tensor:
+def _dense_operands(trans_b: bool, given: Given) -> _Operands:
     a, b = given.values
-    return gemm.reference(a, b.T if given.options.get("trans_b", trans_b) else b)
+    return a, b.T if given.options.get("trans_b", trans_b) else b
 
 
 def _layouts(slots: Sequence[Slot], _: Sequence[float]) -> Sequence[Rule]:
@@ -78,16 +85,57 @@ def _w4a8(given: Given) -> Callable[[], Any]:
     return lambda: linear(activations(), w, kernel=given.kernel).to(_result_type(given))
 
 
-def _exact_w4a16(given: Given) -> Tensor:
+def _w4a16_operands(given: Given) -> _Operands:
     x, w = given.values
-    return gemm.reference(x, blocks.dequantize(w, given.inputs[1].element.name).T)
+    return x, blocks.dequantize(w, given.inputs[1].element.name).T
 
 
-def _exact_w4a8(given: Given) -> Tensor:
+def _w4a8_operands(given: Given) -> _Operands:
     x, w = given.values
     x = x if given.inputs[0].element.is_block else blocks.quantize(x, "q8_1", **given.options)
     left, right = formula_operands(x.flatten(1), w.flatten(1))
-    return gemm.reference(left, right.T)
+    return left, right.T
+
+
+def _without_ties(values: list[Any], _: Sizes) -> None:
+    """One code that is rounded the other way would spoil a whole row of the product."""
+    values[0] = drawing.without_ties(values[0])
+
+
+def _expect_product(operands: Callable[[Given], _Operands], given: Given) -> Expectation | None:
+    """A weight or a partial sum may have been rounded to the result's type."""
+    (a, b), dtype = operands(given), _result_type(given)
+    if not all(x.is_floating_point() and x.itemsize > 1 for x in (a, b)):
+        return None
+    return checker.expect_rounded(a, b, dtype)
+
+
+def _product_patterns(values: Values, inputs: Sequence[Slot], sizes: Sizes) -> list[Pattern]:
+    wide = inputs[0].element.name in ("float32", "bfloat16") and not inputs[1].element.is_block
+    return hard_cases.for_product(values, inputs[0].values(sizes), inputs[1].values(sizes), wide)
+
+
+def _product(
+    operands: Callable[[Given], _Operands], shapes: Sequence[hard_cases.Shape], **fields: Any
+) -> Form:
+    return Form(
+        exact=lambda given: gemm.reference(*operands(given)),
+        expect=functools.partial(_expect_product, operands),
+        shapes=[dict(zip("MNK", shape, strict=True)) for shape in shapes],
+        loop="K",
+        hard_values=hard_cases.FOR_SUMS,
+        patterns=_product_patterns,
+        **fields,
+    )
+
+
+def _expect_dequantized(given: Given) -> Expectation:
+    """A product and a sum, each rounded to the result's type, make up a weight."""
+    element, limits = given.inputs[0].element, torch.finfo(_result_type(given))
+    exact = blocks.dequantize(given.values[0], element.name).double()
+    largest = exact.unflatten(-1, (-1, element.block_size)).abs().amax(-1)
+    sizes = largest.repeat_interleave(element.block_size, -1) + limits.smallest_normal
+    return Expectation(exact, limits.eps / 2 * sizes)
 
 
 def _quantize(given: Given) -> Callable[[], Any]:
@@ -101,48 +149,54 @@ def _format_rules(slots: Sequence[Slot], _: Sequence[float]) -> Sequence[Rule]:
 
 
 FORMS = (
-    Form(
+    _product(
+        functools.partial(_dense_operands, True),
+        hard_cases.PRODUCTS,
         op_types=("gemm_fp32", "gemm"),
         text="dense[M K] dense[N K] -> dense[M N]",
         ladder="gemm",
         prepare=functools.partial(_dense, True),
-        exact=functools.partial(_exact_dense, True),
         rules=_layouts,
         wanted={"M": 35, "N": 79, "K": 131},
     ),
-    Form(
+    _product(
+        functools.partial(_dense_operands, False),
+        hard_cases.PRODUCTS,
         op_types=("gemm_fp32", "gemm"),
         text="dense[M K] dense[K N] -> dense[M N]",
         ladder="gemm",
         prepare=functools.partial(_dense, False),
-        exact=functools.partial(_exact_dense, False),
         wanted={"M": 35, "N": 79, "K": 131},
     ),
-    Form(
+    _product(
+        _w4a16_operands,
+        hard_cases.LAYERS,
         op_types=("gemm_q4_0", "quant_gemm"),
         text="float[M K] weights[N K] -> float[M N]",
         ladder="w4a16",
         prepare=_w4a16,
-        exact=_exact_w4a16,
         wanted=_LAYER,
     ),
-    Form(
+    _product(
+        _w4a8_operands,
+        hard_cases.LAYERS,
         op_types=("gemm_q4_0_q8_1", "quant_gemm"),
         text="q8_1[M K] q4_0[N K] -> float[M N]",
         ladder="w4a8",
         prepare=_w4a8,
-        exact=_exact_w4a8,
         rules=lambda *_: _SUMS,
         wanted=_LAYER,
     ),
-    Form(
+    _product(
+        _w4a8_operands,
+        hard_cases.LAYERS,
         op_types=("gemm_q4_0_q8_1",),
         text="float[M K] q4_0[N K] -> float[M N]",
         ladder="w4a8",
         prepare=_w4a8,
-        exact=_exact_w4a8,
         rules=lambda *_: _SUMS,
         wanted=_LAYER,
+        shape_inputs=_without_ties,
     ),
     Form(
         op_types=("quantize",),
@@ -152,6 +206,8 @@ FORMS = (
         exact=lambda g: blocks.quantize(g.values[0], g.outputs[0].element.name, **g.options),
         rules=_format_rules,
         wanted={"K": 416},
+        shapes=_ROWS,
+        hard_values=hard_cases.FOR_SUMS,
     ),
     Form(
         op_types=("dequantize",),
@@ -159,6 +215,9 @@ FORMS = (
         ladder="dequantize",
         prepare=lambda g: functools.partial(dequantize, _quantized(g, 0), _result_type(g)),
         exact=lambda given: blocks.dequantize(given.values[0], given.inputs[0].element.name),
+        expect=_expect_dequantized,
         wanted={"K": 416},
+        shapes=_ROWS,
+        hard_values=hard_cases.FOR_SUMS,
     ),
 )

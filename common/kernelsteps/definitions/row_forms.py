@@ -11,6 +11,9 @@ from torch import Tensor
 from kernelsteps.definitions.expressions import Sizes
 from kernelsteps.definitions.forms import ONLY_RULE, Form, Given, Rule
 from kernelsteps.definitions.slots import Slot
+from kernelsteps.measure import hard_cases
+from kernelsteps.measure.checker import Expectation
+from kernelsteps.measure.hard_cases import Values
 from kernelsteps.measure.small_reference import (
     exact_rope_table,
     expect_gelu,
@@ -26,6 +29,43 @@ from kernelsteps.ops.small.rows import add_rmsnorm, rmsnorm, softmax
 
 _GELUS = Rule("erf", {"approximate": "none"}), Rule("tanh", {"approximate": "tanh"})
 _STYLES = [Rule(style, {"style": style}) for style in STYLES]
+_ROWS = [{"...0": rows, "K": length} for rows, length in hard_cases.ROWS]
+# No more positions than a reference's float32 angles are good for.
+_TURNS = [{"...0": 1, "...1": 1, "B": 1, "H": 1, "G": 1, "L": length} for length in (1, 128, 131)]
+_FP32_ROUNDING = 2.0**-24
+
+
+def _as_stored(given: Given, found: Expectation, slack: Tensor | float = 0.0) -> Expectation:
+    """With room for the output's own type, and for `slack` roundings to float32."""
+    limits = torch.finfo(getattr(torch, given.outputs[0].element.name))
+    rounded = limits.eps * (found.exact.abs() / 2 + 2 * limits.smallest_normal)
+    return Expectation(found.exact, found.bound + rounded + slack * _FP32_ROUNDING)
+
+
+def _expect_activation(expect: Callable[..., Expectation], given: Given) -> Expectation:
+    """A gate that is worked out as 1 + tanh, or as 1 + erf, cancels on the left."""
+    (x,) = given.values
+    return _as_stored(given, expect(x.float(), **given.options), 4 * x.double().abs())
+
+
+def _expect_softmax(given: Given) -> Expectation:
+    """A score may be scaled for exp2, and so rounded, before the maximum is taken off."""
+    (x,) = given.values
+    found = expect_softmax(x.float())
+    return _as_stored(given, found, 2 * found.exact * x.double().abs().amax(-1, keepdim=True))
+
+
+def _expect_rmsnorm(given: Given) -> Expectation:
+    x, *rest = given.values
+    return _as_stored(given, expect_rmsnorm(x.float(), *rest, **given.options))
+
+
+def _expect_add_rmsnorm(given: Given) -> Expectation:
+    """The sum may be rounded to the type of x before it is normalized."""
+    x, residual, *rest = given.values
+    found = expect_rmsnorm(x.float() + residual.float(), *rest, **given.options)
+    rounding = torch.finfo(x.dtype).eps / 2 * found.exact.abs()
+    return _as_stored(given, found, rounding / _FP32_ROUNDING)
 
 
 def _spread(values: list[Any], _: Sizes) -> None:
@@ -110,6 +150,7 @@ def _rope_form(
         prepare=lambda given: functools.partial(call, ours, given=given),
         exact=lambda given: call(exact, given=given),
         wanted={"...0": 2, "...1": 6, "B": 2, "H": 6, "G": 3, "L": 19, "D": 64, "R": 32, "P": 67},
+        shapes=_TURNS,
         **{"needs": ["D % 2 == 0"], **more},
     )
 
@@ -121,6 +162,8 @@ FORMS = (
         ladder="silu",
         prepare=lambda given: functools.partial(silu, *given.values),
         exact=lambda given: expect_silu(*given.values).exact,
+        expect=functools.partial(_expect_activation, expect_silu),
+        hard_values=(Values.LARGE,),
         shape_inputs=_spread,
     ),
     Form(
@@ -129,6 +172,8 @@ FORMS = (
         ladder="gelu",
         prepare=lambda given: functools.partial(gelu, *given.values, **given.options),
         exact=lambda given: expect_gelu(*given.values, **given.options).exact,
+        expect=functools.partial(_expect_activation, expect_gelu),
+        hard_values=(Values.LARGE,),
         rules=lambda *_: _GELUS,
         shape_inputs=_spread,
     ),
@@ -138,6 +183,10 @@ FORMS = (
         ladder="softmax",
         prepare=lambda given: functools.partial(softmax, *given.values, kernel=given.kernel),
         exact=lambda given: expect_softmax(*given.values).exact,
+        expect=_expect_softmax,
+        shapes=_ROWS,
+        loop="K",
+        hard_values=hard_cases.FOR_SCORES,
         wanted={"K": 301},
         shape_inputs=_spread,
     ),
@@ -147,6 +196,9 @@ FORMS = (
         ladder="rmsnorm",
         prepare=lambda given: functools.partial(rmsnorm, *given.values, **given.options),
         exact=lambda given: expect_rmsnorm(*given.values, **given.options).exact,
+        expect=_expect_rmsnorm,
+        shapes=_ROWS,
+        hard_values=hard_cases.FOR_SUMS,
         rules=_epsilons,
         wanted={"K": 301},
         shape_inputs=_with_a_faint_row,
@@ -157,6 +209,9 @@ FORMS = (
         ladder="add_rmsnorm",
         prepare=_add_rmsnorm,
         exact=_exact_add_rmsnorm,
+        expect=_expect_add_rmsnorm,
+        shapes=_ROWS,
+        hard_values=hard_cases.FOR_SUMS,
         rules=_epsilons,
         wanted={"K": 301},
         shape_inputs=_with_a_faint_row,

@@ -22,6 +22,13 @@ class Slot:
     bytes_type: str = "uint8"  # in which code gets a block's bytes, along one more axis
     ends_at: Expression | None = None  # for a list of offsets, its last one
 
+    @property
+    def takes_hard_values(self) -> bool:
+        """Whether it is a tensor of floats or blocks, with the range for them."""
+        return bool(self.entries) and (
+            self.element.is_block or self.element.name in elements.FLOATS
+        )
+
     def shape(self, given: Sizes) -> tuple[int, ...]:
         """Of the tensor that holds it."""
         own = tuple(int(entry(given)) for entry in self.entries or ())

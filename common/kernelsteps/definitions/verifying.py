@@ -5,11 +5,11 @@ import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from kernelsteps.definitions import code, comparing, sizes
+from kernelsteps.definitions import code, comparing, sizes, tolerances, variants
 from kernelsteps.definitions.case import FORMS, DefinitionCase
 from kernelsteps.definitions.code import Failure, UserFunction
 from kernelsteps.definitions.definition import Definition
@@ -17,6 +17,7 @@ from kernelsteps.definitions.faults import DefinitionError
 from kernelsteps.definitions.forms import ONLY_RULE, Rule
 from kernelsteps.measure import timer
 from kernelsteps.measure.checker import without_tf32
+from kernelsteps.measure.hard_cases import Values
 from kernelsteps.ops.gemm import other_kernels
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives.rung import Rung, find
@@ -31,7 +32,7 @@ class Outcome:
     """How one kernel did on one definition, at one set of sizes."""
 
     definition: str
-    axes: Mapping[str, int]  # the var ones
+    axes: Mapping[str, int]  # the var ones: the first that were tried, or those at which it failed
     kernel: str  # the rung that ran, or the solution
     status: Literal["passed", "failed", "skipped"]
     rule: str = ""  # which of several meanings matched
@@ -41,6 +42,7 @@ class Outcome:
     relative_error: float | None = None
     seconds: float | None = None  # on a GPU
     reference_seconds: float | None = None
+    covered: str = ""  # the shapes and the kinds of values on which it passed
 
     @property
     def passed(self) -> bool:
@@ -67,6 +69,7 @@ def verify(
 ) -> list[Outcome]:
     """Draw inputs, run the reference and the matching operator, and compare. It runs their code.
 
+    It tries several shapes and kinds of values, which an outcome's `covered` lists.
     `axes` fixes some of the sizes. `kernel` is a rung, or "all" for an outcome for each. Or else
     `solution` is a function of the inputs, or "file.py::run", and stands in for the operator. A
     definition that cannot be used raises DefinitionError.
@@ -110,7 +113,7 @@ def outcomes(
         yield replace(skipped, detail="there is no operator for float4_e2m1, and none is drawn")
     elif solution:
         rules = case.rules_for_a_solution()
-        yield _judge(case, skipped, rules, functools.partial(_solution, case, solution))
+        yield _judge(case, skipped, rules, functools.partial(_solution, solution))
     elif not case.match:
         if case.definition.reference and case.family:  # it may be the definition that is wrong
             case.expected(ONLY_RULE)
@@ -121,7 +124,7 @@ def outcomes(
             yield replace(skipped, detail=f"{kernel} is no rung of {case.match.form.ladder}")
             return
         for name in _able(case, rungs) if kernel == ALL else [kernel]:
-            attempt = functools.partial(_operator, case, name)
+            attempt = functools.partial(_operator, name)
             yield (outcome := _judge(case, replace(skipped, kernel=name or ""), rules, attempt))
             rules.sort(key=lambda rule: rule.name != outcome.rule)
 
@@ -134,6 +137,7 @@ def _able(case: DefinitionCase, rungs: Sequence[Rung]) -> Sequence[str | None]:
 
 
 _Attempt = tuple[Sequence[torch.Tensor], Callable[[], Any], str]  # results, the call, the kernel
+_Run = Callable[[DefinitionCase, Rule], _Attempt]
 
 
 def _finish(case: DefinitionCase) -> None:
@@ -141,7 +145,7 @@ def _finish(case: DefinitionCase) -> None:
         torch.cuda.synchronize()
 
 
-def _operator(case: DefinitionCase, kernel: str | None, rule: Rule) -> _Attempt:
+def _operator(kernel: str | None, case: DefinitionCase, rule: Rule) -> _Attempt:
     assert case.match
     form, given = case.match.form, case.given(rule, kernel)
     with code.guarded(""):
@@ -161,7 +165,7 @@ def _operator(case: DefinitionCase, kernel: str | None, rule: Rule) -> _Attempt:
         raise Failure("", f"the operator {error}") from None
 
 
-def _solution(case: DefinitionCase, solution: UserFunction, rule: Rule) -> _Attempt:
+def _solution(solution: UserFunction, case: DefinitionCase, rule: Rule) -> _Attempt:
     call, changed = solution.bind(case.given(rule).values, case.inputs, case.outputs, case.sizes)
     with code.guarded(solution.file):
         results = [x.clone() for x in code.results(call(), case.outputs, case.sizes)]
@@ -171,32 +175,77 @@ def _solution(case: DefinitionCase, solution: UserFunction, rule: Rule) -> _Atte
     return results, call, solution.name
 
 
-def _judge(
-    case: DefinitionCase,
-    outcome: Outcome,
-    rules: Sequence[Rule],
-    attempt: Callable[[Rule], _Attempt],
-) -> Outcome:
-    """The first rule that matches, or else the one that comes closest."""
+class _Trial(NamedTuple):
+    """One run at one case."""
+
+    outcome: Outcome
+    wrong: int = 0  # elements
+    call: Callable[[], Any] | None = None  # None if it gave no results
+
+
+def _try(case: DefinitionCase, outcome: Outcome, rule: Rule, attempt: _Run) -> _Trial:
+    outcome = replace(outcome, axes={name: case.sizes[name] for name in case.free})
+    try:
+        results, call, kernel = attempt(case, rule)
+    except Failure as error:
+        if not error.status:
+            return _Trial(replace(outcome, detail=str(error)))
+        case.expected(rule)  # a fault of the definition comes first
+        detail = f"line {error.line}: {error}" if error.line else str(error)
+        return _Trial(replace(outcome, status="failed", detail=detail, cause=error.status))
+    expected, bounds = case.expected(rule).results, tolerances.bounds(case, rule)
+    verdict, absolute, relative = comparing.compare(results, expected, case.outputs, bounds)
+    found = replace(outcome, kernel=kernel, absolute_error=absolute, relative_error=relative)
+    if verdict.passed:
+        return _Trial(replace(found, status="passed"), 0, call)
+    failed = replace(found, status="failed", cause="INCORRECT_NUMERICAL", detail=verdict.detail)
+    return _Trial(failed, verdict.wrong, call)
+
+
+def _has_an_answer(variant: DefinitionCase, rule: Rule) -> bool:
+    """A reference may itself refuse a hard case, or overflow on it."""
+    try:
+        results = variant.expected(rule).results
+    except DefinitionError:
+        return False
+    return variant.values is Values.ORDINARY or not any(
+        (result.double() > torch.finfo(getattr(torch, slot.element.name)).max / 2).any()
+        for slot, result in zip(variant.outputs, results, strict=True)
+        if "float" in slot.element.name
+    )
+
+
+def _try_all(
+    case: DefinitionCase, outcome: Outcome, rule: Rule, attempt: _Run
+) -> tuple[_Trial, int]:
+    """The first trial that fails, or else the case's own; and the number that passed."""
+    if not (first := _try(case, outcome, rule, attempt)).outcome.passed:
+        return first, 0
+    passed = [(case.sizes, case.values)]
+    for variant in (one for one in variants.of(case) if _has_an_answer(one, rule)):
+        trial = _try(variant, outcome, rule, attempt)
+        if trial.outcome.status == "failed":
+            detail = variants.described(variant, case) + trial.outcome.detail
+            return trial._replace(outcome=replace(trial.outcome, detail=detail)), len(passed)
+        if trial.outcome.passed:  # or else this rung takes no such shape
+            passed.append((variant.sizes, variant.values))
+    covered = variants.covered(passed, case.free)
+    return first._replace(outcome=replace(first.outcome, covered=covered)), len(passed)
+
+
+def _judge(case: DefinitionCase, outcome: Outcome, rules: Sequence[Rule], attempt: _Run) -> Outcome:
+    """The first rule that matches in every trial, or else the one that comes closest."""
     misses = []
     for rule in rules:
-        try:
-            results, call, kernel = attempt(rule)
-        except Failure as error:
-            if not error.status:
-                return replace(outcome, detail=str(error))
-            case.expected(rule)  # a fault of the definition comes first
-            detail = f"line {error.line}: {error}" if error.line else str(error)
-            return replace(outcome, status="failed", detail=detail, cause=error.status)
-        expected = case.expected(rule)
-        verdict, absolute, relative = comparing.compare(results, expected.results, case.outputs)
-        found = replace(outcome, kernel=kernel, absolute_error=absolute, relative_error=relative)
-        if verdict.passed:
-            passed = replace(found, status="passed", rule=rule.name if len(rules) > 1 else "")
-            return passed if backends.backend() == "sim" else _timed(passed, call, expected.again)
+        (found, wrong, call), passed = _try_all(case, outcome, rule, attempt)
+        if not call:
+            return found
+        if found.passed:
+            found = replace(found, rule=rule.name if len(rules) > 1 else "")
+            simulated = backends.backend() == "sim"
+            return found if simulated else _timed(found, call, case.expected(rule).again)
         tried = f" (under the closest of {len(rules)} rules: {rule.name})" * (len(rules) > 1)
-        failed = replace(found, status="failed", cause="INCORRECT_NUMERICAL")
-        misses.append((verdict.wrong, replace(failed, detail=verdict.detail + tried)))
+        misses.append(((-passed, wrong), replace(found, detail=found.detail + tried)))
     return min(misses, key=lambda miss: miss[0])[1]
 
 

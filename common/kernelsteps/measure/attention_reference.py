@@ -48,15 +48,30 @@ def gradients(q: Tensor, k: Tensor, v: Tensor, d_o: Tensor, causal: bool) -> lis
     return sums
 
 
-def expect(q: Tensor, k: Tensor, v: Tensor, causal: bool | str = False) -> Expectation:
-    """For arrays of (batch, heads, length, head size) with values of ordinary size.
+def _score_errors(q: Tensor, k: Tensor) -> Tensor:
+    """For each query, a bound on the float32 error of its scores, as for a product."""
+    dim = q.shape[-1]
+    longest = k.norm(dim=-1).amax(-1)[:, None, None]
+    sizes = q.double().norm(dim=-1, keepdim=True) * longest * dim**-0.5
+    return sizes * (2 * math.sqrt(dim) + 8) * 2.0**-24
 
-    Each weight may be rounded to the arrays' type, in either direction, and so is the result.
-    Besides, a weight inherits its score's float32 error. Only a few heads are held at a time, or
-    of a long one a few queries.
+
+def expect(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool | str = False,
+    far_scores: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Expectation:
+    """For arrays of (batch, heads, length, head size). Scores are small unless `far_scores`.
+
+    Each weight may be rounded to `dtype`, by default the arrays' own, in either direction, and so
+    is the result. Besides, a weight inherits its score's float32 error. Only a few heads are held
+    at a time, or of a long one a few queries.
     """
     shape, length = q.shape, k.shape[2]
-    group, limits = q.shape[1] // k.shape[1], torch.finfo(q.dtype)
+    group, limits = q.shape[1] // k.shape[1], torch.finfo(dtype or q.dtype)
     q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     exact, bound = (q.new_empty(q.shape, dtype=torch.float64) for _ in range(2))
     kv_heads = torch.arange(len(q), device=q.device) // group
@@ -67,6 +82,7 @@ def expect(q: Tensor, k: Tensor, v: Tensor, causal: bool | str = False) -> Expec
             exact[heads, rows] = o = weights @ values
             sizes, spread = weights @ values.abs(), (weights.square_() @ values.square()).sqrt_()
             rounded = torch.minimum(sizes, 5 * spread) + o.abs()
-            bound[heads, rows] = rounded * limits.eps / 2 + 2e-5 * sizes
+            inherited = 2e-5 + (_score_errors(q[heads, rows], keys) if far_scores and length else 0)
+            bound[heads, rows] = rounded * limits.eps / 2 + inherited * sizes
     bound += limits.smallest_normal * limits.eps
     return Expectation(exact.view(shape), bound.view(shape))

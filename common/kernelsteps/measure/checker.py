@@ -158,6 +158,21 @@ def expect_tile(
     return Expectation(exact, bound.add_(limits.smallest_normal * limits.eps))
 
 
+def expect_rounded(
+    a: Tensor, b: Tensor, result_type: torch.dtype, c: Tensor | None = None
+) -> Expectation:
+    """For a @ b plus a row `c`, where each term may be rounded to `result_type`, either way."""
+
+    def tile(rows: slice, cols: slice) -> Expectation:
+        left, right = a[rows], b[:, cols]
+        product = expect_tile(left, right, result_type, None if c is None else c[cols], 1, 1)
+        spread = (left.double().square() @ right.double().square()).sqrt_()
+        product.bound.add_(spread, alpha=2 * torch.finfo(result_type).eps)
+        return product
+
+    return in_tiles((len(a), b.shape[1]), a.shape[1], tile, a.device)
+
+
 def poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """An output in which an element that was never written fails the check."""
     value = math.nan if dtype.is_floating_point else torch.iinfo(dtype).min

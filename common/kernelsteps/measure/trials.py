@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelsteps.measure.checker import Expectation, Verdict
+from kernelsteps.measure.hard_cases import Pattern
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.runtime import backends, gpu
 
@@ -23,6 +24,14 @@ def seeded() -> torch.Generator:
 def random(generator: torch.Generator, *shape: int, dtype: torch.dtype = torch.float16) -> Tensor:
     """An array of standard normal values, on the generator's device."""
     return torch.randn(shape, generator=generator, device=generator.device).to(dtype)
+
+
+def patterned(x: Tensor, pattern: Pattern) -> Tensor:
+    """With a pattern of hard values, in its own type. If that changes nothing, x itself."""
+    if all(isinstance(part, float) for part in pattern) and pattern == Pattern():
+        return x
+    scale, shift = (torch.tensor(part, dtype=torch.float32, device=x.device) for part in pattern)
+    return (x.float() * scale + shift).to(x.dtype)
 
 
 def judged(kernel: str | None, expected: Expectation, result: Tensor) -> Verdict:

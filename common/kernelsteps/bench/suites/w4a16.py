@@ -42,15 +42,7 @@ def random_weights(n: int, k: int, generator: torch.Generator) -> QuantizedTenso
 
 def expect(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Expectation:
     """As for a product, and each weight may have been rounded to x's type, in either direction."""
-
-    def tile(rows: slice, cols: slice) -> Expectation:
-        a, b = x[rows], weights[cols].T
-        product = checker.expect_tile(a, b, x.dtype, None if bias is None else bias[cols], 1, 1)
-        spread = (a.double().square() @ b.double().square()).sqrt_()
-        product.bound.add_(spread, alpha=2 * torch.finfo(x.dtype).eps)
-        return product
-
-    return checker.in_tiles((len(x), len(weights)), x.shape[1], tile, x.device)
+    return checker.expect_rounded(x, weights.T, x.dtype, bias)
 
 
 def _judge(

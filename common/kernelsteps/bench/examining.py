@@ -1,0 +1,111 @@
+"""The checks that a reader's kernel must pass before `ks.benchmark` times it."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+
+from kernelsteps.bench import check_shapes, sampling
+from kernelsteps.bench.problem_arrays import hard_values
+from kernelsteps.bench.readers_kernel import ReadersKernel
+from kernelsteps.measure import hard_cases
+from kernelsteps.measure.checker import Verdict
+from kernelsteps.measure.hard_cases import Shape, Values
+from kernelsteps.runtime import backends
+from kernelsteps.runtime.errors import KernelError, TooSlowError
+from kernelsteps.sim.report import Report
+
+_MOST_WORK = 3e8  # instructions of single threads: what the simulator runs in a few seconds
+_FAILURES = (AssertionError, KernelError, ValueError)
+# What can come of a tile that hangs over an edge. None is a launch that was refused.
+_AT_EDGES = (
+    None,
+    "access out of bounds",
+    "misaligned access",
+    "data race",
+    "read of unwritten shared memory",
+    "divergent barrier",
+    "divergent warp",
+    "deadlock",
+    "endless loop",
+    "failed assertion",
+)
+
+
+def _require(verdict: Verdict, shape: Shape, values: Values = Values.ORDINARY) -> Verdict:
+    if not verdict.passed:
+        kind = "" if values is Values.ORDINARY else f", with {values.value}"
+        raise AssertionError(f"Your kernel is wrong at the shape {shape}{kind}: {verdict.detail}")
+    return verdict
+
+
+def require_right(mine: ReadersKernel, shape: Shape, values: Values = Values.ORDINARY) -> Verdict:
+    """On the current backend. Raises AssertionError for a wrong result."""
+    return _require(mine.judge(shape, values), shape, values)
+
+
+def _needs_whole_tiles(mine: ReadersKernel, shape: Shape, error: Exception) -> Shape | None:
+    """A shape of whole tiles that cures the error, if the kernel is right at the real one too."""
+    whole = check_shapes.whole_tiles(mine.problem, shape)
+    diagnosis = error.diagnosis if isinstance(error, KernelError) else None
+    if whole != shape and diagnosis in _AT_EDGES and not isinstance(error, TooSlowError):
+        with contextlib.suppress(*_FAILURES):
+            require_right(mine, whole)
+            at_real_shape(mine, [report for _, report in mine.dry_run()], whole)
+            return whole
+    return None
+
+
+def at_small_shapes(mine: ReadersKernel, shapes: Sequence[Shape], hint: bool) -> None:
+    """In the simulator, with ordinary values at each shape, and hard ones at one of them.
+
+    With `hint`, an error that whole tiles would cure says how to ask for them.
+    """
+    with backends.use_backend("sim", check=True):
+        for shape in shapes:
+            try:
+                require_right(mine, shape)
+            except _FAILURES as error:
+                if hint and (whole := _needs_whole_tiles(mine, shape, error)):
+                    example = {list(check_shapes.axes(mine.problem))[-1]: 8}
+                    error.args = (
+                        f"{error}\n\nIt is right at {whole}. If it is written for whole tiles "
+                        f"only, state its limits, as in `multiples={example}`, or pass "
+                        "`ragged=False`.",
+                    )
+                raise
+        depths = [check_shapes.depth(mine.problem, shape) for shape in shapes]
+        for values in hard_values(mine.problem):
+            require_right(mine, shapes[hard_cases.for_hard_values(depths)], values)
+
+
+def at_real_shape(mine: ReadersKernel, reports: Sequence[Report], small: Shape | None) -> str:
+    """Compare as much as the simulator can of the real shape, and say how much that was.
+
+    `reports` are those of its dry run. Where no blocks can be run alone, the shape `small` stands
+    in, with the real length of the loop.
+    """
+    shape = mine.problem.shape
+    work = sum(one.counters.active_lanes + one.counters.tensor_flops / 8 for one in reports)
+    with backends.use_backend("sim", check=True):
+        if work <= _MOST_WORK or not any(report.estimated for report in reports):
+            require_right(mine, shape)
+            return "and at this size"
+        if sampling.blocks_stand_alone(reports):
+            verdict, count = mine.judge_sample()
+            _require(verdict, shape)
+            if count:
+                return f"and at this size in a sample of its blocks, which wrote {count:,} elements"
+        deep = small and check_shapes.at_full_depth(mine.problem, small)
+        if deep and math.prod(deep) < math.prod(shape):
+            require_right(mine, deep)
+            return f"and at {deep}. This size is too large to compare without a GPU"
+    return "but this size is too large to compare without a GPU"
+
+
+def covered(mine: ReadersKernel, shapes: Sequence[Shape], multiples: Mapping[str, int]) -> str:
+    """What `at_small_shapes` has tried, as the start of a sentence."""
+    limits = [f"{name} a multiple of {size}" for name, size in multiples.items() if size > 1]
+    kinds = [values.value for values in hard_values(mine.problem)]
+    count = f"{len(shapes)} small shape{'s' * (len(shapes) > 1)}"
+    within = f" ({hard_cases.listed(limits)})" if limits else ""
+    return f"Yours is right in the simulator on {count}{within}, on {hard_cases.listed(kinds)}"
