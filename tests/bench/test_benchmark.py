@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kernelsteps as ks
-from kernelsteps.bench import check_shapes
+from kernelsteps.bench import check_shapes, examining
 from kernelsteps.bench.suites import attention
 from tests.bench.pretence import SECONDS, pretend_gpu
 from tests.course import kernels
@@ -53,6 +53,12 @@ def test_on_a_gpu_it_is_in_one_race_with_the_rungs_and_the_peer(monkeypatch, ope
     [
         ("gemm", NO_GUARD, ks.KernelError, r"shape \(1, 1, 1\)(?s:.*)out of bounds(?s:.*)ragged"),
         ("gemm", ("k * N + col", "col * K + k"), AssertionError, r"wrong at the shape \(35,"),
+        (
+            "gemm",
+            ("C[row", "if (row < 34) C[row"),
+            AssertionError,
+            "79 of 2765 elements were never",
+        ),
         ("gemm", ("] = sum", "] += sum"), AssertionError, "gave nan"),
         ("gemm", ("] = sum", "] = sum; if (N == 1) *(float*)A = 0"), AssertionError, "input A"),
         ("gemm", ("] = sum", "+ (N == 96)] = sum"), ks.KernelError, r"shape \(96, 96, 64\)"),
@@ -84,6 +90,66 @@ def test_a_kernel_for_whole_tiles_may_leave_ragged_shapes_out(choice):
     with pytest.raises(ks.KernelError, match=r"shape \(64, 90, 32\)") as caught:
         ks.benchmark(kernels.gemm(*NO_GUARD), shape=(64, 90, 32), rungs=[], **choice)
     assert caught.value.diagnosis == "access out of bounds"
+
+
+UNROLLED = (
+    "++k) sum += A[row * K + k] * B[k * N + col];",
+    "k += 8) for (int j = k; j < k + 8; ++j) sum += A[row * K + j] * B[j * N + col];",
+)
+
+
+def test_a_limit_on_one_axis_keeps_the_other_edges():
+    keywords = {"shape": SHAPE, "rungs": [], "multiples": {"K": 8}}
+    found = repr(ks.benchmark(kernels.gemm(*UNROLLED), **keywords))
+    assert "(K a multiple of 8), on large values and blocks of zeros, and at this size" in found
+    with pytest.raises(ks.KernelError, match=r"shape \(1, 1, 8\)"):
+        ks.benchmark(kernels.gemm(*NO_GUARD), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("edit", "hinted"),
+    [
+        (UNROLLED, True),
+        (("sum = 0", "sum"), False),
+        (("sum = 0", "sum = 1"), False),
+        (("k < K", "k < K - K % 64"), False),  # right in whole tiles, but not at the real shape
+    ],
+)
+def test_whole_tiles_are_suggested_only_where_they_are_the_cure(edit, hinted):
+    with pytest.raises((ks.KernelError, AssertionError)) as caught:
+        ks.benchmark(kernels.gemm(*edit), shape=SHAPE, rungs=[])
+    assert ("multiples=" in str(caught.value)) == hinted
+
+
+@pytest.mark.parametrize("operation", ["gemm", pytest.param("w4a8", marks=pytest.mark.thorough)])
+def test_without_a_gpu_a_large_shape_is_compared_on_a_sample(monkeypatch, operation):
+    monkeypatch.setattr(examining, "_MOST_WORK", 0)
+    make, keywords = OPERATIONS[operation][0], {"rungs": [], "check_shapes": [(1, 1, 32)]}
+    found = ks.benchmark(make(), operation, shape=(90, 320, 64), **keywords)
+    assert "a sample of its blocks, which wrote 128 elements" in repr(found)
+    with pytest.raises(AssertionError, match=r"in a sample of its blocks .* at \(30, 96\)"):
+        wrong = make("sum = 0", "sum = blockIdx.y == 30")
+        ks.benchmark(wrong, operation, shape=(90, 320, 64), **keywords)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("keys", [40, 200])
+def test_a_sample_of_causal_attention(monkeypatch, keys):
+    monkeypatch.setattr(examining, "_MOST_WORK", 0)
+    shapes = {"shape": (2, 4, 2, 100, keys, 32), "check_shapes": [(1, 2, 1, 1, 1, 32)]}
+    keywords = {"rungs": [], "causal": True, **shapes}
+    assert "a sample" in repr(ks.benchmark(kernels.attention(causal=True), "attention", **keywords))
+    with pytest.raises(AssertionError, match="in a sample"):
+        wrong = kernels.attention("head / group", "head % 2 * (keys > 1)", causal=True)
+        ks.benchmark(wrong, "attention", **keywords)
+
+
+@pytest.mark.thorough
+def test_blocks_that_share_a_sum_are_compared_at_the_real_depth(monkeypatch):
+    monkeypatch.setattr(examining, "_MOST_WORK", 0)
+    adding = kernels.gemm("C[row * N + col] = sum", "atomicAdd(C + row * N + col, sum)")
+    found = ks.benchmark(lambda A, B, C: adding(A, B, C.zero_()), shape=(90, 320, 64), rungs=[])
+    assert "and at (1, 1, 64). This size is too large to compare" in repr(found)
 
 
 def test_b_can_be_transposed():
@@ -121,6 +187,11 @@ def test_small_shapes_keep_what_a_kernel_may_be_written_for():
         (None, {"rungs": ["w4a16_mma"]}, "must be one of gemm_naive"),
         (None, {"causal": True}, "causal is for attention"),
         (None, {"ragged": 0}, "True or False"),
+        (None, {"multiples": 8}, "a dict such as"),
+        (None, {"multiples": {"k": 8}}, "axes of gemm are M, N and K"),
+        (None, {"multiples": {"K": 0}}, "a whole number from 1"),
+        (None, {"multiples": {"K": 5}, "shape": SHAPE}, "K = 32, but multiples says"),
+        (None, {"multiples": {"K": 8}, "check_shapes": [SHAPE]}, "leave one out"),
         (None, {"check_shapes": []}, "must list some shapes"),
         (None, {"check_shapes": (8, 8, 8)}, "check_shapes: shape is 8"),
         (None, {"check_shapes": [torch.tensor([8, 8, 8])]}, "must be three sizes"),

@@ -15,7 +15,7 @@ from kernelsteps.sim.arrays import Array
 Shape = tuple[int, ...]
 
 # In each table, the loop's length has an odd and an even number of tiles, for every tile of 8 to
-# 256. Each axis passes 128 somewhere.
+# 128 that the format allows. Each axis that a kernel may tile passes 128 somewhere.
 
 # M, N and K. One element; inside a tile; ragged; aligned but off the grid; tall; a long K.
 PRODUCTS = ((1, 1, 1), (35, 79, 19), (131, 141, 35), (144, 272, 48), (259, 12, 250), (5, 7, 523))

@@ -50,7 +50,7 @@ def shown(checked):
             "add_bias.cu:12",
         ),
         ("y[row * cols + col + 1] = 0;", "access out of bounds", "element 2048 of `y`"),
-        (f"{STORE} const_cast<float*>(bias)[0] += 1;", "changes an input", "changed bias"),
+        (f"{STORE} const_cast<float*>(x)[row * cols + col] += 1;", "changes an input", "changed x"),
         (
             f"if (col != 40) {STORE}",
             "wrong output",
@@ -86,6 +86,19 @@ def test_a_changed_frame_is_explained(old, new, text):
     assert (outcome.state, text in outcome.evidence) == ("wrong", True), outcome.evidence
 
 
+def test_a_pass_lists_its_cases():
+    evidence = attempt("add_bias").evidence
+    assert "right on all 5 cases" in evidence and "rows, cols = 35, 79" in evidence
+
+
+def test_the_cases_share_one_limit_of_time(monkeypatch):
+    monkeypatch.setattr(judge, "MAX_STEPS", 10**9)
+    monkeypatch.setattr(judge, "MAX_SECONDS", 0)
+    outcome = attempt("add_bias", (STORE, "while (cols) atomicAdd(y, 1);"))
+    assert outcome.reason == "endless loop"
+    assert "time was up" in outcome.evidence and "add_bias.cu:12" in outcome.evidence
+
+
 def test_arrays_that_no_computer_holds(monkeypatch):
     monkeypatch.setattr(judge, "_launch", Mock(side_effect=MemoryError))
     assert "more memory than" in attempt("add_bias").evidence
@@ -93,7 +106,7 @@ def test_arrays_that_no_computer_holds(monkeypatch):
 
 def test_a_shuffle_of_an_absent_lane_is_named():
     outcome = attempt("column_sums", ("sums[col] = sum;", "sums[col] = warp_sum(sum);"))
-    assert "a lane which had already ended" in outcome.evidence
+    assert (outcome.reason, "shuffle" in outcome.evidence) == ("use of an unset value", True)
     assert "shuffle" not in attempt("add_bias", (STORE, "y[0] = sqrtf(-rows);")).evidence
 
 

@@ -35,7 +35,7 @@ SECOND_STAGE = "best = warp_best(of_warp[lane_index() % kWarps]);"
         ("transpose", "tile[x][y]", "tile[y][x]", UNWRITTEN),
         ("transpose", "if (left + y < cols && top + x < rows)", "", UNWRITTEN),
         ("distances", "row < M && ", "", OVERRUN),
-        ("distances", " && col < N", "", OVERRUN),
+        ("distances", " && col < N", "", RACE),
         ("distances", "q_tile[d][x + n * kSide]", "q_tile[d][x * kEach + n]", WRONG),
         ("best_token", "__syncthreads();", "", RACE),
         (

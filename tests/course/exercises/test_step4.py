@@ -21,7 +21,7 @@ OFFSET = "bit_cast<__half2>(0x64806480)"
         ("gemv_q5_0", "(lane % 8) & 1", "(7 - lane % 8) & 1", WRONG),
         ("gemv_q5_0", "b * kBlockSize + lane", "lane", WRONG),
         ("gemv_q5_0", "block.high[lane / 8]", "*(const int*)block.high", "misaligned access"),
-        ("embed_q4_0", "b + j + 16]", "b + j + 1]", WRONG),
+        ("embed_q4_0", "b + j + 16]", "b + j + 1]", "data race"),
         ("embed_q4_0", "byte < K / 2", "byte < max(K / 2, kThreads)", OVERRUN),
         ("row_squares", "if (row >= N) return;", "", OVERRUN),
         ("row_squares", "<< 16", "<< 8", WRONG),

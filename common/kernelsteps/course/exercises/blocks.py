@@ -6,6 +6,7 @@ Codes have the shape (rows, blocks, 32), and scales (rows, blocks, 1).
 import numpy as np
 from numpy.typing import DTypeLike
 
+from kernelsteps.measure import hard_cases
 from kernelsteps.sim.arrays import Array
 
 
@@ -15,8 +16,15 @@ def codes(seed: int, rows: int, k: int, least: int, most: int) -> Array:
 
 
 def scales(seed: int, rows: int, k: int, dtype: DTypeLike = np.float16) -> Array:
-    """Powers of two, so that nothing is rounded in any order of the arithmetic."""
-    return (0.5 ** codes(seed, rows, k, 0, 2)[..., :1]).astype(dtype)
+    """Powers of two, so that nothing is rounded in any order of the arithmetic.
+
+    In rows of exactly three blocks some scales are 0, as those of blocks of zeros are.
+    """
+    powers: Array = 0.5 ** codes(seed, rows, k, 0, 2)[..., :1]
+    if k == 3 * 32:
+        zeros = hard_cases.for_array(hard_cases.Values.ZERO_BLOCKS, (rows, k))
+        powers *= zeros.applied(np.ones((rows, k)))[:, ::32, None]
+    return powers.astype(dtype)
 
 
 def packed(codes: Array, bits: int) -> Array:

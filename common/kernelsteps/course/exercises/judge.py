@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import time
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -30,7 +31,10 @@ from kernelsteps.sim.report import Report
 
 State = Literal["not started", "wrong", "too slow", "passed"]
 
-MAX_STEPS, MAX_SECONDS = 40_000, 10  # for one case. No solution comes near either
+# No solution comes near either limit.
+MAX_STEPS = 40_000  # for one case
+MAX_SECONDS = 2.5  # of the processor's time, for all the cases together
+_LEAST_SECONDS = 0.5  # that any case gets, so that a slow computer fails no right answer
 _MOST_PRINTED_LINES = 20
 _LARGEST_CONSTANT = 2**18  # more than any block has bytes of shared memory
 
@@ -101,8 +105,9 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
         # The verdict names the diagnosis, and here the limits cannot be raised.
         text = re.sub(r"^\w+, in the simulator: .*\n\n| If it only needs longer.*", "", str(error))
         return wrong(error.diagnosis or "bad launch", text)
-    except TooSlowError:
-        return wrong("endless loop", f"It was still running after {MAX_SECONDS} s.")
+    except TooSlowError as error:
+        _, _, place = str(error).partition("a loop may be endless")
+        return wrong("endless loop", f"It was still running when its time was up{place or '.'}")
     except MemoryError:
         return wrong("bad launch", "Its own arrays take more memory than this computer has.")
     except (TypeError, ValueError) as error:
@@ -119,12 +124,30 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
 def _standing(goal: Goal, report: Report) -> str:
     figure = goal.measure(report)
     text = f"{goal.name}: {figure:,.9g}, and the goal is {goal.limit:,.9g}"
-    text += " or less" * (goal.limit > 0)
-    if figure > goal.limit and (count := goal.by_line):
+    text += " or more" if goal.at_least else " or less" * (goal.limit > 0)
+    if not goal.is_met(report) and (count := goal.by_line):
         number = max(report.lines, key=lambda number: count(report.lines[number]))
         share = f"{count(report.lines[number]):,} of them come from"
         text += f". {share}\n    {report.file}:{number}:  {report.source[number]}"
     return text
+
+
+def _unshared_work(exercise: Exercise, kernel: Kernel, case: Case) -> str:
+    """Words for a loop in which a few threads do the work of many, if there is one."""
+    if exercise.most_steps is None:
+        return ""
+    with (
+        backends.use_backend("sim", check=False, max_steps=exercise.most_steps),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        outcome = _try(exercise, kernel, case)
+    if outcome.reason != "endless loop":
+        return ""
+    quoted = "".join(re.findall(r"\n    .*", outcome.evidence))
+    return (
+        f"Some threads are still in a loop after {exercise.most_steps:,} instructions, so they do "
+        f"work that is meant for others. Give each thread its own element.{quoted}"
+    )
 
 
 def _shortened(printed: str) -> str:
@@ -139,22 +162,31 @@ def _run(exercise: Exercise, code: str, filename: str) -> ExerciseOutcome:
     except CompileError as error:
         return ExerciseOutcome(exercise, "wrong", "does not compile", str(error))
     cases = list(exercise.cases(kernel.constants))
+    deadline = time.thread_time() + MAX_SECONDS
     for case in cases:
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        seconds = max(deadline - time.thread_time(), _LEAST_SECONDS)
+        with (
+            backends.use_backend("sim", max_seconds=seconds),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
             outcome = _try(exercise, kernel, case)
         outcome = replace(outcome, printed=_shortened(printed.getvalue()))
         if not (report := outcome.report):
             return outcome
 
     assert report
-    lines = [f"It is right on all {len(cases)} shapes, and the simulator finds no mistake."]
-    if exercise.goals:
-        lines += ["", f"With {case.label}:", *(_standing(goal, report) for goal in exercise.goals)]
+    lines = [f"It is right on all {len(cases)} cases, and the simulator finds no mistake:"]
+    lines += [f"    {one.label}" for one in cases]
+    standings = [_standing(goal, report) for goal in exercise.goals]
+    if unshared := _unshared_work(exercise, kernel, case):
+        standings.append(unshared)
+    if standings:
+        lines += ["", f"With {case.label}:", *standings]
     outcome = replace(outcome, evidence="\n".join(lines))
-    for goal in exercise.goals:
-        if goal.measure(report) > goal.limit:
-            return replace(outcome, state="too slow", reason=TOO_SLOW, view=goal.view)
-    return outcome
+    views: list[View] = [goal.view for goal in exercise.goals if not goal.is_met(report)]
+    if unshared:
+        views.append("source")
+    return replace(outcome, state="too slow", reason=TOO_SLOW, view=views[0]) if views else outcome
 
 
 def judge(exercise: Exercise, code: str, filename: str = "") -> ExerciseOutcome:

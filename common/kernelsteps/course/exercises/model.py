@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from kernelsteps.measure import hard_cases
+from kernelsteps.measure.hard_cases import Values
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.report import Counters, Report
 
@@ -58,6 +60,12 @@ class Goal:
     limit: float
     view: View
     by_line: Callable[[Counters], int] | None = None  # finds the line that is most to blame
+    at_least: bool = False  # whether the figure must reach the limit instead
+
+    def is_met(self, report: Report) -> bool:
+        """Whether the report's figure is on the right side of the limit."""
+        figure = self.measure(report)
+        return figure >= self.limit if self.at_least else figure <= self.limit
 
 
 def counted(name: str, counters: Sequence[str], limit: int, view: View = "source") -> Goal:
@@ -87,6 +95,8 @@ class Exercise:
     The solution is the source. The reader's file is made from it by `edits`, each of which replaces
     one piece of text, so the two cannot drift apart. That file fails with the reason `fails`.
     `cases` gets the values that the C++ expressions in `constants` have in the reader's file.
+    If the work must be shared among the threads, no loop of the last case may outlast `most_steps`
+    instructions.
     """
 
     name: str
@@ -99,6 +109,7 @@ class Exercise:
     cases: Callable[[Constants], Iterable[Case]]
     fails: str
     constants: tuple[str, ...] = ()
+    most_steps: int | None = None
     goals: tuple[Goal, ...] = ()
 
     @property
@@ -120,6 +131,11 @@ def ceil_div(a: int, b: int) -> int:
 def normal(seed: int, *shape: int, dtype: DTypeLike = np.float32) -> Array:
     """Random numbers, the same at every check."""
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def hard(x: Array, values: Values) -> Array:
+    """Ordinary values, turned into hard ones of this kind."""
+    return hard_cases.for_array(values, x.shape).applied(x)
 
 
 def whole(seed: int, *shape: int, dtype: DTypeLike = np.float32, most: int = 4) -> Array:

@@ -16,13 +16,14 @@ from kernelsteps.course.exercises.model import (
     sectors,
     whole,
 )
+from kernelsteps.measure.hard_cases import around
 
 STAGE = "step1_fp32_gemm"
 
 
 def _add_bias(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
-    for rows, cols in ((32, 64), (35, 79), (79, 3), (1, 1), (64, 40)):
+    for rows, cols in ((32, 64), (35, 79), (79, 3), (1, 1), (160, 136)):
         x, bias = whole(0, rows, cols, most=99), whole(1, cols, most=99)
         grid = ceil_div(cols, tile), ceil_div(rows, tile)
         arguments = {"x": x, "bias": bias, "y": Out(x + bias), "rows": rows, "cols": cols}
@@ -31,7 +32,8 @@ def _add_bias(constants: Constants) -> Iterator[Case]:
 
 def _gemm_nt(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
-    for m, n, k in ((32, 32, 32), (20, 19, 45), (35, 79, 19), (40, 3, 50), (1, 1, 1)):
+    longer = [(3, 5, k) for k in around(32)]
+    for m, n, k in ((32, 32, 32), (20, 19, 45), (35, 79, 19), (40, 3, 50), (1, 1, 1), *longer):
         a, b = whole(0, m, k, most=99), whole(1, n, k, most=99)
         arguments = {"A": a, "B": b, "C": Out(a @ b.T), "M": m, "N": n, "K": k}
         grid = ceil_div(n, tile), ceil_div(m, tile)
@@ -40,14 +42,14 @@ def _gemm_nt(constants: Constants) -> Iterator[Case]:
 
 def _saxpy(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for n in (1, 100, 2500, 4096):
+    for n in (1, 100, 2500, around(1024)[-1], 4096):
         x, y = whole(0, n, most=99), whole(1, n, most=99)
         arguments = {"a": 3.0, "x": x, "y": Out(3 * x + y, start=y), "n": n}
         yield Case(f"n = {n}", (ceil_div(n, 1024),), (threads,), arguments)
 
 
 def _column_sums(constants: Constants) -> Iterator[Case]:
-    for rows, cols in ((1, 1), (35, 79), (3, 300), (128, 256)):
+    for rows, cols in ((1, 1), (35, 79), (3, 300), (around(64)[-1], 5), (128, 256)):
         x = whole(0, rows, cols)
         arguments = {"x": x, "sums": Out(x.sum(0)), "rows": rows, "cols": cols}
         grid, block = (ceil_div(cols, constants["kColumns"]),), (constants["kThreads"],)
@@ -56,9 +58,11 @@ def _column_sums(constants: Constants) -> Iterator[Case]:
 
 def _row_max(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for rows, cols, size in ((9, 100, 1e4), (4, 32, 1e37), (5, 7, 1), (1, 1, 1)):
+    longer = [(6, cols, 1) for cols in around(256)[1:]]
+    for rows, cols, size in ((9, 100, 1e4), (4, 32, 1e37), (5, 7, 1), (1, 1, 1), *longer):
         x = normal(0, rows, cols)
         x[1::2] = (x[1::2] - 10) * size  # rows with nothing above zero
+        x[2::4, -1] = 9  # and rows whose last element wins
         arguments = {"x": x, "largest": Out(np.max(x, 1)), "rows": rows, "cols": cols}
         grid = (ceil_div(32 * rows, threads),)
         yield Case(f"rows, cols = {rows}, {cols}", grid, (threads,), arguments)
@@ -90,7 +94,8 @@ EXERCISES = (
         cases=_add_bias,
         fails=WRONG_OUTPUT,
         constants=("kTile",),
-        goals=(sectors(3 * 64 * 40 // 8),),
+        most_steps=200,
+        goals=(sectors(3 * 160 * 136 // 8),),
     ),
     Exercise(
         name="gemm_nt",

@@ -17,6 +17,7 @@ from kernelsteps.course.exercises.model import (
     sectors,
     whole,
 )
+from kernelsteps.measure.hard_cases import around
 
 STAGE = "step2_tiled"
 _WINDOW, _DIMS = 16, 16  # of moving_sum and of distances
@@ -32,7 +33,7 @@ def _moving_sum(constants: Constants) -> Iterator[Case]:
 
 def _count_below(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for n in (1, 50, 150, 256):
+    for n in (1, 50, 150, around(64)[-1], 256):
         x = whole(0, n, most=99)
         arguments = {"x": x, "counts": Out((x < x[:, None]).sum(1), np.int32), "n": n}
         yield Case(f"n = {n}", (ceil_div(n, threads),), (threads,), arguments)
@@ -58,7 +59,7 @@ def _distances(constants: Constants) -> Iterator[Case]:
 
 
 def _best_token(constants: Constants) -> Iterator[Case]:
-    for rows, cols in ((16, 512), (5, 1001), (3, 40), (1, 1), (2, 1024)):
+    for rows, cols in ((16, 512), (5, 1001), (3, 40), (1, 1), (3, around(1024)[-1]), (2, 1024)):
         scores = whole(0, rows, cols, most=99) - 200  # so that a stray zero would win
         tokens = np.linspace(cols - 1, 0, rows).astype(np.int32)  # some in every warp
         scores[range(rows), tokens] = -50

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
+from kernelsteps.course.exercises.goals import at_least, on_tensor_cores
 from kernelsteps.course.exercises.model import (
     NO_CONFLICTS,
     TOO_SLOW,
@@ -12,6 +13,7 @@ from kernelsteps.course.exercises.model import (
     Case,
     Constants,
     Exercise,
+    Goal,
     Out,
     ceil_div,
     counted,
@@ -28,7 +30,7 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _linear_relu(_: Constants) -> Iterator[Case]:
-    for m, n in ((16, 8), (32, 24), (27, 13), (3, 20), (1, 1)):
+    for m, n in ((16, 8), (27, 13), (3, 20), (1, 1), (32, 24)):
         a, b = whole(0, m, 16, dtype=np.float16), whole(1, n, 16, dtype=np.float16)
         bias = whole(2, n, most=20) + 20  # so that most results are positive, and say something
         c = Out(np.maximum(_product(a, b) + bias, 0))
@@ -58,6 +60,12 @@ def _one_step(k: int, element: DTypeLike, sums: DTypeLike) -> Iterator[Case]:
         yield Case(f"M, N = {m}, {n}", (ceil_div(n, 16), ceil_div(m, 16)), _WARP, arguments)
 
 
+def _through_tiles(k: int) -> tuple[Goal, ...]:
+    """For the last case of `_one_step`. Going round the tiles would avoid their conflicts too."""
+    reads = at_least("reads of shared memory", "shared_load_requests", 16)
+    return reads, *on_tensor_cores(32, 32, k, other_flops=32 * 32 * 8)
+
+
 EXERCISES = (
     Exercise(
         name="linear_relu",
@@ -84,6 +92,7 @@ EXERCISES = (
         },
         cases=_linear_relu,
         fails=WRONG_OUTPUT,
+        goals=on_tensor_cores(32, 24, 16, other_flops=8 * 32 * 24),
     ),
     Exercise(
         name="fragment_totals",
@@ -113,7 +122,10 @@ EXERCISES = (
         },
         cases=_fragment_totals,
         fails=WRONG_OUTPUT,
-        goals=(counted("writes to shared memory", ["shared_store_requests"], 0),),
+        goals=(
+            counted("writes to shared memory", ["shared_store_requests"], 0),
+            *on_tensor_cores(43, 8, 16, other_flops=80 * 48),
+        ),
     ),
     Exercise(
         name="gram_matrix",
@@ -137,7 +149,11 @@ EXERCISES = (
         },
         cases=_gram_matrix,
         fails=WRONG_OUTPUT,
-        goals=(counted("reads of shared memory", ["shared_load_requests"], 8 // 2),),
+        goals=(
+            counted("reads of shared memory", ["shared_load_requests"], 8 // 2),
+            counted("reads of global memory", ["global_load_requests"], 8),
+            *on_tensor_cores(16, 16, 64, other_flops=16 * 16 * 8),
+        ),
     ),
     Exercise(
         name="int8_scores",
@@ -156,7 +172,7 @@ EXERCISES = (
         edits={"at(row, chunk) =": "chunks[row][chunk] ="},
         cases=lambda _: _one_step(128, np.int8, np.int32),
         fails=WRONG_OUTPUT,
-        goals=(NO_CONFLICTS,),
+        goals=(NO_CONFLICTS, *_through_tiles(128)),
     ),
     Exercise(
         name="short_rows",
@@ -177,6 +193,6 @@ EXERCISES = (
         edits={"chunk ^ (row / 2 % 4)": "chunk"},
         cases=lambda _: _one_step(32, np.float16, np.float32),
         fails=TOO_SLOW,
-        goals=(NO_CONFLICTS,),
+        goals=(NO_CONFLICTS, *_through_tiles(32)),
     ),
 )

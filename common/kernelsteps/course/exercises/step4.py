@@ -17,13 +17,14 @@ from kernelsteps.course.exercises.model import (
     normal,
     whole,
 )
+from kernelsteps.measure.hard_cases import around
 
 STAGE = "step4_quant_w4a16"
 
 
 def _gemv_q5_0(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for n, k in ((8, 32), (7, 96), (1, 32), (5, 33 * 32)):
+    for n, k in ((8, 32), (7, 96), (1, 32), (2, 32 * around(32)[1]), (5, 33 * 32)):
         d, q, x = blocks.scales(0, n, k), blocks.codes(1, n, k, 0, 31), whole(2, k)
         high = np.packbits(q >> 4, -1, bitorder="little")
         weights = blocks.structs(d, high, blocks.packed(q & 15, 4))
@@ -32,7 +33,7 @@ def _gemv_q5_0(constants: Constants) -> Iterator[Case]:
 
 
 def _embed_q4_0(constants: Constants) -> Iterator[Case]:
-    for count, k in ((8, 64), (1, 32), (5, 160)):
+    for count, k in ((8, 64), (1, 32), (4, 96), (5, 160), (2, 32 * around(4)[-1])):
         table, rows = blocks.q4_0(blocks.scales(0, 11, k), blocks.codes(1, 11, k, 0, 15))
         tokens = (np.arange(count, dtype=np.int32) * 7 + 3) % 11
         arguments = {"table": table, "tokens": tokens, "x": Out(rows[tokens]), "K": k}
@@ -41,7 +42,7 @@ def _embed_q4_0(constants: Constants) -> Iterator[Case]:
 
 def _row_squares(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for n, k in ((4, 256), (7, 96), (1, 32), (5, 33 * 32)):
+    for n, k in ((4, 256), (7, 96), (1, 32), (2, 32 * around(32)[1]), (5, 33 * 32)):
         weights, rows = blocks.q4_0(blocks.scales(0, n, k), blocks.codes(1, n, k, 0, 15))
         arguments = {"W": weights, "squares": Out((rows**2).sum(1)), "N": n, "K": k}
         yield Case(f"N, K = {n}, {k}", (ceil_div(32 * n, threads),), (threads,), arguments)

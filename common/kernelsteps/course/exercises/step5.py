@@ -15,6 +15,7 @@ from kernelsteps.course.exercises.model import (
     ceil_div,
     counted,
 )
+from kernelsteps.measure.hard_cases import around
 from kernelsteps.sim.arrays import Array
 
 STAGE = "step5_w4a8_compensation"
@@ -37,6 +38,7 @@ def _zero_points(constants: Constants) -> Iterator[Case]:
         (19, 35, 45, True, True, ""),
         (1, 1, 1, True, True, ""),
         (3, 5, 4099, True, True, ", where sumi is too large to be exact as a float"),
+        (*around(32)[1:], 8, True, True, ""),
     ):
         q_a, tokens, x = _offset_rows(0, m, k, of_x)
         q_w, weights, w = _offset_rows(1, n, k, of_w)
@@ -59,7 +61,7 @@ def _one_token(weights: Array, matrix: Array, threads: int, loud: bool = False) 
 
 
 def _subtract_first(constants: Constants) -> Iterator[Case]:
-    for n, k in ((24, 32), (7, 96), (1, 32), (5, 33 * 32)):
+    for n, k in ((24, 32), (7, 96), (1, 32), (3, 32 * around(8)[0]), (5, 33 * 32)):
         q = blocks.codes(1, n, k, 0, 15)
         q[: n // 3] |= 8  # rows with no negative weight
         yield _one_token(*blocks.q4_0(blocks.scales(0, n, k), q), constants["kThreads"])
@@ -67,7 +69,12 @@ def _subtract_first(constants: Constants) -> Iterator[Case]:
 
 def _loud_tokens(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for m, n, k, loudest in ((6, 35, 64, 1000), (3, 5, 96, 4000), (2, 1, 32, 125)):
+    for m, n, k, loudest in (
+        (6, 35, 64, 1000),
+        (3, 5, 96, 4000),
+        (3, 2, 160, 4000),
+        (2, 1, 32, 125),
+    ):
         d_a, q_a = blocks.scales(0, m, k), blocks.codes(1, m, k, -127, 127)
         d_a[1::3, -1], q_a[1::3, -1] = loudest // 125, 125
         x, tokens = blocks.q8_1(d_a, q_a)
@@ -118,6 +125,7 @@ EXERCISES = (
         cases=_zero_points,
         fails=WRONG_OUTPUT,
         constants=("kTile",),
+        most_steps=300,
     ),
     Exercise(
         name="subtract_first",

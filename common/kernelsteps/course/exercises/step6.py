@@ -13,12 +13,16 @@ from kernelsteps.course.exercises.model import (
     Out,
     ceil_div,
     counted,
+    hard,
     normal,
 )
+from kernelsteps.measure import hard_cases
+from kernelsteps.measure.hard_cases import FAR, Values, around
 from kernelsteps.sim.arrays import Array
 
 STAGE = "step6_flash_attention"
 _BOUND = 1e-4  # for averages of values near 1
+_FAR_BOUND = 5e-4  # where float32 has rounded scores in the hundreds
 
 
 def _softmax(scores: Array) -> Array:
@@ -34,9 +38,11 @@ def _online_average(constants: Constants) -> Iterator[Case]:
     for queries, keys, kind, shift in (
         (8, 32, "small", 0),
         (9, 100, "rising", np.arange(100) / 20),
-        (5, 7, "very negative", -5000),
+        (5, 7, "very negative", -FAR),
+        (3, around(32)[1], "steeply rising", hard(np.zeros(around(32)[1]), Values.GROWING)),
+        (3, around(32)[2], "steeply falling", -hard(np.zeros(around(32)[2]), Values.GROWING)),
         (1, 1, "small", 0),
-        (8, 256, "huge", 5000),
+        (8, 256, "huge", FAR),
     ):
         scores, values = (normal(0, queries, keys) + shift).astype(np.float32), normal(1, keys)
         o = Out(_softmax(scores) @ values, bound=_BOUND)
@@ -47,27 +53,45 @@ def _online_average(constants: Constants) -> Iterator[Case]:
 
 def _left_padding(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for texts, keys, more, shift in ((8, 64, 1, 0), (18, 100, 4, 0), (6, 45, 9, -5000)):
-        scores, values = normal(0, texts, keys) + shift, normal(1, texts, keys)
+    for texts, keys, more, kind in (
+        (8, 64, 1, Values.ORDINARY),
+        (18, 100, 4, Values.ORDINARY),
+        (6, 45, 9, Values.VERY_NEGATIVE),
+        (5, around(32)[1], 20, Values.LARGE),
+        (4, around(32)[2], 33, Values.GROWING),
+    ):
+        scores, values = hard(normal(0, texts, keys), kind), normal(1, texts, keys)
         padding = more * np.arange(texts, dtype=np.int32)
         shares = _softmax(np.where(np.arange(keys) < padding[:, None], -np.inf, scores))
         o = Out((shares * values).sum(1), bound=_BOUND)
         arguments = {"scores": scores, "values": values, "padding": padding, "o": o}
         label = f"{keys} keys, paddings of 0, {more}, {2 * more} … {padding[-1]}"
-        label += f", scores near {shift}" * (shift != 0)
+        label += f", scores with {kind.value}" * (kind is not Values.ORDINARY)
         grid = (ceil_div(32 * texts, threads),)
         yield Case(label, grid, (threads,), {**arguments, "texts": texts, "keys": keys})
 
 
 def _sliding_window(constants: Constants) -> Iterator[Case]:
     tile = constants["kTile"]
-    for length, window in ((65, 34), (33, 1), (20, 99), (256, 48)):
-        q, k, v = normal(0, length, 4), normal(1, length, 4), normal(2, length)
+    for length, window, kind in (
+        (65, 34, Values.ORDINARY),
+        (33, 1, Values.ORDINARY),
+        (20, 99, Values.ORDINARY),
+        (40, 32, Values.VERY_NEGATIVE),
+        (around(32)[1], 66, Values.GROWING),
+        (256, 48, Values.ORDINARY),
+    ):
+        of_q, of_k = hard_cases.for_attention(kind, (length,), 4, scale=1)
+        q, k = of_q.applied(normal(0, length, 4)), of_k.applied(normal(1, length, 4))
+        v = normal(2, length)
         back = np.arange(length)[:, None] - np.arange(length)
-        shares = _softmax(np.where((back >= 0) & (back < window), q @ k.T, -np.inf))
-        o = Out(shares @ v, bound=_BOUND)
+        shares = _softmax(
+            np.where((back >= 0) & (back < window), q.astype(np.float64) @ k.T, -np.inf)
+        )
+        o = Out(shares @ v, bound=_BOUND if kind is Values.ORDINARY else _FAR_BOUND)
         arguments = {"Q": q, "K": k, "V": v, "o": o, "length": length, "window": window}
         label = f"{length} tokens, a window of {window}"
+        label += f", scores with {kind.value}" * (kind is not Values.ORDINARY)
         yield Case(label, (ceil_div(length, tile),), (tile,), arguments)
 
 
@@ -76,9 +100,13 @@ def _join_parts(_: Constants) -> Iterator[Case]:
         (4, 2, 32, 0, 0),
         (1, 1, 8, 0, 0),
         (3, 7, 40, 300, 0),
+        (2, around(8)[-1], 5, 0, 0),
         (5, 5, 64, -300, 2),
     ):
         part_o, part_lse = normal(0, queries, parts, dim), normal(1, queries, parts) + shift
+        if parts > dim:  # so that neither the first part nor the last can stand in for the largest
+            part_lse = hard(part_lse, Values.GROWING)
+            part_lse[1::2] *= -1
         part_o[:, :empty], part_lse[:, :empty] = 0, -np.inf
         arguments = {
             "part_o": part_o,
@@ -208,5 +236,6 @@ EXERCISES = (
         },
         cases=_join_parts,
         fails=WRONG_OUTPUT,
+        most_steps=1500,
     ),
 )

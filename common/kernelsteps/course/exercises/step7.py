@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kernelsteps.course.exercises.goals import meetings, on_tensor_cores, times
 from kernelsteps.course.exercises.model import (
     TOO_SLOW,
     WRONG_OUTPUT,
@@ -14,10 +15,12 @@ from kernelsteps.course.exercises.model import (
     Out,
     TensorMapArgument,
     ceil_div,
+    counted,
     normal,
     whole,
 )
 from kernelsteps.course.schedule import Schedule
+from kernelsteps.measure.hard_cases import around
 from kernelsteps.sim.report import Report
 
 STAGE = "step7_pipeline"
@@ -37,7 +40,7 @@ def _copies(report: Report) -> int:
 
 
 def _gram_overlap(_: Constants) -> Iterator[Case]:
-    for rows in (1, 16, 35, 250):
+    for rows in (1, 16, *around(16), 250):
         x = whole(0, rows, 16)
         arguments = {"X": x, "G": Out(x.T @ x), "rows": rows}
         yield Case(f"rows = {rows}", (1,), (16 * 16,), arguments)
@@ -45,7 +48,7 @@ def _gram_overlap(_: Constants) -> Iterator[Case]:
 
 def _ring_tail(constants: Constants) -> Iterator[Case]:
     threads = constants["kThreads"]
-    for k, n in ((24, 64), (1, 1), (7, 100), (63, 70)):
+    for k, n in ((24, 64), (1, 1), (7, 100), *((k, 5) for k in around(4)[1:]), (63, 70)):
         x, w = whole(0, k), whole(1, k, n)
         arguments = {"x": x, "W": w, "y": Out(x @ w), "K": k, "N": n}
         yield Case(f"K, N = {k}, {n}", (ceil_div(n, threads),), (threads,), arguments)
@@ -62,7 +65,7 @@ def _tma_transpose(constants: Constants) -> Iterator[Case]:
 
 def _stage_release(constants: Constants) -> Iterator[Case]:
     tall = constants["kRows"]
-    for rows, cols in ((64, 64), (1, 4), (64, 256), (70, 300)):
+    for rows, cols in ((64, 64), (1, 4), (64, 256), (5, 3 * 32), (70, 300)):
         x = whole(0, rows, cols)
         arguments = {
             "x": TensorMapArgument(x, tall),
@@ -75,7 +78,7 @@ def _stage_release(constants: Constants) -> Iterator[Case]:
 
 
 def _wgmma_decode(constants: Constants) -> Iterator[Case]:
-    for rows, tokens in ((64, 16), (75, 11), (1, 1)):
+    for rows, tokens in ((64, 16), (75, 11), (1, 1), (60, 15)):
         codes, x = whole(0, rows, 64, dtype=np.int8, most=127), whole(1, tokens, 64)
         scales = (2.0 ** whole(2, rows, most=2)).astype(np.float32)  # so nothing is rounded
         arguments = {
@@ -136,7 +139,12 @@ EXERCISES = (
         },
         cases=_gram_overlap,
         fails=TOO_SLOW,
-        goals=(_overlap("percent of the multiplying with no copy in flight", "fma", "copy"),),
+        goals=(
+            _overlap("percent of the multiplying with no copy in flight", "fma", "copy"),
+            # There are 16 tiles, and a deep ring asks for a few past the end.
+            times("times that a warp starts copies", "copy", 16 + 8),
+            times("times that it loads without cp.async", "load", 2),
+        ),
     ),
     Exercise(
         name="ring_tail",
@@ -219,6 +227,7 @@ EXERCISES = (
         cases=_stage_release,
         fails="data race",
         constants=("kRows", "kThreads"),
+        goals=(meetings(warps=3, limit=2),),
     ),
     Exercise(
         name="wgmma_decode",
@@ -251,6 +260,7 @@ EXERCISES = (
         cases=_wgmma_decode,
         fails=WRONG_OUTPUT,
         constants=("kTokens",),
+        goals=on_tensor_cores(64, 16, 64, other_flops=4 * 64 * 64),
     ),
     Exercise(
         name="exp_overlap",
@@ -292,6 +302,10 @@ EXERCISES = (
         cases=_exp_overlap,
         fails=TOO_SLOW,
         constants=("kMostKeys",),
-        goals=(_overlap("percent of the exponentials with no wgmma in flight", "exp", "wgmma"),),
+        goals=(
+            _overlap("percent of the exponentials with no wgmma in flight", "exp", "wgmma"),
+            # A product past the last step is fair, but not a spare one in every step.
+            counted("FLOP on tensor cores", ["tensor_flops"], 2 * 64 * (256 + 64) * 64),
+        ),
     ),
 )
