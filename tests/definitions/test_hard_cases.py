@@ -95,6 +95,20 @@ def test_a_case_that_the_reference_cannot_answer_is_left_out():
     assert "very negative" not in found.covered
 
 
+def test_a_reference_that_overflows_in_silence_condemns_no_kernel():
+    reference = "def run(x, w):\n"
+    reference += "  return (x * w / (x.square().float().mean(-1, True) + 1e-3).sqrt()).half()"
+    definition = define(
+        "rmsnorm", "x:float16[M,K] w:float16[K] -> y:float16[M,K]", "M K", reference
+    )
+
+    def sound(x, w):
+        return (x * (x.float().square().mean(-1, True) + 1e-3).rsqrt() * w).half()
+
+    found = outcome(definition, solution=sound, axes={"K": 301})
+    assert found.passed and "large" not in found.covered, found.detail
+
+
 def test_an_unknown_operator_may_lose_accuracy_where_its_inputs_make_it():
     reference = "def run(x): return torch.nn.functional.layer_norm(x, x.shape[-1:])"
     definition = define("layernorm", "x:float32[M,K] -> y:float32[M,K]", "M K=96", reference)

@@ -65,7 +65,7 @@ class DefinitionCase:
         self.device = "cpu" if backends.backend() == "sim" else "cuda"
         if self.device == "cuda":
             measuring_card()  # which says so if torch cannot use it
-        self._require_memory()
+        self.memory_share = self._memory_share()
         self._values: dict[str, list[Any]] = {}
         self._expected: dict[str, Expected] = {}
 
@@ -125,7 +125,8 @@ class DefinitionCase:
             other._values[key] = list(map(drawing.nudged, drawn, self.inputs))
         return other
 
-    def _require_memory(self) -> None:
+    def _memory_share(self) -> float:
+        """How much of the device's memory a check takes. Raises DefinitionError for too much."""
         # Inputs are drawn as floats and copied, and outputs are compared as doubles.
         needed = sum(
             3 * s.nbytes(self.sizes) + 8 * math.prod(s.values(self.sizes)) for s in self.inputs
@@ -138,6 +139,7 @@ class DefinitionCase:
                 f"{total / 2**30:,.0f}: choose smaller ones"
             )
             raise DefinitionError([FileFault("axes", message)])
+        return needed / total
 
     def lack(self) -> str | None:
         """Why no operator fits, if none does."""
@@ -190,10 +192,15 @@ class DefinitionCase:
             self._values[block_sum] = list(map(self._from_workload, self.inputs, values))
         return Given(self._values[block_sum], self.inputs, self.outputs, rule.options, kernel)
 
-    def _from_workload(self, slot: slots.Slot, drawn: Any) -> Any:
+    def is_drawn(self, slot: slots.Slot) -> bool:
+        """Whether this input is random, and not given by a workload."""
         spec = self.line.workload.inputs.get(slot.name) if self.line else None
-        if not (self.line and spec) or spec.type == "random":
+        return spec is None or spec.type == "random"
+
+    def _from_workload(self, slot: slots.Slot, drawn: Any) -> Any:
+        if self.line is None or self.is_drawn(slot):
             return drawn
+        spec = self.line.workload.inputs[slot.name]
         if spec.type == "scalar":
             return spec.value
         tensor = self.line.tensor(slot, self.sizes)

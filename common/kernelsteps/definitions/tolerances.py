@@ -1,7 +1,7 @@
 """How far each float of a result may be from the reference's, which has errors of its own."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from kernelsteps.measure.hard_cases import Values
 _LEAST_TOLERANCE = 1e-4  # float32's: room for two long sums, but not for TF32
 _LEAST_STEP = 2.0**-19  # float32's fast functions, such as __expf, are off by several of its steps
 _MASK = -9900  # the mildest in use is -10,000, which bfloat16 rounds to -9,984
+_ROUGHLY = 0.25  # of an element's size, and of the usual size
 _NUDGES = 4  # how many roundings of its inputs a kernel's errors may amount to
 
 
@@ -46,42 +47,53 @@ def _tight(known: Expectation, expected: Tensor, dtype: torch.dtype) -> Tensor |
     return 2 * own.to(expected.device)
 
 
+def _expectations(case: DefinitionCase, rule: Rule) -> Iterator[Expectation]:
+    """The operator's, for the first output, under each rule that the reference may follow."""
+    is_float = case.outputs[0].element.name in elements.FLOATS
+    if case.match and is_float and case.expected(rule).results[0].numel():
+        for meaning in (rule, *(other for other in case.rules() if other.name != rule.name)):
+            if known := case.match.form.expect(case.given(rule)._replace(options=meaning.options)):
+                yield known
+
+
 def _by_operator(case: DefinitionCase, rule: Rule) -> Tensor | None:
     """For the first output, if the reference computes what the matching operator does."""
-    name, expected = case.outputs[0].element.name, case.expected(rule).results[0]
-    if not (case.match and name in elements.FLOATS and expected.numel()):
-        return None
-    # A solution is judged without a rule, so any of them may be the reference's.
-    for meaning in (rule, *(other for other in case.rules() if other.name != rule.name)):
-        known = case.match.form.expect(case.given(rule)._replace(options=meaning.options))
-        if known and (bound := _tight(known, expected, getattr(torch, name))) is not None:
+    expected = case.expected(rule).results[0]
+    for known in _expectations(case, rule):
+        bound = _tight(known, expected, getattr(torch, case.outputs[0].element.name))
+        if bound is not None:
             return bound
     return None
 
 
-def _sensitivities(case: DefinitionCase, rule: Rule) -> Sequence[Tensor | None]:
-    """For each output, the most that rounding the inputs afresh moves an element of each row."""
-    with contextlib.suppress(DefinitionError):
-        pairs = zip(case.expected(rule).results, case.nudged().expected(rule).results, strict=True)
-        moves = [(a.double() - b.to(a.device).double()).nan_to_num(0, 0, 0).abs() for a, b in pairs]
-        return [x.amax(-1, keepdim=True) if x.ndim and x.numel() else x for x in moves]
-    return [None] * len(case.outputs)
+def resembles_operator(case: DefinitionCase, rule: Rule) -> bool:
+    """Whether the reference gives roughly what the matching operator does in float64."""
+    expected = case.expected(rule).results[0]
+    return any(
+        Expectation(known.exact, _ROUGHLY * (known.exact.abs() + _usual_size(known.exact)))
+        .judge(expected)
+        .passed
+        for known in _expectations(case, rule)
+    )
+
+
+def _sensitivity(expected: Tensor, nudged: Tensor) -> Tensor:
+    """For each row, the most that an element moves when the inputs are rounded another way."""
+    moves = (expected.double() - nudged.to(expected.device).double()).nan_to_num(0, 0, 0).abs()
+    return moves.amax(-1, keepdim=True) if moves.ndim and moves.numel() else moves
 
 
 def bounds(case: DefinitionCase, rule: Rule) -> list[Tensor | None]:
     """For each output of floats, and None for the others."""
-    found = [
-        general(expected, getattr(torch, slot.element.name))
-        if "float" in slot.element.name
-        else None
-        for slot, expected in zip(case.outputs, case.expected(rule).results, strict=True)
-    ]
-    tight = _by_operator(case, rule)
-    loose = [index for index, bound in enumerate(found) if bound is not None]
-    if tight is not None:
-        found[0], loose = tight, loose[1:]
+    results, tight = case.expected(rule).results, _by_operator(case, rule)
+    loose = {
+        index: general(results[index], getattr(torch, slot.element.name))
+        for index, slot in enumerate(case.outputs)
+        if "float" in slot.element.name and (index > 0 or tight is None)
+    }
     if loose and case.values is not Values.ORDINARY:  # hard values may magnify a sound rounding
-        for index, move in enumerate(_sensitivities(case, rule)):
-            if index in loose and move is not None:
-                found[index] = _NUDGES * move + found[index]
-    return found
+        with contextlib.suppress(DefinitionError):
+            nudged = case.nudged().expected(rule).results
+            for index in loose:
+                loose[index] += _NUDGES * _sensitivity(results[index], nudged[index])
+    return [loose.get(0, tight), *(loose.get(index) for index in range(1, len(results)))]

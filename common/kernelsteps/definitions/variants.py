@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from kernelsteps.definitions import elements
+import torch
+
+from kernelsteps.definitions import elements, tolerances
 from kernelsteps.definitions.case import DefinitionCase
 from kernelsteps.definitions.expressions import Sizes
+from kernelsteps.definitions.faults import DefinitionError
+from kernelsteps.definitions.forms import Rule
 from kernelsteps.measure import hard_cases
 from kernelsteps.measure.hard_cases import Values
 
@@ -14,6 +18,7 @@ _MOST_ELEMENTS = 2**22
 _MOST_WORK = {"cpu": 2**27, "cuda": 2**33}  # multiply-adds of a product
 _MOST_WORK_IN_PYTHON = 2**20  # for a reference that gets its blocks one by one
 _MOST_LONG_AXES = 6
+_MOST_MEMORY = 1 / 3  # for the first case, which is kept beside a variant and its nudged twin
 
 
 def _elements(case: DefinitionCase, sizes: Sizes) -> int:
@@ -61,7 +66,8 @@ def _other_sizes(case: DefinitionCase) -> list[Sizes]:
 
 
 def _kinds(case: DefinitionCase) -> Sequence[Values]:
-    if not any(slot.takes_hard_values for slot in case.inputs):
+    first = next((slot for slot in case.inputs if slot.takes_hard_values), None)
+    if first is None or not case.is_drawn(first):
         return ()
     if case.match:
         return case.match.form.hard_values
@@ -70,15 +76,37 @@ def _kinds(case: DefinitionCase) -> Sequence[Values]:
     return hard_cases.FOR_ANYTHING if has_floats_only else ()
 
 
-def of(case: DefinitionCase) -> Iterator[DefinitionCase]:
+def _all(case: DefinitionCase) -> Iterator[DefinitionCase]:
     """Each other shape with ordinary values, and then each kind of hard values at one shape."""
     others = _other_sizes(case)
     yield from (case.variant(sizes, Values.ORDINARY) for sizes in others)
-    sizes = case.sizes
+    sizes: Sizes = case.sizes
     if case.match and (loop := case.match.form.loop):
         shapes = [case.sizes, *others]
         sizes = shapes[hard_cases.for_hard_values([case.match.sizes(one)[loop] for one in shapes])]
     yield from (case.variant(sizes, values) for values in _kinds(case))
+
+
+def _has_an_answer(variant: DefinitionCase, first: DefinitionCase, rule: Rule) -> bool:
+    """A reference may itself refuse a hard case, or overflow on it, with or without a trace."""
+    try:
+        results = variant.expected(rule).results
+    except DefinitionError:
+        return False
+    if variant.values is Values.ORDINARY:
+        return True
+    for slot, result in zip(variant.outputs, results, strict=True):
+        name = slot.element.name
+        if "float" in name and (result.double() > torch.finfo(getattr(torch, name)).max / 2).any():
+            return False
+    resembles = tolerances.resembles_operator
+    return resembles(variant, rule) or not resembles(first, rule)
+
+
+def of(case: DefinitionCase, rule: Rule) -> Iterator[DefinitionCase]:
+    """The variants that the reference can answer, and that the memory has room for."""
+    if case.memory_share <= _MOST_MEMORY:
+        yield from (one for one in _all(case) if _has_an_answer(one, case, rule))
 
 
 def described(case: DefinitionCase, first: DefinitionCase) -> str:

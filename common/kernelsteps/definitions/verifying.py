@@ -17,7 +17,6 @@ from kernelsteps.definitions.faults import DefinitionError
 from kernelsteps.definitions.forms import ONLY_RULE, Rule
 from kernelsteps.measure import timer
 from kernelsteps.measure.checker import without_tf32
-from kernelsteps.measure.hard_cases import Values
 from kernelsteps.ops.gemm import other_kernels
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives.rung import Rung, find
@@ -202,19 +201,6 @@ def _try(case: DefinitionCase, outcome: Outcome, rule: Rule, attempt: _Run) -> _
     return _Trial(failed, verdict.wrong, call)
 
 
-def _has_an_answer(variant: DefinitionCase, rule: Rule) -> bool:
-    """A reference may itself refuse a hard case, or overflow on it."""
-    try:
-        results = variant.expected(rule).results
-    except DefinitionError:
-        return False
-    return variant.values is Values.ORDINARY or not any(
-        (result.double() > torch.finfo(getattr(torch, slot.element.name)).max / 2).any()
-        for slot, result in zip(variant.outputs, results, strict=True)
-        if "float" in slot.element.name
-    )
-
-
 def _try_all(
     case: DefinitionCase, outcome: Outcome, rule: Rule, attempt: _Run
 ) -> tuple[_Trial, int]:
@@ -222,7 +208,7 @@ def _try_all(
     if not (first := _try(case, outcome, rule, attempt)).outcome.passed:
         return first, 0
     passed = [(case.sizes, case.values)]
-    for variant in (one for one in variants.of(case) if _has_an_answer(one, rule)):
+    for variant in variants.of(case, rule):
         trial = _try(variant, outcome, rule, attempt)
         if trial.outcome.status == "failed":
             detail = variants.described(variant, case) + trial.outcome.detail

@@ -52,7 +52,7 @@ def _score_errors(q: Tensor, k: Tensor) -> Tensor:
     """For each query, a bound on the float32 error of its scores, as for a product."""
     dim = q.shape[-1]
     longest = k.norm(dim=-1).amax(-1)[:, None, None]
-    sizes = q.double().norm(dim=-1, keepdim=True) * longest * dim**-0.5
+    sizes: Tensor = q.double().norm(dim=-1, keepdim=True) * longest * dim**-0.5
     return sizes * (2 * math.sqrt(dim) + 8) * 2.0**-24
 
 

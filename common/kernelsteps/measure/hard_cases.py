@@ -128,7 +128,7 @@ def for_hard_values(lengths: Sequence[int]) -> int:
     return lengths.index(min(enough, default=max(lengths)))
 
 
-def around(tile: int) -> Shape:
+def around(tile: int) -> tuple[int, int, int]:
     """Lengths of two whole tiles, of three with a short last one, and of just over four."""
     return 2 * tile, 3 * tile - 1, 4 * tile + 1
 
