@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
+import kernelsteps as ks
 from kernelsteps.definitions import shipped
 from kernelsteps.definitions.case import DefinitionCase
-from tests.definitions.examples import define, outcome
+from tests.definitions.examples import course, define, outcome
 from tests.zoo.solutions import PAGED_DEFINITION, retyped
 
 
@@ -107,6 +108,12 @@ def test_a_reference_that_overflows_in_silence_condemns_no_kernel():
 
     found = outcome(definition, solution=sound, axes={"K": 301})
     assert found.passed and "large" not in found.covered, found.detail
+
+
+def test_a_block_of_zeros_may_have_any_scale():
+    content = course("quantize_q8_1")
+    content["reference"] = content["reference"].replace("[d, x.sum", "[d + (d == 0), x.sum")
+    assert "blocks of zeros" in outcome(ks.Definition.from_dict(content)).covered
 
 
 def test_an_unknown_operator_may_lose_accuracy_where_its_inputs_make_it():

@@ -49,7 +49,7 @@ ZOO = {
         rmsnorm,
         "float(x[i]) * float(x[i])",
         "float(x[i] * x[i])",
-        "wrong",
+        WRONG,
     ),
     "RMSNorm with eps outside the root": (
         rmsnorm,

@@ -38,6 +38,10 @@ def _blocks(result: Tensor, expected: Tensor, form: str) -> Verdict:
     (floats, codes), (right_floats, right_codes) = (
         blocks.fields(x, form) for x in (result, expected)
     )
+    # Quantizers disagree on the scale of a block of zeros, and any scale gives them back.
+    values = (blocks.dequantize(x[..., None, :], form) for x in (result, expected))
+    zeros = torch.logical_and(*((x == 0).all(-1) for x in values))
+    floats[..., 0] = torch.where(zeros, right_floats[..., 0], floats[..., 0])
     step = torch.finfo(torch.float16).eps
     bound = step * (right_floats.abs() + right_floats[..., :1].abs())
     verdict = _floats(floats.double(), right_floats.double(), bound)

@@ -94,7 +94,7 @@ def test_a_pass_lists_its_cases():
 def test_the_cases_share_one_limit_of_time(monkeypatch):
     monkeypatch.setattr(judge, "MAX_STEPS", 10**9)
     monkeypatch.setattr(judge, "MAX_SECONDS", 0.1)
-    outcome = attempt("add_bias", (STORE, "while (cols) atomicAdd(y, 1);"))
+    outcome = attempt("add_bias", (STORE, "for (float i = 0; i >= 0; ++i) atomicAdd(y, i);"))
     assert outcome.reason == "endless loop"
     assert "time was up" in outcome.evidence and "add_bias.cu:12" in outcome.evidence
 

@@ -33,8 +33,8 @@ State = Literal["not started", "wrong", "too slow", "passed"]
 
 # No solution comes near either limit.
 MAX_STEPS = 40_000  # for one case
-MAX_SECONDS = 2.5  # of the processor's time, for all the cases together
-_LEAST_SECONDS = 0.5  # that any case gets, so that a slow computer fails no right answer
+MAX_SECONDS = 2.0  # of the processor's time, for all the cases together
+_LEAST_SECONDS = 0.4  # that any case gets, so that a slow computer fails no right answer
 _MOST_PRINTED_LINES = 20
 _LARGEST_CONSTANT = 2**18  # more than any block has bytes of shared memory
 
