@@ -6,11 +6,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
+from kernelsteps.course.exercises.goals import at_least, on_tensor_cores
 from kernelsteps.course.exercises.model import (
     NO_CONFLICTS,
     Case,
     Constants,
     Exercise,
+    Goal,
     Out,
     ceil_div,
     counted,
@@ -27,7 +29,7 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _linear_relu(_: Constants) -> Iterator[Case]:
-    for m, n in ((16, 8), (32, 24), (27, 13), (3, 20), (1, 1)):
+    for m, n in ((16, 8), (27, 13), (3, 20), (1, 1), (32, 24)):
         a, b = whole(0, m, 16, dtype=np.float16), whole(1, n, 16, dtype=np.float16)
         bias = whole(2, n, most=20) + 20  # so that most results are positive, and say something
         c = Out(np.maximum(_product(a, b) + bias, 0))
@@ -57,6 +59,12 @@ def _one_step(k: int, element: DTypeLike, sums: DTypeLike) -> Iterator[Case]:
         yield Case(f"M, N = {m}, {n}", (ceil_div(n, 16), ceil_div(m, 16)), _WARP, arguments)
 
 
+def _through_tiles(k: int) -> tuple[Goal, ...]:
+    """For the last case of `_one_step`. Going round the tiles would avoid their conflicts too."""
+    reads = at_least("reads of shared memory", "shared_load_requests", 16)
+    return reads, *on_tensor_cores(32, 32, k, other_flops=32 * 32 * 8)
+
+
 EXERCISES = (
     _exercise(
         name="linear_relu",
@@ -81,6 +89,7 @@ EXERCISES = (
 """: "  // TODO: about four lines.\n"
         },
         cases=_linear_relu,
+        goals=on_tensor_cores(32, 24, 16, other_flops=8 * 32 * 24),
     ),
     _exercise(
         name="fragment_totals",
@@ -108,7 +117,10 @@ EXERCISES = (
 """: "  // TODO: about seven lines.\n"
         },
         cases=_fragment_totals,
-        goals=(counted("writes to shared memory", ["shared_store_requests"], 0),),
+        goals=(
+            counted("writes to shared memory", ["shared_store_requests"], 0),
+            *on_tensor_cores(43, 8, 16, other_flops=80 * 48),
+        ),
     ),
     _exercise(
         name="gram_matrix",
@@ -130,7 +142,11 @@ EXERCISES = (
             "words[1], words[3]": "words[2], words[3]",
         },
         cases=_gram_matrix,
-        goals=(counted("reads of shared memory", ["shared_load_requests"], 8 // 2),),
+        goals=(
+            counted("reads of shared memory", ["shared_load_requests"], 8 // 2),
+            counted("reads of global memory", ["global_load_requests"], 8),
+            *on_tensor_cores(16, 16, 64, other_flops=16 * 16 * 8),
+        ),
     ),
     _exercise(
         name="int8_scores",
@@ -147,7 +163,7 @@ EXERCISES = (
         ),
         edits={"at(row, chunk) =": "chunks[row][chunk] ="},
         cases=lambda _: _one_step(128, np.int8, np.int32),
-        goals=(NO_CONFLICTS,),
+        goals=(NO_CONFLICTS, *_through_tiles(128)),
     ),
     _exercise(
         name="short_rows",
@@ -166,6 +182,6 @@ EXERCISES = (
         ),
         edits={"chunk ^ (row / 2 % 4)": "chunk"},
         cases=lambda _: _one_step(32, np.float16, np.float32),
-        goals=(NO_CONFLICTS,),
+        goals=(NO_CONFLICTS, *_through_tiles(32)),
     ),
 )
