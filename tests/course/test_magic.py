@@ -103,6 +103,9 @@ def test_a_cell_may_be_ptx(shell):
         ("ks.tensor_map(x, (3,))", "tensor_map: box is (3,)"),
         ("ks.gemm(x.reshape(1, 4), x.reshape(1, 4))", "gemm: A is (1, 4)"),
         ("traced.banks(3)", "banks: got a int"),
+        ("ks.benchmark(clear)", "benchmark: launch is of type"),
+        ("ks.benchmark(lambda A, B, C: clear((1,), (1,), (C,)))", "Your kernel is wrong"),
+        ("ks.verify('gone.json')", "gone.json: "),
     ],
 )
 def test_a_mistake_shows_its_message_alone(shell, capsys, cell, message):

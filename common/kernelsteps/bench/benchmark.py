@@ -20,6 +20,7 @@ from kernelsteps.ops.attention import ladder as attention_ladder
 from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives.rung import find
 from kernelsteps.runtime import backends, dtypes
+from kernelsteps.runtime.errors import message_alone
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.sim.report import Counters
 
@@ -33,6 +34,7 @@ class Benchmark(Standings):
         return self.race.entries[-1]
 
 
+@message_alone
 def benchmark(
     launch: Callable[..., object],
     operation: str = "gemm",

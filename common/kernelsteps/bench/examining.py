@@ -11,7 +11,7 @@ from kernelsteps.measure import hard_cases
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.hard_cases import Shape, Values
 from kernelsteps.runtime import backends
-from kernelsteps.runtime.errors import KernelError, TooSlowError
+from kernelsteps.runtime.errors import KernelError, TooSlowError, WrongResultError
 from kernelsteps.sim.report import Report
 
 _MOST_WORK = 3e8  # instructions of single threads: what the simulator runs in a few seconds
@@ -34,7 +34,7 @@ _AT_EDGES = (
 def _require(verdict: Verdict, shape: Shape, values: Values = Values.ORDINARY) -> Verdict:
     if not verdict.passed:
         kind = "" if values is Values.ORDINARY else f", with {values.value}"
-        raise AssertionError(f"Your kernel is wrong at the shape {shape}{kind}: {verdict.detail}")
+        raise WrongResultError(f"Your kernel is wrong at the shape {shape}{kind}: {verdict.detail}")
     return verdict
 
 

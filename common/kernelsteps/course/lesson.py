@@ -40,7 +40,7 @@ from kernelsteps.primitives.rung import find
 from kernelsteps.profiling import assembly
 from kernelsteps.runtime import backends, dtypes, raw, simulator, sources
 from kernelsteps.runtime.call import watching
-from kernelsteps.runtime.errors import SetupError
+from kernelsteps.runtime.errors import SetupError, WrongResultError
 from kernelsteps.runtime.kernel import Kernel, from_course
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.sources import in_readers_copy
@@ -107,7 +107,7 @@ def check(kernel: str, dtype: object = None) -> None:
     problem = problems.for_rungs("check", [kernel], dtype, None, counted=True)
     element, verdict = problem.dtype, problem.check(kernel)
     if not verdict.passed:
-        raise AssertionError(f"{kernel} is wrong for {element}: {verdict.detail}")
+        raise WrongResultError(f"{kernel} is wrong for {element}: {verdict.detail}")
     print(f"{kernel} is right for {element}, on all {len(problem.check_shapes)} shapes.")
 
 
@@ -124,14 +124,14 @@ def verify(*names: str) -> None:
     for name in names:
         (outcome,) = verifying.verify(shipped.named(name))
         if not outcome.passed:
-            raise AssertionError(printable(f"{name} has {outcome.status}: {outcome.detail}"))
+            raise WrongResultError(f"{name} has {outcome.status}: {outcome.detail}")
         print(f"{name} is met" + f", by the rule: {outcome.rule}" * bool(outcome.rule) + ".")
 
 
 def _require_right(outcome: Race) -> Race:
     for entry in outcome.entries:
         if entry.status == "wrong":
-            raise AssertionError(f"{entry.kernel} is wrong for {outcome.dtype}: {entry.note}")
+            raise WrongResultError(f"{entry.kernel} is wrong for {outcome.dtype}: {entry.note}")
     return outcome
 
 

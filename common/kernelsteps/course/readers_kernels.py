@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from kernelsteps.runtime import backends, dtypes, raw, simulator
+from kernelsteps.runtime.errors import WrongResultError
 from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.sim.report import Report
 
@@ -70,5 +71,5 @@ def launched(caller: str, launch: Callable[..., object], problem: "Problem") -> 
     with backends.use_backend("sim"), simulator.recording() as reports:
         verdict = ReadersKernel(launch, own).judge(own.shape)
     if not verdict.passed:
-        raise AssertionError(f"Your kernel is wrong at the shape {own.shape}: {verdict.detail}")
+        raise WrongResultError(f"Your kernel is wrong at the shape {own.shape}: {verdict.detail}")
     return reports

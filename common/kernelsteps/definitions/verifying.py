@@ -22,6 +22,7 @@ from kernelsteps.ops.ladders import LADDERS
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.runtime import backends, dtypes
 from kernelsteps.runtime.call import watching
+from kernelsteps.runtime.errors import message_alone
 
 ALL = "all"
 
@@ -59,6 +60,7 @@ def require_kernel(kernel: str | None) -> None:
         find("verify", kernel, {rung: None for form in FORMS for rung in _rungs(form.ladder)})
 
 
+@message_alone
 def verify(
     definition: Definition | str | os.PathLike[str],
     *,

@@ -96,8 +96,8 @@ class Snapshot:
     def run(self, buffers: Sequence[Any] | None = None) -> None:
         """On these copies of its buffers, or else on new ones."""
         kernel, grid, block, shared_bytes = self.launch
-        arrays = [describe(kernel.name, "a copy", one) for one in buffers or self.buffers]
-        with calling(kernel.name, arrays, raw=True) as call:
+        arrays = [describe(kernel.title, "a copy", one) for one in buffers or self.buffers]
+        with calling(kernel.title, arrays, raw=True) as call:
 
             def address(pointer: _Pointer) -> int:
                 return call.view(arrays[pointer.buffer]).pointer + pointer.offset

@@ -36,6 +36,10 @@ class KernelError(_Printable, RuntimeError):
     diagnosis: str | None = None  # the simulator's name for the mistake, such as "data race"
 
 
+class WrongResultError(_Printable, AssertionError):
+    """A kernel ran, and its result is wrong."""
+
+
 class TooSlowError(_Printable, ValueError):
     """The request is sound, but too large for the simulator to finish in the time allowed."""
 

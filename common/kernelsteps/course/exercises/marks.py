@@ -6,16 +6,11 @@ import numpy as np
 
 from kernelsteps.course.exercises.model import Out
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.exec.memory import UNDEFINED
 
 RIGHT, WRONG, INFINITE, NAN, UNWRITTEN = range(5)
 NAMES = ("right", "wrong", "infinite", "NaN", "never written")
 _SIGNS = ".xIN?"
 _FILLING = 0x7FDE  # repeated, a NaN in every type of float, and not the one of unwritten memory
-_ABSENT_LANE = (
-    "\nSome of it comes from a shuffle that read a lane which had already ended. All the lanes of "
-    "a warp must reach a shuffle."
-)
 _MOST_ROWS, _MOST_COLUMNS = 12, 72  # of the map in a terminal
 
 
@@ -35,7 +30,6 @@ class Marks:
     result: Array
     exact: Array
     marks: Array
-    undefined: bool  # whether some of it came from a shuffle of an absent lane
 
     @staticmethod
     def of(name: str, out: Out, result: Array) -> "Marks":
@@ -47,8 +41,7 @@ class Marks:
         untouched = result.view(bits) == blank(out).view(bits)
         conditions = right, untouched, np.isnan(wide), np.isinf(wide)
         marks = np.select(conditions, (RIGHT, UNWRITTEN, NAN, INFINITE), WRONG)
-        undefined = result.itemsize == 4 and (result.view(bits)[~right] == UNDEFINED).any()
-        return Marks(name, wide, out.exact, marks, bool(undefined))
+        return Marks(name, wide, out.exact, marks)
 
     @property
     def grid(self) -> Array:
@@ -67,7 +60,7 @@ class Marks:
         return (
             f"{self.name} has {self.marks.size:,} element{'s' * (self.marks.size > 1)}: "
             f"{', '.join(ways)}.\nThe first, {element}, {found}, and should be "
-            f"{self.exact[first]:.7g}.{_ABSENT_LANE * self.undefined}"
+            f"{self.exact[first]:.7g}."
         )
 
     def map(self) -> str:
