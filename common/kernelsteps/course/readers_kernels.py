@@ -43,7 +43,7 @@ def problem_for(
     caller: str, kernels: Sequence[AnyKernel], dtype: object, shape: object, operation: str
 ) -> "Problem":
     """That of the rungs among these. Without any, it is the operation's."""
-    from kernelsteps.bench.readers_kernel import ARGUMENTS  # only now, since these need torch
+    from kernelsteps.bench.problem_arrays import ARGUMENTS  # only now, since these need torch
     from kernelsteps.bench.suites import problems
     from kernelsteps.ops.ladders import LADDERS
 
@@ -63,7 +63,8 @@ def launched(caller: str, launch: Callable[..., object], problem: "Problem") -> 
 
     A product's operands are both row-major, as `ks.benchmark` gives them.
     """
-    from kernelsteps.bench.readers_kernel import ARGUMENTS, ReadersKernel
+    from kernelsteps.bench.problem_arrays import ARGUMENTS
+    from kernelsteps.bench.readers_kernel import ReadersKernel
 
     if problem.ladder not in ARGUMENTS:
         raise TypeError(f"{caller}: beside these rungs, pass a RawKernel that you have simulated")
