@@ -48,3 +48,13 @@ import pickle
 pickle.load(open({str(FILE)!r}, "rb"))
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_a_kernel_that_has_run_can_be_pickled(tmp_path):
+    (tmp_path / "seven.cuh").write_text("constexpr int kSeven = 7;")
+    file = tmp_path / "k.cu"
+    file.write_text('#include "seven.cuh"\n__global__ void k(float* x) { *x += kSeven; }')
+    kernel, x = ks.RawKernel.from_file(file, "k"), np.zeros(1, np.float32)
+    kernel.simulate((1,), (1,), (x,))
+    pickle.loads(pickle.dumps(kernel))((1,), (1,), (x,))
+    assert x[0] == 14

@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelsteps.ops.gemm import request
 from kernelsteps.quant import code_books, tensor
+from kernelsteps.runtime.loading import signature
 
 # For each module of 0.1.0 in kernelsteps.ops, the public names that it defined.
 _PUBLIC = {
@@ -40,15 +41,18 @@ _PUBLIC = {
     "spmm": ["spmm_coo"],
 }
 _OTHERS = {
-    ("quantized", "_restore"): tensor._restore,
-    ("gemm_request", "Request"): request.GemmRequest,  # inside a GemmOperation
-    ("code_books", "UNSIGNED_DYNAMIC8"): code_books.UNSIGNED_DYNAMIC8,  # in a copy's notebook
+    ("ops.quantized", "_restore"): tensor._restore,
+    ("ops.gemm_request", "Request"): request.GemmRequest,  # inside a GemmOperation
+    ("ops.code_books", "UNSIGNED_DYNAMIC8"): code_books.UNSIGNED_DYNAMIC8,  # in a copy's notebook
+    ("runtime.signature", "Declared"): signature.Declared,  # inside a RawKernel
 }
 
 
 def register(public: Mapping[str, Any]) -> None:
     """Let `import` find each of them in its old module. `public` is the package's namespace."""
-    moved = {(module, name): public[name] for module, names in _PUBLIC.items() for name in names}
+    moved = {
+        (f"ops.{module}", name): public[name] for module, names in _PUBLIC.items() for name in names
+    }
     for (module, name), value in (moved | _OTHERS).items():
-        path = f"kernelsteps.ops.{module}"
+        path = f"kernelsteps.{module}"
         setattr(sys.modules.setdefault(path, ModuleType(path)), name, value)

@@ -212,7 +212,7 @@ def test_wide_loads_are_not_taken_for_scattered_ones():
         ("atomicAdd(x, 1.0f);", "atomics"),
         ("if (i % 32 == 0) for (int k = 0; k < 200; ++k) x[i] = x[i] * x[i] - 1;", "divergence"),
         (
-            "float a[64]; for (int k = 0; k < 64; ++k) a[k] = x[i] * x[k]; x[i] = a[int(x[i])];",
+            "float a[64] = {}; for (int k = 0; k < 64; ++k) a[i * k % 64] += x[i]; x[i] = a[i % 7];",
             "local memory",
         ),
     ],
@@ -224,7 +224,7 @@ def test_a_mistake_gets_its_advice(body, topic):
 
 def test_spills_are_named():
     body = """float a[64];
-      _Pragma("unroll") for (int k = 0; k < 64; ++k) a[k] = ((volatile float*)x)[k];
+      _Pragma("unroll") for (int k = 0; k < 64; ++k) a[k] = ((volatile float*)x)[i];
       _Pragma("unroll") for (int k = 0; k < 64; ++k) ((volatile float*)x)[i] = a[63 - k];"""
     found = small(body, options=["--maxrregcount=24"])
     assert "spills" in topics(found) and "bytes spilled" in repr(found)

@@ -60,6 +60,14 @@ class RawKernel:
         self._loaded: CudaSource | PtxSource | None = None
         self._latest: Simulation | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy has the source, and nothing that was made from it."""
+        return {"code": self.code, "name": self.name, "options": self.options, "_file": self._file}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["code"], state["name"], state["options"])
+        self._file = state.get("_file", self._file)
+
     @staticmethod
     @message_alone
     def from_file(
