@@ -212,7 +212,7 @@ def test_wide_loads_are_not_taken_for_scattered_ones():
         ("atomicAdd(x, 1.0f);", "atomics"),
         ("if (i % 32 == 0) for (int k = 0; k < 200; ++k) x[i] = x[i] * x[i] - 1;", "divergence"),
         (
-            "float a[64] = {}; for (int k = 0; k < 64; ++k) a[i * k % 64] += x[i]; x[i] = a[i % 7];",
+            "float a[64]{}; for (int k = 0; k < 64; ++k) a[i * k % 64] += x[i]; x[i] = a[i % 7];",
             "local memory",
         ),
     ],
