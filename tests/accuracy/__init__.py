@@ -1,0 +1,1 @@
+"""Launches that are timed on a card, to hold the estimates against."""
