@@ -104,6 +104,14 @@ def dry_run(inner: bool = False) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def timed_run() -> Iterator[None]:
+    """A dry run that looks for no mistake, but notes what a few blocks do, for an estimate."""
+    choices = {"name": "sim", "dry_run": True, "check": False, "timed": True}
+    with setting(_chosen, {**(_chosen.get() or {}), **choices}):
+        yield
+
+
 def settings() -> Settings:
     """The simulator's, from `use_backend` or else from the environment."""
     values: dict[str, Any] = {}

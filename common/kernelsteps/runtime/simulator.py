@@ -27,6 +27,7 @@ from kernelsteps.sim.settings import Settings
 if TYPE_CHECKING:
     from kernelsteps.sim.checks.dependent import Footprint
     from kernelsteps.sim.exec.program import Program
+    from kernelsteps.sim.timing.sampling import Sample
 
 CARD = Card("the simulator", 90, 132, 227 * 1024, 50 << 20)
 REGISTERS = 65536  # of one SM, and so of one block
@@ -34,6 +35,7 @@ LOCAL_BYTES = 512 << 10  # of one thread
 QUIET_SECONDS = 3.0  # a launch shows its progress after this long
 
 _recordings: ContextVar[tuple[list[Report], ...]] = ContextVar("kernelsteps_reports", default=())
+_samples: ContextVar[list["Sample"]] = ContextVar("kernelsteps_samples")
 _quiet_seconds: ContextVar[float] = ContextVar("kernelsteps_quiet")
 _card = ContextVar("kernelsteps_card", default=CARD)
 # As on a GPU, __device__ variables keep their values for as long as the process runs.
@@ -72,6 +74,14 @@ def recording() -> Iterator[list[Report]]:
         yield reports
 
 
+@contextlib.contextmanager
+def sampling() -> Iterator[list["Sample"]]:
+    """Gives a list that gains what each timed run has found."""
+    samples: list[Sample] = []
+    with setting(_samples, samples):
+        yield samples
+
+
 def dispatching_as(other: Card) -> contextlib.AbstractContextManager[None]:
     """In a `with` block, choose and compile kernels as for another card."""
     return setting(_card, other)
@@ -98,7 +108,8 @@ def _without_collector() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=128)
-def _program(kernel: Kernel, dry_run: bool) -> "Program":
+def _program(kernel: Kernel, dry_run: bool, timed: bool = False) -> "Program":
+    """A timed run strips its program down, so it has one of its own."""
     from kernelsteps.sim.exec.program import Program  # only now: a GPU's user never needs it
 
     variables = _variables.get((kernel.ptx, dry_run), {})
@@ -203,22 +214,20 @@ class Simulator:
     ) -> None:
         """Run a kernel to its end."""
         from kernelsteps.sim import launch
+        from kernelsteps.sim.timing import sampling
 
+        settings = self._settings
         try:
-            program = _program(kernel, self._settings.dry_run)
+            program = _program(kernel, settings.dry_run, settings.timed)
             _require_launchable(kernel, program, grid, block)
+            started = launch.prepared(
+                program, self._memory, grid, block, arguments, shared_bytes, settings, dependent
+            )
+            if settings.timed:
+                _samples.get().append(sampling.run(started, settings, dependent))
+                return
             with contextlib.closing(_Progress(kernel.title)) as progress:
-                report = launch.run(
-                    program,
-                    self._memory,
-                    grid,
-                    block,
-                    arguments,
-                    shared_bytes,
-                    self._settings,
-                    progress.show,
-                    dependent,
-                )
+                report = launch.run(started, settings, progress.show)
         except Fault as fault:
             error = KernelError(f"{kernel.title}, in the simulator: {fault}")
             error.diagnosis = fault.diagnosis

@@ -71,7 +71,8 @@ class _Grid:
         while self._done < self._total:
             if self._begun < self._total and self._begun - self._done < self._room:
                 first = self._order[self._begun]
-                batch = Batch(self._launch, first, min(self._rows, self._total - self._begun))
+                rows = min(self._rows, self._total - self._begun)
+                batch = Batch(self._launch, range(first, first + rows))
                 self._begun += batch.rows
                 self._resident.append(Scheduler(batch, self._tick))
                 self._turn(self._resident[-1])
@@ -123,7 +124,7 @@ def _writable(program: Program, memory: Memory) -> set[int] | None:
     return {*map(region_of, pointers), *program.variables.regions}
 
 
-def run(
+def prepared(
     program: Program,
     memory: Memory,
     grid: Dim3,
@@ -131,10 +132,9 @@ def run(
     arguments: Sequence[bytes],
     shared_bytes: int,
     settings: Settings,
-    progress: Progress,
-    dependent: bool = False,
-) -> Report:
-    """Raises a Fault, or TooSlow. A `dependent` launch may overlap those in `memory.running`."""
+    dependent: bool,
+) -> SimulatedLaunch:
+    """A `dependent` launch may overlap those in `memory.running`."""
     x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
     geometry, layout = (
         LaunchShape(grid, block, (x, y, z)),
@@ -146,8 +146,12 @@ def run(
     memory.regions |= program.variables.regions
     races = GlobalRaces(geometry, _writable(program, memory)) if settings.check else None
     overlap = Overlap(plain_name(program.name), memory.running if dependent else {})
-    launch = SimulatedLaunch(program, geometry, memory, layout, *choices, *records, races, overlap)
+    return SimulatedLaunch(program, geometry, memory, layout, *choices, *records, races, overlap)
 
+
+def run(launch: SimulatedLaunch, settings: Settings, progress: Progress) -> Report:
+    """Raises a Fault, or TooSlow."""
+    program, memory, races, overlap = launch.program, launch.memory, launch.races, launch.overlap
     blocks = _Grid(launch, settings, progress)
     with np.errstate(all="ignore"):
         blocks.run()

@@ -12,3 +12,4 @@ class Settings:
     max_seconds: float = 300
     dry_run: bool = False  # see `backends.dry_run`
     inner: bool = False  # whether a dry run runs two inner clusters, and not the first and last
+    timed: bool = False  # whether a launch keeps a journal for an estimate, and gives no report

@@ -167,6 +167,8 @@ def load(
     counted: bool = True,
 ) -> Array:
     """A cell of `width` bytes for each active thread."""
+    if batch.journal and not batch.journal.access(batch, space, addresses, width, "reads"):
+        return np.zeros((1, batch.width), CELLS[width])
     result, in_global, polls = None, False, flags & ATOMIC
     flags |= STRONG * batch.step.tolerant
     for part in _parts(batch, space, addresses, "load" if counted else ""):
@@ -260,6 +262,9 @@ def _store_shared(batch: Batch, part: _Part, values: Array, flags: int) -> None:
 
 def store(batch: Batch, space: str, addresses: Array, values: Array, flags: int = 0) -> None:
     """Write a cell for each active thread."""
+    journal = batch.journal
+    if journal and not journal.access(batch, space, addresses, values.itemsize, "writes"):
+        return
     for part in _parts(batch, space, addresses, "store"):
         if part.space == "local":
             _store_local(batch, part, values)
@@ -280,6 +285,8 @@ def update(
     batch: Batch, space: str, addresses: Array, width: int, apply: Callable[[Array, Array], Array]
 ) -> Array:
     """An atomic. `apply(cells, index)` makes the change, and gives each thread's old values."""
+    if batch.journal:
+        batch.journal.access(batch, space, addresses, width, "updates")
     result, in_global = None, False
     for part in _parts(batch, space, addresses, "atomic"):
         if part.space == "shared":

@@ -7,6 +7,7 @@ import numpy as np
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.checks.clocks import RELAXED
 from kernelsteps.sim.exec.lanes import WARP, by_warp, to_lanes
+from kernelsteps.sim.timing.journal import Meeting, SignalKind
 
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.batch import Batch
@@ -24,6 +25,7 @@ class _Barrier:
         self.arrivals = np.zeros((batch.rows, len(scope)), np.int32)
         self.relaxed = np.zeros_like(self.arrivals, bool)  # warps that come and release nothing
         self.expected = np.zeros((batch.rows, 1), np.int32)  # warps, or 0 for all
+        self.rounds = 0  # that have ended in the first row
         self.clock = batch.clocks.nothing()
         self.ended = batch.clocks.nothing()  # the clock of the last round that ended
         self.cast, self.votes = np.zeros((2, 2, batch.rows, 1), np.int64)  # this round's, the last
@@ -45,6 +47,7 @@ class _Barrier:
             done &= total[:, -1:] > 0
             if not done.any():
                 return
+            self.rounds += int(done[0, 0])
             room = np.where(self.expected > 0, self.expected - total + self.arrivals, 1)
             self.arrivals -= done * np.clip(room, 0, self.arrivals)
             clock = batch.clocks.release(done & gone, self.clock)
@@ -73,6 +76,9 @@ class Barriers:
 
     def arrive(self, number: int, threads: int, opinions: Array | None = None) -> None:
         """The active threads arrive at a barrier for that many, or with 0 for all."""
+        if journal := self._batch.journal:
+            kind: SignalKind = "cluster" if number == CLUSTER else "barrier"
+            journal.signal(self._batch, kind, Meeting(kind, number, self._of(number)[0].rounds))
         for barrier in self._of(number):
             mine = self._batch.lanes.mask & barrier.scope.repeat(WARP)
             barrier.here |= mine

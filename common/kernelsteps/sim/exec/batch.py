@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ from kernelsteps.sim.exec.step import DecodedFunction, Step
 from kernelsteps.sim.faults import Diagnosis, Fault, quoted
 from kernelsteps.sim.report import Tally
 from kernelsteps.sim.timing.caches import Fetched
+from kernelsteps.sim.timing.journal import Journal
 from kernelsteps.sim.trace import Tracer
 
 if TYPE_CHECKING:
@@ -69,10 +70,12 @@ class Batch:
     registers: list[Any]
     unset: dict[int, Twins]
 
-    def __init__(self, launch: SimulatedLaunch, first: int, rows: int) -> None:
+    def __init__(
+        self, launch: SimulatedLaunch, clusters: Sequence[int], journal: Journal | None = None
+    ) -> None:
         self.launch, self.geometry, self.memory = launch, launch.geometry, launch.memory
-        self.rows, self.width = rows, launch.geometry.width
-        self.cluster = np.arange(first, first + rows)[:, None]
+        self.rows = rows = len(clusters)
+        self.width, self.cluster = launch.geometry.width, np.array(clusters)[:, None]
         self.present = self.geometry.thread < math.prod(self.geometry.block)
         self.alive, self.exits = self.present, False
 
@@ -83,7 +86,7 @@ class Batch:
         self.clocks = Clocks(rows, self.width)
         self.shared = SharedMemory(self, launch.layout)
         self.local = LocalMemory(rows, self.width)
-        self.fetched = Fetched(self.geometry, rows) if launch.dry_run else None
+        self.fetched = Fetched(self.geometry, rows) if launch.dry_run and not journal else None
         self.barriers, self.mbarriers = Barriers(self), Mbarriers(self)
         self.copies, self.stores, self.products = Queue(), Queue(), Queue()
         self.wgmma_fences = WgmmaFences(self)
@@ -95,7 +98,8 @@ class Batch:
         self.meetings = 0  # those events that were the end of a barrier
         self.looks = 0  # how often a thread has looked for one
         self.timed_out = False  # whether a wait that is allowed to give up does so
-        self.tracer = None if first else Tracer(self, launch.tally.trace)
+        self.tracer = None if clusters[0] or journal else Tracer(self, launch.tally.trace)
+        self.journal = journal
         self.postponed: dict[Step, tuple[Lanes, Array, int]] = {}  # see `suppressions`
         self.deferred: dict[Step, DeferredRead] = {}  # likewise
 

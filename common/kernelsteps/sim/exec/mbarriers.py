@@ -9,6 +9,7 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.lanes import WARP
 from kernelsteps.sim.exec.step import Step
 from kernelsteps.sim.faults import quoted
+from kernelsteps.sim.timing.journal import Meeting
 
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.batch import Batch
@@ -143,6 +144,11 @@ class Mbarrier:
             self.phase += done
             self.arrivals += done * self.expected
             self.ended = np.where(done, widened(self.clock), widened(self.ended))
+
+    def current(self, back: int = 0) -> Meeting:
+        """The first row's phase, or an earlier one. All blocks of a cluster share its name."""
+        offset = self.offset % self._batch.shared.layout.size
+        return Meeting("mbarrier", offset, int(self.phase[0, 0]) - back)
 
     def state(self, row: int) -> str:
         """What the barrier still waits for, in words."""

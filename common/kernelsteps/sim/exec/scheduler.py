@@ -175,7 +175,7 @@ class Scheduler:
     def _leave(self, place: Place) -> None:
         """Count the block that has just run, and send its threads on."""
         batch, block, lanes = self.batch, place.block, self.batch.lanes
-        batch.launch.tally.visit(block, lanes)
+        (batch.journal or batch.launch.tally).visit(block, lanes)
         batch.steps += len(block.steps)
         if batch.steps >= self._next_tick:
             self._next_tick = batch.steps + _STEPS_PER_TICK

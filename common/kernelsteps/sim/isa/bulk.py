@@ -21,6 +21,8 @@ from kernelsteps.sim.exec.tensor_map import TensorMap
 from kernelsteps.sim.isa.loads import SHARED_SPACES, drop_cache_hints
 from kernelsteps.sim.ptx.operands import Address, Operand
 from kernelsteps.sim.ptx.types import S32, S64, TYPES
+from kernelsteps.sim.timing.counting import SECTOR_BYTES
+from kernelsteps.sim.timing.journal import NEIGHBOURS
 
 _CHUNK = CELLS[16]
 _POISON = poisoned(16).view(_CHUNK)
@@ -160,12 +162,27 @@ def _check_far_ends(batch: Batch, copies: _Copies, verb: str) -> None:
             races.read(batch, touch, 0)
 
 
+def _note(batch: Batch, copies: _Copies, verb: str, barrier: int | None, blocks: int = 1) -> None:
+    """Tell the journal which sectors the copies move. `blocks` receive each of them."""
+    assert batch.journal
+    sectors = {}
+    for row, end in zip(range(batch.rows)[copies.rows], copies.ends, strict=True):
+        far = end.overlap(np.empty(end.size, np.uint8))[0] if row < NEIGHBOURS else np.empty(0)
+        if far.size:
+            offsets, _ = _chunks_of(far, batch.memory.regions[number := region_of(end.pointer)])
+            sectors[row] = (offsets[::2] + (number << REGION_BITS)) // SECTOR_BYTES
+    meeting = None if barrier is None else batch.mbarriers.at(barrier).current()
+    batch.journal.bulk_copy(batch, sectors, verb, meeting, blocks)
+
+
 def _offset(batch: Batch, address: Array, size: int, verb: str, alignment: int) -> int:
     return at(batch.shared.offsets(address, size, verb, alignment), batch.lanes.first())
 
 
 def _deliver(batch: Batch, copies: _Copies, places: list[tuple[Array, int]], time: int) -> None:
     for row, end in zip(batch.shared.data[copies.rows], copies.ends, strict=True):
+        if batch.journal and not batch.journal.reads_shared:
+            break
         moved = np.zeros(end.size, np.uint8)
         far, near = end.overlap(moved)
         near[...] = far
@@ -196,6 +213,8 @@ def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
                 deed, cure = "multicasts to a block outside its cluster", "Check the mask."
                 raise batch.fault("invalid operation", batch.lanes.first(), deed, cure)
             _check_far_ends(batch, copies, "reads")
+            if batch.journal:
+                _note(batch, copies, "reads", barrier, max(chosen.bit_count(), 1))
             places = []
             for rank in [rank for rank in range(16) if chosen >> rank & 1] if multicast else [own]:
                 shift = (rank - own) * block_bytes
@@ -253,6 +272,8 @@ def _store(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
                     batch.shared.races.read(touch, agent=agent)
                     unset_memory.require_shared_set(batch, touch)
             _check_far_ends(batch, copies, "writes")
+            if batch.journal:
+                _note(batch, copies, "writes", None)
             batch.count("bulk_store_bytes", copies.size * len(copies.ends))
             send = functools.partial(
                 _send, batch, copies, whole.offsets // 16, agent, batch.clocks.now

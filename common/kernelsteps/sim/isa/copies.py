@@ -57,6 +57,8 @@ def _copy(decoder: OpcodeDecoder) -> Action:
 
     def run(batch: Batch) -> None:
         shared, values = batch.shared, _fetch(batch, origin(batch), width, sizes(batch))
+        if batch.journal and not batch.journal.access(batch, "shared", to(batch), width, "writes"):
+            return
         offsets, touch, *_ = access.shared_request(batch, to(batch), width, "copies to", False)
         cells, index = shared.locate(offsets, width)
         if shared.races:
@@ -86,6 +88,8 @@ def _arrive_later(decoder: OpcodeDecoder) -> Action:
         for barrier in batch.mbarriers.each(address(batch)):
             if not counted:
                 barrier.await_more()
+            if batch.journal:
+                batch.journal.signal(batch, "arrive", barrier.current())
 
             def land(barrier=barrier, lanes=batch.lanes, earlier=batch.copies.unfinished) -> None:  # type: ignore[no-untyped-def]
                 for work in earlier:

@@ -50,6 +50,8 @@ def _wait(decoder: OpcodeDecoder, blocks: bool) -> Action:
                 batch.clocks.acquire(batch.warps_of(passing), barrier.ended)
                 if batch.tracer:
                     batch.tracer.note("wait", passing, barrier.offset)
+                if batch.journal:
+                    batch.journal.signal(batch, "wait", barrier.current(back=1), passing)
         if batch.lanes.only(~result):
             batch.look()
             write(batch, result)
@@ -74,6 +76,8 @@ def _arrive(decoder: OpcodeDecoder, drops: bool) -> Action:
                 barrier.expect(amount(batch))
             elif batch.tracer:
                 batch.tracer.note("release", batch.lanes, barrier.offset)
+            if batch.journal:
+                batch.journal.signal(batch, "arrive", barrier.current())
             if drops:
                 barrier.drop(count)
             barrier.arrive(count)

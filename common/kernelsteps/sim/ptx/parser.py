@@ -52,6 +52,7 @@ class Instruction:
     scope: Scope
     positions: tuple[Position, ...]  # its line, then those that it was inlined into
     handwritten: bool  # whether it stood in an asm statement
+    line: int  # in the PTX
 
 
 @dataclass(eq=False)
@@ -147,13 +148,14 @@ class _Parser:
         self.chains: dict[tuple[int, ...], tuple[Position, ...]] = {}
         self.positions: tuple[Position, ...] = ()
         self.handwritten = False
+        self.line = 1
 
     def take(self, match: re.Match[str]) -> None:
         function = self.function
         if match["opcode"] and function:
             parts = match["guard"] or "", "".join(match["opcode"].split()), match["operands"]
             function.instructions.append(
-                Instruction(*parts, self.scope, self.positions, self.handwritten)
+                Instruction(*parts, self.scope, self.positions, self.handwritten, self.line)
             )
         elif match["loc"]:
             self._locate(match["loc"], match["caller"] or "")
@@ -215,14 +217,15 @@ def parse(text: str) -> Module:
     """
     text = _COMMENT.sub(_uncommented, text).rstrip()
     parser, position = _Parser(), 0
-    has_source, line, counted = bool(re.search(r"\.loc\s", text)), 1, 0
+    has_source, counted = bool(re.search(r"\.loc\s", text)), 0
     while position < len(text):
         if not (match := _PIECE.match(text, position)):
             raise Unsupported(f"the statement `{text[position:].lstrip().splitlines()[0]}`")
-        if not has_source and match["opcode"]:
-            line += text.count("\n", counted, match.start("opcode"))
+        if match["opcode"]:
+            parser.line += text.count("\n", counted, match.start("opcode"))
             counted = match.start("opcode")
-            parser.positions, parser.handwritten = ((0, line),), True
+            if not has_source:
+                parser.positions, parser.handwritten = ((0, parser.line),), True
         parser.take(match)
         position = match.end()
     if parser.function:

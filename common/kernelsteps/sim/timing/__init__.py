@@ -1,1 +1,1 @@
-"""What a request to memory costs."""
+"""What a request to memory costs, and how long a launch would take: see docs/estimates.md."""

@@ -1,0 +1,186 @@
+"""What each access to memory costs: the units that it keeps busy, and its latency."""
+
+import re
+import statistics
+
+import numpy as np
+
+from kernelsteps.sim.arrays import Array
+from kernelsteps.sim.exec.lanes import WARP, Lanes
+from kernelsteps.sim.exec.step import Step
+from kernelsteps.sim.timing import counting
+from kernelsteps.sim.timing.counting import BANKS, SECTOR_BYTES, WORD
+from kernelsteps.sim.timing.journal import Access, BulkCopy, Journal
+from kernelsteps.sim.timing.machine_code import MachineInstruction
+from kernelsteps.sim.timing.sm import Operation, Unit, Wait
+from kernelsteps.sim.timing.speeds import Speeds
+from kernelsteps.sim.timing.traffic import LINE_BYTES, Traffic
+
+MISS_QUEUE = 400  # cycles of requests that can wait for the port to L2
+LEADER = 0.5
+
+
+def _width(one: MachineInstruction) -> int:
+    """Each lane's bytes."""
+    if one.name in ("LDSM", "STSM"):
+        return 16
+    bits = re.search(r"\.(64|128)\b", one.opcode)
+    return int(bits[1]) // 8 if bits else WORD
+
+
+def _wavefronts(access: Access, width: int, pairs_merge: bool) -> float:
+    """For the average warp."""
+    offsets = access.addresses.reshape(1, -1)
+    lanes = Lanes(offsets >= 0, 1)
+    return counting.wavefronts(offsets, lanes, width, pairs_merge)[0] / lanes.warps
+
+
+def _active_warps(access: Access) -> Array:
+    return access.addresses[access.addresses.max(1) >= 0]
+
+
+def _different(access: Access) -> float:
+    """How many different addresses the average warp has."""
+    ordered = np.sort(_active_warps(access), axis=1)
+    return float(((np.diff(ordered, axis=1, prepend=-1) != 0) & (ordered >= 0)).sum(1).mean())
+
+
+def _fullest_bank(access: Access) -> float:
+    """How many lanes of the average warp are in its fullest bank."""
+    rows = _active_warps(access)
+    slots = np.arange(len(rows))[:, None] * BANKS + rows // WORD % BANKS
+    counts = np.bincount(slots[rows >= 0], minlength=len(rows) * BANKS)
+    return float(counts.reshape(-1, BANKS).max(1).mean())
+
+
+class MemoryCosts:
+    """`sharers` SMs share L2 and DRAM. `local_misses` is the share of local loads that miss L1."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        traffic: Traffic,
+        speeds: Speeds,
+        sharers: float,
+        local_misses: float,
+    ) -> None:
+        self._nearby, self.traffic, self._speeds = journal.nearby, traffic, speeds
+        self._sharers, self._local_misses = sharers, local_misses
+        self._copied: dict[Step, float] = {}
+        columns = (
+            traffic.lines,
+            traffic.far_sectors * SECTOR_BYTES / speeds.port_bytes,
+            traffic.l2_cycles * sharers,
+            traffic.dram_cycles * sharers,
+            traffic.dram_share**LEADER * (speeds.dram_latency - speeds.l2_latency),
+            traffic.follows,
+        )
+        self._rows = list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def is_nearby(self, step: Step | None) -> bool:
+        """Whether a generic access went to shared or local memory."""
+        return (step, "shared") in self._nearby or (step, "local") in self._nearby
+
+    def _samples(self, step: Step | None, space: str) -> list[Access]:
+        samples = self._nearby.get((step, space), []) if step else []
+        return samples[:: len(samples) // 24 + 1]
+
+    def nearby(self, plain: Operation, one: MachineInstruction, step: Step | None) -> Operation:
+        """An access to shared, local or constant memory."""
+        speeds, width = self._speeds, _width(one)
+        if one.name == "LDC":  # which serves one address at a time
+            turns = (
+                statistics.fmean(map(_different, samples))
+                if (samples := self._samples(step, "const"))
+                else 1
+            )
+            return plain._replace(cycles=plain.cycles + 4 * (turns - 1))
+        if one.name in ("LDL", "STL") or (step, "local") in self._nearby:
+            return self._local(plain, one, step)
+        samples = self._samples(step, "shared")
+        latency = speeds.shared_latency
+        if not samples:
+            cycles = speeds.wavefront_cycles * width / WORD
+        elif samples[0].verb != "updates" or ".POPC" in one.opcode:
+            merge = one.name in ("LDS", "LD")
+            passes = statistics.fmean(_wavefronts(access, width, merge) for access in samples)
+            cycles = speeds.wavefront_cycles * passes
+        else:
+            turns = statistics.fmean(map(_fullest_bank, samples))
+            cycles = speeds.shared_atomic_cycles * turns
+            if ".CAS" in one.opcode:  # in a loop, which one lane of each address leaves at a time
+                cycles, latency = cycles * turns, (2 * turns - 1) * latency
+        return plain._replace(kind=Wait.SHARED, queued=((Unit.L1, cycles),), latency=latency - 1)
+
+    def _local(self, plain: Operation, one: MachineInstruction, step: Step | None) -> Operation:
+        """The lanes' words lie side by side, so each different address is a line of its own."""
+        speeds, samples, words = self._speeds, self._samples(step, "local"), _width(one) / WORD
+        lines = words * (statistics.fmean(map(_different, samples)) if samples else 1)
+        loads = one.name.startswith("LD")
+        share = self._local_misses if loads else 1
+        moved = share * max(words * LINE_BYTES, lines * SECTOR_BYTES)
+        rate = speeds.l2_read_bytes if loads else speeds.l2_write_bytes
+        queued = (
+            (Unit.L1, lines * speeds.line_cycles),
+            (Unit.PORT, moved / speeds.port_bytes),
+            (Unit.L2, moved * self._sharers / rate),
+        )
+        latency = speeds.l1_latency + share * (speeds.l2_latency - speeds.l1_latency)
+        return plain._replace(
+            kind=Wait.LOCAL if loads else Wait.STORE,
+            queued=queued if moved else queued[:1],
+            latency=latency,
+            backlog=MISS_QUEUE if moved else plain.backlog,
+        )
+
+    def request(self, plain: Operation, number: int) -> Operation:
+        """One of the traffic's."""
+        speeds, source = self._speeds, self.traffic.requests[number].source
+        lines, port, l2, dram, dram_delay, follows = self._rows[number]
+        if isinstance(source, BulkCopy):
+            passes = len(source.sectors) * source.blocks * SECTOR_BYTES / LINE_BYTES
+            queued = (Unit.PORT, port * source.blocks), (Unit.L2, l2), (Unit.DRAM, dram)
+            loads = source.verb == "reads"
+            return plain._replace(
+                kind=Wait.COPY if loads else Wait.STORE,
+                queued=(
+                    *queued[: 3 if loads else 2],
+                    (Unit.L1, passes * speeds.wavefront_cycles * 0),
+                ),
+                latency=(speeds.tma_latency or 0) + dram_delay if loads else speeds.l2_latency,
+                backlog=np.inf,
+                arrives=source.meeting,
+            )
+
+        near = max(lines * speeds.line_cycles, source.width * WARP / LINE_BYTES * min(lines, 1))
+        kind, latency = Wait.GLOBAL, speeds.l2_latency + dram_delay
+        if source.verb == "updates" and source.step.result_used:
+            latency = speeds.atomic_latency + dram_delay
+        elif source.verb != "reads":
+            kind = Wait.STORE
+        elif source.step.instruction.opcode.startswith("cp"):
+            kind, near = Wait.COPY, max(near, self._copy_cycles(source.step))
+        if not port:
+            queued, latency = ((Unit.L1, near),), speeds.l1_latency - 1
+            return plain._replace(kind=kind, queued=queued, latency=latency, follows=follows)
+        return plain._replace(
+            kind=kind,
+            queued=((Unit.L1, near), (Unit.PORT, port), (Unit.L2, l2), (Unit.DRAM, dram)),
+            latency=latency,
+            backlog=MISS_QUEUE,
+            number=number,
+            follows=follows,
+        )
+
+    def _copy_cycles(self, step: Step) -> float:
+        """Those in which cp.async writes shared memory."""
+        if step not in self._copied:
+            passes = [_wavefronts(one, one.width, False) for one in self._samples(step, "shared")]
+            self._copied[step] = self._speeds.wavefront_cycles * statistics.fmean(passes or [0])
+        return self._copied[step]
+
+    def again(self, plain: Operation, number: int) -> Operation:
+        """A further instruction of a request that the assembler has split up."""
+        whole = self.request(plain, number)
+        queued = whole.queued[:1]
+        return whole._replace(queued=queued, latency=self._speeds.l1_latency, follows=number)

@@ -1,0 +1,117 @@
+"""Strip a program down to what decides its time: its branches, addresses and barriers.
+
+A product's sums steer nothing, so a timed run need not work them out. That leaves so little of most
+loops that they can run at their real length.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernelsteps.sim.exec.batch import Batch
+from kernelsteps.sim.exec.program import Program
+from kernelsteps.sim.exec.step import Action, Block, Step
+
+_SYNCHRONIZES = re.compile(r"(bar|barrier)\.(?!warp)|mbarrier|cp\.async\.(?!c[ag])|wgmma\.(?!mma)")
+_ACCESSES = re.compile(
+    r"(ld|ldu|st|atom|red|ldmatrix|stmatrix|wmma\.(load|store)|cp\.async\.c[ag])\b"
+)
+_WRITES = re.compile(r"(st|atom|red|stmatrix|wmma\.store|cp\.async\.c[ag])\b")
+_SPACES = ("shared", "global", "local")
+_FIRST, _THEN_EVERY = 12, 31  # of a step's accesses to shared or local memory, those that are noted
+
+
+class Slice(NamedTuple):
+    """What is left of a program, and what it was."""
+
+    needed: frozenset[Step]  # those whose effect matters
+    reads_shared: bool  # whether any of them does
+    steps: dict[Block, list[Step]]  # all that each block had
+
+
+def _spaces(step: Step) -> tuple[str, ...]:
+    """Those that it may read or write, and in which something may change."""
+    opcode = step.instruction.opcode
+    if opcode.startswith("wgmma.mma"):
+        return ("shared",)
+    if (
+        not _ACCESSES.match(opcode)
+        or step.parameter is not None
+        or re.search(r"\.(nc|const)", opcode)
+    ):
+        return ()
+    named = tuple(space for space in _SPACES if f".{space}" in opcode.replace(".param", ".local"))
+    return named[:1] or _SPACES
+
+
+def _needed(blocks: list[Block]) -> tuple[set[Step], set[str]]:
+    """The steps on which a branch, an address or a barrier depends, and the spaces that they read."""
+    steps = [(block.code, step) for block in blocks for step in block.steps]
+    writers, stores = defaultdict(list), defaultdict(list)
+    for code, step in steps:
+        for register in step.writes:
+            writers[code, register].append((code, step))
+        for space in _spaces(step) if _WRITES.match(step.instruction.opcode) else ():
+            stores[space].append((code, step))
+
+    waiting = []
+    for code, step in steps:
+        opcode = step.instruction.opcode
+        if step.jump or _SYNCHRONIZES.match(opcode):
+            waiting.append((code, step))
+        elif _ACCESSES.match(opcode):
+            whole = opcode.startswith("cp")  # which also has a size
+            stride = step.reads[-1:] if opcode.startswith("wmma.load") else []
+            guard = step.reads[:1] if step.guard else []
+            if opcode.startswith("wmma.store"):
+                stride = step.reads[:3]
+            for register in step.reads if whole else (*step.addresses, *guard, *stride):
+                waiting += writers[code, register]
+
+    needed: set[Step] = set()
+    read: set[str] = set()
+    while waiting:
+        code, step = waiting.pop()
+        if step not in needed:
+            needed.add(step)
+            for register in step.reads:
+                waiting += writers[code, register]
+            for space in set(_spaces(step) if step.writes else ()) - read:
+                read.add(space)
+                waiting += stores[space]
+    return needed, read
+
+
+def _now_and_then(step: Step, run: Action) -> Callable[[Batch], None]:
+    def sampled(batch: Batch) -> None:
+        assert batch.journal
+        count = batch.journal.runs[step] = batch.journal.runs[step] + 1
+        if count <= _FIRST or not count % _THEN_EVERY:
+            run(batch)
+
+    return sampled
+
+
+@functools.lru_cache(maxsize=128)
+def strip(program: Program) -> Slice:
+    """This changes the program, which is then of use only to timed runs."""
+    codes = program.entry, *program.functions.values()
+    blocks = [block for code in codes for block in code.blocks]
+    needed, read = _needed(blocks)
+    before = {block: block.steps for block in blocks}
+    for block in blocks:
+        for step in block.steps:
+            opcode = step.instruction.opcode
+            if step in needed:
+                continue
+            if not _ACCESSES.match(opcode) or step.parameter is not None:
+                step.run = step.gate = step.collective = None
+            elif (
+                step.run and re.search(r"\.(shared|local|const)", opcode) and "global" not in opcode
+            ):
+                step.run, step.gate = _now_and_then(step, step.run), None
+        ends = block.steps[0], block.steps[-1]
+        block.steps = [step for step in block.steps if step.run or step in ends]
+    return Slice(frozenset(needed), "shared" in read, before)
