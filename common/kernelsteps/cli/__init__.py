@@ -11,7 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from kernelsteps.cli import contracts, generating, learning, measuring
+from kernelsteps.cli import contracts, generating, learning, measuring, probing
 from kernelsteps.cli.terminal import BadInput, complain
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 from kernelsteps.sim.printable import printable
@@ -54,6 +54,7 @@ for command in (
     generating.generate,
     learning.check,
     measuring.profile,
+    probing.probe,
     contracts.verify,
     contracts.export,
     learning.init,
