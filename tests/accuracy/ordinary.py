@@ -63,8 +63,6 @@ def _copies() -> Iterator[Trial]:
         arrays, read = (floats(n * stride), zeros(n), n, stride), n * min(4 * stride, SECTOR_BYTES)
         options = {"variant": f"stride {stride}", "bytes_read": read}
         yield trial("pick 1M", "copy_strided", n // 256, 256, *arrays, **options)
-    n = 32 * M
-    yield trial("saxpy 32M", "saxpy", n // 256, 256, floats(n), floats(n), 0.5, n)
     n = 8 * M
     yield trial(
         "grey 8M", "rgb_to_grey", n // 256, 256, buffers.pixels(3 * n), zeros(n, "uint8"), n

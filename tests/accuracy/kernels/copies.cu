@@ -27,11 +27,6 @@ __global__ void copy_strided(const float* in, float* out, int n, int stride) {
   if (i < n) out[i] = in[i * stride];
 }
 
-__global__ void saxpy(const float* x, float* y, float a, int n) {
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < n) y[i] = a * x[i] + y[i];
-}
-
 __global__ void transpose_naive(const float* in, float* out, int n) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
   if (x < n && y < n) out[x * n + y] = in[y * n + x];
