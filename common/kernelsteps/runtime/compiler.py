@@ -10,8 +10,11 @@ from kernelsteps.runtime import cache, sources
 from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.nvrtc import Headers, Nvrtc, Output
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
-_COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
+_GAP = r"(?:[^\S\n]|\\\r?\n|/\*(?:[^*]|\*(?!/))*\*/)*"  # what may part the words of a directive
+_DIRECTIVE = rf"(?:^|\*/)[^\S\n]*#{_GAP}include(?:_next)?\b{_GAP}"
+INCLUDE = re.compile(rf'{_DIRECTIVE}(?P<quote>["<])(?P<name>[^">\n]+)[">]', re.MULTILINE)
+_COMPUTED_INCLUDE = re.compile(rf"{_DIRECTIVE}[A-Za-z_]", re.MULTILINE)
+_HAS_INCLUDE = re.compile(rf'__has_include{_GAP}\({_GAP}["<](?P<name>[^">\n]+)[">]')
 _NEEDS_LIBRARY = re.compile(
     r'cannot open source file "(c?(std\w+|math|float|assert|limits)|cuda)(\.h)?"'
     r'|"(INFINITY|NAN|M_PI|(FLT|DBL|U?INT)_[A-Z]+|u?int\d+_t)" is undefined'
@@ -32,7 +35,7 @@ def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
     values = []
     for option, following in zip(options, [*options[1:], ""], strict=False):
         if match := re.fullmatch(rf"\s*(?:{long}|{short})[= ]*(.*)", option, re.DOTALL):
-            values.append(match[1] or following)
+            values.append((match[1] or following).strip())
     return values
 
 
@@ -48,7 +51,8 @@ def pre_included(options: Sequence[str]) -> list[str]:
 
 def _included_names(code: str) -> list[str]:
     """The compiler looks for a name's UTF-8 bytes, whatever the locale."""
-    return [os.fsdecode(name.encode()) for name in _INCLUDE.findall(code)]
+    matches = *INCLUDE.finditer(code), *_HAS_INCLUDE.finditer(code)
+    return [os.fsdecode(match["name"].encode()) for match in matches]
 
 
 def full_options(architecture: str, options: Sequence[str]) -> list[str]:
@@ -72,7 +76,7 @@ def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]
     found: dict[Path, str] = {}
     while wanted:
         name, places = wanted.pop()
-        for path in ((place / name).resolve() for place in places if (place / name).is_file()):
+        for path in map(Path.resolve, filter(os.path.isfile, (place / name for place in places))):
             if path not in found:
                 found[path] = sources.read_text(path)
                 wanted += [

@@ -82,9 +82,9 @@ def result(kernel, dtype=np.float32):
     return y[0]
 
 
-def computed(expression, before=""):
+def computed(expression, before="", options=()):
     code = f"{before}\n__global__ void k(double* y) {{ y[0] = {expression}; }}"
-    return result(ks.RawKernel(code, "k"), np.float64)
+    return result(ks.RawKernel(code, "k", options), np.float64)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +136,9 @@ def test_a_kernel_in_a_header_is_counted_by_that_headers_lines(tmp_path):
     assert (report.file, report.lines[3].global_store_requests) == ("k.cuh", 1)
 
 
-def test_a_line_directive_does_not_move_a_diagnosis():
-    code = '// first\n// second\n#line 1\nextern "C" __global__ void k(float* y) {\n  y[99] = 1;\n}'
+@pytest.mark.parametrize("line", ["#line 1", '# 40 "other.cu"'])
+def test_a_line_directive_does_not_move_a_diagnosis(line):
+    code = f'// one\n// two\n{line}\nextern "C" __global__ void k(float* y) {{\n  y[99] = 1;\n}}'
     with pytest.raises(ks.KernelError, match=r"cu:5:  y\[99\] = 1;"), ks.use_backend("sim"):
         result(ks.RawKernel(code, "k"))
 
@@ -309,6 +310,7 @@ def test_a_templates_pointer_knows_its_type(file):
             "left out: <noise/gpu.h>. If",
         ),
         ("#include <cute/tensor.hpp>\nusing namespace cute;", "size(1)", "<cute/tensor.hpp>"),
+        (f'#include "{"long" * 99}.h"', "1", "cannot open source file"),
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
@@ -368,3 +370,27 @@ def test_the_cache_keeps_an_instances_symbol(file, cache_dir, monkeypatch):
     for entry in cache_dir.iterdir():
         with zipfile.ZipFile(entry) as stored:
             assert (entry.name[:3], stored.namelist()) == ("v1-", ["log", "ptx", "cubin", "symbol"])
+
+
+@pytest.mark.parametrize("host", ["", "#include <stdio.h>\nint main() {}"])
+@pytest.mark.parametrize(
+    "directive",
+    [
+        '#include /* the value */ "value.h"',
+        '/* the\n value */ #include "value.h"',
+        '#include \\\n  "value.h"',
+        '\f#include "value.h"',
+        "#include_next <value.h>",
+    ],
+)
+def test_a_header_is_read_again_however_it_is_included(tmp_path, directive, host):
+    for value in (3, 4):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
+        assert computed("VALUE", f"{directive}\n{host}", [f"-I {tmp_path} "]) == value
+
+
+def test_a_header_that_is_only_asked_for_may_come_later(tmp_path):
+    before = '#if __has_include("fast.h")\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 1
+    (tmp_path / "fast.h").touch()
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 2

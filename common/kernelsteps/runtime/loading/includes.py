@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kernelsteps.runtime import sources
+from kernelsteps.runtime.compiler import INCLUDE
 from kernelsteps.runtime.loading.tokens import Token
 
-_NAME = re.compile(r'\s*#\s*include\s*(["<])([^">\n]+)[">]')
 # Libraries that are written for NVRTC too.
 _DEVICE_LIBRARY = re.compile(
     r"(cuda|nv|cub|thrust|cute|cutlass|cooperative_groups)/.*"
@@ -73,8 +73,8 @@ def resolve(name: str, beside: Path | None, folders: Sequence[Path]) -> Include:
 
 def named_by(token: Token, folder: Path, folders: Sequence[Path]) -> Include | None:
     """The header that a token of a file in this folder includes, if it names one."""
-    match = _NAME.match(token.text) if token.command == "include" else None
+    match = INCLUDE.match(token.text) if token.command == "include" else None
     if not match:
         return None
-    name = os.fsdecode(match[2].encode())  # the compiler looks for its UTF-8 bytes in any locale
-    return resolve(name, folder if match[1] == '"' else None, folders)
+    name = os.fsdecode(match["name"].encode())  # the compiler looks for its UTF-8 bytes
+    return resolve(name, folder if match["quote"] == '"' else None, folders)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _COMMENT = r"//(?:\\\r?\n|[^\n])*|/\*.*?\*/"
 _STRING = r'"(?:\\.|[^"\\\n])*"'
 _TOKEN = re.compile(
-    rf"""(?P<directive>^[ \t]*\#(?:\\\r?\n|{_COMMENT}|{_STRING}|[^\n])*)
+    rf"""(?P<directive>(?:^|(?<=\*/))[^\S\n]*\#(?!\#)(?:\\\r?\n|{_COMMENT}|{_STRING}|[^\n])*)
     | (?P<comment>{_COMMENT})
     | (?P<literal>(?:u8|[uUL])?R"(?P<fence>[^(\s]*)\(.*?\)(?P=fence)" | {_STRING}
         | '(?:\\.|[^'\\\n])*' | \.?\d(?:[eEpP][+-]|['\w.])*)
@@ -38,7 +38,8 @@ class Token(NamedTuple):
     def command(self) -> str:
         """Such as "define" for a directive, and "" for any other token."""
         match = re.match(r"\s*#\s*(\w+)", self.text) if self.kind == "directive" else None
-        return match[1] if match else ""
+        word = match[1] if match else ""
+        return "line" if word.isdigit() else word  # a preprocessor writes `# 12 "file"`
 
 
 def tokenize(text: str) -> list[Token]:
