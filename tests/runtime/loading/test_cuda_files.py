@@ -394,3 +394,24 @@ def test_a_header_that_is_only_asked_for_may_come_later(tmp_path):
     assert computed("VALUE", before, [f"-I{tmp_path}"]) == 1
     (tmp_path / "fast.h").touch()
     assert computed("VALUE", before, [f"-I{tmp_path}"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "part"),
+    [
+        ("__global__ void k(float* y) {\nPART\n}", "y[0] = seven();"),
+        ("__global__ void k(float* y) {\nPART\n}", '#include "nested.inc"'),
+        ("__constant__ int t[2] = {\nPART\n};\n__global__ void k(float* y) { *y = *t; }", "7, 8"),
+        (
+            "void host() {\nPART\n}\nstruct S { void host() {\nPART\n} static const int n = 7; };\n"
+            "__global__ void k(float* y) { *y = S::n; }",
+            "const int n = rand();",
+        ),
+    ],
+)
+def test_a_file_may_be_included_within_a_declaration(tmp_path, code, part):
+    (tmp_path / "part.inc").write_text(part)
+    (tmp_path / "nested.inc").write_text("y[0] = seven();")
+    before = "#include <stdio.h>\nint main() {}\n__device__ int seven() { return 7; }\n"
+    (tmp_path / "k.cu").write_text(before + code.replace("PART", '#include "part.inc"'))
+    assert result(ks.RawKernel.from_file(tmp_path / "k.cu", "k")) == 7

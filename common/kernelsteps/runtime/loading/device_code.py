@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelsteps.runtime import compiler, sources
 from kernelsteps.runtime.loading.includes import Include
-from kernelsteps.runtime.loading.outline import erased
+from kernelsteps.runtime.loading.outline import erased, inner_includes
 from kernelsteps.runtime.loading.program import File, Program
 from kernelsteps.runtime.loading.selection import Selection
 from kernelsteps.runtime.loading.tokens import Token, rewritten, spellings, tokenize
@@ -79,11 +79,14 @@ class DeviceCode:
             lines.append("namespace std { using namespace ::cuda::std; }")
         return "\n".join([*lines, ""])
 
-    def _rewritten(self, file: File) -> str:
+    def _rewritten(self, file: File, whole: bool = False) -> str:
+        """A file that is included within a declaration is a part of that, and stays `whole`."""
         edits: dict[Token, str] = {}
-        for declaration in file.declarations:
+        inner: set[Token] = set()
+        for declaration in () if whole else file.declarations:
             kept = declaration in self._selection.kept
             edits |= declaration.edits if kept else erased(declaration.tokens)
+            inner.update(inner_includes(declaration.tokens))
         edits |= {token: "" for token in file.tokens if token.command == "line"}
         edits |= {  # NVRTC does not say which system it runs on, and files refuse unknown ones
             token: re.sub(r"\b__linux__\b", "__CUDACC_RTC__", token.text)
@@ -91,9 +94,21 @@ class DeviceCode:
             if token.command.startswith(("if", "elif"))
         }
         for token, header in file.included.items():
-            if (directive := self._included(header, token.text)) != token.text:
+            if token in edits:
+                continue
+            if header.kind == "own" and header.path and (whole or token in inner):
+                edits[token] = f"#include <{self._whole(header.path)}>"
+            elif (directive := self._included(header, token.text)) != token.text:
                 edits[token] = directive
         return rewritten(file.text, edits)
+
+    def _whole(self, path: Path) -> str:
+        """The name under which the compiler finds this header with nothing set aside."""
+        alias = f"{self._aliases[path]}_whole"
+        if alias not in self.headers:
+            self.headers[alias] = path, ""  # since it may include itself
+            self.headers[alias] = path, self._rewritten(self._program.headers[path], whole=True)
+        return alias
 
     def _included(self, header: Include, directive: str) -> str:
         """What is to stand in the place of the directive."""

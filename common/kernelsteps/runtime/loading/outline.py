@@ -41,6 +41,7 @@ class Declaration:
     names: frozenset[str] = frozenset()
     signature: Signature | None = None  # of a kernel that is defined here
     edits: dict[Token, str] = field(default_factory=dict)  # what makes it device code alone
+    included: Sequence[Token] = ()  # the text of its `inner_includes`
 
 
 class Outline:
@@ -149,7 +150,17 @@ class Outline:
 
 def erased(tokens: Sequence[Token]) -> dict[Token, str]:
     """The edits that remove this code. Its conditions and macros stay, since others need them."""
-    return {token: "" for token in tokens if token.kind != "directive" or _is_about_a_loop(token)}
+    code = (token for token in tokens if token.kind != "directive" or _is_about_a_loop(token))
+    return dict.fromkeys([*code, *inner_includes(tokens)], "")
+
+
+def inner_includes(tokens: Sequence[Token]) -> Iterator[Token]:
+    """Those within brackets. They bring a part of a body or of a table, and no declarations."""
+    depth = 0
+    for token in tokens:
+        depth += (token.text in ("(", "{")) - (token.text in (")", "}"))
+        if depth > 0 and token.command == "include":
+            yield token
 
 
 def _is_about_a_loop(directive: Token) -> bool:

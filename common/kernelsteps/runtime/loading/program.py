@@ -1,7 +1,7 @@
 """A reader's file together with the reader's own headers, read and outlined."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.loading import includes
 from kernelsteps.runtime.loading.includes import Include
 from kernelsteps.runtime.loading.macros import Macros
-from kernelsteps.runtime.loading.outline import Declaration, Outline
+from kernelsteps.runtime.loading.outline import Declaration, Outline, inner_includes
 from kernelsteps.runtime.loading.signature import Signature
 from kernelsteps.runtime.loading.tokens import Token, tokenize
 
@@ -58,6 +58,10 @@ class Program:
             outline = Outline(file.text, file.tokens, self.macros)
             file.declarations = outline.declarations
             self.namespaces |= outline.namespaces
+        for file in self.files:
+            for declaration in file.declarations:
+                parts = self._fragments(file, declaration)
+                declaration.included = [token for part in parts for token in part.tokens]
         self.names = {name for declaration in self.declarations() for name in declaration.names}
 
     def _follow(self, file: File) -> None:
@@ -74,6 +78,20 @@ class Program:
                 raise CompileError(f"{header.path} cannot be read: {error.strerror}") from None
             self.headers[header.path] = file
             self._follow(file)
+
+    def _fragments(self, file: File, declaration: Declaration) -> Iterable[File]:
+        """The reader's files that stand within one of this file's declarations, at any depth."""
+        found: dict[Path, File] = {}
+
+        def follow(headers: Iterable[Include | None]) -> None:
+            for path in (header.path for header in headers if header):
+                if path and path in self.headers and path not in found:
+                    found[path] = self.headers[path]
+                    follow(found[path].included.values())
+
+        inner = inner_includes(declaration.tokens)
+        follow(file.included.get(token) for token in inner if token not in declaration.edits)
+        return found.values()
 
     def declarations(self) -> Iterator[Declaration]:
         """Those of all its files."""

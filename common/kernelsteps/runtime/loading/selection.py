@@ -81,7 +81,8 @@ class Selection:
 
 def _words(declaration: Declaration) -> frozenset[str]:
     tokens = _on_device(declaration.tokens)
-    return spellings(token for token in tokens if declaration.edits.get(token) != "")
+    own = spellings(token for token in tokens if declaration.edits.get(token) != "")
+    return own | spellings(declaration.included)
 
 
 def _on_device(tokens: Iterable[Token]) -> Iterator[Token]:
