@@ -311,6 +311,7 @@ def test_a_templates_pointer_knows_its_type(file):
         ),
         ("#include <cute/tensor.hpp>\nusing namespace cute;", "size(1)", "<cute/tensor.hpp>"),
         (f'#include "{"long" * 99}.h"', "1", "cannot open source file"),
+        ('#include "device_utils.h"', "1", 'cannot open source file "device_utils.h"'),
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
@@ -415,3 +416,17 @@ def test_a_file_may_be_included_within_a_declaration(tmp_path, code, part):
     before = "#include <stdio.h>\nint main() {}\n__device__ int seven() { return 7; }\n"
     (tmp_path / "k.cu").write_text(before + code.replace("PART", '#include "part.inc"'))
     assert result(ks.RawKernel.from_file(tmp_path / "k.cu", "k")) == 7
+
+
+@pytest.mark.parametrize("name", ["device_utils.h", "cudaUtils.h", "cublas_utils.h", "settings"])
+def test_a_readers_header_may_look_like_a_librarys(tmp_path, name):
+    (tmp_path / name).write_text("#define VALUE 7\n")
+    before = f"#include <{name}>\n#ifndef VALUE\n#define VALUE 1\n#endif\nint main() {{}}"
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 7
+
+
+def test_the_toolkits_folder_may_be_among_the_options(tmp_path):
+    for name in ("cuda_runtime.h", "cublasLt.h"):
+        (tmp_path / name).write_text("#error for a host compiler\n")
+    before = '#include "cuda_runtime.h"\n#include <cublasLt.h>'
+    assert computed("7", before, [f"-I{tmp_path}"]) == 7

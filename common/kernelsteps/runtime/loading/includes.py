@@ -20,11 +20,19 @@ _STANDARD = re.compile(
     r"\w+|sys/.*"
     r"|(std\w+|assert|ctype|errno|float|inttypes|limits|malloc|math|memory|signal|strings?|time"
     r"|dirent|fcntl|getopt|omp|pthread|unistd|[wW]indows|cuda|cudaTypedefs|cuda_runtime(_api)?"
-    r"|cuda_profiler_api|(device|driver|vector|builtin)_\w+)\.h"
+    r"|cuda_profiler_api|device_launch_parameters"
+    r"|(device(_atomic|_double)?|driver|vector|builtin)_(types|functions))\.h"
 )
 _HOST_LIBRARY = re.compile(
     r"(torch|ATen|c10|pybind11)/.*"
-    r"|(cu(blas|dnn|fft|rand|solver|sparse)\w*|cuda[A-Z]\w*|cuda_\w+_interop|nccl|Python)\.h"
+    r"|(cu(blas|dnn|fft|rand|solver|sparse)\w*|cuda(E?GL|D3D|VDPAU|Profiler)\w*|cuda_\w+_interop"
+    r"|nccl|Python)\.h"
+)
+# A folder with one of these is the system's or a host library's, and not the reader's.
+_INSTALLED = (
+    *("stdio.h", "cstdio", "Python.h", "ATen/ATen.h", "torch/torch.h", "pybind11/pybind11.h"),
+    *("cuda_runtime.h", "cuda_profiler_api.h", "cublas_v2.h", "cudnn.h", "cufft.h", "curand.h"),
+    *("cusolverDn.h", "cusparse.h", "nccl.h", "sys/types.h"),
 )
 
 Kind = Literal["own", "library", "standard", "lacking", "unknown"]
@@ -60,10 +68,12 @@ def resolve(name: str, beside: Path | None, folders: Sequence[Path]) -> Include:
         return _found(name, path)
     if _DEVICE_LIBRARY.fullmatch(name):
         return Include(name, "library", _first(name, folders))
-    if _STANDARD.fullmatch(name):
-        return Include(name, "standard")
-    if _HOST_LIBRARY.fullmatch(name):
-        return Include(name, "lacking")
+    own = [folder for folder in folders if not any(_first(one, [folder]) for one in _INSTALLED)]
+    if not _first(name, own):  # the reader's may look like a library's, as cublas_utils.h does
+        if _STANDARD.fullmatch(name):
+            return Include(name, "standard")
+        if _HOST_LIBRARY.fullmatch(name):
+            return Include(name, "lacking")
     if path := _first(name, folders):
         return _found(name, path)
     if path := _first(name, sources.include_folders()):
