@@ -430,3 +430,22 @@ def test_the_toolkits_folder_may_be_among_the_options(tmp_path):
         (tmp_path / name).write_text("#error for a host compiler\n")
     before = '#include "cuda_runtime.h"\n#include <cublasLt.h>'
     assert computed("7", before, [f"-I{tmp_path}"]) == 7
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        """template <class T> __global__ void k(float* y) { *y = 1; }
+           #define SPECIAL(T, n) template <> __global__ void k<T>(float* y) { *y = n; }""",
+        """template <class T> struct Size { static constexpr int value = 1; };
+           template <class T> __global__ void k(float* y) { *y = Size<T>::value; }
+           #define SPECIAL(T, n) template <> struct Size<T> { static constexpr int value = n; };""",
+    ],
+)
+def test_a_macro_may_specialize_a_template(code):
+    code += """
+        SPECIAL(void, 7)
+        #define LAUNCH(T) template <> void launch<T>(cudaStream_t) { k<T><<<1, 1>>>(nullptr); }
+        LAUNCH(void)
+        int main() {}"""
+    assert result(ks.RawKernel(code, "k<void>")) == 7

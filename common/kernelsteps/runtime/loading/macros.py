@@ -1,8 +1,11 @@
 """What a program's macros may expand to, whichever of their definitions is in force."""
 
+import re
 from collections.abc import Iterable
 
 from kernelsteps.runtime.loading.tokens import Token, spellings
+
+_TEMPLATE_HEAD = re.compile(r"\btemplate < [^{;]*")
 
 
 class Macros:
@@ -10,6 +13,7 @@ class Macros:
 
     def __init__(self, tokens: Iterable[Token]) -> None:
         self._bodies: dict[str, frozenset[str]] = {}
+        self._heads: dict[str, frozenset[str]] = {}
         self.with_parameters: set[str] = set()
         for token in tokens:
             if token.command == "define" and len(parts := token.parts) > 1:
@@ -26,6 +30,14 @@ class Macros:
         elif any(token.kind == "literal" for token in rest):
             body |= {"0"}  # so that `#define N 4` does not look empty
         self._bodies[name.text] = self._bodies.get(name.text, frozenset()) | body
+        if heads := _TEMPLATE_HEAD.findall(" ".join(token.text for token in rest)):
+            known = self._heads.get(name.text, frozenset())
+            self._heads[name.text] = known.union(*map(str.split, heads))
+
+    def template_heads(self, words: Iterable[str]) -> frozenset[str]:
+        """Of the templates that these words' macros define, the words before their bodies."""
+        heads = (self._heads.get(word, ()) for word in self.expanded(words))
+        return frozenset(word for head in heads for word in head)
 
     def __contains__(self, name: str) -> bool:
         return name in self._bodies

@@ -37,6 +37,9 @@ class Selection:
         for declaration in usable:
             for name in declaration.names:
                 self._by_name[name].append(declaration)
+        for declaration in program.declarations():
+            for name in self._specialized_by(declaration):
+                self._by_name[name].append(declaration)
 
         roots = set(roots)
         self._mention({*roots, *outside})
@@ -57,6 +60,24 @@ class Selection:
         self._keep(one for one in usable if one.side == "using" and _opens(one, namespaces))
         known = program.names
         self._keep(one for one in usable if one.side == "assertion" and self._holds(one, known))
+
+    def _specialized_by(self, declaration: Declaration) -> list[str]:
+        """The templates for which a macro may define a special case here.
+
+        Without it the code would still compile, and take the general case.
+        """
+        words = spellings(declaration.tokens)
+        if declaration.names or not (head := self._macros.template_heads(words)):
+            return []
+        if "__global__" not in head and not head & {"struct", "class", "constexpr"}:
+            return []
+        side = "kernel" if "__global__" in head else "either"
+        return [
+            name
+            for name in head | words
+            for one in self._by_name.get(name, ())
+            if one.side == side and "template" in spellings(one.tokens)
+        ]
 
     def _mention(self, words: Iterable[str]) -> None:
         pending = [frozenset(words)]
