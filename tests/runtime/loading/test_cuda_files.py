@@ -449,3 +449,36 @@ def test_a_macro_may_specialize_a_template(code):
         LAUNCH(void)
         int main() {}"""
     assert result(ks.RawKernel(code, "k<void>")) == 7
+
+
+SEVEN = "__global__ void k(float* y) { *y = 7; }\n"
+OLD = "namespace old { __global__ void k(float* y) { *y = 1; } }\n"
+DEFINE = "#define DEFINE(name) __global__ void name(float* y) { *y = 7; }\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{DEFINE}DEFINE(k)\n{OLD}",
+        f"{SEVEN}#define k(y) k<<<1, 1>>>(y)\nint main() {{}}",
+        f"#ifdef OTHER\n#define k other\n#endif\n{SEVEN}",
+        f'#ifdef FOR_C\nextern "C"\n#endif\n{SEVEN}',
+        f"#define BEGIN namespace fast {{\n#define END }}\nBEGIN\n{SEVEN}END",
+    ],
+)
+def test_a_name_means_what_the_preprocessor_leaves(code):
+    assert result(ks.RawKernel(code, "k")) == 7
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "text"),
+    [
+        (OLD, "::k", "It has:\n    old::k$"),
+        (f"{DEFINE}namespace n {{\nDEFINE(k)\n}}\n{OLD}", "k", "It has:\n    old::k\n    n::k$"),
+        (f"#ifdef OTHER\n{SEVEN}#endif", "k", "no kernel named 'k'"),
+        (SEVEN + SEVEN.replace("float", "int"), "k", "symbols:\n    _Z1kPf\n    _Z1kPi$"),
+    ],
+)
+def test_a_name_is_not_taken_for_another_kernels(code, name, text):
+    with pytest.raises(ks.CompileError, match=text):
+        result(ks.RawKernel(code, name))

@@ -34,8 +34,19 @@ class CudaSource:
 
     def parameters(self, name: str) -> tuple[Declared, ...]:
         """Those of the kernel, or none at all if the source does not show them plainly."""
-        found = names.match(name, self.program.kernels(), self._filename)
+        found = self._match(name)
         return found.parameters if found else ()
+
+    def _match(self, name: str) -> names.Match | None:
+        """None for a short name that may as well mean a kernel which a macro makes."""
+        program = self.program
+        found = names.match(name, program.kernels(), self._filename)
+        if found and not found.in_full and not found.arguments:
+            made = (one for one in program.declarations() if one.side == "kernel" and not one.names)
+            for words in (program.macros.expanded(spellings(one.tokens)) for one in made):
+                if found.signatures[0].path[-1] in words and "template" not in words:
+                    return None
+        return found
 
     def compile(
         self, compiler: Nvrtc, architecture: str, roots: Iterable[str] = (), expression: str = ""
@@ -79,7 +90,7 @@ class CudaSource:
     def kernel(self, name: str, compiler: Nvrtc, architecture: str) -> Kernel:
         """By a plain or qualified name, with a template's arguments, or by its symbol."""
         kernels = self.program.kernels()
-        if found := names.match(name, kernels, self._filename):
+        if found := self._match(name):
             output, symbol = self._defined(name, found, compiler, architecture)
         else:
             output, symbol = self._generated(name, compiler, architecture)
@@ -101,13 +112,25 @@ class CudaSource:
         except CompileError as error:
             if not (reason := _fault_of_the_name(error)):
                 raise
+            if not found.is_plain:
+                raise CompileError(
+                    f"{self._filename}: {name!r} does not name one kernel: {reason}. "
+                    f"{_advice(found)}{names.listed(found.signatures)}"
+                ) from None
+            output = self.compile(compiler, architecture, roots)
+        if (symbol := output.symbol or own_name) in entries(output.ptx):
+            return output, symbol
+        # The outline is unsure of what a macro, an #if or an #include puts around a definition.
+        path = "::".join(found.signatures[0].path)
+        symbols = names.symbols_for(path, entries(output.ptx)) if found.is_plain else []
+        if len(symbols) > 1:
             raise CompileError(
-                f"{self._filename}: {name!r} does not name one kernel: {reason}. "
-                f"{_advice(found)}{names.listed(found.signatures)}"
-            ) from None
-        if (symbol := output.symbol or own_name) not in entries(output.ptx):
+                f"{self._filename} has several kernels named {name!r}. Give one of their "
+                f"symbols:{names.listed(symbols)}"
+            )
+        if not symbols:
             raise names.unknown(self._filename, name, self._choices(output, without=found))
-        return output, symbol
+        return output, symbols[0]
 
     def _generated(self, name: str, compiler: Nvrtc, architecture: str) -> tuple[Output, str]:
         """One that the outline lacks: a macro makes it, or the name is a symbol, or it is wrong."""
@@ -130,10 +153,10 @@ class CudaSource:
     def _choices(self, output: Output, without: names.Match | None = None) -> list[str]:
         """The kernels' names: from the source, and from the PTX for those that macros make."""
         kernels = self.program.kernels().keys()
-        own = {one.path[-1] for one in kernels}
+        own = {one.path[-1] if one.unmangled else "::".join(one.path) for one in kernels}
         made = (names.in_source(symbol) for symbol in entries(output.ptx))
         written = (one for one in kernels if not without or one not in without.signatures)
-        return [*map(str, written), *(one for one in made if one.rpartition(":")[2] not in own)]
+        return [*map(str, written), *(one for one in made if one not in own)]
 
 
 def _fault_of_the_name(error: CompileError) -> str:
@@ -145,9 +168,7 @@ def _fault_of_the_name(error: CompileError) -> str:
 def _advice(found: names.Match) -> str:
     if any(one.template is not None for one in found.signatures):
         return "Give a type or a constant for each parameter of its template:"
-    if found.arguments:
-        return "It is not a template, so its name is just:"
-    return "It may be overloaded, or stand in an #if that does not hold. It is defined as:"
+    return "It is not a template, so its name is just:"
 
 
 def _explained(message: str, device: DeviceCode) -> str:

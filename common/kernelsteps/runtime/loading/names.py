@@ -14,6 +14,12 @@ class Match(NamedTuple):
 
     signatures: list[Signature]
     arguments: str  # a template's, with their angle brackets
+    in_full: bool  # whether the name had all of its namespaces
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no template has a part in it."""
+        return not self.arguments and all(one.template is None for one in self.signatures)
 
     @property
     def expression(self) -> str:
@@ -44,12 +50,18 @@ def match(name: str, signatures: Iterable[Signature], filename: str) -> Match | 
     head, bracket, rest = name.strip().removeprefix("&").partition("<")
     path = tuple(part.strip() for part in head.strip().removeprefix("::").split("::"))
     ending = [one for one in signatures if one.path[-len(path) :] == path]
-    found = [one for one in ending if one.path == path] or ending
+    exact = [one for one in ending if one.path == path]
+    found = exact if exact or head.strip().startswith("::") else ending
     if len({one.path for one in found}) > 1:
         raise CompileError(
             f"{filename} has several kernels named {name!r}. Give one of these:{listed(found)}"
         )
-    return Match(found, bracket + rest) if found else None
+    return Match(found, bracket + rest, bool(exact)) if found else None
+
+
+def symbols_for(name: str, symbols: Iterable[str]) -> list[str]:
+    """Those whose qualified name ends with this one."""
+    return [one for one in symbols if f"::{in_source(one)}".endswith(f"::{name}")]
 
 
 def listed(kernels: Iterable[object]) -> str:

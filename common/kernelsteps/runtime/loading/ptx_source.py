@@ -47,7 +47,7 @@ class PtxSource:
     def _symbol(self, name: str, symbols: list[str]) -> str:
         if name in symbols:
             return name
-        found = [one for one in symbols if f"::{names.in_source(one)}".endswith(f"::{name}")]
+        found = names.symbols_for(name, symbols)
         if len(found) != 1:
             raise names.unknown(self._filename, name, found or symbols)
         return found[0]
