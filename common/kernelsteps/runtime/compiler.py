@@ -49,6 +49,12 @@ def pre_included(options: Sequence[str]) -> list[str]:
     return _option_values(options, "-include", "--pre-include")
 
 
+def definitions(options: Sequence[str]) -> str:
+    """The macros that these options define with -D, as directives."""
+    macros = (one.partition("=") for one in _option_values(options, "-D", "--define-macro"))
+    return "".join(f"#define {name} {body if sign else 1}\n" for name, sign, body in macros)
+
+
 def _included_names(code: str) -> list[str]:
     """The compiler looks for a name's UTF-8 bytes, whatever the locale."""
     matches = *INCLUDE.finditer(code), *_HAS_INCLUDE.finditer(code)

@@ -185,6 +185,10 @@ def test_the_standard_names_are_there(expression, expected):
         "#ifdef A\nvoid f(int) {\n#else\nvoid f() {\n#endif\n}\nconstexpr int seven = 7;",
         "#define seven PASTE(sev, en_)()\n#define PASTE(a, b) a##b\n"
         "__device__ int seven_() { return 7; }",
+        "#define VECTOR(n) Vector##n\nstruct Vector4 { int x = 7; };\n#define seven VECTOR(4)().x",
+        "#define TILE(axis) tile_##axis\nconstexpr int tile_m = 7;\n#define seven TILE(m)",
+        "#if 0\nnotes, which aren't code (at all {\n#endif\nconstexpr int seven = 7;",
+        "#if 0\n#ifdef A\n#else\n#endif\nvoid f() {\n#else\nconstexpr int seven = 7;\n#endif",
         """struct __align__(8) Pair {
              int a;
              Pair() = default;
@@ -482,3 +486,9 @@ def test_a_name_means_what_the_preprocessor_leaves(code):
 def test_a_name_is_not_taken_for_another_kernels(code, name, text):
     with pytest.raises(ks.CompileError, match=text):
         result(ks.RawKernel(code, name))
+
+
+def test_the_options_macros_are_followed_too():
+    before = "ON_DEVICE int seven() { return 7; }\nint main() {}"
+    options = "-DFUNCTION=seven", "--define-macro", "ON_DEVICE=__device__", "-DONE"
+    assert computed("FUNCTION() * ONE", before, options) == 7

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelsteps.runtime import sources
-from kernelsteps.runtime.compiler import include_paths, pre_included
+from kernelsteps.runtime.compiler import definitions, include_paths, pre_included
 from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.loading import includes
 from kernelsteps.runtime.loading.includes import Include
 from kernelsteps.runtime.loading.macros import Macros
 from kernelsteps.runtime.loading.outline import Declaration, Outline, inner_includes
 from kernelsteps.runtime.loading.signature import Signature
-from kernelsteps.runtime.loading.tokens import Token, tokenize
+from kernelsteps.runtime.loading.tokens import Token, enabled, tokenize
 
 
 @dataclass(eq=False)
@@ -27,8 +27,8 @@ class File:
 
     @functools.cached_property
     def tokens(self) -> list[Token]:
-        """All but its comments."""
-        return tokenize(self.text)
+        """All but its comments, among which is whatever stands in an `#if 0`."""
+        return list(enabled(tokenize(self.text)))
 
     def place(self, declaration: Declaration) -> str:
         """Such as "gemm.cu:12"."""
@@ -38,7 +38,7 @@ class File:
 
 
 class Program:
-    """Every branch of every `#if` counts, since only the compiler knows which ones hold."""
+    """Every branch but an `#if 0` counts, since only the compiler knows which ones hold."""
 
     def __init__(self, code: str, filename: str, options: Sequence[str]) -> None:
         self.main, self.options = File(filename, code), tuple(options)
@@ -52,7 +52,8 @@ class Program:
         self._follow(self.main)
 
         self.files = [self.main, *self.headers.values()]
-        self.macros = Macros(token for file in self.files for token in file.tokens)
+        written = (token for file in self.files for token in file.tokens)
+        self.macros = Macros([*tokenize(definitions(options)), *written])
         self.namespaces: set[str] = set()
         for file in self.files:
             outline = Outline(file.text, file.tokens, self.macros)

@@ -53,6 +53,7 @@ class Selection:
             self._keep(one for one in usable if one.side in _DEVICE_SIDES)
         if "##" in self.words:
             self._keep(one for one in usable if one.side in ("device", "device variable"))
+            self._keep(one for one in usable if one.side == "either" and self._may_be_pasted(one))
 
         namespaces = program.namespaces | _DEVICE_NAMESPACES | set(outside) | self._by_name.keys()
         libraries = (one for one in program.includes() if one.kind == "library" and one.path)
@@ -92,6 +93,11 @@ class Selection:
         for declaration in list(declarations):
             self.kept.add(declaration)
             self._mention(_words(declaration))
+
+    def _may_be_pasted(self, declaration: Declaration) -> bool:
+        """Whether one of its names is a word that is mentioned, and then another or a number."""
+        halves = ((name[:at], name[at:]) for name in declaration.names for at in range(len(name)))
+        return any(a in self.words and (b in self.words or b.isdigit()) for a, b in halves)
 
     def _holds(self, assertion: Declaration, known: set[str]) -> bool:
         """Whether a static_assert is about things that are kept, and about nothing else."""

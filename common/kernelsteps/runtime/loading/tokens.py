@@ -1,7 +1,7 @@
 """Cut source text into the preprocessor's tokens, with each directive as one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _COMMENT = r"//(?:\\\r?\n|[^\n])*|/\*.*?\*/"
@@ -50,6 +50,20 @@ def tokenize(text: str) -> list[Token]:
     """
     found = (match for match in _TOKEN.finditer(text) if match.lastgroup != "comment")
     return [Token(match.lastgroup or "", match[0], match.start()) for match in found]
+
+
+def enabled(tokens: Iterable[Token]) -> Iterator[Token]:
+    """Without those in an `#if 0`, which need not be code at all."""
+    depth = 0  # of the conditions, from the `#if 0` on
+    for token in tokens:
+        if depth == 1 and token.command.startswith(("el", "endif")):
+            depth = 0
+        if depth:
+            depth += token.command.startswith("if") - (token.command == "endif")
+            continue
+        yield token
+        if token.command == "if" and [part.text for part in token.parts[1:]] == ["0"]:
+            depth = 1
 
 
 def spellings(tokens: Iterable[Token]) -> frozenset[str]:
