@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,9 +53,11 @@ class RawKernel:
         for label, value in (("code", code), ("name", name)):
             if not isinstance(value, str):
                 raise TypeError(f"RawKernel: {label} is of type {type(value).__name__}, not str")
-        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+        listed = isinstance(options, Iterable) and not isinstance(options, str)
+        given = tuple(options) if listed else ()
+        if not listed or not all(isinstance(option, str) for option in given):
             raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
-        self.code, self.name, self.options = code, name, tuple(options)
+        self.code, self.name, self.options = code, name, given
         self._kernels: dict[object, Kernel] = {}
         self._loaded: CudaSource | PtxSource | None = None
         self._latest: Simulation | None = None

@@ -492,3 +492,10 @@ def test_the_options_macros_are_followed_too():
     before = "ON_DEVICE int seven() { return 7; }\nint main() {}"
     options = "-DFUNCTION=seven", "--define-macro", "ON_DEVICE=__device__", "-DONE"
     assert computed("FUNCTION() * ONE", before, options) == 7
+
+
+def test_options_may_come_from_a_generator_but_not_from_none():
+    before = "#ifndef VALUE\n#define VALUE 1\n#endif"
+    assert computed("VALUE", before, (f"-D{one}" for one in ["VALUE=7"])) == 7
+    with pytest.raises(TypeError, match="options is None, but must be a tuple of strings"):
+        computed("VALUE", before, None)
