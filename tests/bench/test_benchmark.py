@@ -201,3 +201,11 @@ def test_small_shapes_keep_what_a_kernel_may_be_written_for():
 def test_bad_arguments_are_named(launch, keywords, text):
     with pytest.raises((TypeError, ValueError), match=text):
         ks.benchmark(launch or kernels.gemm(), **keywords)
+
+
+def test_a_query_without_keys_is_tried_only_if_the_real_shape_has_one():
+    launch = kernels.attention("seen > 0 ? sum / total : 0", "sum / total", causal=True)
+    keywords = {"rungs": [], "causal": True}
+    assert ks.benchmark(launch, "attention", shape=(1, 1, 1, 16, 64, 32), **keywords).yours.counts
+    with pytest.raises(AssertionError, match=r"\(1, 1, 1, 70, 33, 32\).* nan instead of 0"):
+        ks.benchmark(launch, "attention", shape=(1, 1, 1, 64, 16, 32), **keywords)

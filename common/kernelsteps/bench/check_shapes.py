@@ -89,6 +89,8 @@ def _like(problem: Problem, sizes: Shape) -> Shape:
         _, heads, kv_heads, queries, keys, dim = problem.shape
         batch, own, q, k = sizes
         q = k if queries == keys else q if queries > 1 else 1
+        if problem.layout == "causal" and queries < keys:  # so that each query still sees a key
+            k *= -(-q // k)
         return batch, own * heads // kv_heads, own, q, k, dim
     return (1, *sizes[1:]) if problem.is_layer and problem.shape[0] == 1 else sizes
 
@@ -97,7 +99,7 @@ def small_shapes(problem: Problem, ragged: bool, multiples: Mapping[str, int]) -
     """For the simulator. Unless they are `ragged`, tiles of up to 128 divide them.
 
     They keep what a kernel may fairly be written for: a single token or query, the head size, the
-    heads that share a key, and as many queries as keys.
+    heads that share a key, as many queries as keys, and a causal mask that leaves no row empty.
     """
     found = _ragged(problem, multiples) if ragged else _in_tiles(problem, multiples)
     return list(dict.fromkeys(_like(problem, sizes) for sizes in found))
