@@ -89,3 +89,12 @@ def test_bad_ptx(code, name, text):
 def test_the_block_must_be_the_one_that_it_requires():
     with pytest.raises(ks.KernelError, match=r"requires \(32, 1, 1\)"):
         ks.RawKernel(PTX, "twice").simulate((1,), (16,), launch()[2])
+
+
+def test_files_may_have_any_name(tmp_path):
+    (tmp_path / "größer.ptx").write_text(PTX.replace("SOURCE", rf"{tmp_path}/caf\303\251.py"))
+    with pytest.raises(ks.KernelError, match=r"größer\.ptx:19:  ld\.global"):
+        ks.RawKernel.from_file(tmp_path / "größer.ptx", "twice").simulate(*launch(31))
+    (tmp_path / "café.py").write_text("def twice(x):\n    y = load(x)\n")
+    with pytest.raises(ks.KernelError, match=r"café\.py:2:  y = load"):
+        ks.RawKernel.from_file(tmp_path / "größer.ptx", "twice").simulate(*launch(31))

@@ -1,5 +1,6 @@
 """Load a kernel from PTX that another compiler wrote, such as Triton."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,9 @@ from kernelsteps.runtime.kernel import Kernel, entries, kernel_in
 from kernelsteps.runtime.loading import names
 from kernelsteps.runtime.loading.signature import Declared
 from kernelsteps.runtime.nvrtc import Nvrtc
+from kernelsteps.runtime.nvrtc_paths import in_quotes
 from kernelsteps.sim.comments import without_comments
+from kernelsteps.sim.ptx.parser import unescaped
 
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"([^"\n]*)".*', re.MULTILINE)
 _LOCATION = re.compile(r"^[ \t]*\.loc\s+(\d+)\s.*", re.MULTILINE)
@@ -40,8 +43,10 @@ class PtxSource:
         if not (texts := _source_files(output.ptx, symbol)):
             # Without .loc lines, the simulator numbers instructions by their own lines.
             code = _LOCATION.sub("", _FILE.sub("", output.ptx))
-            output = replace(output, ptx=f'{code}\n.file 0 "{_plain(self._filename)}"\n')
-            texts = {_plain(self._filename): self._code}
+            own = Path(self._filename).name
+            quoted = in_quotes(os.fsencode(own)).decode()
+            output = replace(output, ptx=f'{code}\n.file 0 "{quoted}"\n')
+            texts = {own: self._code}
         return kernel_in(output, symbol, name, texts)
 
     def _symbol(self, name: str, symbols: list[str]) -> str:
@@ -53,19 +58,15 @@ class PtxSource:
         return found[0]
 
 
-def _plain(filename: str) -> str:
-    """The file's name as it can stand in PTX."""
-    return re.sub(r'[^ -~]|["\\]', "_", Path(filename).name)
-
-
 def _source_files(ptx: str, symbol: str) -> dict[str, str]:
     """The files that the PTX names, with the kernel's own first, or none if that one is gone."""
     texts = {}
-    for number, name in _FILE.findall(ptx):
+    for number, quoted in _FILE.findall(ptx):
         try:
+            name = unescaped(quoted)
             if name.endswith(_SOURCE_SUFFIXES) and Path(name).is_file():
                 texts[number] = name, sources.read_text(Path(name))
-        except OSError:
+        except (OSError, UnicodeError):
             continue
     start = re.search(rf"\.entry\s+{re.escape(symbol)}(?![\w$])", ptx)
     first = _LOCATION.search(ptx, start.end() if start else 0)

@@ -134,7 +134,7 @@ def _header(match: re.Match[str]) -> Function:
     return Function(match["name"], match["kind"] == "entry", results, parameters, attributes)
 
 
-def _unescaped(path: str) -> str:
+def unescaped(path: str) -> str:
     """PTX has a path's bytes as C would, with octal escapes."""
     return os.fsdecode(path.encode().decode("unicode_escape").encode("latin-1"))
 
@@ -171,7 +171,7 @@ class _Parser:
             targets = match["list"].removeprefix(".branchtargets")
             self.scope.names[name] = Variable(name, "labels", "", 0, 1, targets)
         elif match["file"]:
-            self.module.files[int(match["file"])] = _unescaped(match["path"])
+            self.module.files[int(match["file"])] = unescaped(match["path"])
         elif match["kind"] and not function:
             self._begin(_header(match), match["body"] == "{")
         elif match["declaration"]:
