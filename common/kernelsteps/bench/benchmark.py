@@ -160,6 +160,7 @@ def _problem(operation: str, dtype: object, shape: object, argument: str = "") -
     element = problems.usual_type(ladder[0]) if dtype is None else dtypes.parse(caller, dtype)
     if not (first := next((rung for rung in ladder if element in rung.types), None)):
         types = list(dict.fromkeys(one for rung in ladder for one in rung.types))
+        types = [one for one in types if one not in dtypes.FP8]
         raise TypeError(
             f"{caller}: dtype is {element}, but {operation} takes {dtypes.listed(types)}"
         )

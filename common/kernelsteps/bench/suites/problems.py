@@ -67,6 +67,11 @@ def for_rungs(
         shape = counts.LAYER_SHAPE if counted else (1, *SWEEP_LAYER)
     sizes = _sizes(caller, shape, 3, "three sizes, (M, N, K)")
     if ladder == "gemm":
+        if element in dtypes.FP8:
+            raise TypeError(
+                f"{caller}: dtype is {element}, but the GEMM ladder is measured only in float32, "
+                "float16, bfloat16 and int8"
+            )
         return gemm.GemmProblem(sizes, element, gemm.usual_layout(element))
     if ladder != "quantized_gemm" and sizes[2] % Q4_0.block_size:
         raise ValueError(
