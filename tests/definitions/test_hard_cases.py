@@ -110,6 +110,20 @@ def test_a_reference_that_overflows_in_silence_condemns_no_kernel():
     assert found.passed and "large" not in found.covered, found.detail
 
 
+@pytest.mark.parametrize(
+    ("expression", "sound", "tried"),
+    [
+        ("x.softmax(-1).log()", lambda x: x.log_softmax(-1), False),
+        ("x.where(x > 0, -torch.inf)", lambda x: x.where(x > 0, -torch.inf), True),
+    ],
+)
+def test_minus_infinity_is_an_overflow_unless_it_is_a_mask(expression, sound, tried):
+    reference = f"def run(x): return {expression}"
+    definition = define("other", "x:float32[M,K] -> y:float32[M,K]", "M K=96", reference)
+    found = outcome(definition, solution=sound)
+    assert found.passed and ("large" in found.covered) == tried, found.detail
+
+
 def test_a_block_of_zeros_may_have_any_scale():
     content = course("quantize_q8_1")
     content["reference"] = content["reference"].replace("[d, x.sum", "[d + (d == 0), x.sum")

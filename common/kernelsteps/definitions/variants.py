@@ -87,6 +87,13 @@ def _all(case: DefinitionCase) -> Iterator[DefinitionCase]:
     yield from (case.variant(sizes, values) for values in _kinds(case))
 
 
+def _overflows(result: torch.Tensor, ordinary: torch.Tensor, element: str) -> bool:
+    """Or nearly so. A -inf is a mask's, and meant, if ordinary values give one too."""
+    limit = torch.finfo(getattr(torch, element)).max / 2
+    has_mask = bool((ordinary.double() < -limit).any())
+    return bool(((result.double() if has_mask else result.double().abs()) > limit).any())
+
+
 def _has_an_answer(variant: DefinitionCase, first: DefinitionCase, rule: Rule) -> bool:
     """A reference may itself refuse a hard case, or overflow on it, with or without a trace."""
     try:
@@ -95,9 +102,9 @@ def _has_an_answer(variant: DefinitionCase, first: DefinitionCase, rule: Rule) -
         return False
     if variant.values is Values.ORDINARY:
         return True
-    for slot, result in zip(variant.outputs, results, strict=True):
-        name = slot.element.name
-        if "float" in name and (result.double() > torch.finfo(getattr(torch, name)).max / 2).any():
+    ordinary = first.expected(rule).results
+    for slot, result, usual in zip(variant.outputs, results, ordinary, strict=True):
+        if "float" in slot.element.name and _overflows(result, usual, slot.element.name):
             return False
     resembles = tolerances.resembles_operator
     return resembles(variant, rule) or not resembles(first, rule)
