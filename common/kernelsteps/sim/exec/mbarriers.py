@@ -64,7 +64,7 @@ class Mbarrier:
         return shown
 
     def fence(self) -> None:
-        """The active threads execute a fence for the initialization, or for the proxy."""
+        """The active threads execute a fence for the proxy, or a release to their cluster."""
         batch = self._batch
         if (first := batch.warps_of(batch.lanes) & (self.fenced == 0)).any():
             self.fenced[first & self._known() & (self.expected > 0)] = batch.clocks.now
@@ -82,7 +82,7 @@ class Mbarrier:
                 "has TMA report to an mbarrier",
                 "TMA reaches shared memory by a path of its own. The thread that initializes the "
                 "barriers must then execute fence.mbarrier_init or fence.proxy.async, ahead of the "
-                "barrier for all.",
+                "barrier for all. A cluster barrier that is not .relaxed serves as both.",
                 f"but no fence shows TMA its initialization, at{quoted(self.made_in.where)}",
             )
 

@@ -34,12 +34,17 @@ def _wait(decoder: OpcodeDecoder, number: Reader) -> Action:
     return leave
 
 
+def _arrive_releasing(batch: Batch) -> None:
+    batch.mbarriers.fence()
+    batch.barriers.arrive(CLUSTER, 0)
+
+
 def _cluster(decoder: OpcodeDecoder) -> Action:
     decoder.ignore(("aligned", "release", "acquire"))
     if decoder.need("arrive", "wait") == "arrive":
         if decoder.take("relaxed"):
             return lambda batch: batch.barriers.arrive_relaxed()
-        return lambda batch: batch.barriers.arrive(CLUSTER, 0)
+        return _arrive_releasing
     return _wait(decoder, decoder.read(CLUSTER, S32))
 
 
@@ -90,6 +95,8 @@ def _barrier(decoder: OpcodeDecoder) -> Action:
 @instruction("barrier", "membar fence")
 def _fence(decoder: OpcodeDecoder) -> Action | None:
     """Memory here is always coherent, so a fence only tells the race check what is ordered."""
+    # fence.mbarrier_init is a release to the cluster, restricted to the initializations.
+    releases_to_cluster = {"cta", "acquire"}.isdisjoint(decoder.modifiers)
     wide = is_wide(decoder)
     decoder.ignore(("sc", "acq_rel", "acquire", "release"))
     if decoder.take("mbarrier_init"):
@@ -108,6 +115,8 @@ def _fence(decoder: OpcodeDecoder) -> Action | None:
         return fence_proxy
 
     def fence(batch: Batch) -> None:
+        if releases_to_cluster:
+            batch.mbarriers.fence()
         access.publish(batch, wide)
         batch.look()
 

@@ -1,0 +1,66 @@
+"""What TMA asks of an mbarrier's initialization, and of a tensor map."""
+
+import numpy as np
+import pytest
+
+import kernelsteps as ks
+from tests.sim.support import diagnosis
+
+# Each of a cluster's two blocks fetches the map's 32 floats, and stores them.
+FETCH = r"""
+__global__ void __cluster_dims__(2, 1, 1) fetch(const __grid_constant__ CUtensorMap map, float* y) {
+  __shared__ alignas(128) float box[32];
+  __shared__ unsigned long long barrier;
+  const unsigned full = __cvta_generic_to_shared(&barrier), to = __cvta_generic_to_shared(box);
+  asm volatile(BEFORE ::: "memory");
+  if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(full) : "memory");
+  asm volatile(AFTER ::: "memory");
+  if (threadIdx.x == 32) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], 128;" ::"r"(full) : "memory");
+    asm volatile("cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {0}], [%2];" ::"r"(to), "l"(MAP), "r"(full) : "memory");
+  }
+  asm volatile("{ .reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra L; }"
+               ::"r"(full) : "memory");
+  y[blockIdx.x * 64 + threadIdx.x] = box[threadIdx.x % 32];
+}"""
+BLOCK = "bar.sync 0;"
+CLUSTER = "barrier.cluster.arrive; barrier.cluster.wait;"
+RELAXED = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+
+
+def fetch(after, before="", address="&map", box=(32,)):
+    code = FETCH.replace("BEFORE", f'"{before}"').replace("AFTER", f'"{after}"')
+    y, x = np.zeros(128, np.float32), np.ones(box, np.float32)
+    with ks.use_backend("sim"):
+        ks.RawKernel(code.replace("MAP", address), "fetch")((2,), (64,), (ks.tensor_map(x, box), y))
+    return y
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        f"fence.mbarrier_init.release.cluster; {RELAXED}",
+        f"fence.proxy.async; {BLOCK}",
+        f"fence.acq_rel.cluster; {RELAXED}",
+        f"fence.acq_rel.cluster; {BLOCK}",
+        f"membar.gl; {BLOCK}",
+        CLUSTER,
+    ],
+)
+def test_a_release_to_the_cluster_publishes_an_mbarrier(after):
+    assert fetch(after).all()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", BLOCK),
+        ("", BLOCK + RELAXED),
+        ("", f"fence.acq_rel.cta; {BLOCK}"),
+        ("fence.acq_rel.cluster;", BLOCK),
+        (CLUSTER, BLOCK),
+    ],
+)
+def test_less_than_that_does_not(before, after):
+    assert diagnosis(fetch, after, before).diagnosis == "missing fence"
