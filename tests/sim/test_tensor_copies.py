@@ -64,3 +64,13 @@ def test_a_release_to_the_cluster_publishes_an_mbarrier(after):
 )
 def test_less_than_that_does_not(before, after):
     assert diagnosis(fetch, after, before).diagnosis == "missing fence"
+
+
+def test_a_map_with_other_axes_than_the_copy():
+    message = str(diagnosis(fetch, CLUSTER, box=(2, 16)))
+    assert "a .1d copy, with a tensor map of 2 axes" in message
+    assert "__grid_constant__" not in message
+
+
+def test_something_that_is_no_map():
+    assert "__grid_constant__" in str(diagnosis(fetch, CLUSTER, address="y"))

@@ -50,11 +50,19 @@ def _box(decoder: OpcodeDecoder, operand: Operand) -> _Finder:
     def find(batch: Batch, lane: tuple[int, int]) -> _Far:
         content = batch.memory.bytes_from(at(address(batch), lane))[: tensor_map.SIZE].tobytes()
         found = TensorMap.decoded(content)
-        if not found or len(found.shape) != rank:
+        if not found:
             cure = (
                 "Pass the map as a `const __grid_constant__` parameter, and give TMA its address."
             )
-            deed = f"gives TMA something that is not a tensor map of {rank} axes"
+            deed = "gives TMA something that is not a tensor map"
+            raise batch.fault("invalid operation", lane, deed, cure)
+        if (axes := len(found.shape)) != rank:
+            noun = "axis" if axes == 1 else "axes"
+            deed = f"asks TMA for a .{rank}d copy, with a tensor map of {axes} {noun}"
+            cure = (
+                f"A copy has a coordinate for each axis of its map. Use the .{axes}d instruction, "
+                f"or make the map from a {rank}-dimensional array and box."
+            )
             raise batch.fault("invalid operation", lane, deed, cure)
         corner = tuple(at(read(batch), lane) for read in coordinates)
         if corner[0] * found.item % 16:
