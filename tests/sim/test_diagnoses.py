@@ -182,7 +182,7 @@ MISTAKES = {
         "unsigned index",
     ),
     "a loop that only counts": (
-        "for (unsigned i = 1; i != 0; i += 2) *(volatile int*)x = i;",
+        "for (unsigned i = 1; i != 0; i += 2) ((volatile int*)x)[t] = i;",
         "endless loop",
         "after 30,000 instructions",
     ),

@@ -12,7 +12,7 @@ import kernelsteps as ks
 from kernelsteps.runtime import simulator
 from tests.sim.support import diagnosis, kernel, zeros
 
-LONG = kernel("for (int i = 0; i < n; ++i) x[t % 64] = i;", "volatile int* x, int n")
+LONG = kernel("for (int i = 0; i < n; ++i) x[t % 64] = n - 1;", "volatile int* x, int n")
 
 
 def test_counters_in_total_and_by_line():

@@ -91,9 +91,10 @@ def mark_flags(code: DecodedFunction) -> None:
         elif any(block in loop and not set(block.successors) <= set(loop) for block in deciding):
             polling_lines.add(load.where)
         elif (deciding or derived & returned) and derived.isdisjoint(stored):
-            load.tolerant = True
+            load.tolerant, load.awaits = True, bool(derived & returned)
     for _, load in loads:  # by its line, since the compiler may copy a loop's first turn
-        load.tolerant |= load.where in polling_lines
+        if load.where in polling_lines:
+            load.tolerant = load.awaits = True
 
 
 def excuse_first_guesses(entry: DecodedFunction, others: Iterable[DecodedFunction]) -> None:

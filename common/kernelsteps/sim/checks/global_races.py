@@ -16,7 +16,16 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.checks.races import ATOMIC, STRONG, VOLATILE, VOLATILE_CURE, WARP_WIDE
+from kernelsteps.sim.checks.races import (
+    ATOMIC,
+    AWAITED,
+    POLLED,
+    STRONG,
+    VOLATILE,
+    VOLATILE_CURE,
+    WARP_WIDE,
+    excusing,
+)
 from kernelsteps.sim.exec.lanes import WARP, LaunchShape
 from kernelsteps.sim.exec.memory import Region
 from kernelsteps.sim.exec.step import Step
@@ -110,11 +119,23 @@ class _Access(NamedTuple):
     cells: Array | slice
     parts: int
     stamps: Array
+    flags: int
 
     def held(self, plane: str) -> Array | None:
         """The cells' stamps of this kind, unless none has one."""
         stamps = self.shadow.stamps.get(plane)
         return found if stamps is not None and (found := stamps[self.cells]).any() else None
+
+    def excused(self, held: Array, overwrites: bool) -> Array:
+        """Whether each cell's access and the one with that stamp are of kinds that may meet."""
+        if not self.flags & ATOMIC:
+            return np.zeros(len(held), bool)
+        uses = self.held("polled")
+        flags = excusing(self.flags, np.zeros(1, int) if uses is None else uses, overwrites)
+        excused: Array = (
+            held & (_STRONG * (flags & STRONG != 0) | _VOLATILE * (flags & VOLATILE != 0)) != 0
+        )
+        return excused
 
 
 class GlobalRaces:
@@ -159,7 +180,7 @@ class GlobalRaces:
         if (parts := touch.width // shadow.cell) > 1:
             cells = (cells[:, None] * parts + np.arange(parts)).reshape(-1)
             stamps = stamps.repeat(parts)
-        return _Access(batch, shadow, touch, as_slice(cells), parts, stamps)
+        return _Access(batch, shadow, touch, as_slice(cells), parts, stamps, flags)
 
     def _first_cluster(self, batch: "Batch") -> int:
         return int(batch.cluster[0, 0]) % self._most_clusters
@@ -194,7 +215,9 @@ class GlobalRaces:
             self._require_ordered(access, plane, "reads", "updated")
         self._remember_reads(access)
         if flags & STRONG:
-            access.shadow.plane("polled")[access.cells] = 1
+            access.shadow.plane("polled")[access.cells] |= (
+                POLLED | AWAITED * access.batch.step.awaits
+            )
 
     def write(
         self, batch: "Batch", touch: GlobalTouch, flags: int, changes: _Changes = None
@@ -214,7 +237,7 @@ class GlobalRaces:
         self._remember_reads(access)
         access.shadow.updated = True
         if batch.step.decides:
-            access.shadow.plane("polled")[access.cells] = 1
+            access.shadow.plane("polled")[access.cells] |= POLLED
         self._export(batch)
 
     def _write(self, access: _Access, verb: str, changes: _Changes) -> None:
@@ -281,12 +304,13 @@ class GlobalRaces:
     def _require_ordered(
         self, access: _Access, plane: str, verb: str, earlier: str, changes: _Changes = None
     ) -> None:
-        batch, shadow, touch, cells, parts, stamps = access
+        batch, shadow, touch, cells, parts, stamps, flags = access
         if (held := access.held(plane)) is None:
             return
         if not (others := (held ^ stamps) >> _THREAD_SHIFT).any():
             return
-        excused = held & stamps & (_STRONG | _VOLATILE) != 0
+        overwrites = (verb, earlier) == ("writes", "wrote")
+        excused = access.excused(held, overwrites)
         if (narrow := (held | stamps) & _NARROW != 0).any():
             excused &= ~narrow | (self._decoded(held)[0] == self._decoded(stamps)[0])
         doubtful = (others != 0) & (held != 0) & ~excused
@@ -313,7 +337,8 @@ class GlobalRaces:
             looked_since = clocks.known_of(_OTHERS)[rows, warps] > serial
             if self._exported is not None:
                 ordered |= looked_since & (self._exported[cluster, who] >= time)
-            if "polled" in shadow.stamps:  # the flag itself needs no fence
+            # The flag itself needs no fence. But a look does not make a volatile update atomic.
+            if "polled" in shadow.stamps and not (overwrites and flags == STRONG):
                 is_flag = (held & _STRONG != 0) & (shadow.plane("polled")[cells][index] != 0)
                 ordered |= looked_since & is_flag
         if not ordered.all():

@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 
 # A stamp's bits, from the lowest: the thread or agent, five flags, the step, the time.
 _WHO = (1 << 14) - 1
-STRONG = 1 << 14  # atomic, a volatile store or a volatile flag's load; two of those do not race
+STRONG = 1 << 14  # atomic, a volatile store or a volatile flag's load; see `excusing`
 WARP_WIDE = 1 << 15  # by a whole warp, whose lanes it cannot race with
 _BY_AGENT = 1 << 16
 _SEVERAL = 1 << 17  # a read by other lanes of the warp too
-VOLATILE = 1 << 18  # atomic, or a volatile load of data; nor do two of those
+VOLATILE = 1 << 18  # atomic, or a volatile load
 ATOMIC = STRONG | VOLATILE
 _STEP_SHIFT, _TIME_SHIFT = 19, 35
 _UNWAITED = 1 << 62  # puts a stamp above any time, since a barrier alone does not order it
+
+# What makes a cell a flag: its value has decided a branch, or a loop has waited for it.
+POLLED, AWAITED = 1, 2
 
 _MOST_NOTED = 512
 
@@ -66,8 +69,22 @@ class Touch:
         return cls(rows, threads, offsets[mask], width)
 
 
+def excusing(flags: int, uses: Array, overwrites: bool) -> Array:
+    """For each cell, the flags of which an earlier access needs one so as not to race with this.
+
+    `uses` tells which cells are POLLED or AWAITED, and `overwrites` whether both accesses write.
+    """
+    if overwrites and flags == STRONG:  # volatile stores take turns only through a wait
+        return np.where(uses & AWAITED, STRONG, VOLATILE)
+    return np.where(uses, flags, flags & ~VOLATILE)  # what atomics add up is data, and no flag
+
+
 def _ordered(
-    clocks: tuple[Array, Array, Array], rows: Array, threads: Array, stamps: Array, flags: int
+    clocks: tuple[Array, Array, Array],
+    rows: Array,
+    threads: Array,
+    stamps: Array,
+    flags: Array | int,
 ) -> Array:
     """Whether each of these threads may make an access with these flags after that stamp."""
     seen, synced, lane_agents = clocks
@@ -95,6 +112,7 @@ class Races:
         self._cell = 16
         self._written = np.zeros((1, row_bytes // 16), np.int64)
         self._last_read = np.zeros_like(self._written)
+        self._uses = np.zeros(row_bytes // 16, np.uint8)  # as a flag, in any row
         self._warps = batch.geometry.padded // WARP  # a cluster's blocks share these places
         self._read = np.zeros((1, self._warps, row_bytes // 16), np.int64)
         self._read_by_agent: dict[int, Array] = {}
@@ -109,6 +127,7 @@ class Races:
             self._repeat(self._batch.rows, axis=0)
         if touch.width < self._cell:
             self._repeat(self._cell // touch.width, axis=-1)
+            self._uses = self._uses.repeat(self._cell // touch.width)
             self._cell = touch.width
         parts, cells = touch.width // self._cell, touch.offsets // self._cell
         if parts == 1:
@@ -154,6 +173,8 @@ class Races:
         if np.count_nonzero(written) < written.size:
             self._require_written(cells, written)
         self._require_ordered(cells, written, flags, "reads", "wrote")
+        if flags & STRONG:
+            self._uses[cells.offsets] |= POLLED | AWAITED * self._batch.step.awaits
         if agent is None:
             self._noted.append((touch, self._stamp(flags)))
             self._enter_reads(_MOST_NOTED if isinstance(touch.rows, slice) else 0)
@@ -188,6 +209,8 @@ class Races:
         cells = self._cells(touch)
         self._require_written(cells, self._written[cells.rows, cells.offsets])
         self.write(touch, ATOMIC)
+        if self._batch.step.decides:
+            self._uses[cells.offsets] |= POLLED
 
     def begin_copy(self, touch: Touch) -> None:
         """A cp.async. Nobody may touch its destination until `end_copy`."""
@@ -244,14 +267,22 @@ class Races:
         rows, index = self._entries(cells, recent)
         stamps, threads = stamps[recent], cells.threads[index]
         seen, synced = clocks.seen, clocks.warp_synced
+
+        def flags_at(index: Array) -> Array | int:
+            if not flags & ATOMIC:
+                return flags
+            overwrites = (verb, earlier) == ("writes", "wrote")
+            return excusing(flags, self._uses[cells.offsets[index]], overwrites)
+
         if len(self._written) == 1:  # the stamps stand for every row: try the least that one knows
             least = seen.min(0, keepdims=True), synced.min(0, keepdims=True), clocks.lane_agents
-            (doubts,) = np.nonzero(~_ordered(least, rows, threads, stamps, flags))
+            (doubts,) = np.nonzero(~_ordered(least, rows, threads, stamps, flags_at(index)))
             if not len(doubts):
                 return
             rows, doubts = np.arange(len(seen)).repeat(len(doubts)), np.tile(doubts, len(seen))
             index, threads, stamps = index[doubts], threads[doubts], stamps[doubts]
-        ordered = _ordered((seen, synced, clocks.lane_agents), rows, threads, stamps, flags)
+        known = seen, synced, clocks.lane_agents
+        ordered = _ordered(known, rows, threads, stamps, flags_at(index))
         if changes is not None:  # threads that all set one flag to 1 do each other no harm
             ordered |= ~np.broadcast_to(changes, synced.shape)[rows, threads] & (stamps < _UNWAITED)
         if not ordered.all():

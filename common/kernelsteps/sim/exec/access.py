@@ -237,7 +237,7 @@ def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
     places = as_slice(touch.places)
     races.write(batch, touch, flags, lambda: _differ(cells[places], values))
     cells[places] = values
-    may_collide = not (flags & STRONG or isinstance(places, slice))
+    may_collide = flags != ATOMIC and not isinstance(places, slice)
     if may_collide and (lost := _differ(cells[places], values)).any():
         races.collision(batch, touch, int(lost.argmax()))
 
@@ -250,7 +250,7 @@ def _store_shared(batch: Batch, part: _Part, values: Array, flags: int) -> None:
     if shared.races:
         shared.races.write(touch, flags, _differ(cells.take(index), values))
     scatter(batch.lanes, cells, index, values)
-    if not flags & STRONG:
+    if flags != ATOMIC:
         require_kept(batch, offsets, values)
     if (new := unset_memory.stored_marks(batch, width)) is not None and shared.marks is None:
         shared.marks = np.zeros_like(shared.data)

@@ -75,6 +75,7 @@ class Step:
     narrow: bool = False  # an atomic whose scope ends with its block or its cluster
     decides: bool = False  # an atomic whose result may decide a branch
     tolerant: bool = False  # a load that does not mind a race with atomics
+    awaits: bool = False  # one with which a loop may wait for a flag
     deferred: bool = False  # a load that counts for races only where its value is used
     speculative: bool = False  # a load whose value the kernel may never have asked for
 

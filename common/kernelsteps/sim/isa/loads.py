@@ -73,6 +73,7 @@ def _load(decoder: OpcodeDecoder) -> Action:
     target, source = decoder.expect(2)
     space, address = space_of(decoder, source), decoder.address(source)
     step, flags = decoder.step, {"": 0, "volatile": VOLATILE}.get(ordering, ATOMIC)
+    step.awaits = flags == ATOMIC
     writers = [decoder.write(one, kind) for one in decoder.vector(target)]
     step.loaded = [_register(decoder, one) for one in decoder.vector(target)]
     if space == "param" and not step.addresses:
