@@ -14,6 +14,28 @@ MISTAKES = {
         "stores an undefined value, at\n    kernel.cu:5:  x[t] = sum;\nand that comes from a "
         "variable that has not been set, and is first used at\n    kernel.cu:4",
     ),
+    "a sum of fixed length": (
+        "float sum;\nfor (int i = 0; i < 16; ++i) sum += x[32 + i];\nx[t] = sum;",
+        "stores an undefined value, at\n    kernel.cu:5:  x[t] = sum;\nand that comes from a "
+        "variable that has not been set, and is first used at\n    kernel.cu:4",
+    ),
+    "sums of fixed length that a function adds to": (
+        """auto add = [&](float* to, int i) { to[i % 4] += x[128 + i] * x[200]; };
+           float4 sums;
+           for (int i = 0; i < 16; ++i) add(&sums.x, i);
+           reinterpret_cast<float4*>(x)[t] = sums;""",
+        "a variable",
+    ),
+    "a sum of doubles, of which only a NaN is left": (
+        "double sum; for (int i = 0; i < 8; ++i) sum += x[64 + i]; ((double*)x)[t] = sum;",
+        "a variable",
+    ),
+    "a product of fixed length, beside a NaN that is meant": (
+        """float product;
+           for (int i = 0; i < 4; ++i) product = product * x[32 + i];
+           x[t] = n ? product : __int_as_float(0x7fffffff);""",
+        "a variable",
+    ),
     "a maximum": (
         "float m; for (int i = 0; i < n; ++i) m = fmaxf(m, x[32 + i]); x[t] = m;",
         "a variable",
@@ -93,6 +115,10 @@ CORRECT = {
            x[t] = v;""",
         5,
     ),
+    "a sum of fixed length that is dropped": (
+        "float sum; for (int i = 0; i < 4; ++i) sum += x[32 + i]; x[t] = n > 9 ? sum : 2;",
+        2,
+    ),
     "the part of a local array that is set": (
         "float a[16]; for (int i = 0; i < n; ++i) a[i] = i + 2; x[t] = a[t % n];",
         2,
@@ -148,6 +174,30 @@ def test_correct(name, options):
     x = np.ones(256, np.float32)
     ks.RawKernel(kernel(body, PARAMETERS).code, "f", options).simulate((1,), (32,), (x, 5))
     assert x[0] == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[t] = NAN;",
+        'x[t] += nanf("");',
+        "x[t] *= __int_as_float(0x7fc00000);",
+        "x[t] += __int_as_float(0x7fffffff);",
+        "double zero = 0; x[t] = zero / zero;",
+        "float sum; sum = x[t]; sum += 1; x[t] = n ? FILL : sum;",
+        "x[t] = pow(-1.0, 0.5) + fmod(double(x[t]), 0.0) + logf(-x[t]);",
+    ],
+)
+def test_a_nan_that_is_meant(body):
+    x, options = np.ones(32, np.float32), ("-DFILL=__int_as_float(0x7fc00000)",)
+    ks.RawKernel(kernel(body, PARAMETERS).code, "f", options).simulate((1,), (32,), (x, 5))
+    assert np.isnan(x).all()
+
+
+def test_a_folded_sum_is_a_nan_without_checks():
+    summing, x = kernel(MISTAKES["a sum of fixed length"][0], PARAMETERS), np.ones(64, np.float32)
+    summing.simulate((1,), (32,), (x, 5), check=False)
+    assert np.isnan(x[:32]).all()
 
 
 def test_garbage_comes_back_from_a_call():

@@ -9,7 +9,7 @@ from pathlib import PurePath
 import numpy as np
 
 from kernelsteps.sim import isa
-from kernelsteps.sim.checks import dataflow, suppressions
+from kernelsteps.sim.checks import dataflow, folded, suppressions
 from kernelsteps.sim.checks.divergence import Divergence
 from kernelsteps.sim.exec import flow
 from kernelsteps.sim.exec.decoder import OpcodeDecoder, constant
@@ -109,6 +109,7 @@ class Program:
         }
         self.text = next(iter(sources.values()))
         self.where = functools.cache(self._where)
+        self._folded = folded.FoldedSums(sources.values())
 
         self._shared = self._shared_variables(kernel)
         self.spans = spans([(f"`{parser.plain_name(one.name)}`", one.size) for one in self._shared])
@@ -173,6 +174,11 @@ class Program:
 
     def _steps(self, instruction: Instruction, symbols: Symbols) -> list[Step]:
         step = Step(instruction, self.where(instruction.positions))
+        in_readers_file = self.where(instruction.positions[:1])
+        if in_readers_file and (found := self._folded.split(instruction)):
+            rewritten, register = found
+            filling = folded.filling(step, symbols.register(register), register.size)
+            return [filling, *self._steps(rewritten, symbols)]
         try:
             return OpcodeDecoder(step, symbols).decode()
         except Unsupported as error:
