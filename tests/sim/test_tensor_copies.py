@@ -29,8 +29,8 @@ CLUSTER = "barrier.cluster.arrive; barrier.cluster.wait;"
 RELAXED = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 
 
-def fetch(after, before="", address="&map", box=(32,)):
-    code = FETCH.replace("BEFORE", f'"{before}"').replace("AFTER", f'"{after}"')
+def fetch(after, before="", address="&map", box=(32,), head='#include "mbarrier.cuh"'):
+    code = head + FETCH.replace("BEFORE", f'"{before}"').replace("AFTER", f'"{after}"')
     y, x = np.zeros(128, np.float32), np.ones(box, np.float32)
     with ks.use_backend("sim"):
         ks.RawKernel(code.replace("MAP", address), "fetch")((2,), (64,), (ks.tensor_map(x, box), y))
@@ -62,8 +62,14 @@ def test_a_release_to_the_cluster_publishes_an_mbarrier(after):
         (CLUSTER, BLOCK),
     ],
 )
-def test_less_than_that_does_not(before, after):
+def test_less_than_that_serves_only_without_the_courses_header(before, after):
     assert diagnosis(fetch, after, before).diagnosis == "missing fence"
+    assert fetch(after, before, head="").all()
+
+
+@pytest.mark.parametrize("after", ["", RELAXED, "fence.mbarrier_init.release.cluster;"])
+def test_no_kernel_may_use_an_mbarrier_that_it_has_not_seen_initialized(after):
+    assert diagnosis(fetch, after, head="").diagnosis == "data race"
 
 
 def test_a_map_with_other_axes_than_the_copy():

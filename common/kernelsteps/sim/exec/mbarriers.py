@@ -80,10 +80,10 @@ class Mbarrier:
                 "missing fence",
                 early.first(),
                 "has TMA report to an mbarrier",
-                "TMA reaches shared memory by a path of its own. The thread that initializes the "
-                "barriers must then execute fence.mbarrier_init or fence.proxy.async, ahead of the "
-                "barrier for all. A cluster barrier that is not .relaxed serves as both.",
-                f"but no fence shows TMA its initialization, at{quoted(self.made_in.where)}",
+                "With the course's mbarrier.cuh, the thread that initializes the barriers must "
+                "then call publish_mbarriers(), which is fence.mbarrier_init, ahead of the barrier "
+                "for all. A cluster barrier that is not .relaxed serves as both.",
+                f"but no fence has published its initialization, at{quoted(self.made_in.where)}",
             )
 
     def require_initialized(self) -> None:

@@ -99,6 +99,8 @@ class Program:
         self.file = PurePath(next(iter(sources))).name
         self.parameters, self.parameter_bytes = _laid_out(kernel.parameters)
         self.maps_addresses = "mapa" in text  # to those of other blocks in the cluster
+        # CUDA's guide lets __syncthreads() show an mbarrier to TMA. Our own header asks for more.
+        self.must_publish_mbarriers = any("publish_mbarriers" in one for one in sources.values())
         self.variables = Variables(self.module, regions)
         self._texts = _lines_by_name(sources, self.module.files.values())
         by_path = {os.path.realpath(path): text for path, text in sources.items()}

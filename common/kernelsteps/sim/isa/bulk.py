@@ -209,7 +209,7 @@ def _load(decoder: OpcodeDecoder, find: _Finder, alignment: int) -> Action:
                 shift = (rank - own) * block_bytes
                 touch, counter = copies.touch(offset + shift), batch.mbarriers.at(barrier + shift)
                 counter.require_initialized()
-                if shared.races and of_boxes:  # libcu++ itself starts plain copies without one
+                if shared.races and of_boxes and batch.launch.program.must_publish_mbarriers:
                     counter.require_fenced()
                 if shared.races and copies.size:
                     shared.races.write(touch, agent=batch.clocks.agent(counter))
