@@ -200,6 +200,54 @@ def test_a_folded_sum_is_a_nan_without_checks():
     assert np.isnan(x[:32]).all()
 
 
+HALF_WRITTEN = "__shared__ float4 v[32]; float* s = &v->x; if (t < n) s[t] = 1; __syncthreads();\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "float a = s[t]; a += __shfl_down_sync(~0u, a, 1); if (t == 0) x[0] = a;",
+        "float4 a = v[t]; a.x += __shfl_down_sync(~0u, a.x, 1); if (t == 0) x[0] = a.x;",
+        "s[32 + t] = s[t] * 2; __syncthreads(); if (t == 0) x[0] = s[33];",
+        "x[t] = n > 9 ? s[9] : 2;",
+    ],
+)
+def test_unwritten_shared_memory_that_is_dropped(body):
+    x = np.zeros(32, np.float32)
+    kernel(HALF_WRITTEN + body, PARAMETERS).simulate((1,), (32,), (x, 5))
+    assert x[0] == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "float a = s[t]; a += __shfl_down_sync(~0u, a, 5); if (t == 0) x[0] = a;",
+        "s[32 + t] = s[t] * 2; __syncthreads(); if (t == 0) x[0] = s[40];",
+        "x[t] = n < 9 ? s[9] : 2;",
+        "x[t] = fmaxf(s[t], 0);",
+        "x[t] = s[t] * 0;",
+        "((char*)x)[t] = ((char*)s)[t];",
+        "((float4*)x)[t] = v[t];",
+        "if (s[t] > 0) x[t] = 1;",
+        "x[((int*)s)[32 + t] & 31] = 1;",
+        "atomicAdd(x, s[t]);",
+        "x[t] = ((unsigned*)s)[32 + t] < 100;",
+        "x[t] = ((char*)s)[33 + 2 * t] & 1;",
+    ],
+)
+def test_unwritten_shared_memory_that_is_used(body):
+    reading, x = kernel(HALF_WRITTEN + body, PARAMETERS), np.zeros(128, np.float32)
+    error = diagnosis(reading.simulate, (1,), (32,), (x, 5))
+    assert error.diagnosis == "read of unwritten shared memory", str(error)
+    assert "kernel.cu:4" in str(error)
+
+
+def test_the_block_is_named_that_uses_unwritten_shared_memory():
+    body = "__shared__ int s[9]; if (threadIdx.x < 2) s[threadIdx.x] = 1; __syncthreads();"
+    reading, x = kernel(body + "x[t] = s[blockIdx.x];"), np.zeros(96, np.int32)
+    assert "of block (2, 0, 0)" in str(diagnosis(reading.simulate, (3,), (32,), (x,)))
+
+
 def test_garbage_comes_back_from_a_call():
     before = "__device__ __noinline__ float sum(float* x, int n) {"
     before += " float s; for (int i = 0; i < n; ++i) s += x[i]; return s; }"

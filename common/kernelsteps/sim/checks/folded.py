@@ -28,7 +28,7 @@ _ARITHMETIC = ("add.", "sub.", "mul.", "fma.", "div.")
 _INDICES = r"(?:\s*\[[^\]]*\])*\s*"
 _UNSET_SUM = re.compile(
     rf"[;{{}}]\s*(?!return\b)[\w:]+\s+(?:[^;(){{}}]*,\s*)?(\w+){_INDICES}(?=[;,])"
-    rf"(?:(?!\b\1\b).)*[;{{}})]\s*\1{_INDICES}(?:[-+*/]=|=[^;=]*\b\1\b)",
+    rf"(?:(?!\b\1\b).)*[;{{}})]\s*\1{_INDICES}(?:[-+*/]=|=[^;=]*(?<![.>])\b\1\b)",
     re.DOTALL,
 )
 _ORIGIN = unset.REGISTER._replace(copied=False)

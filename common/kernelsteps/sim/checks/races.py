@@ -40,6 +40,10 @@ _BARRIER_CURE = (
     "threads must update one place, use an atomic."
 )
 VOLATILE_CURE = " `volatile` makes the compiler repeat an access, but orders nothing."
+UNWRITTEN_CURE = (
+    "Shared memory starts with arbitrary contents. Write every element that is read, with zeros "
+    "past an edge, and have a barrier or a wait between the two."
+)
 _LANE_CURE = " A lane that arrives at an mbarrier for its whole warp needs a __syncwarp() first."
 _RING_CURE = (
     "Start the copy only after a barrier, or after waiting on an mbarrier at which every warp that "
@@ -67,6 +71,12 @@ class Touch:
             return cls(slice(None), threads, offsets[0, threads], width)
         rows, threads = mask.nonzero()
         return cls(rows, threads, offsets[mask], width)
+
+
+def _empty(cells: Touch, written: Array) -> Array:
+    """The cells of accesses that find nothing written. If a part is, the rest may be padding."""
+    found = written.reshape(*written.shape[:-1], -1, cells.width).any(-1)
+    return np.repeat(~found, cells.width, -1)
 
 
 def excusing(flags: int, uses: Array, overwrites: bool) -> Array:
@@ -165,25 +175,43 @@ class Races:
                 rows = cells.rows if isinstance(cells.rows, slice) else cells.rows[lost]
                 self._read[rows, warps[lost], cells.offsets[lost]] |= _SEVERAL
 
-    def read(self, touch: Touch, flags: int = 0, agent: int | None = None) -> None:
-        """Check a read, and remember it. An agent goes on reading until somebody waits for it."""
+    def read(
+        self, touch: Touch, flags: int = 0, agent: int | None = None, followed: bool = False
+    ) -> Lanes | None:
+        """Check a read, and remember it. An agent goes on reading until somebody waits for it.
+
+        If its values can be `followed`, it may read what nothing has written: this tells who does.
+        """
         cells = self._cells(touch)
         place = cells.rows, cells.offsets
         written = self._written[place]
+        readers = None
         if np.count_nonzero(written) < written.size:
-            self._require_written(cells, written)
+            if followed:
+                readers = self.reading_unwritten(touch)
+            else:
+                self._require_written(cells, written)
         self._require_ordered(cells, written, flags, "reads", "wrote")
         if flags & STRONG:
             self._uses[cells.offsets] |= POLLED | AWAITED * self._batch.step.awaits
         if agent is None:
             self._noted.append((touch, self._stamp(flags)))
             self._enter_reads(_MOST_NOTED if isinstance(touch.rows, slice) else 0)
-            return
+            return readers
         if (by_threads := written < _UNWAITED).any():
             self._require_fenced(cells, written * by_threads)
         if agent not in self._read_by_agent:
             self._read_by_agent[agent] = np.zeros_like(self._written)
         self._read_by_agent[agent][place] = agent | self._stamp(_BY_AGENT | _UNWAITED)
+        return None
+
+    def reading_unwritten(self, touch: Touch) -> Lanes | None:
+        """Those of the active threads whose access finds nothing that has been written."""
+        cells = self._cells(touch)
+        rows, index = self._entries(cells, _empty(cells, self._written[cells.rows, cells.offsets]))
+        mask = np.zeros((len(self._written), self._batch.width), bool)
+        mask[rows, cells.threads[index]] = True
+        return self._batch.lanes.only(mask)
 
     def write(
         self, touch: Touch, flags: int = 0, changes: Array | None = None, agent: int | None = None
@@ -239,16 +267,13 @@ class Races:
         return (row, int(cells.threads[index])), int(cells.offsets[index]) * self._cell
 
     def _require_written(self, cells: Touch, written: Array) -> None:
-        # A vector that was written in part may be a struct with padding.
-        empty = ~written.reshape(*written.shape[:-1], -1, cells.width).any(-1)
-        if empty.any():
-            lane, offset = self._first(cells, empty.repeat(cells.width, -1))
+        if (empty := _empty(cells, written)).any():
+            lane, offset = self._first(cells, empty)
             raise self._batch.fault(
                 "read of unwritten shared memory",
                 lane,
                 f"reads {self._batch.shared.layout.describe(offset)}, which nothing has written",
-                "Shared memory starts with arbitrary contents. Write every element that is read, "
-                "with zeros past an edge, and have a barrier or a wait between the two.",
+                UNWRITTEN_CURE,
             )
 
     def _require_ordered(

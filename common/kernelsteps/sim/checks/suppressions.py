@@ -78,7 +78,7 @@ def _narrow(load: Step, selection: Step, predicate: int, when: bool, last: bool)
                 batch.postponed[load] = users, offsets, width
             elif users and batch.shared.races:
                 batch.step = load
-                batch.shared.races.read(Touch.of(users, offsets, width))
+                batch.shared.races.read(Touch.of(users, offsets, width), followed=True)
                 batch.step = selection
         run(batch)
 

@@ -15,13 +15,14 @@ from kernelsteps.sim.arrays import UNSIGNED, Array
 from kernelsteps.sim.exec.lanes import Lanes
 from kernelsteps.sim.exec.queues import InFlight
 from kernelsteps.sim.exec.step import Step
-from kernelsteps.sim.faults import Fault, quoted
+from kernelsteps.sim.faults import Diagnosis, Fault, quoted
 
 if TYPE_CHECKING:
     from kernelsteps.sim.exec.batch import Batch
 
 # In every type of float: a NaN, a huge number and a hugely negative one.
 _GARBAGE = np.frombuffer(b"\xff\x7f" * 4 + b"\x7b" * 8 + b"\xfb" * 8, np.uint64).reshape(3, 1, 1)
+_LOW_BITS = np.frombuffer(b"\x7f" * 8, np.uint64)
 _COPIES = ("mov", "selp", "prmt", "bfi", "bfe", "and", "or", "shl", "shr", "cvt.u", "cvt.s")
 _PURE = ("integer", "float", "convert", "move", "warp", "tensor")
 
@@ -33,6 +34,7 @@ class Origin(NamedTuple):
     cure: str
     step: Step | None = None  # for a register, the first that computes with it
     copied: bool = True  # whether its bits have only been moved about, as a struct's padding is
+    diagnosis: Diagnosis = "use of an unset value"
 
 
 _SET_CURE = (
@@ -83,7 +85,11 @@ def _telling(batch: "Batch") -> Step | None:
 def introduce(batch: "Batch", number: int, value: Array, garbage: Array, origin: Origin) -> None:
     """The active threads give a register this value, whose bits under `garbage` mean nothing."""
     bits = value.view(UNSIGNED[value.itemsize])
-    _add(batch, number, (bits ^ _GARBAGE.astype(bits.dtype)) & garbage, origin)
+    flips = (bits ^ _GARBAGE.astype(bits.dtype)) & garbage
+    # Memory starts as that very NaN, top bits aside. Such a value's first twin holds 0 instead.
+    alike = flips[0] & _LOW_BITS.astype(bits.dtype) == 0
+    flips[0] = np.where(alike, bits & garbage, flips[0])
+    _add(batch, number, flips, origin)
 
 
 def overwrite(batch: "Batch", numbers: Iterable[int]) -> None:
@@ -113,7 +119,7 @@ def fault(batch: "Batch", lanes: Lanes, origin: Origin, deed: str) -> Fault:
     place = "on the same line." if where == batch.step.where else f"at{quoted(where)}"
     sequel = f"and that comes from {origin.words} {place}"
     deed = f"{deed} an undefined value"
-    return batch.fault("use of an unset value", lanes.first(), deed, origin.cure, sequel)
+    return batch.fault(origin.diagnosis, lanes.first(), deed, origin.cure, sequel)
 
 
 def check_guard(batch: "Batch", step: Step) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from kernelsteps.sim.arrays import CELLS, UNSIGNED, Array, join, split
 from kernelsteps.sim.checks import unset
-from kernelsteps.sim.checks.races import Touch
+from kernelsteps.sim.checks.races import UNWRITTEN_CURE, Touch
+from kernelsteps.sim.exec.lanes import Lanes, at
 from kernelsteps.sim.exec.memory import POISON
 
 if TYPE_CHECKING:
@@ -55,11 +56,23 @@ def require_result_set(batch: "Batch", width: int) -> None:
 
 def note_load(batch: "Batch", values: Array, cells: Array) -> None:
     """For an `ld` of these values, which have these cells of marks."""
-    marks, loaded = split(cells, CELLS[1]) * batch.lanes.mask[..., None], batch.step.loaded
-    if not marks.any():
-        return
+    marks = split(cells, CELLS[1]) * batch.lanes.mask[..., None]
+    if marks.any():
+        _load_garbage(batch, values, marks != 0, _origin(batch, int(marks.max())))
+
+
+def note_unwritten(batch: "Batch", values: Array, offsets: Array, readers: Lanes) -> None:
+    """For an `ld` of these values, in which the `readers` get unwritten shared memory."""
+    place = batch.shared.layout.describe(at(offsets, readers.first()))
+    words = f"shared memory such as {place}, which nothing has written and which is read"
+    origin = unset.Origin(words, UNWRITTEN_CURE, None, False, "read of unwritten shared memory")
+    _load_garbage(batch, values, readers.mask[..., None].repeat(values.itemsize, -1), origin)
+
+
+def _load_garbage(batch: "Batch", values: Array, in_bytes: Array, origin: unset.Origin) -> None:
+    loaded = batch.step.loaded
     part = UNSIGNED[values.itemsize // len(loaded)]
-    masks, origin = ((marks != 0) * np.uint8(0xFF)).view(part), _origin(batch, int(marks.max()))
+    masks = (in_bytes * np.uint8(0xFF)).view(part)
     for index, (number, size) in enumerate(loaded):
         if size:
             value, mask = (

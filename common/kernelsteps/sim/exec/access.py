@@ -158,6 +158,18 @@ def _check_global_read(batch: Batch, part: _Part, index: Array, width: int, flag
             _touch(batch, part, index, width, "reads")
 
 
+def _check_shared_read(batch: Batch, pattern: Pattern, values: Array, flags: int) -> None:
+    if not (races := batch.shared.races):
+        return
+    if batch.step.speculative:
+        batch.postponed[batch.step] = batch.lanes, pattern.offsets, values.itemsize
+        readers = races.reading_unwritten(pattern.touch)
+    else:
+        readers = races.read(pattern.touch, flags, followed=bool(batch.step.loaded))
+    if readers:
+        unset_memory.note_unwritten(batch, values, pattern.offsets, readers)
+
+
 def load(
     batch: Batch,
     space: str,
@@ -172,11 +184,8 @@ def load(
     for part in _parts(batch, space, addresses, "load" if counted else ""):
         if part.space == "shared":
             pattern = shared_request(batch, part.addresses, width, "reads", not flags & WARP_WIDE)
-            if batch.step.speculative:
-                batch.postponed[batch.step] = batch.lanes, pattern.offsets, width
-            elif batch.shared.races:
-                batch.shared.races.read(pattern.touch, flags)
             values = batch.shared.gather(pattern.offsets, width)
+            _check_shared_read(batch, pattern, values, flags)
             if batch.shared.marks is not None:
                 _load_shared_marks(batch, pattern, values, batch.shared.marks)
         else:
@@ -227,12 +236,12 @@ def _store_local(batch: Batch, part: _Part, values: Array) -> None:
 
 
 def _store_global(batch: Batch, part: _Part, values: Array, flags: int) -> None:
-    cells, index = _locate(batch, part, width := values.itemsize, "writes")
+    unset_memory.require_result_set(batch, width := values.itemsize)
+    cells, index = _locate(batch, part, width, "writes")
     _note_store(batch, cells, index, values)
     if not (races := batch.launch.races):
         scatter(batch.lanes, cells, index, values)
         return
-    unset_memory.require_result_set(batch, width)
     touch, values = _touch(batch, part, index, width, "writes"), _listed(batch, values)
     places = as_slice(touch.places)
     races.write(batch, touch, flags, lambda: _differ(cells[places], values))
