@@ -145,10 +145,18 @@ def test_an_error_names_its_file_and_line(compiler):
         build("\n" + CODE, "f.cu", "f", compiler, "sm_80")
 
 
-@pytest.mark.parametrize("code", ["#include <stdio.h>", "__device__ float x = -INFINITY;"])
-def test_a_rung_or_an_exercise_is_told_that_it_has_no_c_library(compiler, code):
-    with pytest.raises(ks.CompileError, match="NVRTC has no C library"):
-        build(code, "f.cu", "f", compiler, "sm_80")
+@pytest.mark.parametrize("header", ["", "#include <cfloat>", "#include <math.h>"])
+def test_a_rung_or_an_exercise_has_the_standard_names(compiler, header):
+    code = f"{header}\nconstexpr int kValue = std::max(FLT_DIG, 2) + (FLT_MAX < INFINITY);\n{CODE}"
+    assert build(code, "f.cu", "f", compiler, "sm_80", (), ["kValue"]).constants["kValue"] == 7
+    with pytest.raises(ks.CompileError, match=r'f\.cu:2: error: identifier "oops"') as caught:
+        build(code.replace("FLT_DIG", "oops"), "f.cu", "f", compiler, "sm_80")
+    assert 'INFINITY" is undefined' not in str(caught.value)
+
+
+def test_a_rung_is_told_of_a_header_that_is_missing(compiler):
+    with pytest.raises(ks.CompileError, match=r'cannot open source file "base/reduse\.cuh"'):
+        build(f"#include <base/reduse.cuh>\n{PLAIN}", "f.cu", "f", compiler, "sm_80")
 
 
 def test_an_unknown_option(compiler):

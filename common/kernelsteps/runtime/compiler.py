@@ -15,15 +15,6 @@ _DIRECTIVE = rf"(?:^|\*/)[^\S\n]*#{_GAP}include(?:_next)?\b{_GAP}"
 INCLUDE = re.compile(rf'{_DIRECTIVE}(?P<quote>["<])(?P<name>[^">\n]+)[">]', re.MULTILINE)
 _COMPUTED_INCLUDE = re.compile(rf"{_DIRECTIVE}[A-Za-z_]", re.MULTILINE)
 _HAS_INCLUDE = re.compile(rf'__has_include{_GAP}\({_GAP}["<](?P<name>[^">\n]+)[">]')
-_NEEDS_LIBRARY = re.compile(
-    r'cannot open source file "(c?(std\w+|math|float|assert|limits)|cuda)(\.h)?"'
-    r'|"(INFINITY|NAN|M_PI|(FLT|DBL|U?INT)_[A-Z]+|u?int\d+_t)" is undefined'
-)
-_NO_LIBRARY = """
-
-NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
-its like, include "base/basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
-__int_as_float(0x7f800000), or use <cuda/std/limits>. Write M_PI out."""
 _TWO_VERSIONS = """
 
 Your copy of the course has earlier versions of these headers: {}. They clash with today's.
@@ -149,9 +140,9 @@ def compile_source(
     output = compiler.compile(code, filename, flags, in_memory, expression)
     if not output.cubin:
         log = re.sub(r"^(\S.*?)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
-        hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) and not given else ""
+        hint = ""
         if "already been defined" in log and (older := _older_headers(included)):
-            hint += _TWO_VERSIONS.format(", ".join(older))
+            hint = _TWO_VERSIONS.format(", ".join(older))
         raise CompileError(
             f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"
         )

@@ -1,5 +1,6 @@
 """A compiled kernel, and what the compiler says about it: parameters, constants, resources."""
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 from kernelsteps.runtime import sources
 from kernelsteps.runtime.compiler import compile_source, full_options, headers
 from kernelsteps.runtime.errors import CompileError
+from kernelsteps.runtime.loading.device_code import DeviceCode
+from kernelsteps.runtime.loading.program import Program
 from kernelsteps.runtime.nvrtc import Nvrtc, Output
 from kernelsteps.runtime.structs import Struct, assertions
 from kernelsteps.sim.printable import printable
@@ -120,14 +123,25 @@ def build(
     return kernel_in(output, name, name, texts, found)
 
 
+def _compile(
+    code: str, filename: str, compiler: Nvrtc, architecture: str, options: Sequence[str]
+) -> Output:
+    """As it is if NVRTC takes that, and else with the standard names that a RawKernel has."""
+    target = filename, compiler, architecture
+    with contextlib.suppress(CompileError):
+        return compile_source(code, *target, options)
+    device = DeviceCode(Program(code, filename, options), None, compiler)
+    return compile_source(device.code, *target, device.options, device.headers)
+
+
 def _compile_checked(code: str, structs: Sequence[Struct], filename: str, *rest: Any) -> Output:
     try:
-        return compile_source(code + assertions(structs), filename, *rest)
+        return _compile(code + assertions(structs), filename, *rest)
     except CompileError as error:
         if not structs:
             raise
         reasons = re.findall(r"error: (?:static assertion failed with )?(.*)", str(error))
-    compile_source(code, filename, *rest)  # if it has errors of its own, report only those
+    _compile(code, filename, *rest)  # if it has errors of its own, report only those
     listed = "\n".join(dict.fromkeys(reasons))
     raise CompileError(f"{filename} has a struct that is not as the library packs it:\n\n{listed}")
 

@@ -22,6 +22,8 @@ OVERRUN = "access out of bounds"
         ("saxpy", "kEach = 8", "kEach = 1", "wrong output"),
         ("row_max", "-3.402823466e38f", "-1e9f", "wrong output"),
         ("row_max", "-3.402823466e38f", "-3.4e38f", ""),
+        ("row_max", "-3.402823466e38f", "-INFINITY", ""),
+        ("row_max", "-3.402823466e38f", "FLT_MIN", "wrong output"),
         ("row_max", "-3.402823466e38f", "x[row * cols + lane]", OVERRUN),
         ("row_max", "-3.402823466e38f", "x[row * cols]", ""),
         ("row_max", "-3.402823466e38f", "-1000.0f", "wrong output"),

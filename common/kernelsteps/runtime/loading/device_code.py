@@ -47,12 +47,12 @@ _CUB_PARTS = {
 class DeviceCode:
     """The part of a program that these words reach, or all of its device code if there are none.
 
-    `code`, `options` and `headers` are for the compiler. `lacking` names the headers that were
-    left out and are not standard ones.
+    With None for the words, nothing is set aside. `code`, `options` and `headers` are for the
+    compiler. `lacking` names the headers that were left out and are not standard ones.
     """
 
-    def __init__(self, program: Program, roots: Iterable[str], nvrtc: Nvrtc) -> None:
-        self._program, self._nvrtc = program, nvrtc
+    def __init__(self, program: Program, roots: Iterable[str] | None, nvrtc: Nvrtc) -> None:
+        self._program, self._nvrtc, self._sets_aside = program, nvrtc, roots is not None
         self._selection = Selection(program, roots, _words_of_course_headers(program))
         self._aliases = {
             path: f"kernelsteps_header_{number}" for number, path in enumerate(program.headers)
@@ -123,7 +123,8 @@ class DeviceCode:
             used = (path for name, path in _CUB_PARTS.items() if name in self._selection.words)
             self.headers[_CUB_NAME] = _STANDARD, "".join(f"#include <{path}>\n" for path in used)
             return f"#include <{_CUB_NAME}>"
-        if header.kind == "lacking" or (header.kind == "library" and not self._has(header)):
+        missing = header.kind == "lacking" or (header.kind == "library" and not self._has(header))
+        if missing and self._sets_aside:
             self.lacking.append(header.name)
             return ""
         return directive

@@ -20,18 +20,20 @@ _CONDITIONS = {
 class Selection:
     """What can be reached from some words, by names alone. So it may hold more than is needed.
 
-    Without any such words, it starts from all of the device code.
+    Without any such words, it starts from all of the device code. With None, it is everything.
     """
 
-    def __init__(self, program: Program, roots: Iterable[str], outside: Iterable[str]) -> None:
+    def __init__(
+        self, program: Program, roots: Iterable[str] | None, outside: Iterable[str]
+    ) -> None:
         """`outside` has the words of the headers that are compiled as they are."""
         self.kept: set[Declaration] = set()
         self.words: set[str] = set()  # all that the kept declarations mention
         self._macros = program.macros
         self._by_name: dict[str, list[Declaration]] = defaultdict(list)
-        if not program.has_host_code:  # then nothing is set aside, and every error shows
+        if roots is None or not program.has_host_code:  # then every error shows
             self._keep(program.declarations())
-            self._mention(roots)
+            self._mention(roots or ())
             return
         usable = [one for one in program.declarations() if one.side not in ("host", "stray")]
         for declaration in usable:
