@@ -212,6 +212,13 @@ def test_the_standard_names_are_there(expression, expected):
              return n;
            }
            #define seven checked(7)""",
+        "static struct P { int a = 7; void show() {} } p, *q = &p;\n#define seven P().a",
+        "enum { six = 6, seven } mode = six;",
+        "constexpr int b = 7;\nconst int seven(b);\nconst int size(FILE);",
+        "typedef unsigned long uint64_t;\nusing int64_t = long;\nconst uint64_t seven = 7;",
+        "namespace n { typedef long int64_t; }\nconst n::int64_t seven = 7;",
+        "constexpr double M_PI = 7;\n#define seven M_PI",
+        "#ifdef _WIN32\nconst double M_PI = 3;\n#endif\n#define seven int(M_PI + 4)",
         "#include <cublas_v2.h>\n#define seven float(half(7.0f))",
         '#include "base/basics.cuh"\nconstexpr int64_t seven = kWarpSize - 25;',
     ],
@@ -319,6 +326,8 @@ def test_a_templates_pointer_knows_its_type(file):
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
+        ("enum Mode { fast } mode;", "mode + fast", "`mode`, at kernel.cu:1, is host code"),
+        ("int main() {}\nconst float M_E = 3;", "M_E +", r"kernel\.cu:3: error: expected an"),
         ("int main() {\n}", "1 +", r"kernel\.cu:3: error: expected an expression"),
         ("__device__ int unused() { return oops; }", "uint(1)", '"oops" is undefined'),
         ("stray words here;", "1", r"kernel\.cu:1: error"),

@@ -1,5 +1,6 @@
 """Rewrite a reader's files so that NVRTC takes them. Every line keeps its file and its number."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from kernelsteps.runtime.nvrtc import Nvrtc
 
 _STANDARD = Path(__file__).with_name("standard.cuh")
 _STANDARD_NAME, _CUB_NAME = "kernelsteps_standard.cuh", "kernelsteps_cub.cuh"
+_CONSTANT_TYPES = {"float", "double", "int", "auto", "const", "constexpr"}
 # A header of libcu++ takes up to a second to compile, so each comes only if it is used.
 _STD_HEADERS = {
     "type_traits": r"(is|has|add|remove|make|common|underlying)_\w+|(enable_if|conditional|decay)"
@@ -93,6 +95,7 @@ class DeviceCode:
             for token in file.tokens
             if token.command.startswith(("if", "elif"))
         }
+        edits = _own_constants(file) | edits
         for token, header in file.included.items():
             if token in edits:
                 continue
@@ -143,6 +146,17 @@ class DeviceCode:
             if declaration.side == "host"
             for name in sorted(declaration.names & wanted)
         }
+
+
+def _own_constants(file: File) -> dict[Token, str]:
+    """The edits that have a standard macro give way, as at `constexpr double M_PI = 3.14;`."""
+    macros = set(re.findall(r"^#define (\w+) ", sources.read_text(_STANDARD), re.MULTILINE))
+    edits = {}
+    for before, name in itertools.pairwise(file.tokens):
+        if name.text in macros and before.text in _CONSTANT_TYPES:
+            line = file.text.count("\n", 0, name.start) + 1
+            edits[name] = f"\n#undef {name.text}\n#line {line}\n{name.text}"
+    return edits
 
 
 def _needed(headers: dict[str, str], words: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """List the declarations of one file, each with its names and the side that it belongs to."""
 
 import bisect
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -30,6 +31,8 @@ _TYPE_NODES = (
     "concept_definition",
 )
 _DECLARATIONS = ("function_definition", "declaration", "template_instantiation")
+_OF_A_VARIABLE = {"static", "extern", "inline", "thread_local", "const", "volatile"}
+_SIZED_INTEGER = re.compile(r"u?int(8|16|32|64|ptr)_t")
 
 
 @dataclass(eq=False)
@@ -82,7 +85,23 @@ class Outline:
                 found = self._declaration(node, first, scope, in_c)
                 if found.side == "host" and node.has_error and "(" not in spellings(found.tokens):
                     found.side = "stray"
-                yield found
+                yield from self._apart(found, node, first) if found.side == "host" else [found]
+
+    def _apart(self, whole: Declaration, node: Node, start: int) -> list[Declaration]:
+        """The type and the host's variable of `struct P {...} p;`. Any other stays whole."""
+        specifier = node.child_by_field_name("type")
+        if not specifier or not specifier.child_by_field_name("body"):
+            return [whole]
+        if not (names := frozenset(syntax.declared_names(specifier))):
+            return [whole]
+        tokens = self._between(start, specifier.end_byte)
+        before = self._between(start, specifier.start_byte)
+        edits = erased([token for token in before if token.text in _OF_A_VARIABLE])
+        edits |= self._member_edits(specifier) | {tokens[-1]: "};"}
+        return [
+            Declaration(tokens, "either", names, edits=edits),
+            Declaration(whole.tokens[len(tokens) :], "host", whole.names - names),
+        ]
 
     def _head(self, node: Node, start: int) -> frozenset[str]:
         """The words before a declaration's body or value, with what their macros bring."""
@@ -102,8 +121,11 @@ class Outline:
             return Declaration(tokens, self._side_of_unread(tokens))
         names, head = frozenset(syntax.declared_names(inner)), self._head(node, start)
         if inner.type in _TYPE_NODES:
-            return Declaration(tokens, "either", names, edits=self._member_edits(inner))
-        if not syntax.function_declarator(inner):
+            # The standard names have these, perhaps as another type of the same size.
+            standard = names and not scope and all(map(_SIZED_INTEGER.fullmatch, names))
+            edits = erased(tokens) if standard else self._member_edits(inner)
+            return Declaration(tokens, "either", names, edits=edits)
+        if not syntax.function_declarator(inner) or syntax.is_constant_from_name(inner):
             side = _side_of_variable(inner, head)
             return Declaration(tokens, side, names, edits=self._member_edits(inner))
         if "__global__" in head:

@@ -90,3 +90,13 @@ def is_const(declaration: Node) -> bool:
     """Whether `const` stands directly in this declaration or pointer declarator."""
     qualifiers = (one for one in declaration.children if one.type == "type_qualifier")
     return any(text_of(one) == "const" for one in qualifiers)
+
+
+def is_constant_from_name(declaration: Node) -> bool:
+    """Whether it is as `const int a(b);`, which the parser takes for a function of a type `b`."""
+    declarator = declaration.child_by_field_name("declarator")
+    listed = declarator.child_by_field_name("parameters") if declarator else None
+    if declaration.type != "declaration" or not listed or not is_const(declaration):
+        return False
+    values = [one.named_children for one in listed.named_children]
+    return bool(values) and all(len(parts) == 1 and name_parts(parts[0]) for parts in values)
