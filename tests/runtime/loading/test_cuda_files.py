@@ -307,6 +307,31 @@ def test_a_name_in_two_namespaces_must_be_qualified():
     assert result(ks.RawKernel(code, "b::k")) == ord("b")
 
 
+EITHER = "#ifdef SMALL\ntypedef short real;\n#else\ntypedef float real;\n#endif"
+
+
+@pytest.mark.parametrize(
+    ("before", "taken", "refused"),
+    [
+        ("typedef float real;", "float32", "float64"),
+        ("using real = float;", "uint8", "uint16"),
+        ("#define real double", "float64", "float32"),
+        ("#define WIDE double\ntypedef WIDE wide;\nusing real = wide;", "float64", "float32"),
+        (EITHER.replace("short", "double"), "float32", "float16"),
+        (EITHER, "int16", None),
+        ("namespace n { typedef float real; }\nstruct real { double x; };", "float64", None),
+        ("typedef float real;\ntemplate <typename real = double>", "float64", None),
+        ("typedef float* real;", "int64", None),
+    ],
+)
+def test_a_pointer_knows_its_type_under_another_name(before, taken, refused):
+    kernel = ks.RawKernel(f"{before}\n__global__ void k(real* y) {{}}", "k")
+    result(kernel, taken)
+    if refused:
+        with pytest.raises(TypeError, match=rf"array of {refused}, but the kernel takes a real\*"):
+            result(kernel, refused)
+
+
 def test_a_templates_pointer_knows_its_type(file):
     with pytest.raises(TypeError, match=r"add<float>: argument 0 \(`y`\) is an array of float64"):
         result(ks.RawKernel.from_file(file, "add<float>"), np.float64)

@@ -35,7 +35,7 @@ class CudaSource:
     def parameters(self, name: str) -> tuple[Declared, ...]:
         """Those of the kernel, or none at all if the source does not show them plainly."""
         found = self._match(name)
-        return found.parameters if found else ()
+        return found.parameters(self.program.aliases()) if found else ()
 
     def _match(self, name: str) -> names.Match | None:
         """None for a short name that may as well mean a kernel which a macro makes."""

@@ -15,11 +15,13 @@ class Macros:
         self._bodies: dict[str, frozenset[str]] = {}
         self._heads: dict[str, frozenset[str]] = {}
         self.with_parameters: set[str] = set()
+        self.definitions: list[tuple[str, list[Token]]] = []  # each name, and what follows it
         for token in tokens:
             if token.command == "define" and len(parts := token.parts) > 1:
                 self._define(parts[1], parts[2:])
 
     def _define(self, name: Token, rest: list[Token]) -> None:
+        self.definitions.append((name.text, rest))
         body = spellings(rest)
         if rest and rest[0].text == "(" and rest[0].start == name.end:
             self.with_parameters.add(name.text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kernelsteps.runtime.errors import CompileError
-from kernelsteps.runtime.loading.signature import Declared, Signature
+from kernelsteps.runtime.loading.signature import Aliases, Declared, Signature
 from kernelsteps.runtime.loading.tokens import tokenize
 
 
@@ -27,10 +27,9 @@ class Match(NamedTuple):
         is_template = all(one.template is not None for one in self.signatures)
         return "::".join(self.signatures[0].path) + (self.arguments or "<>" * is_template)
 
-    @property
-    def parameters(self) -> tuple[Declared, ...]:
+    def parameters(self, aliases: Aliases) -> tuple[Declared, ...]:
         """None at all, unless the definitions agree."""
-        found = {one.parameters_for(_split(self.arguments)) for one in self.signatures}
+        found = {one.parameters_for(_split(self.arguments), aliases) for one in self.signatures}
         return found.pop() if len(found) == 1 else ()
 
 

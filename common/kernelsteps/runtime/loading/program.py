@@ -12,7 +12,7 @@ from kernelsteps.runtime.loading import includes
 from kernelsteps.runtime.loading.includes import Include
 from kernelsteps.runtime.loading.macros import Macros
 from kernelsteps.runtime.loading.outline import Declaration, Outline, inner_includes
-from kernelsteps.runtime.loading.signature import Signature
+from kernelsteps.runtime.loading.signature import Aliases, Signature
 from kernelsteps.runtime.loading.tokens import Token, enabled, tokenize
 
 
@@ -108,8 +108,30 @@ class Program:
         libraries = any(header.kind == "lacking" for header in self.includes())
         return libraries or any(one.side == "host" for one in self.declarations())
 
+    def aliases(self) -> Aliases:
+        """What its macros, typedefs and usings stand for. Any other type of its own is "?"."""
+        found: dict[str, set[str]] = {}
+        for name, body in self.macros.definitions:
+            found.setdefault(name, set()).add(" ".join(_plain_words(body)))
+        for declaration in self.declarations():
+            for name in declaration.names if declaration.side == "either" else ():
+                match _plain_words(declaration.tokens):
+                    case ["typedef", *words, own, ";"] | ["using", own, "=", *words, ";"] if (
+                        own == name
+                    ):
+                        meaning = " ".join(words)
+                    case _:
+                        meaning = "?"
+                found.setdefault(name, set()).add(meaning)
+        return found
+
     def kernels(self) -> dict[Signature, File]:
         """Each that it defines without a macro's help, with the file that does so."""
         return {
             one.signature: file for file in self.files for one in file.declarations if one.signature
         }
+
+
+def _plain_words(tokens: Iterable[Token]) -> list[str]:
+    code = (token.text for token in tokens if token.kind != "directive")
+    return [word for word in code if word not in ("const", "volatile")]

@@ -1,6 +1,6 @@
 """What a kernel's source says about its name and parameters, where that is plain enough to read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tree_sitter import Node
@@ -8,18 +8,19 @@ from tree_sitter import Node
 from kernelsteps.runtime.dtypes import DType
 from kernelsteps.runtime.loading import syntax
 
+Aliases = Mapping[str, set[str]]  # for each name, the text of all its definitions
+
 # For a pointer to each of these: the type that it needs, and those that are surely a slip. Bytes,
 # and halves in pairs as words, are passed on purpose.
 _WIDE = ("float64", "int64", "uint64")
+_NARROW = ("float16", "bfloat16", "int16", "uint16")
 _POINTEES = {
-    "float": ("float32", (*_WIDE, "float16", "bfloat16", "int32")),
-    "double": ("float64", ("float32", "float16", "bfloat16", "int32", "int64")),
-    "int": ("int32", _WIDE),
-    "unsigned": ("uint32", _WIDE),
-    "unsigned int": ("uint32", _WIDE),
-    "uint": ("uint32", _WIDE),
-    "half": ("float16", (*_WIDE, "float32", "bfloat16")),
-    "__half": ("float16", (*_WIDE, "float32", "bfloat16")),
+    "float": ("float32", (*_WIDE, *_NARROW, "int32", "uint32")),
+    "double": ("float64", (*_NARROW, "float32", "int32", "uint32", "int64", "uint64")),
+    **dict.fromkeys(("int", "int32_t"), ("int32", _WIDE)),
+    **dict.fromkeys(("unsigned", "unsigned int", "uint", "uint32_t"), ("uint32", _WIDE)),
+    **dict.fromkeys(("half", "__half"), ("float16", (*_WIDE, "float32", "bfloat16"))),
+    **dict.fromkeys(("nv_bfloat16", "__nv_bfloat16"), ("bfloat16", (*_WIDE, "float32", "float16"))),
 }
 
 
@@ -30,17 +31,21 @@ class Declared:
     name: str
     pointee: str  # "" unless it is a pointer
     read_only: bool = False  # whether it points to const
+    meanings: frozenset[str] = frozenset()  # the types that `pointee` may stand for
 
     @property
     def points_to_numbers(self) -> bool:
         """Whether it surely does."""
-        return self.pointee in (*_POINTEES, "__nv_bfloat16", "nv_bfloat16")
+        return bool(self.meanings) and self.meanings <= _POINTEES.keys()
 
     def refuses(self, dtype: DType) -> str | None:
-        """Why an array of this type is a mistake here, if it is."""
-        needed, slips = _POINTEES.get(self.pointee, ("", ()))
-        if dtype.name not in slips:
+        """Why an array of this type is a mistake here, whichever meaning holds, if it is."""
+        if not self.points_to_numbers:
             return None
+        rules = [_POINTEES[one] for one in self.meanings]
+        if not all(dtype.name in slips for _, slips in rules):
+            return None
+        needed = " or ".join(sorted({own for own, _ in rules}))
         return (
             f"is an array of {dtype}, but the kernel takes a {self.pointee}*: convert it to "
             f"{needed}, or view it as that if its bytes are meant"
@@ -60,12 +65,23 @@ class Signature:
         name = "::".join(self.path)
         return name if self.template is None else f"{name}<{', '.join(self.template)}>"
 
-    def parameters_for(self, arguments: Sequence[str]) -> tuple[Declared, ...]:
+    def parameters_for(self, arguments: Sequence[str], aliases: Aliases) -> tuple[Declared, ...]:
         """Those of the template's instance with these arguments."""
-        types = dict(zip(self.template or (), arguments, strict=False))
+        types = dict.fromkeys(self.template or (), "")
+        types |= zip(self.template or (), arguments, strict=False)
+        pointees = (types.get(one.pointee, one.pointee) for one in self.parameters)
         return tuple(
-            replace(one, pointee=types.get(one.pointee, one.pointee)) for one in self.parameters
+            replace(one, pointee=pointee, meanings=_meanings(pointee, aliases))
+            for one, pointee in zip(self.parameters, pointees, strict=True)
         )
+
+
+def _meanings(name: str, aliases: Aliases) -> frozenset[str]:
+    """A known type is among its own, since its alias may be in a branch that is not taken."""
+    reached = {name}
+    while new := {one for known in reached for one in aliases.get(known, ())} - reached:
+        reached |= new
+    return frozenset(one for one in reached if one in _POINTEES or one not in aliases)
 
 
 def signature_of(
