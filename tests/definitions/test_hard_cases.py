@@ -151,3 +151,18 @@ def test_paged_sequences_have_realistic_lengths_and_pages_of_their_own():
     _, keys, _, starts, pages = case.given(case.rules()[0]).values
     assert starts.diff().max() > 32 and len(pages.unique()) == len(pages) < len(keys)
     assert not torch.equal(pages, pages.sort().values)
+
+
+def test_an_unknown_operator_meets_a_peak_at_the_end_of_a_long_row():
+    reference = "def run(x):\n    return x.logsumexp(-1)"
+    definition = define("lse", "x:float32[R,C] -> y:float32[R]", "R C", reference)
+
+    def with_maximum_of(columns):
+        def run(x):
+            top = x[:, :columns].amax(-1)
+            return (x - top[:, None]).exp().sum(-1).log() + top
+
+        return outcome(definition, solution=run)
+
+    assert with_maximum_of(None).passed
+    assert "with peaks at the ends" in with_maximum_of(1024).detail

@@ -88,6 +88,18 @@ ZOO = {
         {},
         "growing",
     ),
+    "attention with the maximum of 256 keys": (
+        "attention",
+        ("fmaxf(largest, score)", "key < 256 ? fmaxf(largest, score) : largest"),
+        {},
+        "peaks",
+    ),
+    "attention whose maximum skips a tail": (
+        "attention",
+        ("fmaxf(largest, score)", "key && key >= seen / 4 * 4 ? largest : fmaxf(largest, score)"),
+        {},
+        "peaks",
+    ),
     "attention with heads that take turns": (
         "attention",
         ("head / group", "head % (gridDim.y / group)"),

@@ -94,6 +94,16 @@ ZOO = {
         WRONG,
         ("fmaxf(before, score)", "key == lane ? score : before"),
     ),
+    "a maximum of 1024 keys": (
+        "online_average",
+        WRONG,
+        ("fmaxf(before, score)", "key < 1024 ? fmaxf(before, score) : before"),
+    ),
+    "the largest of 32 parts": (
+        "join_parts",
+        WRONG,
+        ("part < parts; ++part) row_max", "part < min(parts, 32); ++part) row_max"),
+    ),
     "a window without its maximum": ("sliding_window", WRONG, ("fmaxf(before, score)", "0")),
     "the last part for the largest": (
         "join_parts",

@@ -20,6 +20,7 @@ from tests.zoo.solutions import (
 pytestmark = pytest.mark.thorough
 
 LARGE, NEGATIVE, GROWING = "with large values", "with very negative values", "with growing values"
+PEAKS = "with peaks at the ends"
 WRONG = "elements are wrong"
 BY_TANH = "v * (1 + tanhf(0.7978846f * (v + 0.044715f * v * v * v))) / 2"
 NEXT = "fmaxf(top, warp_max(score))"
@@ -31,6 +32,21 @@ ZOO = {
     "softmax whose maximum starts at 0": (softmax, "top = kLowest", "top = 0", NEGATIVE),
     "softmax whose maximum starts at -1000": (softmax, "top = kLowest", "top = -1e3f", NEGATIVE),
     "softmax with the maximum of one tile": (softmax, "top, x[i]", "top, x[i % 32]", LARGE),
+    **{
+        f"softmax with the maximum of {columns} columns": (
+            softmax,
+            "i < cols; i += 32) top",
+            f"i < (cols < 32 ? cols : min(cols, {columns})); i += 32) top",
+            PEAKS,
+        )
+        for columns in ("256", "512", "1024", "4096", "cols / 4 * 4", "cols / 32 * 32")
+    },
+    "softmax whose maximum takes in a tail of zeros": (
+        softmax,
+        "top = warp_max(top)",
+        "top = warp_max(cols % 32 ? fmaxf(top, 0) : top)",
+        NEGATIVE,
+    ),
     "softmax for rows of up to 1024": (
         softmax,
         "i < cols; i += 32) y",
@@ -70,6 +86,13 @@ ZOO = {
     "attention without its maximum": (attention, NEXT, "0", LARGE),
     "attention whose maximum starts at 0": (attention, "top = kLowest", "top = 0", NEGATIVE),
     "attention with its first tile's maximum": (attention, NEXT, f"first ? top : {NEXT}", GROWING),
+    "attention with the maximum of 256 keys": (
+        attention,
+        NEXT,
+        f"first < 256 ? {NEXT} : top",
+        PEAKS,
+    ),
+    "attention with its latest tile's maximum": (attention, NEXT, "warp_max(score)", PEAKS),
     "attention that never rescales": (attention, "expf(top - next)", "1", WRONG),
     "attention that masks with -100": (attention, "/ 8 : kLowest", "/ 8 : -100", NEGATIVE),
     "attention for up to 512 keys": (attention, "first < seen", "first < min(seen, 512)", "=523"),

@@ -75,7 +75,7 @@ def at_small_shapes(mine: ReadersKernel, shapes: Sequence[Shape], hint: bool) ->
                 raise
         depths = [check_shapes.depth(mine.problem, shape) for shape in shapes]
         for values in hard_values(mine.problem):
-            require_right(mine, shapes[hard_cases.for_hard_values(depths)], values)
+            require_right(mine, shapes[hard_cases.for_hard_values(values, depths)], values)
 
 
 def at_real_shape(mine: ReadersKernel, reports: Sequence[Report], small: Shape | None) -> str:

@@ -76,15 +76,24 @@ def _kinds(case: DefinitionCase) -> Sequence[Values]:
     return hard_cases.FOR_ANYTHING if has_floats_only else ()
 
 
+def _shape_for(values: Values, case: DefinitionCase, shapes: Sequence[Sizes]) -> Sizes:
+    """Of an unknown operator, only the peaks leave the first shape, for the longest rows."""
+    if case.match and (loop := case.match.form.loop):
+        lengths = [case.match.sizes(one)[loop] for one in shapes]
+    elif values is Values.PEAKS:
+        first = next(slot for slot in case.inputs if slot.takes_hard_values)
+        lengths = [math.prod(first.values(one)[-1:]) for one in shapes]
+    else:
+        return case.sizes
+    return shapes[hard_cases.for_hard_values(values, lengths)]
+
+
 def _all(case: DefinitionCase) -> Iterator[DefinitionCase]:
     """Each other shape with ordinary values, and then each kind of hard values at one shape."""
     others = _other_sizes(case)
     yield from (case.variant(sizes, Values.ORDINARY) for sizes in others)
-    sizes: Sizes = case.sizes
-    if case.match and (loop := case.match.form.loop):
-        shapes = [case.sizes, *others]
-        sizes = shapes[hard_cases.for_hard_values([case.match.sizes(one)[loop] for one in shapes])]
-    yield from (case.variant(sizes, values) for values in _kinds(case))
+    shapes = [case.sizes, *others]
+    yield from (case.variant(_shape_for(values, case, shapes), values) for values in _kinds(case))
 
 
 def _overflows(result: torch.Tensor, ordinary: torch.Tensor, element: str) -> bool:

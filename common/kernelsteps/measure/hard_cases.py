@@ -53,12 +53,14 @@ class Values(enum.Enum):
     LARGE = "large values"
     VERY_NEGATIVE = "very negative values"
     GROWING = "growing values"
+    PEAKS = "peaks at the ends"
     ZERO_BLOCKS = "blocks of zeros"
 
 
-FOR_SCORES = (Values.LARGE, Values.VERY_NEGATIVE, Values.GROWING)
+FOR_SCORES = (Values.LARGE, Values.VERY_NEGATIVE, Values.GROWING, Values.PEAKS)
 FOR_SUMS = (Values.LARGE, Values.ZERO_BLOCKS)
-FOR_ANYTHING = (Values.LARGE, Values.VERY_NEGATIVE, Values.ZERO_BLOCKS)
+FOR_ANYTHING = (Values.LARGE, Values.VERY_NEGATIVE, Values.PEAKS, Values.ZERO_BLOCKS)
+_FOR_TAILS = (Values.VERY_NEGATIVE, Values.PEAKS)  # they show a tail that is padded, or skipped
 
 
 class Pattern(NamedTuple):
@@ -80,6 +82,13 @@ def _zero_blocks(shape: Shape) -> Pattern:
     return Pattern(kept.repeat(_BLOCK, 1)[:, :length].reshape(*leading, length))
 
 
+def _peaks(length: int) -> Array:
+    """The first element towers over all before the last, and the last over the first."""
+    heights = np.zeros(length)
+    heights[:1], heights[-1:] = _RISE / 2, _RISE
+    return heights
+
+
 def for_array(values: Values, shape: Shape) -> Pattern:
     """For an array whose rows lie along its last axis."""
     match values:
@@ -89,6 +98,9 @@ def for_array(values: Values, shape: Shape) -> Pattern:
             return Pattern(shift=-FAR)
         case Values.GROWING:
             return Pattern(shift=np.linspace(0, _RISE, shape[-1]))
+        case Values.PEAKS:  # every other row is reversed
+            rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+            return Pattern(shift=np.where(rows % 2, _peaks(shape[-1])[::-1], _peaks(shape[-1])))
         case Values.ZERO_BLOCKS:
             return _zero_blocks(shape)
     return Pattern()
@@ -112,6 +124,7 @@ def for_attention(values: Values, keys: Shape, dim: int, scale: float) -> list[P
         Values.LARGE: np.full(keys, _FAR_PRODUCT),
         Values.VERY_NEGATIVE: np.full(keys, -_FAR_PRODUCT),
         Values.GROWING: np.linspace(0, _RISE, math.prod(keys)).reshape(keys),
+        Values.PEAKS: _peaks(math.prod(keys)).reshape(keys),
     }
     if values not in moves or not scale:
         return [Pattern(), Pattern()]
@@ -122,8 +135,13 @@ def for_attention(values: Values, keys: Shape, dim: int, scale: float) -> list[P
     ]
 
 
-def for_hard_values(lengths: Sequence[int]) -> int:
-    """Of shapes whose loops are this long, the index of the shortest that has several tiles."""
+def for_hard_values(values: Values, lengths: Sequence[int]) -> int:
+    """Of shapes whose loops are this long, the index of the one that gets these values.
+
+    That is the shortest with several tiles, or for a tail the longest, which is ragged.
+    """
+    if values in _FOR_TAILS:
+        return lengths.index(max(lengths))
     enough = [length for length in lengths if length >= _SEVERAL_TILES]
     return lengths.index(min(enough, default=max(lengths)))
 

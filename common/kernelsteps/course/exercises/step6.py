@@ -22,6 +22,7 @@ from kernelsteps.sim.arrays import Array
 _exercise = partial(Exercise, stage="step6_flash_attention")
 _BOUND = 1e-4  # for averages of values near 1
 _FAR_BOUND = 5e-4  # where float32 has rounded scores in the hundreds
+_LONG = hard_cases.LONG_AXIS[0]
 
 
 def _softmax(scores: Array) -> Array:
@@ -40,6 +41,7 @@ def _online_average(constants: Constants) -> Iterator[Case]:
         (5, 7, "very negative", -FAR),
         (3, around(32)[1], "steeply rising", hard(np.zeros(around(32)[1]), Values.GROWING)),
         (3, around(32)[2], "steeply falling", -hard(np.zeros(around(32)[2]), Values.GROWING)),
+        (2, _LONG, "peaked", hard(np.zeros((2, _LONG)), Values.PEAKS)),
         (1, 1, "small", 0),
         (8, 256, "huge", FAR),
     ):
@@ -57,6 +59,7 @@ def _left_padding(constants: Constants) -> Iterator[Case]:
         (18, 100, 4, Values.ORDINARY),
         (6, 45, 9, Values.VERY_NEGATIVE),
         (5, around(32)[1], 20, Values.LARGE),
+        (2, _LONG, 5, Values.PEAKS),
         (4, around(32)[2], 33, Values.GROWING),
     ):
         scores, values = hard(normal(0, texts, keys), kind), normal(1, texts, keys)
@@ -78,6 +81,7 @@ def _sliding_window(constants: Constants) -> Iterator[Case]:
         (20, 99, Values.ORDINARY),
         (40, 32, Values.VERY_NEGATIVE),
         (around(32)[1], 66, Values.GROWING),
+        (around(32)[1], 99, Values.PEAKS),
         (256, 48, Values.ORDINARY),
     ):
         of_q, of_k = hard_cases.for_attention(kind, (length,), 4, scale=1)
@@ -99,13 +103,14 @@ def _join_parts(_: Constants) -> Iterator[Case]:
         (4, 2, 32, 0, 0),
         (1, 1, 8, 0, 0),
         (3, 7, 40, 300, 0),
-        (2, around(8)[-1], 5, 0, 0),
+        (4, around(8)[-1], 5, 0, 0),
         (5, 5, 64, -300, 2),
     ):
         part_o, part_lse = normal(0, queries, parts, dim), normal(1, queries, parts) + shift
         if parts > dim:  # so that neither the first part nor the last can stand in for the largest
-            part_lse = hard(part_lse, Values.GROWING)
-            part_lse[1::2] *= -1
+            part_lse[:2] = hard(part_lse[:2], Values.GROWING)
+            part_lse[1] *= -1
+            part_lse[2:] = hard(part_lse[2:], Values.PEAKS)
         part_o[:, :empty], part_lse[:, :empty] = 0, -np.inf
         arguments = {
             "part_o": part_o,
