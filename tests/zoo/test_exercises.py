@@ -8,6 +8,7 @@ pytestmark = pytest.mark.thorough
 
 SLOW, WRONG = "too slow", "wrong output"
 STORE = "if (row >= rows || col >= cols) return;"
+ALONE = "!blockIdx.x && col < cols"
 REQUEST = "request(step + kStages - 1);"
 SPARE = "__shared__ float spare[256]; cp_async(&spare[threadIdx.x], X, false);"
 # The right copy is waited for at once.
@@ -28,6 +29,49 @@ ZOO = {
             "for (int row = threadIdx.y; row < rows; row += kTile)"
             "for (int col = threadIdx.x; col < cols; col += kTile)",
         ),
+    ),
+    "one block for all of saxpy": (
+        "saxpy",
+        SLOW,
+        ("round < kEach;", "!blockIdx.x && round * kThreads < n;"),
+    ),
+    "the last block for all of saxpy": (
+        "saxpy",
+        SLOW,
+        ("blockIdx.x * kThreads * kEach", "0"),
+        ("round < kEach;", "blockIdx.x == gridDim.x - 1 && round * kThreads < n;"),
+    ),
+    "one warp in four for saxpy": (
+        "saxpy",
+        SLOW,
+        ("round < kEach;", "threadIdx.x < 32 && round < 32;"),
+        ("round * kThreads", "round * 32"),
+    ),
+    "one block sums every column": (
+        "column_sums",
+        SLOW,
+        ("if (col >= cols) return;", f"for (int col = threadIdx.x; {ALONE}; col += kThreads) {{"),
+        ("= sum;", "= sum; }"),
+    ),
+    "one warp sums a block's columns": (
+        "column_sums",
+        SLOW,
+        (
+            "if (col >= cols) return;",
+            "const int own = col, end = min(cols, (blockIdx.x + 1) * kColumns);"
+            "for (int col = own; threadIdx.x < 32 && col < end; col += 32) {",
+        ),
+        ("= sum;", "= sum; }"),
+    ),
+    "one warp averages for a block": (
+        "online_average",
+        SLOW,
+        (
+            "if (query >= queries) return;",
+            "const int top = query, end = threadIdx.x < 32 ? min(queries, top + 4) : 0;"
+            "for (int query = top; query < end; ++query) {",
+        ),
+        ("/ row_sum;", "/ row_sum; }"),
     ),
     "one thread joins all the parts": (
         "join_parts",
@@ -131,3 +175,19 @@ def test_it_fails(mistake):
     name, reason, *edits = ZOO[mistake]
     outcome = attempt(name, *edits)
     assert outcome.reason == reason, outcome.evidence
+
+
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("saxpy", [("blockIdx.x *", "(gridDim.x - 1 - blockIdx.x) *")]),
+        ("saxpy", [("* kThreads * kEach", "* kThreads"), ("round *", "round * gridDim.x *")]),
+        ("saxpy", [("kThreads = 128", "kThreads = 1024"), ("kEach = 8", "kEach = 1")]),
+        ("column_sums", [("kThreads = 128", "kThreads = 1024")]),
+        ("column_sums", [("kThreads = 128", "kThreads = 32")]),
+        ("online_average", [("kThreads = 128", "kThreads = 512")]),
+    ],
+)
+def test_work_may_be_shared_in_another_way(name, edits):
+    outcome = attempt(name, *edits)
+    assert outcome.state == "passed", outcome.evidence

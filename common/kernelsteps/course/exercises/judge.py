@@ -2,14 +2,16 @@
 
 import contextlib
 import io
+import math
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from kernelsteps.course.exercises import files
+from kernelsteps.course.exercises import files, sharing
 from kernelsteps.course.exercises.marks import Marks, blank
 from kernelsteps.course.exercises.model import (
     TOO_SLOW,
@@ -132,7 +134,7 @@ def _standing(goal: Goal, report: Report) -> str:
     return text
 
 
-def _unshared_work(exercise: Exercise, kernel: Kernel, case: Case) -> str:
+def _long_loop(exercise: Exercise, kernel: Kernel, case: Case) -> str:
     """Words for a loop in which a few threads do the work of many, if there is one."""
     if exercise.most_steps is None:
         return ""
@@ -147,6 +149,30 @@ def _unshared_work(exercise: Exercise, kernel: Kernel, case: Case) -> str:
     return (
         f"Some threads are still in a loop after {exercise.most_steps:,} instructions, so they do "
         f"work that is meant for others. Give each thread its own element.{quoted}"
+    )
+
+
+def _unfair_block(kernel: Kernel, case: Case) -> str:
+    """Words for a first block that does the work of others, or none, if it does."""
+    if math.prod(case.grid) == 1:
+        return ""
+    with backends.use_backend("sim", check=False), contextlib.redirect_stdout(io.StringIO()):
+        try:
+            _, arrays = _launch(*sharing.first_block_alone(kernel, case))
+        except (KernelError, TooSlowError):  # it waits for the others
+            return ""
+    return sharing.among_blocks(case, arrays)
+
+
+def _unshared_work(
+    exercise: Exercise, kernel: Kernel, cases: Sequence[Case], report: Report
+) -> str:
+    """Words for a few blocks or threads that do the work of all. `report` is the last case's."""
+    workers, widest = exercise.workers, max(cases, key=lambda case: math.prod(case.grid))
+    return (
+        _long_loop(exercise, kernel, cases[-1])
+        or _unfair_block(kernel, widest)
+        or (sharing.among_threads(workers, cases[-1], report) if workers else "")
     )
 
 
@@ -178,7 +204,7 @@ def _run(exercise: Exercise, code: str, filename: str) -> ExerciseOutcome:
     lines = [f"It is right on all {len(cases)} cases, and the simulator finds no mistake:"]
     lines += [f"    {one.label}" for one in cases]
     standings = [_standing(goal, report) for goal in exercise.goals]
-    if unshared := _unshared_work(exercise, kernel, case):
+    if unshared := _unshared_work(exercise, kernel, cases, report):
         standings.append(unshared)
     if standings:
         lines += ["", f"With {case.label}:", *standings]

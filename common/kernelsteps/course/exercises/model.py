@@ -88,6 +88,14 @@ NO_CONFLICTS = counted(
 )
 
 
+@dataclass(frozen=True)
+class Workers:
+    """In the last case, so many threads of the first block must access global memory, or all."""
+
+    access: Literal["load", "store"]
+    least: int = 1024
+
+
 @dataclass(frozen=True, eq=False)
 class Exercise:
     """`name` is that of its kernel and of its two files.
@@ -95,8 +103,8 @@ class Exercise:
     The solution is the source. The reader's file is made from it by `edits`, each of which replaces
     one piece of text, so the two cannot drift apart.
     `cases` gets the values that the C++ expressions in `constants` have in the reader's file.
-    If the work must be shared among the threads, no loop of the last case may outlast `most_steps`
-    instructions.
+    The blocks must always share the work. If their threads must too, `workers` says how many take
+    part, or no loop of the last case may outlast `most_steps` instructions.
     """
 
     name: str
@@ -109,6 +117,7 @@ class Exercise:
     cases: Callable[[Constants], Iterable[Case]]
     diagnosis: str = ""  # what the simulator says of the reader's file, if it finds a mistake
     constants: tuple[str, ...] = ()
+    workers: Workers | None = None
     most_steps: int | None = None
     goals: tuple[Goal, ...] = ()
 

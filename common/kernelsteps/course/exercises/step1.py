@@ -10,6 +10,7 @@ from kernelsteps.course.exercises.model import (
     Constants,
     Exercise,
     Out,
+    Workers,
     ceil_div,
     normal,
     sectors,
@@ -125,6 +126,7 @@ EXERCISES = (
         edits={"round * kThreads + threadIdx.x": "threadIdx.x * kEach + round"},
         cases=_saxpy,
         constants=("kThreads",),
+        workers=Workers("store"),
         goals=(sectors(3 * 4096 // 8),),
     ),
     _exercise(
@@ -165,6 +167,7 @@ EXERCISES = (
         },
         cases=_column_sums,
         constants=("kThreads", "kColumns"),
+        workers=Workers("load", 64),
         goals=(sectors((128 + 1) * 256 // 8),),
     ),
 )

@@ -11,6 +11,7 @@ from kernelsteps.course.exercises.model import (
     Constants,
     Exercise,
     Out,
+    Workers,
     ceil_div,
     counted,
     sectors,
@@ -92,6 +93,7 @@ EXERCISES = (
         cases=_moving_sum,
         diagnosis="read of unwritten shared memory",
         constants=("kThreads",),
+        workers=Workers("store"),
         goals=(sectors(3 * 1024 // 8),),
     ),
     _exercise(
@@ -141,6 +143,7 @@ EXERCISES = (
         },
         cases=_distances,
         constants=("kTile", "kThreads"),
+        workers=Workers("store", 128),
         goals=(
             # Sums of 2 x 8 a thread are enough, which is 10 reads for 16.
             counted("reads of shared memory", ["shared_load_requests"], 128 * 128 // 32 * 10),
@@ -163,6 +166,7 @@ EXERCISES = (
         edits={"[kTile + 1]": "[kTile]"},
         cases=_transpose,
         constants=("kTile",),
+        workers=Workers("store", 256),
         goals=(NO_CONFLICTS, sectors(2 * 64 * 96 // 8)),
     ),
     _exercise(
@@ -212,6 +216,7 @@ EXERCISES = (
         },
         cases=_best_token,
         constants=("kThreads",),
+        workers=Workers("load", 128),
         goals=(sectors(400),),  # the scores are 256, so there is no second pass over them
     ),
 )

@@ -11,6 +11,7 @@ from kernelsteps.course.exercises.model import (
     Constants,
     Exercise,
     Out,
+    Workers,
     ceil_div,
     counted,
     normal,
@@ -84,6 +85,7 @@ EXERCISES = (
         },
         cases=_gemv_q5_0,
         constants=("kThreads",),
+        workers=Workers("load", 64),
         goals=(counted("instructions", ["instructions"], 15_000),),  # to keep all lanes at work
     ),
     _exercise(
@@ -154,6 +156,7 @@ EXERCISES = (
         },
         cases=_bytes_to_halves,
         constants=("kThreads",),
+        workers=Workers("store"),
         goals=(counted("instructions", ["instructions"], 2400),),
     ),
 )

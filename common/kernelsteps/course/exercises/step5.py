@@ -6,7 +6,15 @@ from functools import partial
 import numpy as np
 
 from kernelsteps.course.exercises import blocks
-from kernelsteps.course.exercises.model import Case, Constants, Exercise, Out, ceil_div, counted
+from kernelsteps.course.exercises.model import (
+    Case,
+    Constants,
+    Exercise,
+    Out,
+    Workers,
+    ceil_div,
+    counted,
+)
 from kernelsteps.measure.hard_cases import around
 from kernelsteps.sim.arrays import Array
 
@@ -181,6 +189,7 @@ EXERCISES = (
         },
         cases=_two_bit_dot,
         constants=("kThreads",),
+        workers=Workers("load", 128),
         goals=(counted("instructions", ["instructions"], 3500),),
     ),
 )

@@ -10,6 +10,7 @@ from kernelsteps.course.exercises.model import (
     Constants,
     Exercise,
     Out,
+    Workers,
     ceil_div,
     counted,
     hard,
@@ -156,6 +157,7 @@ EXERCISES = (
         },
         cases=_online_average,
         constants=("kThreads",),
+        workers=Workers("load", 128),
         goals=(counted("sectors read", ["global_load_sectors"], 2 * 8 * 256 // 8),),
     ),
     _exercise(
@@ -201,6 +203,7 @@ EXERCISES = (
         },
         cases=_sliding_window,
         constants=("kTile",),
+        workers=Workers("store"),
         # The band touches 21 tiles of 20 sectors, and Q has 128. A causal loop reads 848.
         goals=(counted("sectors read", ["global_load_sectors"], 700),),
     ),

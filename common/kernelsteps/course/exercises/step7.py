@@ -13,6 +13,7 @@ from kernelsteps.course.exercises.model import (
     Goal,
     Out,
     TensorMapArgument,
+    Workers,
     ceil_div,
     counted,
     normal,
@@ -136,6 +137,7 @@ EXERCISES = (
 """,
         },
         cases=_gram_overlap,
+        workers=Workers("store"),
         goals=(
             _overlap("percent of the multiplying with no copy in flight", "fma", "copy"),
             # There are 16 tiles, and a deep ring asks for a few past the end.
