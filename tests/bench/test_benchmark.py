@@ -132,6 +132,43 @@ def test_without_a_gpu_a_large_shape_is_compared_on_a_sample(monkeypatch, operat
         ks.benchmark(wrong, operation, shape=(90, 320, 64), **keywords)
 
 
+def with_rows(most, loop):
+    """A product whose grid has at most so many rows, and whose blocks take those of this loop."""
+    code = kernels.GEMM.replace("int N,", "int M, int N,").replace("row = blockIdx.y, ", "")
+    kernel = ks.RawKernel(code.replace("float sum", f"for ({loop}) {{ float sum") + "}", "mine")
+
+    def launch(A, B, C):
+        (M, K), N = A.shape, C.shape[1]
+        kernel((-(-N // 32), min(M, most)), (32,), (A, B, C, M, N, K))
+
+    return launch
+
+
+TALL = {"shape": (2048, 256, 512), "rungs": []}
+
+
+@pytest.mark.thorough
+def test_a_grid_that_is_too_small_only_at_the_real_size():
+    capped = with_rows(1024, "int row = blockIdx.y; row == blockIdx.y; ++row")
+    with pytest.raises(AssertionError, match=r"\(2048, 1, 1\): 1024 of 2048 elements were never"):
+        ks.benchmark(capped, **TALL)
+    assert "only 50% of the result" in repr(ks.benchmark(capped, **TALL, check_shapes=[(1, 1, 1)]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shapes", [None, [(1, 1, 1)]])
+@pytest.mark.parametrize(
+    ("most", "loop"),
+    [
+        (1500, "int row = blockIdx.y; row < M; row += gridDim.y"),
+        (1100, "int row = (blockIdx.y + 7) % gridDim.y; row < M; row += gridDim.y"),
+    ],
+)
+def test_a_persistent_or_swizzled_grid_is_not_too_small(most, loop, shapes):
+    found = repr(ks.benchmark(with_rows(most, loop), **TALL, check_shapes=shapes))
+    assert "a sample of its blocks" in found and "of the result" not in found
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("keys", [40, 200])
 def test_a_sample_of_causal_attention(monkeypatch, keys):

@@ -102,13 +102,14 @@ def benchmark(
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
     examining.at_small_shapes(mine, small, hint=ragged and check_shapes is None)
-    reports = [report for _, report in mine.dry_run()]
+    dry_run = mine.dry_run()
+    reports = [report for _, report in dry_run]
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
     covered = examining.covered(mine, small, limits)
 
     if backends.backend() == "sim":
         compared = examining.at_real_shape(
-            mine, reports, small[0] if check_shapes is None else None
+            mine, dry_run, small[0] if check_shapes is None else None
         )
         counts = dict(Counters(report.counters for report in reports))
         entries = [_counted(problem, rung) for rung in names]

@@ -126,3 +126,18 @@ def at_full_depth(problem: Problem, shape: Shape) -> Shape | None:
         return None
     place = max(axes(problem).values())
     return (*shape[:place], problem.shape[place], *shape[place + 1 :])
+
+
+def at_full_width(problem: Problem, shape: Shape) -> list[Shape]:
+    """This small shape with the real sizes of some of the result's axes, and last of them all."""
+    real = problem.shape
+    if problem.ladder == "attention":
+        keys_follow = real[3] == real[4] or problem.layout == "causal"
+        groups = [{0, 1, 2}, {3, 4} if keys_follow else {3}]
+    else:
+        groups = [{0}, {1}]
+    found = (
+        tuple(real[place] if place in group else size for place, size in enumerate(shape))
+        for group in (*groups, groups[0] | groups[1])
+    )
+    return list(dict.fromkeys(found))

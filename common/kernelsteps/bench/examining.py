@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from kernelsteps.bench import check_shapes, sampling
 from kernelsteps.bench.problem_arrays import hard_values
@@ -11,10 +12,15 @@ from kernelsteps.measure import hard_cases
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.hard_cases import Shape, Values
 from kernelsteps.runtime import backends
+from kernelsteps.runtime.call import Launch
 from kernelsteps.runtime.errors import KernelError, TooSlowError, WrongResultError
 from kernelsteps.sim.report import Report
 
+DryRun = Sequence[tuple[Launch, Report]]
+
 _MOST_WORK = 3e8  # instructions of single threads: what the simulator runs in a few seconds
+_MOST_WORK_IN_DOUBT = 1.2e9  # the same, once a grid seems too small for its result
+_FAR_SHORT = 0.6  # of the result. The uneven shares of a persistent grid seem to be more
 _FAILURES = (AssertionError, KernelError, ValueError)
 # What can come of a tile that hangs over an edge. None is a launch that was refused.
 _AT_EDGES = (
@@ -50,7 +56,7 @@ def _needs_whole_tiles(mine: ReadersKernel, shape: Shape, error: Exception) -> S
     if whole != shape and diagnosis in _AT_EDGES and not isinstance(error, TooSlowError):
         with contextlib.suppress(*_FAILURES):
             require_right(mine, whole)
-            at_real_shape(mine, [report for _, report in mine.dry_run()], whole)
+            at_real_shape(mine, mine.dry_run(), whole)
             return whole
     return None
 
@@ -78,23 +84,55 @@ def at_small_shapes(mine: ReadersKernel, shapes: Sequence[Shape], hint: bool) ->
             require_right(mine, shapes[hard_cases.for_hard_values(values, depths)], values)
 
 
-def at_real_shape(mine: ReadersKernel, reports: Sequence[Report], small: Shape | None) -> str:
+def _is_affordable(dry_run: DryRun, most: float) -> bool:
+    counts = [report.counters for _, report in dry_run]
+    work = sum(one.active_lanes + one.tensor_flops / 8 for one in counts)
+    return work <= most or not any(report.estimated for _, report in dry_run)
+
+
+def _at_full_width(mine: ReadersKernel, small: Shape | None, most_work: float) -> bool:
+    """Run whole grids with a short loop, to see what they leave out. True if the widest ran."""
+    ran = False
+    for shape in check_shapes.at_full_width(mine.problem, small) if small else ():
+        trial = replace(mine, problem=replace(mine.problem, shape=shape))
+        if ran := _is_affordable(trial.dry_run(), most_work):
+            require_right(mine, shape)
+    return ran
+
+
+def _in_a_sample(mine: ReadersKernel, launch: Launch, small: Shape | None) -> str:
+    """Says what it compared, if anything. Only a whole grid proves that a part is left out."""
+    sample = mine.judge_sample()
+    _require(sample.verdict, mine.problem.shape)
+    if not sample.elements:
+        return ""
+    words = f"and at this size in a sample of its blocks, which wrote {sample.elements:,} elements"
+    share = sample.per_block * math.prod(launch.grid)
+    if share > 0.999 or _at_full_width(mine, small, _MOST_WORK_IN_DOUBT):
+        return words
+    if share < _FAR_SHORT and not sample.has_corner:
+        words += (
+            f". But at that rate its grid writes only {share:.0%} of the result, and the last "
+            "element was not among them: check that the grid covers it all"
+        )
+    return words
+
+
+def at_real_shape(mine: ReadersKernel, dry_run: DryRun, small: Shape | None) -> str:
     """Compare as much as the simulator can of the real shape, and say how much that was.
 
-    `reports` are those of its dry run. Where no blocks can be run alone, the shape `small` stands
-    in, with the real length of the loop.
+    Where no blocks can be run alone, the shape `small` stands in, with the real sizes of the result
+    and then with the real length of the loop.
     """
     shape = mine.problem.shape
-    work = sum(one.counters.active_lanes + one.counters.tensor_flops / 8 for one in reports)
     with backends.use_backend("sim", check=True):
-        if work <= _MOST_WORK or not any(report.estimated for report in reports):
+        if _is_affordable(dry_run, _MOST_WORK):
             require_right(mine, shape)
             return "and at this size"
-        if sampling.blocks_stand_alone(reports):
-            verdict, count = mine.judge_sample()
-            _require(verdict, shape)
-            if count:
-                return f"and at this size in a sample of its blocks, which wrote {count:,} elements"
+        alone = sampling.blocks_stand_alone([report for _, report in dry_run])
+        if alone and (words := _in_a_sample(mine, dry_run[0][0], small)):
+            return words
+        _at_full_width(mine, small, _MOST_WORK)
         deep = small and check_shapes.at_full_depth(mine.problem, small)
         if deep and math.prod(deep) < math.prod(shape):
             require_right(mine, deep)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ from kernelsteps.runtime import backends
 from kernelsteps.runtime.call import Launch, watching
 from kernelsteps.runtime.errors import KernelError
 from kernelsteps.sim.report import Report
+
+
+class Sample(NamedTuple):
+    """What four blocks wrote at the real size. Nothing, if they need others for their results."""
+
+    verdict: Verdict
+    elements: int
+    per_block: float  # the share of the result, on average, in the pair that wrote more
+    has_corner: bool  # whether the result's last element is among them
 
 
 @dataclass(frozen=True)
@@ -57,22 +67,22 @@ class ReadersKernel:
                 return Verdict(1, torch.inf, f"it has changed its input {name}")
         return unwritten.explained(verdict, arrays.output)
 
-    def judge_sample(self) -> tuple[Verdict, int]:
-        """Simulate four blocks at the real size. Gives the verdict, and the elements compared.
-
-        There are none if its blocks need others for their results.
-        """
+    def judge_sample(self) -> Sample:
+        """Simulate four blocks at the real size, and compare what they write."""
         with backends.dry_run():
             arrays = arrays_for(self.problem, seeded())
         compared = torch.zeros_like(arrays.output, dtype=torch.bool)
+        verdict, most = Verdict(0, 0.0), 0
         for inner in (False, True):
             own = arrays._replace(output=arrays.output.clone())
             run = functools.partial(self._call, self.problem.shape, [*own.inputs, own.output])
             if (written := sampling.written_by_two_blocks(run, own.output, inner)) is not None:
                 compared |= written
+                most = max(most, int(written.sum()))
                 if not (verdict := _judge_written(own, written)).passed:
-                    return verdict, int(compared.sum())
-        return Verdict(0, 0.0), int(compared.sum())
+                    break
+        per_block = most / 2 / compared.numel()
+        return Sample(verdict, int(compared.sum()), per_block, bool(compared.flatten()[-1]))
 
     def dry_run(self) -> list[tuple[Launch, Report]]:
         """Its launches at the real size, diagnosed and counted in the simulator."""
