@@ -102,7 +102,7 @@ def test_a_limit_on_one_axis_keeps_the_other_edges():
     keywords = {"shape": SHAPE, "rungs": [], "multiples": {"K": 8}}
     found = repr(ks.benchmark(kernels.gemm(*UNROLLED), **keywords))
     assert "(K a multiple of 8), on large values and blocks of zeros, and at this size" in found
-    with pytest.raises(ks.KernelError, match=r"shape \(1, 1, 8\)"):
+    with pytest.raises(ks.KernelError, match=r"shape \(1, 1, 8\)(?s:.*)add its other limits"):
         ks.benchmark(kernels.gemm(*NO_GUARD), **keywords)
 
 
@@ -113,6 +113,7 @@ def test_a_limit_on_one_axis_keeps_the_other_edges():
         (("sum = 0", "sum"), False),
         (("sum = 0", "sum = 1"), False),
         (("k < K", "k < K - K % 64"), False),  # right in whole tiles, but not at the real shape
+        (("k * N + col", "k * (N == 96 ? N : min(N, K)) + col"), False),  # hidden by a square
     ],
 )
 def test_whole_tiles_are_suggested_only_where_they_are_the_cure(edit, hinted):

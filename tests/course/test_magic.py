@@ -79,6 +79,10 @@ def test_a_cell_may_be_an_ordinary_program(shell):
     assert [value_of(shell, kernel) for kernel in kernels] == [1, -1, 2, -3]
     with pytest.raises(TypeError, match=r"launch it as put\[T, kValue, kNegative\]"):
         value_of(shell, "put")
+    with pytest.raises(TypeError, match="its C\\+\\+ name in a string"):
+        value_of(shell, "put[float, 3, True]")
+    with pytest.raises(TypeError, match="two takes no square brackets"):
+        value_of(shell, "two[1, 64]")
 
 
 def test_the_first_line_names_instances(shell):

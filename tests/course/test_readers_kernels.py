@@ -51,6 +51,8 @@ def test_resources():
     simulate(kernel)
     (row,) = lesson.resources(kernel).rows
     assert (row[1], int(row[2]) > 0, row[3]) == ("32", True, "2.0")
+    with pytest.raises(TypeError, match="got a function, but needs a GEMM rung's name or a RawK"):
+        lesson.resources(lambda A, B, C: None)
 
 
 def test_pictures():

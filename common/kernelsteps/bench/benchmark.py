@@ -101,7 +101,7 @@ def benchmark(
         small = [_check_shape(own, one) for one in check_shapes]
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
-    examining.at_small_shapes(mine, small, hint=ragged and check_shapes is None)
+    examining.at_small_shapes(mine, small, limits if ragged and check_shapes is None else None)
     dry_run = mine.dry_run()
     reports = [report for _, report in dry_run]
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS

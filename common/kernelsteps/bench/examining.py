@@ -1,6 +1,5 @@
 """The checks that a reader's kernel must pass before `ks.benchmark` times it."""
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -49,35 +48,45 @@ def require_right(mine: ReadersKernel, shape: Shape, values: Values = Values.ORD
     return _require(mine.judge(shape, values), shape, values)
 
 
-def _needs_whole_tiles(mine: ReadersKernel, shape: Shape, error: Exception) -> Shape | None:
-    """A shape of whole tiles that cures the error, if the kernel is right at the real one too."""
+def _hint(mine: ReadersKernel, shape: Shape, error: Exception, limits: Mapping[str, int]) -> str:
+    """How to ask for whole tiles, if they cure the error and the kernel would then pass."""
     whole = check_shapes.whole_tiles(mine.problem, shape)
     diagnosis = error.diagnosis if isinstance(error, KernelError) else None
-    if whole != shape and diagnosis in _AT_EDGES and not isinstance(error, TooSlowError):
-        with contextlib.suppress(*_FAILURES):
-            require_right(mine, whole)
-            at_real_shape(mine, mine.dry_run(), whole)
-            return whole
-    return None
+    if whole == shape or diagnosis not in _AT_EDGES or isinstance(error, TooSlowError):
+        return ""
+    try:
+        require_right(mine, whole)
+        at_small_shapes(mine, check_shapes.small_shapes(mine.problem, False, limits), None)
+        at_real_shape(mine, mine.dry_run(), whole)
+    except _FAILURES:
+        return ""
+    example = {list(check_shapes.axes(mine.problem))[-1]: 8}
+    cure = (
+        f"add its other limits to `multiples={limits}`"
+        if limits
+        else f"state its limits, as in `multiples={example}`"
+    )
+    return (
+        f"It is right at {whole}. If it is written for whole tiles only, {cure}, or pass "
+        "`ragged=False`."
+    )
 
 
-def at_small_shapes(mine: ReadersKernel, shapes: Sequence[Shape], hint: bool) -> None:
-    """In the simulator, with ordinary values at each shape, and hard ones at one of them.
+def at_small_shapes(
+    mine: ReadersKernel, shapes: Sequence[Shape], limits: Mapping[str, int] | None
+) -> None:
+    """In the simulator, with ordinary values at each shape, and each hard kind at one of them.
 
-    With `hint`, an error that whole tiles would cure says how to ask for them.
+    `limits` are the reader's, if the shapes are ragged but for those. An error that whole tiles
+    would cure then says how to ask for them.
     """
     with backends.use_backend("sim", check=True):
         for shape in shapes:
             try:
                 require_right(mine, shape)
             except _FAILURES as error:
-                if hint and (whole := _needs_whole_tiles(mine, shape, error)):
-                    example = {list(check_shapes.axes(mine.problem))[-1]: 8}
-                    error.args = (
-                        f"{error}\n\nIt is right at {whole}. If it is written for whole tiles "
-                        f"only, state its limits, as in `multiples={example}`, or pass "
-                        "`ragged=False`.",
-                    )
+                if limits is not None and (hint := _hint(mine, shape, error, limits)):
+                    error.args = (f"{error}\n\n{hint}",)
                 raise
         depths = [check_shapes.depth(mine.problem, shape) for shape in shapes]
         for values in hard_values(mine.problem):

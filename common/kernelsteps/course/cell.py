@@ -1,6 +1,7 @@
 """Compile a `%%cuda` cell, and choose a Python name for each of its kernels."""
 
 import collections
+import numbers
 import re
 from collections.abc import Callable, Sequence
 
@@ -23,9 +24,16 @@ class KernelTemplate:
         self._signature, self._make = signature, make
         self._instances: dict[str, RawKernel] = {}
 
+    @message_alone
     def __getitem__(self, arguments: object) -> RawKernel:
         """Each argument is an integer, a bool, or C++ in a string, such as "float"."""
         given = arguments if isinstance(arguments, tuple) else (arguments,)
+        for one in given:
+            if not isinstance(one, str | numbers.Real):
+                raise TypeError(
+                    f"{self._signature} was given {one!r}, but takes a number for each constant, "
+                    'and for each type its C++ name in a string, such as "float"'
+                )
         spelled = (str(one).lower() if isinstance(one, bool) else str(one) for one in given)
         name = f"{'::'.join(self._signature.path)}<{', '.join(spelled)}>"
         if name not in self._instances:

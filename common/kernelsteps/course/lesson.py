@@ -401,6 +401,12 @@ def resources(*kernels: str | RawKernel) -> Table:
 
     A RawKernel's threads and dynamic shared memory are those of its latest `simulate`.
     """
+    for kernel in kernels:
+        if not isinstance(kernel, str | RawKernel):
+            raise TypeError(
+                f"resources: got a {type(kernel).__name__}, but needs a GEMM rung's name or a "
+                "RawKernel: pass the kernel itself, and not its launch"
+            )
     rows = [
         _resources_of_own(kernel) if isinstance(kernel, RawKernel) else _resources_of_rung(kernel)
         for kernel in kernels

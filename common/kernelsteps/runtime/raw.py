@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -167,6 +167,14 @@ class RawKernel:
             call.launch(kernel, grid, block, values, int(shared_mem), dependent)
         if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
             self._tell_autograd(args)
+
+    @message_alone
+    def __getitem__(self, sizes: object) -> NoReturn:
+        """Always raises, since Numba's and Triton's way to launch is not this one."""
+        raise TypeError(
+            f"{self.name} takes no square brackets: launch it as kernel(grid, block, args), with a "
+            "tuple for each, such as kernel((1,), (64,), (x,))"
+        )
 
     def _tell_autograd(self, args: Sequence[Any]) -> None:
         """The kernel may have written through any tensor map, and any pointer that is not const."""
