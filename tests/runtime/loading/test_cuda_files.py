@@ -212,6 +212,13 @@ def test_the_standard_names_are_there(expression, expected):
              return n;
            }
            #define seven checked(7)""",
+        "static struct P { int a = 7; void show() {} } p, *q = &p;\n#define seven P().a",
+        "enum { six = 6, seven } mode = six;",
+        "constexpr int b = 7;\nconst int seven(b);\nconst int size(FILE);",
+        "typedef unsigned long uint64_t;\nusing int64_t = long;\nconst uint64_t seven = 7;",
+        "namespace n { typedef long int64_t; }\nconst n::int64_t seven = 7;",
+        "constexpr double M_PI = 7;\n#define seven M_PI",
+        "#ifdef _WIN32\nconst double M_PI = 3;\n#endif\n#define seven int(M_PI + 4)",
         "#include <cublas_v2.h>\n#define seven float(half(7.0f))",
         '#include "base/basics.cuh"\nconstexpr int64_t seven = kWarpSize - 25;',
     ],
@@ -300,6 +307,31 @@ def test_a_name_in_two_namespaces_must_be_qualified():
     assert result(ks.RawKernel(code, "b::k")) == ord("b")
 
 
+EITHER = "#ifdef SMALL\ntypedef short real;\n#else\ntypedef float real;\n#endif"
+
+
+@pytest.mark.parametrize(
+    ("before", "taken", "refused"),
+    [
+        ("typedef float real;", "float32", "float64"),
+        ("using real = float;", "uint8", "uint16"),
+        ("#define real double", "float64", "float32"),
+        ("#define WIDE double\ntypedef WIDE wide;\nusing real = wide;", "float64", "float32"),
+        (EITHER.replace("short", "double"), "float32", "float16"),
+        (EITHER, "int16", None),
+        ("namespace n { typedef float real; }\nstruct real { double x; };", "float64", None),
+        ("typedef float real;\ntemplate <typename real = double>", "float64", None),
+        ("typedef float* real;", "int64", None),
+    ],
+)
+def test_a_pointer_knows_its_type_under_another_name(before, taken, refused):
+    kernel = ks.RawKernel(f"{before}\n__global__ void k(real* y) {{}}", "k")
+    result(kernel, taken)
+    if refused:
+        with pytest.raises(TypeError, match=rf"array of {refused}, but the kernel takes a real\*"):
+            result(kernel, refused)
+
+
 def test_a_templates_pointer_knows_its_type(file):
     with pytest.raises(TypeError, match=r"add<float>: argument 0 \(`y`\) is an array of float64"):
         result(ks.RawKernel.from_file(file, "add<float>"), np.float64)
@@ -319,6 +351,8 @@ def test_a_templates_pointer_knows_its_type(file):
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
+        ("enum Mode { fast } mode;", "mode + fast", "`mode`, at kernel.cu:1, is host code"),
+        ("int main() {}\nconst float M_E = 3;", "M_E +", r"kernel\.cu:3: error: expected an"),
         ("int main() {\n}", "1 +", r"kernel\.cu:3: error: expected an expression"),
         ("__device__ int unused() { return oops; }", "uint(1)", '"oops" is undefined'),
         ("stray words here;", "1", r"kernel\.cu:1: error"),

@@ -1,5 +1,6 @@
 """Rewrite a reader's files so that NVRTC takes them. Every line keeps its file and its number."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from kernelsteps.runtime.nvrtc import Nvrtc
 
 _STANDARD = Path(__file__).with_name("standard.cuh")
 _STANDARD_NAME, _CUB_NAME = "kernelsteps_standard.cuh", "kernelsteps_cub.cuh"
+_CONSTANT_TYPES = {"float", "double", "int", "auto", "const", "constexpr"}
 # A header of libcu++ takes up to a second to compile, so each comes only if it is used.
 _STD_HEADERS = {
     "type_traits": r"(is|has|add|remove|make|common|underlying)_\w+|(enable_if|conditional|decay)"
@@ -47,12 +49,12 @@ _CUB_PARTS = {
 class DeviceCode:
     """The part of a program that these words reach, or all of its device code if there are none.
 
-    `code`, `options` and `headers` are for the compiler. `lacking` names the headers that were
-    left out and are not standard ones.
+    With None for the words, nothing is set aside. `code`, `options` and `headers` are for the
+    compiler. `lacking` names the headers that were left out and are not standard ones.
     """
 
-    def __init__(self, program: Program, roots: Iterable[str], nvrtc: Nvrtc) -> None:
-        self._program, self._nvrtc = program, nvrtc
+    def __init__(self, program: Program, roots: Iterable[str] | None, nvrtc: Nvrtc) -> None:
+        self._program, self._nvrtc, self._sets_aside = program, nvrtc, roots is not None
         self._selection = Selection(program, roots, _words_of_course_headers(program))
         self._aliases = {
             path: f"kernelsteps_header_{number}" for number, path in enumerate(program.headers)
@@ -93,6 +95,7 @@ class DeviceCode:
             for token in file.tokens
             if token.command.startswith(("if", "elif"))
         }
+        edits = _own_constants(file) | edits
         for token, header in file.included.items():
             if token in edits:
                 continue
@@ -123,7 +126,8 @@ class DeviceCode:
             used = (path for name, path in _CUB_PARTS.items() if name in self._selection.words)
             self.headers[_CUB_NAME] = _STANDARD, "".join(f"#include <{path}>\n" for path in used)
             return f"#include <{_CUB_NAME}>"
-        if header.kind == "lacking" or (header.kind == "library" and not self._has(header)):
+        missing = header.kind == "lacking" or (header.kind == "library" and not self._has(header))
+        if missing and self._sets_aside:
             self.lacking.append(header.name)
             return ""
         return directive
@@ -142,6 +146,17 @@ class DeviceCode:
             if declaration.side == "host"
             for name in sorted(declaration.names & wanted)
         }
+
+
+def _own_constants(file: File) -> dict[Token, str]:
+    """The edits that have a standard macro give way, as at `constexpr double M_PI = 3.14;`."""
+    macros = set(re.findall(r"^#define (\w+) ", sources.read_text(_STANDARD), re.MULTILINE))
+    edits = {}
+    for before, name in itertools.pairwise(file.tokens):
+        if name.text in macros and before.text in _CONSTANT_TYPES:
+            line = file.text.count("\n", 0, name.start) + 1
+            edits[name] = f"\n#undef {name.text}\n#line {line}\n{name.text}"
+    return edits
 
 
 def _needed(headers: dict[str, str], words: set[str]) -> list[str]:
