@@ -102,7 +102,7 @@ def test_a_limit_on_one_axis_keeps_the_other_edges():
     keywords = {"shape": SHAPE, "rungs": [], "multiples": {"K": 8}}
     found = repr(ks.benchmark(kernels.gemm(*UNROLLED), **keywords))
     assert "(K a multiple of 8), on large values and blocks of zeros, and at this size" in found
-    with pytest.raises(ks.KernelError, match=r"shape \(1, 1, 8\)"):
+    with pytest.raises(ks.KernelError, match=r"shape \(1, 1, 8\)(?s:.*)add its other limits"):
         ks.benchmark(kernels.gemm(*NO_GUARD), **keywords)
 
 
@@ -113,6 +113,7 @@ def test_a_limit_on_one_axis_keeps_the_other_edges():
         (("sum = 0", "sum"), False),
         (("sum = 0", "sum = 1"), False),
         (("k < K", "k < K - K % 64"), False),  # right in whole tiles, but not at the real shape
+        (("k * N + col", "k * (N == 96 ? N : min(N, K)) + col"), False),  # hidden by a square
     ],
 )
 def test_whole_tiles_are_suggested_only_where_they_are_the_cure(edit, hinted):
@@ -130,6 +131,43 @@ def test_without_a_gpu_a_large_shape_is_compared_on_a_sample(monkeypatch, operat
     with pytest.raises(AssertionError, match=r"in a sample of its blocks .* at \(30, 96\)"):
         wrong = make("sum = 0", "sum = blockIdx.y == 30")
         ks.benchmark(wrong, operation, shape=(90, 320, 64), **keywords)
+
+
+def with_rows(most, loop):
+    """A product whose grid has at most so many rows, and whose blocks take those of this loop."""
+    code = kernels.GEMM.replace("int N,", "int M, int N,").replace("row = blockIdx.y, ", "")
+    kernel = ks.RawKernel(code.replace("float sum", f"for ({loop}) {{ float sum") + "}", "mine")
+
+    def launch(A, B, C):
+        (M, K), N = A.shape, C.shape[1]
+        kernel((-(-N // 32), min(M, most)), (32,), (A, B, C, M, N, K))
+
+    return launch
+
+
+TALL = {"shape": (2048, 256, 512), "rungs": []}
+
+
+@pytest.mark.thorough
+def test_a_grid_that_is_too_small_only_at_the_real_size():
+    capped = with_rows(1024, "int row = blockIdx.y; row == blockIdx.y; ++row")
+    with pytest.raises(AssertionError, match=r"\(2048, 1, 1\): 1024 of 2048 elements were never"):
+        ks.benchmark(capped, **TALL)
+    assert "only 50% of the result" in repr(ks.benchmark(capped, **TALL, check_shapes=[(1, 1, 1)]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shapes", [None, [(1, 1, 1)]])
+@pytest.mark.parametrize(
+    ("most", "loop"),
+    [
+        (1500, "int row = blockIdx.y; row < M; row += gridDim.y"),
+        (1100, "int row = (blockIdx.y + 7) % gridDim.y; row < M; row += gridDim.y"),
+    ],
+)
+def test_a_persistent_or_swizzled_grid_is_not_too_small(most, loop, shapes):
+    found = repr(ks.benchmark(with_rows(most, loop), **TALL, check_shapes=shapes))
+    assert "a sample of its blocks" in found and "of the result" not in found
 
 
 @pytest.mark.thorough
@@ -179,7 +217,8 @@ def test_small_shapes_keep_what_a_kernel_may_be_written_for():
         (lambda a, b: None, {}, r"launch takes \(a, b\)"),
         (lambda a, b, c: c.copy_(a @ b), {}, "started no kernel"),
         (None, {"operation": "softmax"}, "one of gemm, attention, w4a16, w4a8"),
-        (None, {"dtype": "float64"}, "dtype is float64"),
+        (None, {"dtype": "float64"}, "dtype is float64, but gemm takes (?!.*fp8)"),
+        (None, {"dtype": "fp8_e4m3"}, "dtype is fp8_e4m3, but .* only in float32"),
         (None, {"shape": 64}, "three sizes"),
         (None, {"shape": (10**5,) * 3}, "choose a smaller one"),
         (None, {"rungs": "gemm_naive"}, "list of rungs"),
@@ -201,3 +240,11 @@ def test_small_shapes_keep_what_a_kernel_may_be_written_for():
 def test_bad_arguments_are_named(launch, keywords, text):
     with pytest.raises((TypeError, ValueError), match=text):
         ks.benchmark(launch or kernels.gemm(), **keywords)
+
+
+def test_a_query_without_keys_is_tried_only_if_the_real_shape_has_one():
+    launch = kernels.attention("seen > 0 ? sum / total : 0", "sum / total", causal=True)
+    keywords = {"rungs": [], "causal": True}
+    assert ks.benchmark(launch, "attention", shape=(1, 1, 1, 16, 64, 32), **keywords).yours.counts
+    with pytest.raises(AssertionError, match=r"\(1, 1, 1, 70, 33, 32\).* nan instead of 0"):
+        ks.benchmark(launch, "attention", shape=(1, 1, 1, 64, 16, 32), **keywords)

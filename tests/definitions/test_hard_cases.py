@@ -110,6 +110,20 @@ def test_a_reference_that_overflows_in_silence_condemns_no_kernel():
     assert found.passed and "large" not in found.covered, found.detail
 
 
+@pytest.mark.parametrize(
+    ("expression", "sound", "tried"),
+    [
+        ("x.softmax(-1).log()", lambda x: x.log_softmax(-1), False),
+        ("x.where(x > 0, -torch.inf)", lambda x: x.where(x > 0, -torch.inf), True),
+    ],
+)
+def test_minus_infinity_is_an_overflow_unless_it_is_a_mask(expression, sound, tried):
+    reference = f"def run(x): return {expression}"
+    definition = define("other", "x:float32[M,K] -> y:float32[M,K]", "M K=96", reference)
+    found = outcome(definition, solution=sound)
+    assert found.passed and ("large" in found.covered) == tried, found.detail
+
+
 def test_a_block_of_zeros_may_have_any_scale():
     content = course("quantize_q8_1")
     content["reference"] = content["reference"].replace("[d, x.sum", "[d + (d == 0), x.sum")
@@ -137,3 +151,18 @@ def test_paged_sequences_have_realistic_lengths_and_pages_of_their_own():
     _, keys, _, starts, pages = case.given(case.rules()[0]).values
     assert starts.diff().max() > 32 and len(pages.unique()) == len(pages) < len(keys)
     assert not torch.equal(pages, pages.sort().values)
+
+
+def test_an_unknown_operator_meets_a_peak_at_the_end_of_a_long_row():
+    reference = "def run(x):\n    return x.logsumexp(-1)"
+    definition = define("lse", "x:float32[R,C] -> y:float32[R]", "R C", reference)
+
+    def with_maximum_of(columns):
+        def run(x):
+            top = x[:, :columns].amax(-1)
+            return (x - top[:, None]).exp().sum(-1).log() + top
+
+        return outcome(definition, solution=run)
+
+    assert with_maximum_of(None).passed
+    assert "with peaks at the ends" in with_maximum_of(1024).detail

@@ -101,14 +101,15 @@ def benchmark(
         small = [_check_shape(own, one) for one in check_shapes]
     else:
         raise ValueError(f"benchmark: check_shapes is {check_shapes!r}, but must list some shapes")
-    examining.at_small_shapes(mine, small, hint=ragged and check_shapes is None)
-    reports = [report for _, report in mine.dry_run()]
+    examining.at_small_shapes(mine, small, limits if ragged and check_shapes is None else None)
+    dry_run = mine.dry_run()
+    reports = [report for _, report in dry_run]
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
     covered = examining.covered(mine, small, limits)
 
     if backends.backend() == "sim":
         compared = examining.at_real_shape(
-            mine, reports, small[0] if check_shapes is None else None
+            mine, dry_run, small[0] if check_shapes is None else None
         )
         counts = dict(Counters(report.counters for report in reports))
         entries = [_counted(problem, rung) for rung in names]
@@ -160,6 +161,7 @@ def _problem(operation: str, dtype: object, shape: object, argument: str = "") -
     element = problems.usual_type(ladder[0]) if dtype is None else dtypes.parse(caller, dtype)
     if not (first := next((rung for rung in ladder if element in rung.types), None)):
         types = list(dict.fromkeys(one for rung in ladder for one in rung.types))
+        types = [one for one in types if one not in dtypes.FP8]
         raise TypeError(
             f"{caller}: dtype is {element}, but {operation} takes {dtypes.listed(types)}"
         )

@@ -76,15 +76,31 @@ def _kinds(case: DefinitionCase) -> Sequence[Values]:
     return hard_cases.FOR_ANYTHING if has_floats_only else ()
 
 
+def _shape_for(values: Values, case: DefinitionCase, shapes: Sequence[Sizes]) -> Sizes:
+    """Of an unknown operator, only the peaks leave the first shape, for the longest rows."""
+    if case.match and (loop := case.match.form.loop):
+        lengths = [case.match.sizes(one)[loop] for one in shapes]
+    elif values is Values.PEAKS:
+        first = next(slot for slot in case.inputs if slot.takes_hard_values)
+        lengths = [math.prod(first.values(one)[-1:]) for one in shapes]
+    else:
+        return case.sizes
+    return shapes[hard_cases.for_hard_values(values, lengths)]
+
+
 def _all(case: DefinitionCase) -> Iterator[DefinitionCase]:
     """Each other shape with ordinary values, and then each kind of hard values at one shape."""
     others = _other_sizes(case)
     yield from (case.variant(sizes, Values.ORDINARY) for sizes in others)
-    sizes: Sizes = case.sizes
-    if case.match and (loop := case.match.form.loop):
-        shapes = [case.sizes, *others]
-        sizes = shapes[hard_cases.for_hard_values([case.match.sizes(one)[loop] for one in shapes])]
-    yield from (case.variant(sizes, values) for values in _kinds(case))
+    shapes = [case.sizes, *others]
+    yield from (case.variant(_shape_for(values, case, shapes), values) for values in _kinds(case))
+
+
+def _overflows(result: torch.Tensor, ordinary: torch.Tensor, element: str) -> bool:
+    """Or nearly so. A -inf is a mask's, and meant, if ordinary values give one too."""
+    limit = torch.finfo(getattr(torch, element)).max / 2
+    has_mask = bool((ordinary.double() < -limit).any())
+    return bool(((result.double() if has_mask else result.double().abs()) > limit).any())
 
 
 def _has_an_answer(variant: DefinitionCase, first: DefinitionCase, rule: Rule) -> bool:
@@ -95,9 +111,9 @@ def _has_an_answer(variant: DefinitionCase, first: DefinitionCase, rule: Rule) -
         return False
     if variant.values is Values.ORDINARY:
         return True
-    for slot, result in zip(variant.outputs, results, strict=True):
-        name = slot.element.name
-        if "float" in name and (result.double() > torch.finfo(getattr(torch, name)).max / 2).any():
+    ordinary = first.expected(rule).results
+    for slot, result, usual in zip(variant.outputs, results, ordinary, strict=True):
+        if "float" in slot.element.name and _overflows(result, usual, slot.element.name):
             return False
     resembles = tolerances.resembles_operator
     return resembles(variant, rule) or not resembles(first, rule)

@@ -10,17 +10,11 @@ from kernelsteps.runtime import cache, sources
 from kernelsteps.runtime.errors import CompileError
 from kernelsteps.runtime.nvrtc import Headers, Nvrtc, Output
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
-_COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+[A-Za-z_]", re.MULTILINE)
-_NEEDS_LIBRARY = re.compile(
-    r'cannot open source file "(c?(std\w+|math|float|assert|limits)|cuda)(\.h)?"'
-    r'|"(INFINITY|NAN|M_PI|(FLT|DBL|U?INT)_[A-Z]+|u?int\d+_t)" is undefined'
-)
-_NO_LIBRARY = """
-
-NVRTC has no C library, and printf, assert and the maths functions need no header. For uint32_t and
-its like, include "base/basics.cuh". For FLT_MAX write 3.402823466e38f, and for INFINITY
-__int_as_float(0x7f800000), or use <cuda/std/limits>. Write M_PI out."""
+_GAP = r"(?:[^\S\n]|\\\r?\n|/\*(?:[^*]|\*(?!/))*\*/)*"  # what may part the words of a directive
+_DIRECTIVE = rf"(?:^|\*/)[^\S\n]*#{_GAP}include(?:_next)?\b{_GAP}"
+INCLUDE = re.compile(rf'{_DIRECTIVE}(?P<quote>["<])(?P<name>[^">\n]+)[">]', re.MULTILINE)
+_COMPUTED_INCLUDE = re.compile(rf"{_DIRECTIVE}[A-Za-z_]", re.MULTILINE)
+_HAS_INCLUDE = re.compile(rf'__has_include{_GAP}\({_GAP}["<](?P<name>[^">\n]+)[">]')
 _TWO_VERSIONS = """
 
 Your copy of the course has earlier versions of these headers: {}. They clash with today's.
@@ -32,7 +26,7 @@ def _option_values(options: Sequence[str], short: str, long: str) -> list[str]:
     values = []
     for option, following in zip(options, [*options[1:], ""], strict=False):
         if match := re.fullmatch(rf"\s*(?:{long}|{short})[= ]*(.*)", option, re.DOTALL):
-            values.append(match[1] or following)
+            values.append((match[1] or following).strip())
     return values
 
 
@@ -46,9 +40,16 @@ def pre_included(options: Sequence[str]) -> list[str]:
     return _option_values(options, "-include", "--pre-include")
 
 
+def definitions(options: Sequence[str]) -> str:
+    """The macros that these options define with -D, as directives."""
+    macros = (one.partition("=") for one in _option_values(options, "-D", "--define-macro"))
+    return "".join(f"#define {name} {body if sign else 1}\n" for name, sign, body in macros)
+
+
 def _included_names(code: str) -> list[str]:
     """The compiler looks for a name's UTF-8 bytes, whatever the locale."""
-    return [os.fsdecode(name.encode()) for name in _INCLUDE.findall(code)]
+    matches = *INCLUDE.finditer(code), *_HAS_INCLUDE.finditer(code)
+    return [os.fsdecode(match["name"].encode()) for match in matches]
 
 
 def full_options(architecture: str, options: Sequence[str]) -> list[str]:
@@ -72,7 +73,7 @@ def headers(code: str, filename: str, options: Sequence[str]) -> dict[Path, str]
     found: dict[Path, str] = {}
     while wanted:
         name, places = wanted.pop()
-        for path in ((place / name).resolve() for place in places if (place / name).is_file()):
+        for path in map(Path.resolve, filter(os.path.isfile, (place / name for place in places))):
             if path not in found:
                 found[path] = sources.read_text(path)
                 wanted += [
@@ -139,9 +140,9 @@ def compile_source(
     output = compiler.compile(code, filename, flags, in_memory, expression)
     if not output.cubin:
         log = re.sub(r"^(\S.*?)\((\d+)\):", r"\1:\2:", output.log, flags=re.MULTILINE)
-        hint = _NO_LIBRARY if _NEEDS_LIBRARY.search(log) and not given else ""
+        hint = ""
         if "already been defined" in log and (older := _older_headers(included)):
-            hint += _TWO_VERSIONS.format(", ".join(older))
+            hint = _TWO_VERSIONS.format(", ".join(older))
         raise CompileError(
             f"{filename} does not compile for {architecture}:\n\n{log.strip()}{hint}"
         )

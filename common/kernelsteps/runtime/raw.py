@@ -4,9 +4,9 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -53,9 +53,11 @@ class RawKernel:
         for label, value in (("code", code), ("name", name)):
             if not isinstance(value, str):
                 raise TypeError(f"RawKernel: {label} is of type {type(value).__name__}, not str")
-        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+        listed = isinstance(options, Iterable) and not isinstance(options, str)
+        given = tuple(options) if listed else ()
+        if not listed or not all(isinstance(option, str) for option in given):
             raise TypeError(f"RawKernel: options is {options!r}, but must be a tuple of strings")
-        self.code, self.name, self.options = code, name, tuple(options)
+        self.code, self.name, self.options = code, name, given
         self._kernels: dict[object, Kernel] = {}
         self._loaded: CudaSource | PtxSource | None = None
         self._latest: Simulation | None = None
@@ -165,6 +167,14 @@ class RawKernel:
             call.launch(kernel, grid, block, values, int(shared_mem), dependent)
         if "torch" in sys.modules and sys.modules["torch"].is_grad_enabled():
             self._tell_autograd(args)
+
+    @message_alone
+    def __getitem__(self, sizes: object) -> NoReturn:
+        """Always raises, since Numba's and Triton's way to launch is not this one."""
+        raise TypeError(
+            f"{self.name} takes no square brackets: launch it as kernel(grid, block, args), with a "
+            "tuple for each, such as kernel((1,), (64,), (x,))"
+        )
 
     def _tell_autograd(self, args: Sequence[Any]) -> None:
         """The kernel may have written through any tensor map, and any pointer that is not const."""

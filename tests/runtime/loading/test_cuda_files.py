@@ -82,9 +82,9 @@ def result(kernel, dtype=np.float32):
     return y[0]
 
 
-def computed(expression, before=""):
+def computed(expression, before="", options=()):
     code = f"{before}\n__global__ void k(double* y) {{ y[0] = {expression}; }}"
-    return result(ks.RawKernel(code, "k"), np.float64)
+    return result(ks.RawKernel(code, "k", options), np.float64)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +136,9 @@ def test_a_kernel_in_a_header_is_counted_by_that_headers_lines(tmp_path):
     assert (report.file, report.lines[3].global_store_requests) == ("k.cuh", 1)
 
 
-def test_a_line_directive_does_not_move_a_diagnosis():
-    code = '// first\n// second\n#line 1\nextern "C" __global__ void k(float* y) {\n  y[99] = 1;\n}'
+@pytest.mark.parametrize("line", ["#line 1", '# 40 "other.cu"'])
+def test_a_line_directive_does_not_move_a_diagnosis(line):
+    code = f'// one\n// two\n{line}\nextern "C" __global__ void k(float* y) {{\n  y[99] = 1;\n}}'
     with pytest.raises(ks.KernelError, match=r"cu:5:  y\[99\] = 1;"), ks.use_backend("sim"):
         result(ks.RawKernel(code, "k"))
 
@@ -184,6 +185,10 @@ def test_the_standard_names_are_there(expression, expected):
         "#ifdef A\nvoid f(int) {\n#else\nvoid f() {\n#endif\n}\nconstexpr int seven = 7;",
         "#define seven PASTE(sev, en_)()\n#define PASTE(a, b) a##b\n"
         "__device__ int seven_() { return 7; }",
+        "#define VECTOR(n) Vector##n\nstruct Vector4 { int x = 7; };\n#define seven VECTOR(4)().x",
+        "#define TILE(axis) tile_##axis\nconstexpr int tile_m = 7;\n#define seven TILE(m)",
+        "#if 0\nnotes, which aren't code (at all {\n#endif\nconstexpr int seven = 7;",
+        "#if 0\n#ifdef A\n#else\n#endif\nvoid f() {\n#else\nconstexpr int seven = 7;\n#endif",
         """struct __align__(8) Pair {
              int a;
              Pair() = default;
@@ -207,6 +212,13 @@ def test_the_standard_names_are_there(expression, expected):
              return n;
            }
            #define seven checked(7)""",
+        "static struct P { int a = 7; void show() {} } p, *q = &p;\n#define seven P().a",
+        "enum { six = 6, seven } mode = six;",
+        "constexpr int b = 7;\nconst int seven(b);\nconst int size(FILE);",
+        "typedef unsigned long uint64_t;\nusing int64_t = long;\nconst uint64_t seven = 7;",
+        "namespace n { typedef long int64_t; }\nconst n::int64_t seven = 7;",
+        "constexpr double M_PI = 7;\n#define seven M_PI",
+        "#ifdef _WIN32\nconst double M_PI = 3;\n#endif\n#define seven int(M_PI + 4)",
         "#include <cublas_v2.h>\n#define seven float(half(7.0f))",
         '#include "base/basics.cuh"\nconstexpr int64_t seven = kWarpSize - 25;',
     ],
@@ -295,6 +307,31 @@ def test_a_name_in_two_namespaces_must_be_qualified():
     assert result(ks.RawKernel(code, "b::k")) == ord("b")
 
 
+EITHER = "#ifdef SMALL\ntypedef short real;\n#else\ntypedef float real;\n#endif"
+
+
+@pytest.mark.parametrize(
+    ("before", "taken", "refused"),
+    [
+        ("typedef float real;", "float32", "float64"),
+        ("using real = float;", "uint8", "uint16"),
+        ("#define real double", "float64", "float32"),
+        ("#define WIDE double\ntypedef WIDE wide;\nusing real = wide;", "float64", "float32"),
+        (EITHER.replace("short", "double"), "float32", "float16"),
+        (EITHER, "int16", None),
+        ("namespace n { typedef float real; }\nstruct real { double x; };", "float64", None),
+        ("typedef float real;\ntemplate <typename real = double>", "float64", None),
+        ("typedef float* real;", "int64", None),
+    ],
+)
+def test_a_pointer_knows_its_type_under_another_name(before, taken, refused):
+    kernel = ks.RawKernel(f"{before}\n__global__ void k(real* y) {{}}", "k")
+    result(kernel, taken)
+    if refused:
+        with pytest.raises(TypeError, match=rf"array of {refused}, but the kernel takes a real\*"):
+            result(kernel, refused)
+
+
 def test_a_templates_pointer_knows_its_type(file):
     with pytest.raises(TypeError, match=r"add<float>: argument 0 \(`y`\) is an array of float64"):
         result(ks.RawKernel.from_file(file, "add<float>"), np.float64)
@@ -309,9 +346,13 @@ def test_a_templates_pointer_knows_its_type(file):
             "left out: <noise/gpu.h>. If",
         ),
         ("#include <cute/tensor.hpp>\nusing namespace cute;", "size(1)", "<cute/tensor.hpp>"),
+        (f'#include "{"long" * 99}.h"', "1", "cannot open source file"),
+        ('#include "device_utils.h"', "1", 'cannot open source file "device_utils.h"'),
         ('#include "settings.h"', "1", 'cannot open source file "settings.h"'),
         ("\nfloat two() { return 2; }", "two()", "`two`, at kernel.cu:2, is host code"),
         ("int size = 3;", "size", "`size`, at kernel.cu:1, is host code"),
+        ("enum Mode { fast } mode;", "mode + fast", "`mode`, at kernel.cu:1, is host code"),
+        ("int main() {}\nconst float M_E = 3;", "M_E +", r"kernel\.cu:3: error: expected an"),
         ("int main() {\n}", "1 +", r"kernel\.cu:3: error: expected an expression"),
         ("__device__ int unused() { return oops; }", "uint(1)", '"oops" is undefined'),
         ("stray words here;", "1", r"kernel\.cu:1: error"),
@@ -368,3 +409,127 @@ def test_the_cache_keeps_an_instances_symbol(file, cache_dir, monkeypatch):
     for entry in cache_dir.iterdir():
         with zipfile.ZipFile(entry) as stored:
             assert (entry.name[:3], stored.namelist()) == ("v1-", ["log", "ptx", "cubin", "symbol"])
+
+
+@pytest.mark.parametrize("host", ["", "#include <stdio.h>\nint main() {}"])
+@pytest.mark.parametrize(
+    "directive",
+    [
+        '#include /* the value */ "value.h"',
+        '/* the\n value */ #include "value.h"',
+        '#include \\\n  "value.h"',
+        '\f#include "value.h"',
+        "#include_next <value.h>",
+    ],
+)
+def test_a_header_is_read_again_however_it_is_included(tmp_path, directive, host):
+    for value in (3, 4):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
+        assert computed("VALUE", f"{directive}\n{host}", [f"-I {tmp_path} "]) == value
+
+
+def test_a_header_that_is_only_asked_for_may_come_later(tmp_path):
+    before = '#if __has_include("fast.h")\n#define VALUE 2\n#else\n#define VALUE 1\n#endif'
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 1
+    (tmp_path / "fast.h").touch()
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "part"),
+    [
+        ("__global__ void k(float* y) {\nPART\n}", "y[0] = seven();"),
+        ("__global__ void k(float* y) {\nPART\n}", '#include "nested.inc"'),
+        ("__constant__ int t[2] = {\nPART\n};\n__global__ void k(float* y) { *y = *t; }", "7, 8"),
+        (
+            "void host() {\nPART\n}\nstruct S { void host() {\nPART\n} static const int n = 7; };\n"
+            "__global__ void k(float* y) { *y = S::n; }",
+            "const int n = rand();",
+        ),
+    ],
+)
+def test_a_file_may_be_included_within_a_declaration(tmp_path, code, part):
+    (tmp_path / "part.inc").write_text(part)
+    (tmp_path / "nested.inc").write_text("y[0] = seven();")
+    before = "#include <stdio.h>\nint main() {}\n__device__ int seven() { return 7; }\n"
+    (tmp_path / "k.cu").write_text(before + code.replace("PART", '#include "part.inc"'))
+    assert result(ks.RawKernel.from_file(tmp_path / "k.cu", "k")) == 7
+
+
+@pytest.mark.parametrize("name", ["device_utils.h", "cudaUtils.h", "cublas_utils.h", "settings"])
+def test_a_readers_header_may_look_like_a_librarys(tmp_path, name):
+    (tmp_path / name).write_text("#define VALUE 7\n")
+    before = f"#include <{name}>\n#ifndef VALUE\n#define VALUE 1\n#endif\nint main() {{}}"
+    assert computed("VALUE", before, [f"-I{tmp_path}"]) == 7
+
+
+def test_the_toolkits_folder_may_be_among_the_options(tmp_path):
+    for name in ("cuda_runtime.h", "cublasLt.h"):
+        (tmp_path / name).write_text("#error for a host compiler\n")
+    before = '#include "cuda_runtime.h"\n#include <cublasLt.h>'
+    assert computed("7", before, [f"-I{tmp_path}"]) == 7
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        """template <class T> __global__ void k(float* y) { *y = 1; }
+           #define SPECIAL(T, n) template <> __global__ void k<T>(float* y) { *y = n; }""",
+        """template <class T> struct Size { static constexpr int value = 1; };
+           template <class T> __global__ void k(float* y) { *y = Size<T>::value; }
+           #define SPECIAL(T, n) template <> struct Size<T> { static constexpr int value = n; };""",
+    ],
+)
+def test_a_macro_may_specialize_a_template(code):
+    code += """
+        SPECIAL(void, 7)
+        #define LAUNCH(T) template <> void launch<T>(cudaStream_t) { k<T><<<1, 1>>>(nullptr); }
+        LAUNCH(void)
+        int main() {}"""
+    assert result(ks.RawKernel(code, "k<void>")) == 7
+
+
+SEVEN = "__global__ void k(float* y) { *y = 7; }\n"
+OLD = "namespace old { __global__ void k(float* y) { *y = 1; } }\n"
+DEFINE = "#define DEFINE(name) __global__ void name(float* y) { *y = 7; }\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{DEFINE}DEFINE(k)\n{OLD}",
+        f"{SEVEN}#define k(y) k<<<1, 1>>>(y)\nint main() {{}}",
+        f"#ifdef OTHER\n#define k other\n#endif\n{SEVEN}",
+        f'#ifdef FOR_C\nextern "C"\n#endif\n{SEVEN}',
+        f"#define BEGIN namespace fast {{\n#define END }}\nBEGIN\n{SEVEN}END",
+    ],
+)
+def test_a_name_means_what_the_preprocessor_leaves(code):
+    assert result(ks.RawKernel(code, "k")) == 7
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "text"),
+    [
+        (OLD, "::k", "It has:\n    old::k$"),
+        (f"{DEFINE}namespace n {{\nDEFINE(k)\n}}\n{OLD}", "k", "It has:\n    old::k\n    n::k$"),
+        (f"#ifdef OTHER\n{SEVEN}#endif", "k", "no kernel named 'k'"),
+        (SEVEN + SEVEN.replace("float", "int"), "k", "symbols:\n    _Z1kPf\n    _Z1kPi$"),
+    ],
+)
+def test_a_name_is_not_taken_for_another_kernels(code, name, text):
+    with pytest.raises(ks.CompileError, match=text):
+        result(ks.RawKernel(code, name))
+
+
+def test_the_options_macros_are_followed_too():
+    before = "ON_DEVICE int seven() { return 7; }\nint main() {}"
+    options = "-DFUNCTION=seven", "--define-macro", "ON_DEVICE=__device__", "-DONE"
+    assert computed("FUNCTION() * ONE", before, options) == 7
+
+
+def test_options_may_come_from_a_generator_but_not_from_none():
+    before = "#ifndef VALUE\n#define VALUE 1\n#endif"
+    assert computed("VALUE", before, (f"-D{one}" for one in ["VALUE=7"])) == 7
+    with pytest.raises(TypeError, match="options is None, but must be a tuple of strings"):
+        computed("VALUE", before, None)

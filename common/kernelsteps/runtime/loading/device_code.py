@@ -1,12 +1,13 @@
 """Rewrite a reader's files so that NVRTC takes them. Every line keeps its file and its number."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from kernelsteps.runtime import compiler, sources
 from kernelsteps.runtime.loading.includes import Include
-from kernelsteps.runtime.loading.outline import erased
+from kernelsteps.runtime.loading.outline import erased, inner_includes
 from kernelsteps.runtime.loading.program import File, Program
 from kernelsteps.runtime.loading.selection import Selection
 from kernelsteps.runtime.loading.tokens import Token, rewritten, spellings, tokenize
@@ -14,6 +15,7 @@ from kernelsteps.runtime.nvrtc import Nvrtc
 
 _STANDARD = Path(__file__).with_name("standard.cuh")
 _STANDARD_NAME, _CUB_NAME = "kernelsteps_standard.cuh", "kernelsteps_cub.cuh"
+_CONSTANT_TYPES = {"float", "double", "int", "auto", "const", "constexpr"}
 # A header of libcu++ takes up to a second to compile, so each comes only if it is used.
 _STD_HEADERS = {
     "type_traits": r"(is|has|add|remove|make|common|underlying)_\w+|(enable_if|conditional|decay)"
@@ -47,12 +49,12 @@ _CUB_PARTS = {
 class DeviceCode:
     """The part of a program that these words reach, or all of its device code if there are none.
 
-    `code`, `options` and `headers` are for the compiler. `lacking` names the headers that were
-    left out and are not standard ones.
+    With None for the words, nothing is set aside. `code`, `options` and `headers` are for the
+    compiler. `lacking` names the headers that were left out and are not standard ones.
     """
 
-    def __init__(self, program: Program, roots: Iterable[str], nvrtc: Nvrtc) -> None:
-        self._program, self._nvrtc = program, nvrtc
+    def __init__(self, program: Program, roots: Iterable[str] | None, nvrtc: Nvrtc) -> None:
+        self._program, self._nvrtc, self._sets_aside = program, nvrtc, roots is not None
         self._selection = Selection(program, roots, _words_of_course_headers(program))
         self._aliases = {
             path: f"kernelsteps_header_{number}" for number, path in enumerate(program.headers)
@@ -79,21 +81,37 @@ class DeviceCode:
             lines.append("namespace std { using namespace ::cuda::std; }")
         return "\n".join([*lines, ""])
 
-    def _rewritten(self, file: File) -> str:
+    def _rewritten(self, file: File, whole: bool = False) -> str:
+        """A file that is included within a declaration is a part of that, and stays `whole`."""
         edits: dict[Token, str] = {}
-        for declaration in file.declarations:
+        inner: set[Token] = set()
+        for declaration in () if whole else file.declarations:
             kept = declaration in self._selection.kept
             edits |= declaration.edits if kept else erased(declaration.tokens)
+            inner.update(inner_includes(declaration.tokens))
         edits |= {token: "" for token in file.tokens if token.command == "line"}
         edits |= {  # NVRTC does not say which system it runs on, and files refuse unknown ones
             token: re.sub(r"\b__linux__\b", "__CUDACC_RTC__", token.text)
             for token in file.tokens
             if token.command.startswith(("if", "elif"))
         }
+        edits = _own_constants(file) | edits
         for token, header in file.included.items():
-            if (directive := self._included(header, token.text)) != token.text:
+            if token in edits:
+                continue
+            if header.kind == "own" and header.path and (whole or token in inner):
+                edits[token] = f"#include <{self._whole(header.path)}>"
+            elif (directive := self._included(header, token.text)) != token.text:
                 edits[token] = directive
         return rewritten(file.text, edits)
+
+    def _whole(self, path: Path) -> str:
+        """The name under which the compiler finds this header with nothing set aside."""
+        alias = f"{self._aliases[path]}_whole"
+        if alias not in self.headers:
+            self.headers[alias] = path, ""  # since it may include itself
+            self.headers[alias] = path, self._rewritten(self._program.headers[path], whole=True)
+        return alias
 
     def _included(self, header: Include, directive: str) -> str:
         """What is to stand in the place of the directive."""
@@ -108,7 +126,8 @@ class DeviceCode:
             used = (path for name, path in _CUB_PARTS.items() if name in self._selection.words)
             self.headers[_CUB_NAME] = _STANDARD, "".join(f"#include <{path}>\n" for path in used)
             return f"#include <{_CUB_NAME}>"
-        if header.kind == "lacking" or (header.kind == "library" and not self._has(header)):
+        missing = header.kind == "lacking" or (header.kind == "library" and not self._has(header))
+        if missing and self._sets_aside:
             self.lacking.append(header.name)
             return ""
         return directive
@@ -127,6 +146,17 @@ class DeviceCode:
             if declaration.side == "host"
             for name in sorted(declaration.names & wanted)
         }
+
+
+def _own_constants(file: File) -> dict[Token, str]:
+    """The edits that have a standard macro give way, as at `constexpr double M_PI = 3.14;`."""
+    macros = set(re.findall(r"^#define (\w+) ", sources.read_text(_STANDARD), re.MULTILINE))
+    edits = {}
+    for before, name in itertools.pairwise(file.tokens):
+        if name.text in macros and before.text in _CONSTANT_TYPES:
+            line = file.text.count("\n", 0, name.start) + 1
+            edits[name] = f"\n#undef {name.text}\n#line {line}\n{name.text}"
+    return edits
 
 
 def _needed(headers: dict[str, str], words: set[str]) -> list[str]:

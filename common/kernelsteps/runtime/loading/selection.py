@@ -20,22 +20,27 @@ _CONDITIONS = {
 class Selection:
     """What can be reached from some words, by names alone. So it may hold more than is needed.
 
-    Without any such words, it starts from all of the device code.
+    Without any such words, it starts from all of the device code. With None, it is everything.
     """
 
-    def __init__(self, program: Program, roots: Iterable[str], outside: Iterable[str]) -> None:
+    def __init__(
+        self, program: Program, roots: Iterable[str] | None, outside: Iterable[str]
+    ) -> None:
         """`outside` has the words of the headers that are compiled as they are."""
         self.kept: set[Declaration] = set()
         self.words: set[str] = set()  # all that the kept declarations mention
         self._macros = program.macros
         self._by_name: dict[str, list[Declaration]] = defaultdict(list)
-        if not program.has_host_code:  # then nothing is set aside, and every error shows
+        if roots is None or not program.has_host_code:  # then every error shows
             self._keep(program.declarations())
-            self._mention(roots)
+            self._mention(roots or ())
             return
         usable = [one for one in program.declarations() if one.side not in ("host", "stray")]
         for declaration in usable:
             for name in declaration.names:
+                self._by_name[name].append(declaration)
+        for declaration in program.declarations():
+            for name in self._specialized_by(declaration):
                 self._by_name[name].append(declaration)
 
         roots = set(roots)
@@ -50,6 +55,7 @@ class Selection:
             self._keep(one for one in usable if one.side in _DEVICE_SIDES)
         if "##" in self.words:
             self._keep(one for one in usable if one.side in ("device", "device variable"))
+            self._keep(one for one in usable if one.side == "either" and self._may_be_pasted(one))
 
         namespaces = program.namespaces | _DEVICE_NAMESPACES | set(outside) | self._by_name.keys()
         libraries = (one for one in program.includes() if one.kind == "library" and one.path)
@@ -57,6 +63,24 @@ class Selection:
         self._keep(one for one in usable if one.side == "using" and _opens(one, namespaces))
         known = program.names
         self._keep(one for one in usable if one.side == "assertion" and self._holds(one, known))
+
+    def _specialized_by(self, declaration: Declaration) -> list[str]:
+        """The templates for which a macro may define a special case here.
+
+        Without it the code would still compile, and take the general case.
+        """
+        words = spellings(declaration.tokens)
+        if declaration.names or not (head := self._macros.template_heads(words)):
+            return []
+        if "__global__" not in head and not head & {"struct", "class", "constexpr"}:
+            return []
+        side = "kernel" if "__global__" in head else "either"
+        return [
+            name
+            for name in head | words
+            for one in self._by_name.get(name, ())
+            if one.side == side and "template" in spellings(one.tokens)
+        ]
 
     def _mention(self, words: Iterable[str]) -> None:
         pending = [frozenset(words)]
@@ -72,6 +96,11 @@ class Selection:
             self.kept.add(declaration)
             self._mention(_words(declaration))
 
+    def _may_be_pasted(self, declaration: Declaration) -> bool:
+        """Whether one of its names is a word that is mentioned, and then another or a number."""
+        halves = ((name[:at], name[at:]) for name in declaration.names for at in range(len(name)))
+        return any(a in self.words and (b in self.words or b.isdigit()) for a, b in halves)
+
     def _holds(self, assertion: Declaration, known: set[str]) -> bool:
         """Whether a static_assert is about things that are kept, and about nothing else."""
         words = _words(assertion)
@@ -81,7 +110,8 @@ class Selection:
 
 def _words(declaration: Declaration) -> frozenset[str]:
     tokens = _on_device(declaration.tokens)
-    return spellings(token for token in tokens if declaration.edits.get(token) != "")
+    own = spellings(token for token in tokens if declaration.edits.get(token) != "")
+    return own | spellings(declaration.included)
 
 
 def _on_device(tokens: Iterable[Token]) -> Iterator[Token]:

@@ -1,13 +1,13 @@
 """Cut source text into the preprocessor's tokens, with each directive as one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _COMMENT = r"//(?:\\\r?\n|[^\n])*|/\*.*?\*/"
 _STRING = r'"(?:\\.|[^"\\\n])*"'
 _TOKEN = re.compile(
-    rf"""(?P<directive>^[ \t]*\#(?:\\\r?\n|{_COMMENT}|{_STRING}|[^\n])*)
+    rf"""(?P<directive>(?:^|(?<=\*/))[^\S\n]*\#(?!\#)(?:\\\r?\n|{_COMMENT}|{_STRING}|[^\n])*)
     | (?P<comment>{_COMMENT})
     | (?P<literal>(?:u8|[uUL])?R"(?P<fence>[^(\s]*)\(.*?\)(?P=fence)" | {_STRING}
         | '(?:\\.|[^'\\\n])*' | \.?\d(?:[eEpP][+-]|['\w.])*)
@@ -38,7 +38,8 @@ class Token(NamedTuple):
     def command(self) -> str:
         """Such as "define" for a directive, and "" for any other token."""
         match = re.match(r"\s*#\s*(\w+)", self.text) if self.kind == "directive" else None
-        return match[1] if match else ""
+        word = match[1] if match else ""
+        return "line" if word.isdigit() else word  # a preprocessor writes `# 12 "file"`
 
 
 def tokenize(text: str) -> list[Token]:
@@ -49,6 +50,20 @@ def tokenize(text: str) -> list[Token]:
     """
     found = (match for match in _TOKEN.finditer(text) if match.lastgroup != "comment")
     return [Token(match.lastgroup or "", match[0], match.start()) for match in found]
+
+
+def enabled(tokens: Iterable[Token]) -> Iterator[Token]:
+    """Without those in an `#if 0`, which need not be code at all."""
+    depth = 0  # of the conditions, from the `#if 0` on
+    for token in tokens:
+        if depth == 1 and token.command.startswith(("el", "endif")):
+            depth = 0
+        if depth:
+            depth += token.command.startswith("if") - (token.command == "endif")
+            continue
+        yield token
+        if token.command == "if" and [part.text for part in token.parts[1:]] == ["0"]:
+            depth = 1
 
 
 def spellings(tokens: Iterable[Token]) -> frozenset[str]:
