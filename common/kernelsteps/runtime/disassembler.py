@@ -31,7 +31,7 @@ def disassemble(kernel: Kernel) -> str:
 
 
 def with_encodings(kernel: Kernel) -> str:
-    """The same with each instruction's bits, and the lines of the PTX. It goes through the cache."""
+    """The same with each instruction's bits and the lines of the PTX, through the cache."""
     key = hashlib.sha256(b"listing" + kernel.cubin).hexdigest()
     if stored := cache.read(key):
         return stored.log

@@ -44,6 +44,10 @@ class TooSlowError(_Printable, ValueError):
     """The request is sound, but too large for the simulator to finish in the time allowed."""
 
 
+class NoEstimateError(_Printable, ValueError):
+    """The launch is sound, but the model cannot tell how long it would take."""
+
+
 class CardLimitError(ValueError):
     """The request is sound, but this card lacks the instructions or the shared memory for it."""
 

@@ -292,10 +292,13 @@ def require_kept(batch: Batch, offsets: Array, values: Array) -> None:
 
 def update(
     batch: Batch, space: str, addresses: Array, width: int, apply: Callable[[Array, Array], Array]
-) -> Array:
-    """An atomic. `apply(cells, index)` makes the change, and gives each thread's old values."""
-    if batch.journal:
-        batch.journal.access(batch, space, addresses, width, "updates")
+) -> Array | None:
+    """An atomic. `apply(cells, index)` makes the change, and gives each thread's old values.
+
+    A timed run skips one whose effect steers nothing, which gives None.
+    """
+    if batch.journal and not batch.journal.access(batch, space, addresses, width, "updates"):
+        return None
     result, in_global = None, False
     for part in _parts(batch, space, addresses, "atomic"):
         if part.space == "shared":

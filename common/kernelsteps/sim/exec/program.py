@@ -94,6 +94,7 @@ class Program:
         except Unsupported as error:
             raise error.at(()) from None
         kernel = self.module.functions[name]
+        self.twin = functools.cache(lambda: Program(text, name, sources, regions, title))
         self.name = title or name
         self.attributes: Mapping[str, tuple[int, ...]] = kernel.attributes
         self.file = PurePath(next(iter(sources))).name

@@ -108,7 +108,8 @@ def _atomic(decoder: OpcodeDecoder) -> Action:
             count * kind.size,
             lambda cells, index: _update(batch, name, cells, index, operands),
         )
-        for write, part in zip(writers, np.split(old, count, axis=-1), strict=False):
+        parts = () if old is None else np.split(old, count, axis=-1)
+        for write, part in zip(writers, parts, strict=False):
             write(batch, part[..., 0] if kind.count == 1 else part)
 
     return run

@@ -6,18 +6,18 @@ import statistics
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.exec.lanes import WARP, Lanes
+from kernelsteps.sim.exec.lanes import Lanes
 from kernelsteps.sim.exec.step import Step
 from kernelsteps.sim.timing import counting
+from kernelsteps.sim.timing.assumptions import CONSTANT_TURN, MISS_QUEUE, TAGS, WAITING_POWER
 from kernelsteps.sim.timing.counting import BANKS, SECTOR_BYTES, WORD
+from kernelsteps.sim.timing.crowd import LINE_BYTES
 from kernelsteps.sim.timing.journal import Access, BulkCopy, Journal
 from kernelsteps.sim.timing.machine_code import MachineInstruction
-from kernelsteps.sim.timing.sm import Operation, Unit, Wait
+from kernelsteps.sim.timing.placement import Placement
+from kernelsteps.sim.timing.sm import Operation, Unit, Uses, Wait
 from kernelsteps.sim.timing.speeds import Speeds
-from kernelsteps.sim.timing.traffic import LINE_BYTES, Traffic
-
-MISS_QUEUE = 400  # cycles of requests that can wait for the port to L2
-LEADER = 0.5
+from kernelsteps.sim.timing.traffic import Traffic
 
 
 def _width(one: MachineInstruction) -> int:
@@ -54,25 +54,24 @@ def _fullest_bank(access: Access) -> float:
 
 
 class MemoryCosts:
-    """`sharers` SMs share L2 and DRAM. `local_misses` is the share of local loads that miss L1."""
+    """Those of the block that was followed."""
 
     def __init__(
-        self,
-        journal: Journal,
-        traffic: Traffic,
-        speeds: Speeds,
-        sharers: float,
-        local_misses: float,
+        self, journal: Journal, traffic: Traffic, placement: Placement, speeds: Speeds
     ) -> None:
         self._nearby, self.traffic, self._speeds = journal.nearby, traffic, speeds
-        self._sharers, self._local_misses = sharers, local_misses
+        self._sharers = sharers = placement.sharers
+        stacks = placement.local_bytes * placement.resident
+        self._local_misses = max(0, 1 - placement.l1_bytes / max(stacks, 1))
         self._copied: dict[Step, float] = {}
+        self._passes: dict[int, float] = {}
         columns = (
             traffic.lines,
+            traffic.far_lines,
             traffic.far_sectors * SECTOR_BYTES / speeds.port_bytes,
             traffic.l2_cycles * sharers,
             traffic.dram_cycles * sharers,
-            traffic.dram_share**LEADER * (speeds.dram_latency - speeds.l2_latency),
+            traffic.dram_share**WAITING_POWER,
             traffic.follows,
         )
         self._rows = list(zip(*(column.tolist() for column in columns), strict=True))
@@ -94,7 +93,7 @@ class MemoryCosts:
                 if (samples := self._samples(step, "const"))
                 else 1
             )
-            return plain._replace(cycles=plain.cycles + 4 * (turns - 1))
+            return plain._replace(cycles=plain.cycles + CONSTANT_TURN * (turns - 1))
         if one.name in ("LDL", "STL") or (step, "local") in self._nearby:
             return self._local(plain, one, step)
         samples = self._samples(step, "shared")
@@ -119,11 +118,15 @@ class MemoryCosts:
         loads = one.name.startswith("LD")
         share = self._local_misses if loads else 1
         moved = share * max(words * LINE_BYTES, lines * SECTOR_BYTES)
-        rate = speeds.l2_read_bytes if loads else speeds.l2_write_bytes
+        unit, rate = (
+            (Unit.L2_READ, speeds.l2_read_bytes)
+            if loads
+            else (Unit.L2_WRITE, speeds.l2_write_bytes)
+        )
         queued = (
             (Unit.L1, lines * speeds.line_cycles),
             (Unit.PORT, moved / speeds.port_bytes),
-            (Unit.L2, moved * self._sharers / rate),
+            (unit, moved * self._sharers / rate),
         )
         latency = speeds.l1_latency + share * (speeds.l2_latency - speeds.l1_latency)
         return plain._replace(
@@ -136,41 +139,54 @@ class MemoryCosts:
     def request(self, plain: Operation, number: int) -> Operation:
         """One of the traffic's."""
         speeds, source = self._speeds, self.traffic.requests[number].source
-        lines, port, l2, dram, dram_delay, follows = self._rows[number]
+        lines, far_lines, port, l2, dram, from_dram, follows = self._rows[number]
+        level = Unit.L2_READ if source.verb == "reads" else Unit.L2_WRITE
+        far: Uses = (level, l2), (Unit.DRAM, dram)
+        delay = from_dram * (speeds.dram_latency - speeds.l2_latency)
+        dram_latency = from_dram * speeds.dram_latency
+        if source.verb == "writes":
+            far, delay, dram_latency = far[:1], 0, 0
         if isinstance(source, BulkCopy):
-            passes = len(source.sectors) * source.blocks * SECTOR_BYTES / LINE_BYTES
-            queued = (Unit.PORT, port * source.blocks), (Unit.L2, l2), (Unit.DRAM, dram)
             loads = source.verb == "reads"
             return plain._replace(
                 kind=Wait.COPY if loads else Wait.STORE,
-                queued=(
-                    *queued[: 3 if loads else 2],
-                    (Unit.L1, passes * speeds.wavefront_cycles * 0),
-                ),
-                latency=(speeds.tma_latency or 0) + dram_delay if loads else speeds.l2_latency,
+                queued=((Unit.PORT, port * source.blocks), *far),
+                latency=(speeds.tma_latency or 0) + delay,
+                dram_latency=dram_latency,
                 backlog=np.inf,
                 arrives=source.meeting,
             )
 
-        near = max(lines * speeds.line_cycles, source.width * WARP / LINE_BYTES * min(lines, 1))
-        kind, latency = Wait.GLOBAL, speeds.l2_latency + dram_delay
+        copies = source.step.instruction.opcode.startswith("cp")
+        fills = far_lines if source.verb == "reads" and not copies else 0
+        near = (
+            max(lines / TAGS, min(lines, 2), self._banks(source)) + fills
+        ) * speeds.wavefront_cycles
+        kind, latency = Wait.GLOBAL, speeds.l2_latency + delay
         if source.verb == "updates" and source.step.result_used:
-            latency = speeds.atomic_latency + dram_delay
+            latency = speeds.atomic_latency + delay
         elif source.verb != "reads":
             kind = Wait.STORE
-        elif source.step.instruction.opcode.startswith("cp"):
+        elif copies:
             kind, near = Wait.COPY, max(near, self._copy_cycles(source.step))
         if not port:
             queued, latency = ((Unit.L1, near),), speeds.l1_latency - 1
             return plain._replace(kind=kind, queued=queued, latency=latency, follows=follows)
         return plain._replace(
             kind=kind,
-            queued=((Unit.L1, near), (Unit.PORT, port), (Unit.L2, l2), (Unit.DRAM, dram)),
+            queued=((Unit.L1, near), (Unit.PORT, port), *far),
             latency=latency,
+            dram_latency=dram_latency,
             backlog=MISS_QUEUE,
             number=number,
             follows=follows,
         )
+
+    def _banks(self, access: Access) -> float:
+        """L1 has the banks of shared memory."""
+        if id(access) not in self._passes:
+            self._passes[id(access)] = _wavefronts(access, access.width, access.verb == "reads")
+        return self._passes[id(access)]
 
     def _copy_cycles(self, step: Step) -> float:
         """Those in which cp.async writes shared memory."""
@@ -183,4 +199,6 @@ class MemoryCosts:
         """A further instruction of a request that the assembler has split up."""
         whole = self.request(plain, number)
         queued = whole.queued[:1]
-        return whole._replace(queued=queued, latency=self._speeds.l1_latency, follows=number)
+        return whole._replace(
+            queued=queued, dram_latency=0, latency=self._speeds.l1_latency, follows=number
+        )

@@ -1,35 +1,25 @@
 """A launch's time: replay its busiest SM, extend that over the waves, and add the launch."""
 
-import heapq
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
-from kernelsteps.sim.exec.lanes import WARP, coordinates
-from kernelsteps.sim.timing import excerpt, traffic
+from kernelsteps.sim.exec.lanes import WARP
+from kernelsteps.sim.timing import excerpt, traffic, waves
 from kernelsteps.sim.timing.machine_code import MachineBlock
 from kernelsteps.sim.timing.memory_costs import MemoryCosts
+from kernelsteps.sim.timing.placement import Placement
 from kernelsteps.sim.timing.sampling import Sample
 from kernelsteps.sim.timing.sm import SCHEDULERS, Replay, Span, Stream, Unit
 from kernelsteps.sim.timing.speeds import Speeds
 from kernelsteps.sim.timing.streams import Builder
 
-_BUDGET = 200_000  # operations in a replay, which take Python about a second
+_BUDGET = 120_000  # operations in a replay, which take Python about half a second
 _LEAST_WAVES, _MOST_WAVES = 2, 6  # that are replayed of a grid that has more
-
-
-@dataclass(frozen=True)
-class Placement:
-    """How a launch's blocks lie on the card."""
-
-    multiprocessors: int
-    resident: int  # the blocks that one of them has room for
-    shared_bytes: int  # of a block
-    local_bytes: int  # of a thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,99 +27,84 @@ class Prediction:
     """All in cycles."""
 
     cycles: float
-    launch: float  # of those, what an empty kernel takes too
-    busy: dict[Unit, float]  # each unit of the busiest SM
+    launch: float  # of those, what it takes to start and to end
+    busy: dict[Unit, dict[int, float]]  # each unit of the busiest SM, by source line
     atomics: float  # that the busiest address needs
-    spans: list[Span]
-    warps: int  # of a block
+    spans: list[Span]  # in the order of their issue
 
 
-def _costs(sample: Sample) -> tuple[Array, Array]:
-    """About how many operations each visit makes in the block that is followed, and its code."""
+def _costs(sample: Sample, code: Sequence[MachineBlock]) -> Array:
+    """About how many operations each visit makes in the block that is followed."""
     sizes = {
-        block: sum(1 if step.kind in ("memory", "barrier", "warp") else 0.1 for step in steps)
-        for block, steps in sample.steps.items()
+        block: 0.5 + sum(1 if step.kind in ("memory", "barrier", "warp") else 0.1 for step in steps)
+        for block, steps in sample.code.steps.items()
     }
+    spills = sum(one.name in ("LDL", "STL") for block in code for one in block.instructions)
     threads, visits = sample.geometry.padded, sample.journal.visits
     warps = {
         lanes: lanes.mask[0, :threads].reshape(-1, WARP).any(1).sum()
         for lanes in {lanes for _, lanes in visits}
     }
-    costs = np.array([(sizes[block] + 0.5) * warps[lanes] for block, lanes in visits])
-    return costs, np.array([block.number for block, _ in visits])
+    costs = np.array([sizes[block] * warps[lanes] for block, lanes in visits])
+    return costs * (1 + 3 * spills / sum(sizes.values()))  # most of them are in the inner loop
 
 
-def _busy(streams: Sequence[Stream]) -> dict[Unit, float]:
-    """For one block."""
-    cycles = [0.0] * len(Unit)
+def _busy(streams: Sequence[Stream], blocks: float) -> dict[Unit, dict[int, float]]:
+    busy: dict[Unit, dict[int, float]] = {unit: defaultdict(float) for unit in Unit}
+    shares = [blocks / (SCHEDULERS if unit < Unit.L1 else 1) for unit in Unit]
     for operations, weights in streams:
         for operation, weight in zip(operations, weights, strict=True):
-            for unit, own in (*operation.uses, *operation.queued):
-                cycles[unit] += own * weight
-    return {unit: cycles[unit] / (SCHEDULERS if unit < Unit.L1 else 1) for unit in Unit}
+            for unit, cycles in (*operation.uses, *operation.queued):
+                busy[unit][operation.line] += cycles * weight * shares[unit]
+    return busy
 
 
-def _every_work(sample: Sample) -> Array:
-    """That of each cluster, from the axis along which the sampled ones' changes most smoothly."""
-    sizes = sample.geometry.clusters
-    every = np.arange(math.prod(sizes))
-
-    def roughness(places: Array) -> float:
-        order = np.lexsort((sample.clusters, places[sample.clusters]))
-        return float(np.abs(np.diff(sample.work[order])).sum())
-
-    places = min((every, *coordinates(every, sizes)), key=roughness)
-    order = places[sample.clusters].argsort()
-    return np.interp(places, places[sample.clusters][order], sample.work[order])
+def _with_power(speeds: Speeds, placement: Placement) -> Speeds:
+    """wgmma draws so much power that the clock sinks, but only as far as SMs are at work."""
+    if not speeds.wgmma_flops:
+        return speeds
+    peak = 2 ** math.ceil(math.log2(speeds.wgmma_flops))
+    slower = (peak / speeds.wgmma_flops - 1) * placement.sharers / placement.multiprocessors
+    return replace(speeds, wgmma_flops=peak / (1 + slower))
 
 
-def _unevenness(sample: Sample, wave: int) -> float:
-    """The grid's time, as a multiple of what it would be if all were like the followed block."""
-    if np.ptp(sample.work) < 0.02 * sample.work[0]:
-        return 1
-    work, slots = _every_work(sample) / sample.work[0], max(wave // sample.geometry.ranks, 1)
-    waves = math.ceil(len(work) / slots)
-    if waves > 64:
-        return float(work.mean())
-    ends = [0.0] * slots
-    for one in work.tolist():  # each block goes to the first place that is free
-        heapq.heapreplace(ends, ends[0] + one)
-    return max(ends) / waves
+def _wave_cycles(spans: Sequence[Span], length: float, count: int) -> float:
+    """One's, between the middles of the first and last of `count`. Each has `length` spans."""
+    first, last = spans[int(length / 2)], spans[int(length * (count - 0.5))]
+    return (last.clock - first.clock) / (count - 1)
 
 
 def predict(
     sample: Sample, code: Sequence[MachineBlock], placement: Placement, speeds: Speeds
 ) -> Prediction:
-    """With nothing in the caches, and right behind another launch."""
-    geometry = sample.geometry
-    total, warps = math.prod(geometry.grid), geometry.padded // WARP
-    blocks = math.ceil(total / placement.multiprocessors)  # of the busiest SM
-    resident = min(placement.resident, blocks)
-    wave = min(total, resident * placement.multiprocessors)
-
-    costs, places = _costs(sample)
-    waves = int(np.clip(_BUDGET // (costs.sum() * resident), _LEAST_WAVES, _MOST_WAVES))
-    replayed = min(blocks, waves * resident + blocks % resident)
+    """Right behind another launch, as in a CUDA graph."""
+    speeds, blocks, resident = _with_power(speeds, placement), placement.blocks, placement.resident
+    costs = _costs(sample, code)
+    count = int(np.clip(_BUDGET // (costs.sum() * resident), _LEAST_WAVES, _MOST_WAVES))
+    replayed = min(blocks, count * resident + blocks % resident)
+    places = np.array([block.number for block, _ in sample.journal.visits])
     weights = excerpt.weights(costs, places, _BUDGET / replayed)
 
-    l1_bytes = max(speeds.l1_bytes - resident * placement.shared_bytes, speeds.l1_bytes / 16)
-    crowd = traffic.Crowd(total, resident, wave, l1_bytes)
-    requests = traffic.analysed(sample, weights, crowd, speeds)
-    local_misses = max(0, 1 - l1_bytes / max(placement.local_bytes * geometry.padded * resident, 1))
-    memory = MemoryCosts(sample.journal, requests, speeds, total / blocks, local_misses)
+    requests = traffic.analysed(sample, weights, placement, speeds)
+    memory = MemoryCosts(sample.journal, requests, placement, speeds)
     streams = Builder(sample, code, weights, speeds, memory).streams()
-
-    start = speeds.block_start + warps * speeds.warp_start
+    start = speeds.block_start + len(streams) * speeds.warp_start
     replay = Replay(streams, replayed, resident, start, speeds.block_turnaround)
     cycles = replay.cycles
-    if replayed < blocks:  # the others take as long as those in the middle of the replay did
-        each = len(replay.spans) * resident // replayed
-        first, last = replay.spans[each // 2], replay.spans[each * waves - each // 2 - 1]
-        cycles += (last.clock - first.clock) / (waves - 1) * (blocks - replayed) / resident
+    if replayed < blocks:
+        length = len(replay.spans) * resident / replayed
+        cycles += _wave_cycles(replay.spans, length, count) * (blocks - replayed) / resident
 
-    busy = {unit: own * blocks for unit, own in _busy(streams).items()}
-    uneven = _unevenness(sample, wave)
-    cycles = max(max(cycles, *busy.values()) * uneven, requests.atomic_cycles)
-    dependent = sample.dependent and speeds.dependent_launch
-    launch = dependent or speeds.launch
-    return Prediction(cycles + launch, launch, busy, requests.atomic_cycles, replay.spans, warps)
+    uneven = waves.unevenness(sample, placement.wave)
+    busy = _busy(streams, blocks * uneven)
+    dram = requests.all_dram_cycles * min(uneven, 1)  # with the writes, which the replay leaves out
+    asked = busy[Unit.DRAM] if any(busy[Unit.DRAM].values()) else busy[Unit.L2_WRITE]
+    scale = dram / (sum(asked.values()) or 1)
+    busy[Unit.DRAM] = {line: own * scale for line, own in asked.items()}
+    least = max(requests.atomic_cycles, *(sum(lines.values()) for lines in busy.values()))
+
+    launch = speeds.launch + speeds.fence_latency  # its stores must land before the next one starts
+    if sample.dependent and speeds.dependent_launch:
+        launch = speeds.dependent_launch
+    cycles = max(cycles * uneven, least) + launch
+    return Prediction(cycles, launch, busy, requests.atomic_cycles, replay.spans)

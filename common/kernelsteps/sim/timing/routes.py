@@ -6,12 +6,14 @@ be told in the SASS. The route goes from landmark to landmark, by the shortest w
 """
 
 import heapq
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelsteps.sim.exec.step import Block, Step
+from kernelsteps.sim.timing.assumptions import CALL_INSTRUCTIONS
 from kernelsteps.sim.timing.machine_code import MachineBlock, MachineInstruction
 
 # PTX that becomes one instruction of SASS, and how surely the assembler leaves that in its block.
@@ -41,7 +43,9 @@ _TWINS = (
     (r"bra", "BRA", _LOOSE),
 )
 _DETOUR = 10_000  # what it counts for a way to lead past another landmark
-CALL_INSTRUCTIONS = 50  # a guess at one of the assembler's own routines, such as a long division
+
+_Way = tuple[int, tuple[MachineBlock, ...]]  # its length, and its blocks
+_Copy = tuple[MachineBlock, bool]  # where an instruction is, and whether it is predicated there
 
 
 class Hop(NamedTuple):
@@ -52,19 +56,22 @@ class Hop(NamedTuple):
     end: int
 
 
-def _copies(
-    step: Step, at_line: Sequence[tuple[MachineBlock, MachineInstruction]]
-) -> tuple[list[tuple[MachineBlock, bool]], int]:
-    """Where its twins are and whether they are predicated, and how much that says."""
-    for pattern, names, trust in _TWINS:
-        if re.match(pattern, step.instruction.opcode):
-            own = [
-                (block, one.predicated and one.name != "BRA")
-                for block, one in at_line
-                if one.name in names.split() and ".MOV" not in one.opcode
-            ]
-            return own, trust
-    return [], 0
+def _landmark(
+    steps: Sequence[Step], at_line: Mapping[int, Sequence[tuple[MachineBlock, MachineInstruction]]]
+) -> tuple[tuple[_Copy, ...], int]:
+    """The places in the SASS on which most of a block's instructions agree, and how firmly."""
+    votes: Counter[tuple[_Copy, ...]] = Counter()
+    for step in steps:
+        opcode = step.instruction.opcode
+        names, trust = next((one[1:] for one in _TWINS if re.match(one[0], opcode)), ("", 0))
+        copies = tuple(
+            (block, one.predicated and one.name != "BRA")
+            for block, one in at_line[step.instruction.line]
+            if one.name in names.split() and ".MOV" not in one.opcode
+        )
+        if copies and step.kind:
+            votes[copies] += trust
+    return max(votes.items(), key=lambda vote: (vote[1], len(vote[0])), default=((), 0))
 
 
 class Router:
@@ -81,35 +88,30 @@ class Router:
         self._firm: set[Block] = set()
         self._holds: dict[MachineBlock, Counter[Block]] = defaultdict(Counter)
         self._always: dict[MachineBlock, Counter[Block]] = defaultdict(Counter)  # not predicated
+        self._ways: dict[MachineBlock, dict[MachineBlock, _Way]] = {}
         for source, own in steps.items():
-            votes: Counter[tuple[tuple[MachineBlock, bool], ...]] = Counter()
-            for step in own:
-                copies, trust = _copies(step, at_line[step.instruction.line])
-                if copies and step.kind:
-                    votes[tuple(copies)] += trust
-            if votes:
-                chosen = max(votes, key=lambda copies: (votes[copies], len(copies)))
-                self._homes[source] = list(dict.fromkeys(block for block, _ in chosen))
-                if votes[chosen] >= _FIRM:
-                    self._firm.add(source)
-                for block, predicated in chosen:
-                    self._holds[block][source] += 1
-                    self._always[block][source] += not predicated
-        self._ways: dict[
-            MachineBlock, dict[MachineBlock, tuple[int, tuple[MachineBlock, ...]]]
-        ] = {}
+            copies, trust = _landmark(own, at_line)
+            # A wait's landmark would be in the loop that tries again, which the replay leaves out.
+            if not copies or own[0].waits_for == "mbarrier":
+                continue
+            self._homes[source] = list(dict.fromkeys(block for block, _ in copies))
+            if trust >= _FIRM:
+                self._firm.add(source)
+            for block, predicated in copies:
+                self._holds[block][source] += 1
+                self._always[block][source] += not predicated
 
-    def _ways_from(
-        self, here: MachineBlock
-    ) -> dict[MachineBlock, tuple[int, tuple[MachineBlock, ...]]]:
-        """The length and the blocks of the shortest way to each. It passes landmarks only forwards."""
+    def _ways_from(self, here: MachineBlock) -> dict[MachineBlock, _Way]:
+        """The shortest way to each block. One that passes a landmark goes only forwards."""
         if here in self._ways:
             return self._ways[here]
         ways = self._ways[here] = {}
-        queue = [(0, one.number, 0, (one,), one.number <= here.number) for one in here.successors]
-        pushed = 0
+        order = itertools.count()
+        queue: list[tuple[int, int, tuple[MachineBlock, ...], bool]] = [
+            (0, next(order), (one,), one.number <= here.number) for one in here.successors
+        ]
         while queue:
-            length, _, _, way, turned = heapq.heappop(queue)
+            length, _, way, turned = heapq.heappop(queue)
             if (block := way[-1]) in ways:
                 continue
             ways[block] = length, way
@@ -118,8 +120,7 @@ class Router:
             for one in block.successors:
                 back = turned or one.number <= block.number
                 if not (back and length >= _DETOUR):
-                    pushed += 1
-                    heapq.heappush(queue, (length, one.number, pushed, (*way, one), back))
+                    heapq.heappush(queue, (length, next(order), (*way, one), back))
         return ways
 
     def _fit(self, block: MachineBlock, coming: Sequence[Block]) -> tuple[int, Counter[Block]]:
@@ -149,8 +150,7 @@ class Router:
                 length, way = ways.get(home, (_DETOUR**2, (home,)))
                 choices.append((count - 2 * left.total(), -length, home.number, count, left, way))
             score, _, _, count, left, way = max(choices)
-            moved = score < 0 or (way[-1] not in ways and way[-1].number <= here.number)
-            if moved and mark not in self._firm:  # the assembler has taken it out of its block
+            if score < 0 and mark not in self._firm:  # the assembler has moved it elsewhere
                 index += 1
                 continue
             early.update(left)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kernelsteps.sim.checks import stalls
 from kernelsteps.sim.exec.batch import Batch, SimulatedLaunch
 from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape
 from kernelsteps.sim.exec.scheduler import Scheduler, StopReason
+from kernelsteps.sim.exec.special import MULTIPROCESSORS
 from kernelsteps.sim.exec.step import Block, Step
 from kernelsteps.sim.faults import TooSlow
 from kernelsteps.sim.settings import Settings
@@ -18,7 +20,8 @@ from kernelsteps.sim.timing import slicing
 from kernelsteps.sim.timing.journal import Journal
 
 _FEW, _MANY = 6, 64  # clusters from all over the grid: at first, and if their work differs
-_MOST_LANES = 1 << 15
+_MOST_LANES, _MOST_WORK = 1 << 15, 4e6  # threads, and their warps' instructions
+_RESIDENT_LANES = MULTIPROCESSORS * 2048
 _UNEVEN = 0.1  # of the mean, the spread of the work at which more are run
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -31,12 +34,16 @@ class Sample:
     dependent: bool
     journal: Journal
     file: str  # the kernel's own
-    steps: dict[Block, list[Step]]
-    needed: frozenset[Step]  # those on which a branch or an address depends
+    code: slicing.Slice
     array_bytes: dict[int, int]  # by region
     axes: tuple[int, ...]  # along which the rows after the first are its neighbours
     clusters: Array  # those that ran, by their numbers
     work: Array  # the instructions that each one's warps executed
+
+    @property
+    def uneven(self) -> bool:
+        """Whether those differ much."""
+        return bool(self.work.std() > _UNEVEN * self.work.mean())
 
 
 def _neighbours(geometry: LaunchShape, cluster: int) -> dict[int, int]:
@@ -66,13 +73,12 @@ def _work(journal: Journal, steps: dict[Block, list[Step]], rows: int) -> Array:
     return work
 
 
-def _sample(
-    launch: SimulatedLaunch, settings: Settings, dependent: bool, followed: int, others: int
-) -> Sample:
-    geometry, stripped = launch.geometry, slicing.strip(launch.program)
-    neighbours = _neighbours(geometry, followed)
-    spread = _spread(math.prod(geometry.clusters), others)
-    clusters = list(dict.fromkeys([followed, *neighbours.values(), *spread]))
+def _follow(
+    launch: SimulatedLaunch, stripped: slicing.Slice, clusters: list[int], settings: Settings
+) -> Journal:
+    """Memory is put back as it was, so that the launch can be tried again."""
+    regions = launch.memory.regions.values()
+    before = [(one.data, one.data.copy()) for one in regions if stripped.writes_global]
     journal = Journal(stripped.needed, stripped.reads_shared)
     batch, started = Batch(launch, clusters, journal), time.thread_time()
 
@@ -87,13 +93,26 @@ def _sample(
     if outcome is StopReason.STUCK:
         raise stalls.deadlock(scheduler)
     batch.discard()
+    for data, saved in before:
+        data[...] = saved
+    return journal
+
+
+def _survey(
+    launch: SimulatedLaunch, settings: Settings, dependent: bool, followed: int, others: list[int]
+) -> Sample:
+    geometry, stripped = launch.geometry, slicing.strip(launch.program, products=False)
+    neighbours = _neighbours(geometry, followed)
+    if stripped.coupled:  # one from further on might wait for a block that does not run
+        neighbours = dict(takewhile(lambda pair: pair[1] < len(others), neighbours.items()))
+    clusters = list(dict.fromkeys([followed, *neighbours.values(), *others]))
+    journal = _follow(launch, stripped, clusters, settings)
     return Sample(
         geometry,
         dependent,
         journal,
         launch.program.file,
-        stripped.steps,
-        stripped.needed,
+        stripped,
         {number: one.end - one.start for number, one in launch.memory.regions.items()},
         tuple(neighbours),
         np.array(clusters),
@@ -103,12 +122,27 @@ def _sample(
 
 def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
     """Raises a Fault, or TooSlow."""
-    x, y, z = launch.geometry.clusters
-    inner = x // 3 + x * (y // 3 + y * (z // 3))
-    first = _sample(launch, settings, dependent, inner, _FEW)
-    if first.work.std() <= _UNEVEN * first.work.mean():
-        return first
-    # Follow a block like those in which most of the time goes.
-    typical = np.abs(first.work - np.average(first.work, weights=first.work)).argmin()
-    others = max(_FEW, min(_MANY, _MOST_LANES // launch.geometry.width))
-    return _sample(launch, settings, dependent, int(first.clusters[typical]), others)
+    (x, y, z), width = launch.geometry.clusters, launch.geometry.width
+    total = x * y * z
+    if slicing.strip(launch.program, products=False).coupled:
+        # They may wait for each other, or share out their work. So all run, or else the first.
+        count = total if total * width <= _RESIDENT_LANES else max(_MOST_LANES // width, 2)
+        followed, others = count // 3, list(range(count))
+    else:
+        followed, others = x // 3 + x * (y // 3 + y * (z // 3)), _spread(total, _FEW)
+    sample = _survey(launch, settings, dependent, followed, others)
+    if sample.uneven:  # follow a block like those in which most of the time goes
+        work = sample.work
+        typical = sample.clusters[np.abs(work - np.average(work, weights=work)).argmin()]
+        more = int(min(_MANY, _MOST_LANES // width, _MOST_WORK // work.mean()))
+        if not sample.code.coupled:
+            others = _spread(total, max(_FEW, more))
+        sample = _survey(launch, settings, dependent, int(typical), others)
+    if sample.code.exact or sample.code.coupled:
+        return sample
+    # A branch depends on a product, as in attention. That is affordable for one block.
+    whole = replace(launch, program=launch.program.twin())
+    stripped = slicing.strip(whole.program, products=True)
+    journal = _follow(whole, stripped, sample.clusters[:1].tolist(), settings)
+    journal.touched = sample.journal.touched
+    return replace(sample, journal=journal, code=stripped)

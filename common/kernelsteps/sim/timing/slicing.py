@@ -19,6 +19,7 @@ _ACCESSES = re.compile(
     r"(ld|ldu|st|atom|red|ldmatrix|stmatrix|wmma\.(load|store)|cp\.async\.c[ag])\b"
 )
 _WRITES = re.compile(r"(st|atom|red|stmatrix|wmma\.store|cp\.async\.c[ag])\b")
+_PRODUCTS = re.compile(r"(wmma\.|wgmma\.)?mma")
 _SPACES = ("shared", "global", "local")
 _FIRST, _THEN_EVERY = 12, 31  # of a step's accesses to shared or local memory, those that are noted
 
@@ -29,6 +30,25 @@ class Slice(NamedTuple):
     needed: frozenset[Step]  # those whose effect matters
     reads_shared: bool  # whether any of them does
     steps: dict[Block, list[Step]]  # all that each block had
+    exact: bool  # False if it has left out a product on which something depends
+
+    def _has(self, pattern: str) -> bool:
+        return any(re.match(pattern, step.instruction.opcode) for step in self.needed)
+
+    @property
+    def writes_global(self) -> bool:
+        """Whether a run changes global memory."""
+        return any(step.writes_global for step in self.needed)
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether a branch or an address depends on what the arrays hold."""
+        return self._has(r"(ld|ldu|atom)\b(?!.*\.(param|shared|local|const))|cp\.async\.c[ag]")
+
+    @property
+    def coupled(self) -> bool:
+        """Whether one depends on what other blocks do."""
+        return self._has(r"(atom|ld\.(volatile|relaxed|acquire))\b(?!.*\.shared)")
 
 
 def _spaces(step: Step) -> tuple[str, ...]:
@@ -46,8 +66,8 @@ def _spaces(step: Step) -> tuple[str, ...]:
     return named[:1] or _SPACES
 
 
-def _needed(blocks: list[Block]) -> tuple[set[Step], set[str]]:
-    """The steps on which a branch, an address or a barrier depends, and the spaces that they read."""
+def _needed(blocks: list[Block], products: bool) -> tuple[set[Step], set[str]]:
+    """The steps on which a branch, an address or a barrier depends, and the spaces they read."""
     steps = [(block.code, step) for block in blocks for step in block.steps]
     writers, stores = defaultdict(list), defaultdict(list)
     for code, step in steps:
@@ -76,6 +96,8 @@ def _needed(blocks: list[Block]) -> tuple[set[Step], set[str]]:
         code, step = waiting.pop()
         if step not in needed:
             needed.add(step)
+            if _PRODUCTS.match(step.instruction.opcode) and not products:
+                continue
             for register in step.reads:
                 waiting += writers[code, register]
             for space in set(_spaces(step) if step.writes else ()) - read:
@@ -95,11 +117,16 @@ def _now_and_then(step: Step, run: Action) -> Callable[[Batch], None]:
 
 
 @functools.lru_cache(maxsize=128)
-def strip(program: Program) -> Slice:
-    """This changes the program, which is then of use only to timed runs."""
+def strip(program: Program, products: bool) -> Slice:
+    """This changes the program, which is then of use only to timed runs.
+
+    Without `products`, the tensor cores do nothing, even where a branch depends on their results.
+    """
     codes = program.entry, *program.functions.values()
     blocks = [block for code in codes for block in code.blocks]
-    needed, read = _needed(blocks)
+    needed, read = _needed(blocks, products)
+    left_out = {s for s in needed if not products and _PRODUCTS.match(s.instruction.opcode)}
+    needed -= left_out
     before = {block: block.steps for block in blocks}
     for block in blocks:
         for step in block.steps:
@@ -114,4 +141,4 @@ def strip(program: Program) -> Slice:
                 step.run, step.gate = _now_and_then(step, step.run), None
         ends = block.steps[0], block.steps[-1]
         block.steps = [step for step in block.steps if step.run or step in ends]
-    return Slice(frozenset(needed), "shared" in read, before)
+    return Slice(frozenset(needed), "shared" in read, before, not left_out)

@@ -1,17 +1,20 @@
 """Replay the warps of one SM against the clock.
 
-A warp is a list of operations. A unit serves whoever comes first, and is then busy for a while. The
-warp that can go on soonest is always taken next, so while one waits the others run: that is all that
-hides a latency, here as on the card.
+A warp is a list of operations. A unit serves whoever comes first, and is then busy for a while.
+The warp that can go on soonest is always taken next, so while one waits the others run: that is
+all that hides a latency, here as on the card.
 """
 
 import enum
 import heapq
+import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kernelsteps.sim.timing.assumptions import BUSY_DELAY, IDLE_DELAY, LOAD_WINDOW, OPERANDS
 from kernelsteps.sim.timing.journal import Meeting
 from kernelsteps.sim.timing.machine_code import SCOREBOARDS
 
@@ -24,14 +27,17 @@ class Unit(enum.IntEnum):
 
     ISSUE = 0
     FP32 = 1
-    INTEGER = 2
-    FP64 = 3
-    SFU = 4
-    TENSOR = 5
-    L1 = 6
-    PORT = 7
-    L2 = 8
-    DRAM = 9
+    MULTIPLY = 2  # the half of the FP32 units that also multiplies integers
+    INTEGER = 3
+    FP64 = 4
+    SFU = 5
+    TENSOR = 6
+    L1 = 7  # with shared memory
+    BARRIERS = 8
+    PORT = 9  # between the SM and L2
+    L2_READ = 10
+    L2_WRITE = 11
+    DRAM = 12
 
 
 class Wait(enum.IntEnum):
@@ -40,17 +46,18 @@ class Wait(enum.IntEnum):
     RUNNING = 0  # it issues, or stalls for the result of the instruction just before
     TURN = 1  # for a scheduler or a unit that is busy
     ARITHMETIC = 2  # for a result of the SFU, or one in float64
-    CONSTANT = 3
-    SHARED = 4
+    CONSTANT = 3  # for constant memory or a special register
+    SHARED = 4  # for shared memory or a shuffle
     GLOBAL = 5
     LOCAL = 6
-    COPY = 7
+    COPY = 7  # for cp.async
     STORE = 8
     TENSOR = 9
     BARRIER = 10
     MBARRIER = 11
 
 
+_DRAM = int(Unit.DRAM)  # L2 takes a request however long DRAM's queue is
 Uses = tuple[tuple[Unit, float], ...]  # each for so many cycles
 
 
@@ -65,6 +72,7 @@ class Operation(NamedTuple):
     kind: Wait = Wait.RUNNING  # results of one kind come back in their order
     queued: Uses = ()
     latency: float = 0
+    dram_latency: float = 0  # as far as it comes from there, which is then the last of `queued`
     backlog: float = 0  # the longest queue that it can join, in cycles
     result_board: int | None = None
     operand_board: int | None = None
@@ -138,7 +146,8 @@ class Replay:
         self._free = [0.0] * (SCHEDULERS * len(Unit))
         self._queue: list[tuple[float, int, _Warp]] = []
         self._blocks: dict[int, _Block] = {}
-        self._started = 0.0
+        self._started = self._load = self._loaded = 0.0
+        self._random = random.Random(0)
         self.spans: list[Span] = []
         self.cycles = 0.0
         for slot in range(min(blocks, resident)):
@@ -160,7 +169,7 @@ class Replay:
                 self.cycles += (time - now) * warp.weights[warp.place]
                 now = time
             self._prepare(warp, self._issue(warp, time))
-        self.cycles += max(0, max(self._free[: Unit.DRAM]) - now)
+        self.cycles += max(0, max(self._free[:_DRAM]) - now)
 
     def _release(self) -> bool:
         """A cut may have taken away an arrival that some warps count on. False if none waits."""
@@ -207,21 +216,21 @@ class Replay:
         operation, free, units = warp.operations[warp.place], self._free, warp.units
         end = time + operation.cycles
         for unit, cycles in operation.uses:
-            unit = units[unit]
-            busy = free[unit] = (free[unit] if free[unit] > time else time) + cycles
-            if busy > end:
-                end = busy
+            own = units[unit]
+            free[own] = max(free[own], time) + cycles
+            end = max(end, free[own])
 
         if operation.kind:
             taken = served = time
             for unit, cycles in operation.queued:
-                unit = units[unit]
-                begin = free[unit] if free[unit] > time else time
-                free[unit] = begin + cycles
-                if unit not in (Unit.L2, Unit.DRAM) and begin > taken:
-                    taken = begin
-                if begin + cycles > served:
-                    served = begin + cycles
+                own = units[unit]
+                begin = max(free[own], time)
+                free[own] = begin + cycles
+                served = max(served, free[own])
+                if unit != _DRAM:
+                    taken = max(taken, begin)
+            if operation.dram_latency:
+                served += operation.dram_latency * self._crowding(time, operation.queued[-1][1])
             done = max(served + operation.latency, warp.latest[operation.kind])
             if operation.follows >= 0:
                 done = max(done, warp.block.fetched.get(operation.follows, 0))
@@ -240,16 +249,23 @@ class Replay:
         warp.place, warp.since = warp.place + 1, end
         return end
 
+    def _crowding(self, time: float, cycles: float) -> float:
+        """By what share of its latency a request is late, that needs DRAM for so many cycles."""
+        self._load = (
+            self._load * math.exp((self._loaded - time) / LOAD_WINDOW) + cycles / LOAD_WINDOW
+        )
+        self._loaded = time
+        return self._random.expovariate(1) * (
+            IDLE_DELAY + (BUSY_DELAY - IDLE_DELAY) * min(self._load, 1)
+        )
+
     def _hold(self, warp: _Warp, operation: Operation, taken: float, done: float) -> None:
         """Set the scoreboards that the operation names."""
-        if (board := operation.operand_board) is not None and taken + _READING > warp.boards[board][
+        if (board := operation.operand_board) is not None and taken + OPERANDS > warp.boards[board][
             0
         ]:
-            warp.boards[board] = taken + _READING, Wait.TURN
+            warp.boards[board] = taken + OPERANDS, Wait.TURN
         if (board := operation.result_board) is not None:
             warp.history[board].append(done)
             if done > warp.boards[board][0]:
                 warp.boards[board] = done, operation.kind
-
-
-_READING = 8  # cycles in which a unit reads the registers of an instruction that it has taken

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.lanes import WARP, Lanes
 from kernelsteps.sim.exec.step import Block, Step
 from kernelsteps.sim.timing import costs
+from kernelsteps.sim.timing.assumptions import BARRIER, JUMP
 from kernelsteps.sim.timing.journal import Access, Meeting
 from kernelsteps.sim.timing.machine_code import MachineBlock, MachineInstruction
 from kernelsteps.sim.timing.memory_costs import MemoryCosts
@@ -64,7 +65,7 @@ class _Templates:
 
     def __init__(self, sample: Sample, speeds: Speeds, memory: MemoryCosts) -> None:
         self._speeds, self._memory, self._file = speeds, memory, sample.file
-        self._blocks = {step: block for block, steps in sample.steps.items() for step in steps}
+        self._blocks = {step: block for block, steps in sample.code.steps.items() for step in steps}
         self._steps = sorted(self._blocks, key=lambda step: step.instruction.line)
         self._lines = [step.instruction.line for step in self._steps]
         self.of = functools.cache(self._of)
@@ -94,9 +95,9 @@ class _Templates:
         if (name := _LIKE.get(one.name, one.name)) not in _ORIGINS:
             return _Template(plain, one)
         step = self._origin(one, name)
-        if name in ("LDG", "STG", "ATOMG", "LDGSTS"):
-            if name == "LDGSTS" or not self._memory.is_nearby(step):
-                return _Template(plain, one, step)
+        generic = name in ("LDG", "STG", "ATOMG")  # these may turn out to be for shared memory
+        if name == "LDGSTS" or (generic and not self._memory.is_nearby(step)):
+            return _Template(plain, one, step)
         block = self._blocks[step] if step and one.predicated else None
         return _Template(self._memory.nearby(plain, one, step), one, None, block, plain)
 
@@ -138,7 +139,7 @@ class Builder:
         memory: MemoryCosts,
     ) -> None:
         self._sample, self._weights, self._speeds, self._memory = sample, weights, speeds, memory
-        self._router = Router(code, sample.steps)
+        self._router = Router(code, sample.code.steps)
         self._templates = _Templates(sample, speeds, memory)
         self._route = functools.cache(lambda path: list(self._router.route(path)))
         self._count = sample.geometry.padded // WARP
@@ -180,9 +181,7 @@ class Builder:
             horizon = visits[end] if end < len(visits) else len(journal.visits)
             for block in blocks:
                 if block.number != number + 1 and operations:
-                    operations[-1] = operations[-1]._replace(
-                        cycles=operations[-1].cycles + costs.JUMP
-                    )
+                    operations[-1] = operations[-1]._replace(cycles=operations[-1].cycles + JUMP)
                 number = block.number
                 for template in self._templates.of(block):
                     if template.entry:
@@ -210,7 +209,7 @@ class Builder:
     ) -> Iterator[Operation]:
         """Without an entry before the visit `horizon`, the instruction was predicated off."""
         plain, one, entry = template[:3]
-        if not entries or (entries[0][0] >= horizon and one.predicated):
+        if not entries or (entries[0][0] >= horizon and (one.predicated or entry == "wait")):
             repeated = isinstance(entry, Step) and entry in latest and not one.predicated
             yield self._memory.again(plain, latest[entry]) if repeated else plain
             return
@@ -233,9 +232,13 @@ class Builder:
             "arrive": speeds.mbarrier_latency,
         }[entry]
         kind = Wait.COPY if one.name == "ARRIVES" else Wait.BARRIER
-        arrival = plain._replace(kind=kind, latency=latency or 0, arrives=meeting)
+        arrival = plain._replace(
+            kind=kind,
+            latency=(latency or 0) - 4 * BARRIER * bool(plain.queued),
+            arrives=meeting,
+        )
         if entry != "barrier" or ".ARV" in one.opcode:
             yield arrival
         else:  # the arithmetic that has joined it comes after the wait
             yield arrival._replace(cycles=1, uses=())
-            yield plain._replace(waits=(), awaits=meeting)
+            yield plain._replace(waits=(), queued=(), awaits=meeting)

@@ -1,0 +1,134 @@
+"""Estimate a call's time on a probed card, with no GPU. docs/estimates.md has the method."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelsteps.bench.probed_cards import ProbedCard
+from kernelsteps.measure import occupancy
+from kernelsteps.measure.occupancy import Occupancy
+from kernelsteps.runtime import backends, disassembler, simulator
+from kernelsteps.runtime.call import Launch, watching
+from kernelsteps.runtime.errors import KernelError, NoEstimateError
+from kernelsteps.sim.timing import machine_code, model
+from kernelsteps.sim.timing.placement import Placement
+from kernelsteps.sim.timing.sampling import Sample
+from kernelsteps.sim.timing.sm import Span, Unit, Wait
+
+# On an H100, half of the kernels that were set aside are within the first, and nine in ten within
+# the second. tests/accuracy holds them to that.
+USUAL_ERROR, WIDE_ERROR = 0.15, 0.35
+_HEAVY_ATOMICS = 0.5  # of the time
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchEstimate:
+    """One launch. A source line is one of the kernel's own file, or 0 for none."""
+
+    launch: Launch
+    occupancy: Occupancy
+    clock: float  # cycles a second
+    seconds: float
+    overhead: float  # the share of that which it takes to start and to end
+    busy: Mapping[Unit, Mapping[int, float]]  # the share of it in which a unit works, by line
+    atomics: float  # the share in which the busiest address serves atomics
+    spans: Sequence[Span]  # of one SM's warps, in cycles
+    doubts: tuple[str, ...]  # sentences on why it may be further off than usual
+
+    @property
+    def units(self) -> dict[Unit, float]:
+        """The share of the time in which each works, from the busiest."""
+        shares = {unit: sum(lines.values()) for unit, lines in self.busy.items()}
+        return dict(sorted(shares.items(), key=lambda item: -item[1]))
+
+    def waits(self) -> dict[Wait, dict[int, float]]:
+        """The share of the warps' lives that goes to each thing, by the line where they stand."""
+        cycles: dict[Wait, dict[int, float]] = {wait: defaultdict(float) for wait in Wait}
+        for _, operation, weight, wait, start, issued, free, end, _ in self.spans:
+            cycles[wait][operation.line] += weight * (issued - start)
+            cycles[Wait.TURN][operation.line] += weight * (free - issued)
+            cycles[Wait.RUNNING][operation.line] += weight * (end - free)
+        total = sum(sum(lines.values()) for lines in cycles.values())
+        return {
+            wait: {line: own / total for line, own in lines.items() if own > 0}
+            for wait, lines in cycles.items()
+        }
+
+
+def _doubts(sample: Sample, prediction: model.Prediction) -> Iterator[str]:
+    ran, total = len(sample.clusters), math.prod(sample.geometry.clusters)
+    what = "clusters" if sample.geometry.ranks > 1 else "blocks"
+    if sample.code.coupled:
+        yield (
+            f"Its {what} depend on each other through atomics or flags. The model does not know "
+            "how long one waits for another."
+        )
+    elif sample.uneven and ran < total:
+        yield (
+            f"Its {what} differ in their work: the busiest does "
+            f"{sample.work.max() / sample.work.mean():.1f} times the average. The estimate rests "
+            f"on {ran} of the {total:,}, and may miss a rare long one."
+        )
+    if prediction.atomics > _HEAVY_ATOMICS * prediction.cycles:
+        yield "Atomics on a few addresses set its time, and the model of those is rough."
+    if sample.code.reads_data and not sample.code.coupled:
+        yield "Its branches or addresses depend on the data, so other values may take another time."
+
+
+def _of_launch(launch: Launch, sample: Sample, probed: ProbedCard, warm: bool) -> LaunchEstimate:
+    kernel, speeds, sm = launch.kernel, probed.speeds, probed.multiprocessor
+    fit = occupancy.of(launch, sm, probed.card.multiprocessors)
+    placement = Placement(
+        fit.grid_blocks,
+        fit.multiprocessors,
+        fit.blocks,
+        speeds.l1_bytes,
+        occupancy.shared_bytes(launch) + sm.reserved_bytes,
+        kernel.resources.local_bytes * sample.geometry.padded,
+        warm,
+    )
+    code = machine_code.parse(disassembler.with_encodings(kernel), kernel.name)
+    prediction = model.predict(sample, code, placement, speeds)
+    cycles = prediction.cycles
+    return LaunchEstimate(
+        launch,
+        fit,
+        speeds.clock,
+        cycles / speeds.clock,
+        prediction.launch / cycles,
+        {
+            unit: {line: own / cycles for line, own in lines.items()}
+            for unit, lines in prediction.busy.items()
+        },
+        prediction.atomics / cycles,
+        prediction.spans,
+        tuple(_doubts(sample, prediction)),
+    )
+
+
+def of_call(
+    run: Callable[[], object], probed: ProbedCard, warm: bool = False
+) -> list[LaunchEstimate]:
+    """Of each launch that the function makes. No array changes.
+
+    Unless they are `warm`, its inputs start in DRAM. It looks for no mistakes, so a kernel should
+    have had a dry run. Raises NoEstimateError where the model does not know.
+    """
+    with (
+        backends.timed_run(),
+        simulator.dispatching_as(probed.card),
+        watching() as launches,
+        simulator.sampling() as samples,
+    ):
+        try:
+            run()
+        except KernelError as error:
+            if error.diagnosis != "deadlock":
+                raise
+            raise NoEstimateError(
+                "its time cannot be estimated: the blocks that were sampled wait for something "
+                f"that none of them does.\n\n{error}"
+            ) from None
+    pairs = zip(launches, samples, strict=True)
+    return [_of_launch(launch, sample, probed, warm) for launch, sample in pairs]
