@@ -1,11 +1,13 @@
 """Store a run in common/results, and redraw the docs' plots and tables from it.
 
 Usage: python tools/publish_results.py FILE...
-Each is the results.json of `kernelsteps run`, or a file of `kernelsteps study`.
+Each is the results.json of `kernelsteps run`, or a file of `kernelsteps study`. Publish a
+run from the commit that it measured, since the sources as they stand are recorded with it.
 """
 
 import re
 import statistics
+import subprocess
 import sys
 from pathlib import Path
 
@@ -127,6 +129,7 @@ def publish(path: Path) -> None:
     else:
         for file, png in report.pictures(results).items():
             (ROOT / "docs" / file).write_bytes(png)
+        subprocess.run([sys.executable, ROOT / "tools/record_sources.py"], check=True)
     for page, text in drawn_text(results).items():
         old = page.read_text(encoding="utf-8")
         before, after = old.partition(START)[0], old.partition(END)[2]
