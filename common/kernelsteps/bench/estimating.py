@@ -12,6 +12,7 @@ from kernelsteps.runtime import backends, disassembler, simulator
 from kernelsteps.runtime.call import Launch, watching
 from kernelsteps.runtime.errors import KernelError, NoEstimateError
 from kernelsteps.sim.timing import machine_code, model
+from kernelsteps.sim.timing.machine_code import MachineBlock
 from kernelsteps.sim.timing.placement import Placement
 from kernelsteps.sim.timing.sampling import Sample
 from kernelsteps.sim.timing.sm import Span, Unit, Wait
@@ -20,6 +21,7 @@ from kernelsteps.sim.timing.sm import Span, Unit, Wait
 # the second. tests/accuracy holds them to that.
 USUAL_ERROR, WIDE_ERROR = 0.15, 0.35
 _HEAVY_ATOMICS = 0.5  # of the time
+_LOST = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,7 @@ class LaunchEstimate:
     overhead: float  # the share of that which it takes to start and to end
     busy: Mapping[Unit, Mapping[int, float]]  # the share of it in which a unit works, by line
     atomics: float  # the share in which the busiest address serves atomics
+    starts: float  # the share in which the SM would be busy just starting blocks
     spans: Sequence[Span]  # of one SM's warps, in cycles
     doubts: tuple[str, ...]  # sentences on why it may be further off than usual
 
@@ -56,24 +59,36 @@ class LaunchEstimate:
         }
 
 
-def _doubts(sample: Sample, prediction: model.Prediction) -> Iterator[str]:
+def _doubts(
+    sample: Sample, code: Sequence[MachineBlock], prediction: model.Prediction
+) -> Iterator[str]:
     ran, total = len(sample.clusters), math.prod(sample.geometry.clusters)
     what = "clusters" if sample.geometry.ranks > 1 else "blocks"
+    few = f" It rests on {ran} of the {total:,} {what}, and may miss a rare long one." * (
+        ran < total
+    )
     if sample.code.coupled:
         yield (
             f"Its {what} depend on each other through atomics or flags. The model does not know "
             "how long one waits for another."
         )
-    elif sample.uneven and ran < total:
+    elif sample.code.reads_data:
+        yield f"The estimate holds for this data, on which branches or addresses depend.{few}"
+    elif sample.uneven and few:
+        yield f"The estimate is for {what} that differ in their work.{few}"
+
+    names = {one.opcode for block in code for one in block.instructions}
+    if prediction.atomics > _HEAVY_ATOMICS * prediction.cycles or "ATOMS.CAST.SPIN" in names:
+        yield "Its atomics compete for a few addresses, and the model of that is rough."
+    if sample.has_run("nanosleep|%clock"):
+        yield "It sleeps or watches the clock, and the model does not know for how long."
+    if sample.has_run(r"call.*\s(vprintf|malloc)\b"):
+        yield "The model does not know the time of printf or malloc, and leaves it out."
+    if prediction.lost > _LOST:
         yield (
-            f"Its {what} differ in their work: the busiest does "
-            f"{sample.work.max() / sample.work.mean():.1f} times the average. The estimate rests "
-            f"on {ran} of the {total:,}, and may miss a rare long one."
+            f"The model could not find {prediction.lost:.0%} of its accesses and barriers in the "
+            "machine code, so it may well be slower."
         )
-    if prediction.atomics > _HEAVY_ATOMICS * prediction.cycles:
-        yield "Atomics on a few addresses set its time, and the model of those is rough."
-    if sample.code.reads_data and not sample.code.coupled:
-        yield "Its branches or addresses depend on the data, so other values may take another time."
 
 
 def _of_launch(launch: Launch, sample: Sample, probed: ProbedCard, warm: bool) -> LaunchEstimate:
@@ -102,8 +117,9 @@ def _of_launch(launch: Launch, sample: Sample, probed: ProbedCard, warm: bool) -
             for unit, lines in prediction.busy.items()
         },
         prediction.atomics / cycles,
+        prediction.starts / cycles,
         prediction.spans,
-        tuple(_doubts(sample, prediction)),
+        tuple(_doubts(sample, code, prediction)),
     )
 
 

@@ -13,6 +13,7 @@ from kernelsteps.runtime.cards import install_line
 from kernelsteps.runtime.errors import CompileError, SetupError
 from kernelsteps.runtime.nvrtc import Output
 
+_FLAGS = "--verbose", "--generate-line-info"  # an estimate needs each instruction's line
 _VERSION = re.compile(r"(\.version\s+)\d+\.\d+")
 _TOO_NEW = re.compile(r"Unsupported \.version \S+ current version is '(\d+\.\d+)'")
 
@@ -30,7 +31,7 @@ def _run(tool: Path, ptx: str, architecture: str, options: tuple[str, ...]) -> O
     with tempfile.TemporaryDirectory(prefix="kernelsteps-") as folder:
         source, cubin = Path(folder, "in.ptx"), Path(folder, "out.cubin")
         source.write_bytes(ptx.encode("ascii", "replace"))  # it refuses any other, even in comments
-        flags = "--verbose", f"--gpu-name={architecture}", *options, "-o", cubin.name, source.name
+        flags = *_FLAGS, f"--gpu-name={architecture}", *options, "-o", cubin.name, source.name
         try:
             done = subprocess.run(
                 (tool, *flags), cwd=folder, capture_output=True, text=True, errors="replace"
@@ -44,7 +45,7 @@ def _run(tool: Path, ptx: str, architecture: str, options: tuple[str, ...]) -> O
 def assemble(ptx: str, filename: str, architecture: str, options: tuple[str, ...]) -> Output:
     """For one architecture, through the cache. `options` are ptxas's own."""
     tool = find()
-    ingredients = ptx, architecture, options, str(tool), tool.stat().st_size
+    ingredients = ptx, architecture, _FLAGS, options, str(tool), tool.stat().st_size
     key = hashlib.sha256(ascii(ingredients).encode()).hexdigest()
     if stored := cache.read(key):
         return stored

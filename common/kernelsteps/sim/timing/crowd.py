@@ -9,6 +9,7 @@ from kernelsteps.sim.exec.memory import REGION_BITS
 from kernelsteps.sim.timing import reuse
 from kernelsteps.sim.timing.counting import SECTOR_BYTES
 from kernelsteps.sim.timing.journal import Access
+from kernelsteps.sim.timing.placement import Placement
 from kernelsteps.sim.timing.sampling import Sample
 from kernelsteps.sim.timing.speeds import Speeds
 
@@ -43,11 +44,11 @@ class _Flow(NamedTuple):
 
 
 class Crowd:
-    """A grid whose blocks are like the one that was followed. `wave` of them run at a time."""
+    """A grid whose blocks are like the one that was followed."""
 
-    def __init__(self, sample: Sample, wave: int, speeds: Speeds) -> None:
-        self._sample, self._wave, self._speeds = sample, wave, speeds
-        self._blocks = int(np.prod(sample.geometry.grid))
+    def __init__(self, sample: Sample, placement: Placement, speeds: Speeds) -> None:
+        self._sample, self._speeds = sample, speeds
+        self._blocks, self._wave = placement.grid_blocks, placement.wave
         nothing = np.empty(0, np.int64)
         self._touched = [
             np.unique(np.concatenate([nothing, *row])) for row in sample.journal.touched

@@ -37,6 +37,7 @@ class Signal(NamedTuple):
     """Some warps come to a barrier, or arrive or wait at an mbarrier."""
 
     visit: int
+    step: Step
     kind: SignalKind
     lanes: Lanes
     meeting: Meeting
@@ -56,6 +57,7 @@ class BulkCopy(NamedTuple):
     """One thread's request to TMA. `blocks` receive it, and `meeting` hears when it has landed."""
 
     visit: int
+    step: Step
     verb: str
     warp: int
     sectors: Array
@@ -85,7 +87,9 @@ class Journal:
         self, batch: "Batch", kind: SignalKind, meeting: Meeting, lanes: Lanes | None = None
     ) -> None:
         """By these threads, or else by the active ones."""
-        self.signals.append(Signal(len(self.visits), kind, lanes or batch.lanes, meeting))
+        self.signals.append(
+            Signal(len(self.visits), batch.step, kind, lanes or batch.lanes, meeting)
+        )
 
     def _is_early(self, step: Step) -> bool:
         self.runs[step] += 1
@@ -124,5 +128,7 @@ class Journal:
                 self.touched[row].append(own)
         if batch.lanes.mask[0, thread]:
             own = sectors.get(0, np.empty(0, np.int64))
-            copy = BulkCopy(len(self.visits), verb, thread // WARP, own, meeting, blocks)
+            copy = BulkCopy(
+                len(self.visits), batch.step, verb, thread // WARP, own, meeting, blocks
+            )
             self.copies.append(copy)

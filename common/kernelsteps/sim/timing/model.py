@@ -30,6 +30,8 @@ class Prediction:
     launch: float  # of those, what it takes to start and to end
     busy: dict[Unit, dict[int, float]]  # each unit of the busiest SM, by source line
     atomics: float  # that the busiest address needs
+    starts: float  # that the SM takes just to start its blocks
+    lost: float  # the share of the accesses and meetings that found no instruction in the SASS
     spans: list[Span]  # in the order of their issue
 
 
@@ -78,6 +80,9 @@ def predict(
     sample: Sample, code: Sequence[MachineBlock], placement: Placement, speeds: Speeds
 ) -> Prediction:
     """Right behind another launch, as in a CUDA graph."""
+    start = speeds.block_start + sample.geometry.padded // WARP * speeds.warp_start
+    starts = start * placement.blocks
+    placement, uneven = waves.evened_out(sample, placement)
     speeds, blocks, resident = _with_power(speeds, placement), placement.blocks, placement.resident
     costs = _costs(sample, code)
     count = int(np.clip(_BUDGET // (costs.sum() * resident), _LEAST_WAVES, _MOST_WAVES))
@@ -87,24 +92,22 @@ def predict(
 
     requests = traffic.analysed(sample, weights, placement, speeds)
     memory = MemoryCosts(sample.journal, requests, placement, speeds)
-    streams = Builder(sample, code, weights, speeds, memory).streams()
-    start = speeds.block_start + len(streams) * speeds.warp_start
+    streams, lost = Builder(sample, code, weights, speeds, memory).streams()
     replay = Replay(streams, replayed, resident, start, speeds.block_turnaround)
     cycles = replay.cycles
     if replayed < blocks:
         length = len(replay.spans) * resident / replayed
         cycles += _wave_cycles(replay.spans, length, count) * (blocks - replayed) / resident
 
-    uneven = waves.unevenness(sample, placement.wave)
     busy = _busy(streams, blocks * uneven)
     dram = requests.all_dram_cycles * min(uneven, 1)  # with the writes, which the replay leaves out
     asked = busy[Unit.DRAM] if any(busy[Unit.DRAM].values()) else busy[Unit.L2_WRITE]
     scale = dram / (sum(asked.values()) or 1)
     busy[Unit.DRAM] = {line: own * scale for line, own in asked.items()}
-    least = max(requests.atomic_cycles, *(sum(lines.values()) for lines in busy.values()))
+    least = max(starts, requests.atomic_cycles, *(sum(lines.values()) for lines in busy.values()))
 
     launch = speeds.launch + speeds.fence_latency  # its stores must land before the next one starts
     if sample.dependent and speeds.dependent_launch:
         launch = speeds.dependent_launch
     cycles = max(cycles * uneven, least) + launch
-    return Prediction(cycles, launch, busy, requests.atomic_cycles, replay.spans)
+    return Prediction(cycles, launch, busy, requests.atomic_cycles, starts, lost, replay.spans)

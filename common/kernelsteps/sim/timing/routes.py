@@ -26,7 +26,7 @@ _TWINS = (
         _FIRM,
     ),
     (r"cp\.async\.c[ag]", "LDGSTS", _FIRM),
-    (r"cp\.async\.bulk\.tensor", "UTMALDG UTMASTG", _FIRM),
+    (r"cp\.async\.bulk", "UTMALDG UTMASTG UBLKCP", _FIRM),
     (r"wgmma\.wait", "WARPGROUP", _FIRM),
     (r"mbarrier\.arrive", "SYNCS", _FIRM),
     (r"ldmatrix|stmatrix", "LDSM STSM", _FIRM),

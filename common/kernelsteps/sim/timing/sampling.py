@@ -1,6 +1,7 @@
 """Run a few blocks of a launch, and keep a journal of one that stands for them all."""
 
 import math
+import re
 import time
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -44,6 +45,12 @@ class Sample:
     def uneven(self) -> bool:
         """Whether those differ much."""
         return bool(self.work.std() > _UNEVEN * self.work.mean())
+
+    def has_run(self, pattern: str) -> bool:
+        """Whether the text of an instruction that was executed has this in it."""
+        blocks = {block for block, _ in self.journal.visits}
+        instructions = (step.instruction for block in blocks for step in self.code.steps[block])
+        return any(re.search(pattern, f"{one.opcode} {one.operands}") for one in instructions)
 
 
 def _neighbours(geometry: LaunchShape, cluster: int) -> dict[int, int]:
@@ -131,9 +138,12 @@ def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
     else:
         followed, others = x // 3 + x * (y // 3 + y * (z // 3)), _spread(total, _FEW)
     sample = _survey(launch, settings, dependent, followed, others)
-    if sample.uneven:  # follow a block like those in which most of the time goes
+    if sample.uneven or (sample.code.reads_data and not sample.code.coupled):
+        # Run more, and follow a block like those in which most of the time goes.
         work = sample.work
-        typical = sample.clusters[np.abs(work - np.average(work, weights=work)).argmin()]
+        typical = sample.clusters[
+            np.abs(work - np.average(work, weights=work)).argmin() * sample.uneven
+        ]
         more = int(min(_MANY, _MOST_LANES // width, _MOST_WORK // work.mean()))
         if not sample.code.coupled:
             others = _spread(total, max(_FEW, more))

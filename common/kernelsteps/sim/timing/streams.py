@@ -5,7 +5,7 @@ import functools
 import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ _ENTRIES = {
     r"BAR\.(SYNC|ARV|RED)": "barrier",
     r"UCGABAR_ARV": "cluster",
     r"UCGABAR_WAIT": "cluster wait",
-    r"SYNCS\.ARRIVE|ARRIVES": "arrive",
+    r"SYNCS\.ARRIVE(?!.*\.A0)|ARRIVES": "arrive",  # with A0 it only announces bytes
     r"SYNCS\.PHASECHK": "wait",
     r"UTMALDG|UTMASTG|UBLKCP": "bulk",
 }
@@ -124,7 +124,15 @@ def _joined(first: Operation, second: Operation) -> Operation:
     return first._replace(cycles=first.cycles + second.cycles, uses=tuple(uses.items()))
 
 
-Entries = dict[Hashable, deque[tuple[int, Any]]]  # one warp's, each with its visit
+class _Entry(NamedTuple):
+    """Something that one warp has done: a meeting, or one of the traffic's requests."""
+
+    visit: int
+    step: Step
+    what: Meeting | int
+
+
+Entries = dict[Hashable, deque[_Entry]]  # one warp's, by the kind of instruction that takes them
 
 
 class Builder:
@@ -151,32 +159,36 @@ class Builder:
 
     def _entries(self) -> list[Entries]:
         entries: list[Entries] = [defaultdict(deque) for _ in range(self._count)]
-        for visit, kind, lanes, meeting in self._sample.journal.signals:
+        for visit, step, kind, lanes, meeting in self._sample.journal.signals:
             for warp in self._warps(lanes) if self._weights[visit] else ():
-                own = entries[warp][kind]
-                if kind == "arrive" or not own or own[-1][1] != meeting:  # lanes may come apart
-                    own.append((visit, meeting))
+                own, entry = entries[warp][kind], _Entry(visit, step, meeting)
+                if kind == "arrive" or not own or own[-1].what != meeting:  # lanes may come apart
+                    own.append(entry)
                     if kind == "cluster":
-                        entries[warp]["cluster wait"].append((visit, meeting))
+                        entries[warp]["cluster wait"].append(entry)
         for number, (source, warp) in enumerate(self._memory.traffic.requests):
             key = source.step if isinstance(source, Access) else "bulk"
-            entries[warp][key].append((source.visit, number))
+            entries[warp][key].append(_Entry(source.visit, source.step, number))
         return entries
 
-    def streams(self) -> list[Stream]:
-        """One for each warp."""
+    def streams(self) -> tuple[list[Stream], float]:
+        """One for each warp, and the share of the journal's entries that none has taken."""
         visits: list[list[int]] = [[] for _ in range(self._count)]
         journal = self._sample.journal
         for visit in np.flatnonzero(self._weights).tolist():
             for warp in self._warps(journal.visits[visit][1]):
                 visits[warp].append(visit)
-        return [self._stream(*pair) for pair in zip(visits, self._entries(), strict=True)]
+        entries = self._entries()
+        queues = [queue for own in entries for queue in own.values()]
+        before = sum(map(len, queues))
+        streams = [self._stream(*pair) for pair in zip(visits, entries, strict=True)]
+        return streams, sum(map(len, queues)) / max(before, 1)
 
     def _stream(self, visits: list[int], entries: Entries) -> Stream:
         journal, stream = self._sample.journal, Stream([], [])
         path = tuple(journal.visits[visit][0] for visit in visits)
         operations, number = stream.operations, -1
-        latest: dict[Hashable, Any] = {}
+        latest: dict[Hashable, int] = {}
         for blocks, start, end in self._route(path):
             horizon = visits[end] if end < len(visits) else len(journal.visits)
             for block in blocks:
@@ -201,23 +213,24 @@ class Builder:
         return stream
 
     def _filled(
-        self,
-        template: _Template,
-        entries: deque[tuple[int, Any]],
-        horizon: int,
-        latest: dict[Hashable, Any],
+        self, template: _Template, entries: deque[_Entry], horizon: int, latest: dict[Hashable, int]
     ) -> Iterator[Operation]:
         """Without an entry before the visit `horizon`, the instruction was predicated off."""
-        plain, one, entry = template[:3]
-        if not entries or (entries[0][0] >= horizon and (one.predicated or entry == "wait")):
-            repeated = isinstance(entry, Step) and entry in latest and not one.predicated
-            yield self._memory.again(plain, latest[entry]) if repeated else plain
+        plain, one, kind = template[:3]
+        if not entries or (entries[0].visit >= horizon and (one.predicated or kind == "wait")):
+            repeated = isinstance(kind, Step) and kind in latest and not one.predicated
+            yield self._memory.again(plain, latest[kind]) if repeated else plain
             return
-        found = latest[entry] = entries.popleft()[1]
-        if isinstance(found, Meeting):
-            yield from self._meeting(plain, one, str(entry), found)
-        else:
-            yield self._memory.request(plain, found)
+        taken = [entries.popleft()]
+        # Each lane may have its own mbarrier, or its own bulk copy.
+        while entries and entries[0][:2] == taken[0][:2] and not isinstance(kind, Step):
+            taken.append(entries.popleft())
+        for what in dict.fromkeys(entry.what for entry in taken):
+            if isinstance(what, Meeting):
+                yield from self._meeting(plain, one, str(kind), what)
+            else:
+                latest[kind] = what
+                yield self._memory.request(plain, what)
 
     def _meeting(
         self, plain: Operation, one: MachineInstruction, entry: str, meeting: Meeting

@@ -1,6 +1,5 @@
 """Work out how far each request to global memory goes: to L1, to L2 or to DRAM."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -135,7 +134,7 @@ def analysed(sample: Sample, weights: Array, placement: Placement, speeds: Speed
         return summed(np.asarray(np.diff(pairs, prepend=-1).any(0)), chosen)
 
     crowd, uses = (
-        Crowd(sample, placement.wave, speeds),
+        Crowd(sample, placement, speeds),
         Uses(sectors[far], verbs[owners][far], each[far]),
     )
     dram, shares = crowd.dram(uses, placement.warm)
@@ -153,6 +152,6 @@ def analysed(sample: Sample, weights: Array, placement: Placement, speeds: Speed
         _l2_cycles(speeds, verbs, far_sectors, far_lines, 1 - from_dram),
         summed(dram, far) * (min(total / reading, 2) if reading else 1),
         from_dram,
-        float(total * math.prod(sample.geometry.grid)),
+        float(total * placement.grid_blocks),
         crowd.atomic_cycles(weights),
     )

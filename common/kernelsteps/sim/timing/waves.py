@@ -2,40 +2,50 @@
 
 import heapq
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.lanes import coordinates
+from kernelsteps.sim.timing.placement import Placement
 from kernelsteps.sim.timing.sampling import Sample
 
-_MANY_WAVES = 64  # from which the last one's tail does not matter
+_MOST_CLUSTERS = 50_000  # that are dealt out one by one. Of more, the last wave's tail is lost
 
 
-def _every_work(sample: Sample) -> Array:
-    """That of each cluster, from the axis along which the sampled ones' changes most smoothly."""
+def work_by_cluster(sample: Sample) -> Array:
+    """In the order of their start, as a multiple of the followed one's. A huge grid is thinned.
+
+    It is filled in along the axis on which the sampled ones' work changes most smoothly.
+    """
     sizes = sample.geometry.clusters
-    every = np.arange(math.prod(sizes))
+    total = math.prod(sizes)
+    every = np.linspace(0, total - 1, min(total, _MOST_CLUSTERS)).round().astype(np.int64)
 
-    def roughness(places: Array) -> float:
-        order = np.lexsort((sample.clusters, places[sample.clusters]))
-        return float(np.abs(np.diff(sample.work[order])).sum())
+    def axes(clusters: Array) -> tuple[Array, ...]:
+        return clusters, *coordinates(clusters, sizes)
 
-    places = min((every, *coordinates(every, sizes)), key=roughness)
-    order = places[sample.clusters].argsort()
-    work: Array = np.interp(places, places[sample.clusters][order], sample.work[order])
+    def roughness(pair: tuple[Array, Array]) -> float:
+        return float(np.abs(np.diff(sample.work[np.lexsort((sample.clusters, pair[0]))])).sum())
+
+    known, wanted = min(zip(axes(sample.clusters), axes(every), strict=True), key=roughness)
+    order = known.argsort()
+    work: Array = np.interp(wanted, known[order], sample.work[order]) / sample.work[0]
     return work
 
 
-def unevenness(sample: Sample, wave: int) -> float:
-    """The grid's time, as a multiple of what it would be if all were like the followed block."""
+def evened_out(sample: Sample, placement: Placement) -> tuple[Placement, float]:
+    """A grid of blocks that are all like the followed one, and by what to multiply its time."""
     if np.ptp(sample.work) < 0.02 * sample.work[0]:
-        return 1
-    work, slots = _every_work(sample) / sample.work[0], max(wave // sample.geometry.ranks, 1)
-    waves = math.ceil(len(work) / slots)
-    if waves > _MANY_WAVES:
-        return float(work.mean())
-    ends = [0.0] * slots
-    for one in work.tolist():  # each block goes to the first place that is free
+        return placement, 1
+    work, ranks = work_by_cluster(sample), sample.geometry.ranks
+    like_it = math.ceil(work.mean() * placement.grid_blocks)
+    if like_it < placement.wave / 2:  # a few long ones have their SMs to themselves
+        return replace(placement, grid_blocks=like_it), float(work.max())
+    if len(work) * ranks < placement.grid_blocks:
+        return placement, float(work.mean())
+    ends = [0.0] * max(placement.wave // ranks, 1)
+    for one in work.tolist():  # each goes to the first place that is free
         heapq.heapreplace(ends, ends[0] + one)
-    return max(ends) / waves
+    return placement, max(ends) / math.ceil(len(work) / len(ends))
