@@ -54,6 +54,8 @@ if TYPE_CHECKING:
     from kernelsteps.definitions.verifying import verify
     from kernelsteps.model.llama import Llama
     from kernelsteps.profiling.api import profile
+    from kernelsteps.profiling.comparison import compare
+    from kernelsteps.profiling.estimating import estimate
     from kernelsteps.tune.gemm import auto_tune_gemm
 
 __version__ = "0.1.0"
@@ -84,9 +86,11 @@ __all__ = [
     "auto_tune_gemm",
     "backend",
     "benchmark",
+    "compare",
     "conv2d",
     "dequantize",
     "device_synchronize",
+    "estimate",
     "fill",
     "flash_attention",
     "gelu",
@@ -135,6 +139,8 @@ _LAZY = {
     "verify": "kernelsteps.definitions.verifying",
     "auto_tune_gemm": "kernelsteps.tune.gemm",
     "benchmark": "kernelsteps.bench.benchmark",
+    "compare": "kernelsteps.profiling.comparison",
+    "estimate": "kernelsteps.profiling.estimating",
     "profile": "kernelsteps.profiling.api",
 }
 

@@ -1,1 +1,1 @@
-"""ks.profile: what limits a kernel, what to try next, and its PTX and SASS."""
+"""ks.profile and ks.estimate: a kernel's time, its limit, what to try next, its PTX and SASS."""

@@ -1,4 +1,4 @@
-"""What to try next, read from a kernel's counts. A rule names the step that teaches its cure."""
+"""What to try next, from a verdict and the counts. A rule names the step that teaches its cure."""
 
 import collections
 import re
@@ -6,15 +6,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
+from typing import NamedTuple
 
 from kernelsteps.bench.ceilings import Ceilings
+from kernelsteps.bench.estimating import LaunchEstimate
+from kernelsteps.bench.probed_cards import ProbedCard
+from kernelsteps.bench.report.markdown import escaped, inline
 from kernelsteps.bench.work import Work, asked_bytes, conflicts, shared_passes
 from kernelsteps.measure.occupancy import WARP, Occupancy
-from kernelsteps.profiling.bottleneck import COVERING_WARPS, Bottleneck, Unit
+from kernelsteps.profiling import cures
+from kernelsteps.profiling.bottleneck import COVERING_WARPS, UNEVEN, Bottleneck, Cause, Unit
+from kernelsteps.profiling.breakdown import source_line
+from kernelsteps.profiling.wording import paragraph
 from kernelsteps.runtime.dtypes import FLOAT32
 from kernelsteps.runtime.kernel import Kernel
+from kernelsteps.sim.printable import printable
 from kernelsteps.sim.ptx import parser
 from kernelsteps.sim.timing.counting import SECTOR_BYTES
+from kernelsteps.sim.timing.sm import Wait
 
 WORTHWHILE = 0.2  # of the kernel's time: a waste below that is not mentioned
 NEAR_THE_TOP = 0.85
@@ -32,7 +41,22 @@ class Advice:
     text: str
     lines: tuple[tuple[int, str], ...] = ()
 
+    def markdown(self) -> str:
+        """As an item of a list."""
+        lines = (f"  - Line {number}: {inline(text)}" for number, text in self.lines)
+        return "\n".join([f"- {escaped(self.text)}", *lines])
 
+    def plain(self, file: str) -> str:
+        """The same for a terminal. The lines are this file's."""
+        lines = (printable(f"    {file}:{number}:  {text}") for number, text in self.lines)
+        return "\n".join([paragraph(self.text, "- "), *lines])
+
+
+_MORE_WORK = Advice(
+    "size",
+    "Give it more to do. Starting a kernel takes longer than all this work, so profile a "
+    "larger problem, or fuse the kernel with its neighbour.",
+)
 _LOAD_AHEAD = Advice(
     "asynchronous copies",
     "Load ahead. It has no asynchronous copies, so a block stands still while its tile "
@@ -64,12 +88,26 @@ def _widths(kernel: Kernel) -> Mapping[tuple[int, str], int]:
     return dict(widths)
 
 
+def _at(kernel: Kernel, lines: Sequence[int], topic: str, text: str) -> Advice:
+    return Advice(topic, text, tuple((n, source_line(kernel, n)) for n in lines if n))
+
+
+class _Rates(NamedTuple):
+    """Of the whole card, in a second."""
+
+    bandwidth: float
+    l2_bandwidth: float
+    shared_passes: float
+
+
 @dataclass(frozen=True)
 class _Evidence:
     work: Work
     occupancy: Occupancy
-    ceilings: Ceilings
     verdict: Bottleneck
+    rates: _Rates
+    arithmetic_seconds: float  # that the problem's own arithmetic needs
+    is_hopper: bool
 
     @cached_property
     def widths(self) -> Mapping[tuple[int, str], int]:
@@ -78,10 +116,7 @@ class _Evidence:
     @property
     def is_near_the_top(self) -> bool:
         """Of the only limits that no kernel can avoid: the problem's arithmetic, and its bytes."""
-        needed = (
-            self.work.flops and self.work.flops / self.ceilings.roof(self.work.arithmetic).flops
-        )
-        least = max(needed, self.verdict.floors.get(Unit.GLOBAL, 0))
+        least = max(self.arithmetic_seconds, self.verdict.floors.get(Unit.GLOBAL, 0))
         return not self.verdict.waits and least >= NEAR_THE_TOP * self.verdict.seconds
 
     @property
@@ -96,34 +131,33 @@ class _Evidence:
         return seconds >= WORTHWHILE * self.verdict.seconds
 
     def at(self, lines: Sequence[int], topic: str, text: str) -> Advice:
-        source = self.work.report.source
-        return Advice(topic, text, tuple((line, source[line]) for line in lines if line))
+        return _at(self.work.launch.kernel, lines, topic, text)
 
 
 def _tiny(seen: _Evidence) -> Iterator[Advice]:
     if seen.verdict.waits and seen.verdict.is_tiny:
-        yield Advice(
-            "size",
-            "Give it more to do. Starting a kernel takes longer than all this work, so profile a "
-            "larger problem, or fuse the kernel with its neighbour.",
-        )
+        yield _MORE_WORK
 
 
-def _few_blocks(seen: _Evidence) -> Iterator[Advice]:
-    held = seen.occupancy
+def _for_grid(held: Occupancy) -> Advice:
     blocks, sms = held.grid_blocks, held.multiprocessors
-    if held.balance < 0.75 and blocks < sms:
-        yield Advice(
+    if blocks < sms:
+        return Advice(
             "blocks",
             f"Launch more blocks. The grid has {blocks} for {sms} SMs, so {sms - blocks} SMs do "
             "nothing. Use smaller tiles, or divide the sum among blocks.",
         )
-    elif held.balance < 0.75:
-        yield Advice(
-            "blocks",
-            f"Even out the blocks. {blocks} do not divide among {sms} SMs, so most stand idle "
-            "while the last ones run. Try another size of tile.",
-        )
+    return Advice(
+        "blocks",
+        f"Even out the blocks. {blocks} do not divide among {sms} SMs, so most stand idle "
+        "while the last ones run. Try another size of tile.",
+    )
+
+
+def _few_blocks(seen: _Evidence) -> Iterator[Advice]:
+    held = seen.occupancy
+    if held.balance < UNEVEN:
+        yield _for_grid(held)
     elif seen.verdict.waits and held.waves < 0.5 and held.warps < COVERING_WARPS:
         yield Advice(
             "threads",
@@ -145,7 +179,7 @@ def _uncoalesced(seen: _Evidence) -> Iterator[Advice]:
                     wasted[line], costs[line] = (each - needed) * requests, (each, needed)
         # Where nothing is fetched twice, a sector's unused bytes come all the way from memory.
         cached = asked_bytes(seen.work.counters) > seen.work.array_bytes
-        rate = seen.ceilings.l2_bandwidth if cached else seen.ceilings.bandwidth
+        rate = seen.rates.l2_bandwidth if cached else seen.rates.bandwidth
         if seen.matters(SECTOR_BYTES * sum(wasted.values()) / rate):
             lines = _worst(wasted)
             each, needed = costs[lines[0]]
@@ -160,7 +194,7 @@ def _uncoalesced(seen: _Evidence) -> Iterator[Advice]:
 
 def _conflicts(seen: _Evidence) -> Iterator[Advice]:
     counted = seen.work.report.lines
-    if seen.matters(conflicts(seen.work.counters) / seen.ceilings.shared_passes):
+    if seen.matters(conflicts(seen.work.counters) / seen.rates.shared_passes):
         lines = _worst({line: conflicts(counts) for line, counts in counted.items()})
         passes = sum(shared_passes(counted[line]) for line in lines)
         needed = passes - sum(conflicts(counted[line]) for line in lines)
@@ -172,20 +206,24 @@ def _conflicts(seen: _Evidence) -> Iterator[Advice]:
         )
 
 
-def _local_memory(seen: _Evidence) -> Iterator[Advice]:
-    used = seen.work.launch.kernel.resources
+def _for_local_memory(kernel: Kernel) -> tuple[str, str]:
+    used = kernel.resources
     if used.spilled_bytes:
-        yield Advice(
-            "spills",
+        return "spills", (
             f"Stop the spills. Each thread keeps {used.spilled_bytes} bytes in memory for want of "
-            "registers. Give it less to hold, or loosen __launch_bounds__.",
+            "registers. Give it less to hold, or loosen __launch_bounds__."
         )
-    elif used.local_bytes and seen.work.has(r"ld\.local"):
-        yield Advice(
-            "local memory",
-            f"Keep arrays in registers. {used.local_bytes} bytes of each thread's are in memory, "
-            "as happens when an index is not a constant. Unroll the loops over them.",
-        )
+    return "local memory", (
+        f"Keep arrays in registers. {used.local_bytes} bytes of each thread's are in memory, "
+        "as happens when an index is not a constant. Unroll the loops over them."
+    )
+
+
+def _local_memory(seen: _Evidence) -> Iterator[Advice]:
+    kernel = seen.work.launch.kernel
+    used = kernel.resources
+    if used.spilled_bytes or (used.local_bytes and seen.work.has(r"ld\.local")):
+        yield Advice(*_for_local_memory(kernel))
 
 
 def _atomics(seen: _Evidence) -> Iterator[Advice]:
@@ -203,8 +241,11 @@ def _atomics(seen: _Evidence) -> Iterator[Advice]:
 
 def _reuse(seen: _Evidence) -> Iterator[Advice]:
     counters = seen.work.counters
-    times = asked_bytes(counters) / max(seen.work.array_bytes, 1)
-    if seen.verdict.limit in (Unit.L1, Unit.L2) and times >= 2:
+    held, limit = seen.work.array_bytes, seen.verdict.limit
+    times = asked_bytes(counters) / max(held, 1)
+    from_memory = seen.verdict.floors.get(Unit.GLOBAL, 0) * seen.rates.bandwidth
+    evicted = limit is Unit.GLOBAL and from_memory >= 2 * held
+    if (limit in (Unit.L1, Unit.L2) or evicted) and times >= 2:
         cure = (
             "Use larger tiles, so that each byte serves more arithmetic."
             if shared_passes(counters) or seen.work.asynchronous
@@ -212,7 +253,7 @@ def _reuse(seen: _Evidence) -> Iterator[Advice]:
         )
         text = f"Fetch less. It asks for {times:,.0f} times the bytes that its arrays hold. {cure}"
         yield Advice("reuse", text)
-    if seen.verdict.limit is Unit.SHARED and conflicts(counters) < shared_passes(counters) / 2:
+    if limit is Unit.SHARED and conflicts(counters) < shared_passes(counters) / 2:
         lines = seen.work.report.lines
         cure = (
             "Give each warp a larger tile (step 3), or on Hopper let wgmma read it (step 7)."
@@ -222,6 +263,17 @@ def _reuse(seen: _Evidence) -> Iterator[Advice]:
         )
         busiest = max(lines, key=lambda number: shared_passes(lines[number]))
         yield seen.at([busiest], "register tiles", f"Read shared memory less often. {cure}")
+
+
+def _through_registers(seen: _Evidence) -> Iterator[Advice]:
+    counters = seen.work.counters
+    clean = conflicts(counters) < shared_passes(counters) / 2
+    if counters.tensor_flops and clean and seen.stops_for_tiles:
+        yield Advice(
+            "asynchronous copies",
+            "Copy the tiles with cp.async (step 7). Each now passes through L1 and the registers "
+            "on its way to shared memory, and L1 and shared memory are one unit.",
+        )
 
 
 def _divergence(seen: _Evidence) -> Iterator[Advice]:
@@ -242,7 +294,8 @@ def _instructions(seen: _Evidence) -> Iterator[Advice]:
     if work.flops and not counters.tensor_flops:
         each = counters.active_lanes / (work.flops / 2)
         if each < LEAN and seen.stops_for_tiles:
-            yield _LOAD_AHEAD
+            if not seen.verdict.is_estimated:  # which would have named the waits, if they mattered
+                yield _LOAD_AHEAD
             return
         total += f", or {each:.3g} for each multiply-add"
     executed = {line: counts.instructions for line, counts in work.report.lines.items()}
@@ -262,8 +315,8 @@ def _waiting(seen: _Evidence) -> Iterator[Advice]:
         return
     if seen.stops_for_tiles:
         yield _LOAD_AHEAD
-    elif work.asynchronous:
-        hopper = seen.ceilings.card.sm == 90 and not work.has("wgmma")
+    elif work.asynchronous and not seen.verdict.is_estimated:
+        hopper = seen.is_hopper and not work.has("wgmma")
         yield Advice(
             "overlap",
             "Overlap more. The copies are asynchronous already, so look at what still runs alone: "
@@ -277,12 +330,18 @@ def _waiting(seen: _Evidence) -> Iterator[Advice]:
             "Keep more bytes in flight. Load 16 at a time, and start several loads before using "
             "the first (step 2).",
         )
-    if held.waves >= 1 and held.warps < COVERING_WARPS and not work.counters.tensor_flops:
-        cures = {"blocks": "larger blocks", "registers": "fewer registers"}
+
+
+def _occupancy(seen: _Evidence) -> Iterator[Advice]:
+    held, verdict = seen.occupancy, seen.verdict
+    if not verdict.waits or verdict.is_tiny or seen.work.counters.tensor_flops:
+        return
+    if held.waves >= 1 and held.warps < COVERING_WARPS:
+        means = {"blocks": "larger blocks", "registers": "fewer registers"}
         yield Advice(
             "occupancy",
             f"Make room for more warps. An SM holds {held.warps:.0f}, too few to cover each "
-            f"other's waits. That takes {cures.get(held.limit, 'less shared memory')}.",
+            f"other's waits. That takes {means.get(held.limit, 'less shared memory')}.",
         )
 
 
@@ -301,20 +360,13 @@ def _ceiling(seen: _Evidence) -> Iterator[Advice]:
             "type, would shorten that.",
         )
     elif verdict.limit is Unit.TENSOR_CORES:
-        yield Advice(
-            "roof",
-            "Keep the tensor cores fed. All that is left to gain is in the moments when they "
-            "stand idle, such as the start of a tile and the writing of its result (step 7).",
-        )
+        yield Advice(*cures.FOR_UNIT[Unit.TENSOR_CORES])
     elif verdict.bound == "compute-bound" and work.flops and work.arithmetic == FLOAT32:
-        yield Advice(
-            "tensor cores",
-            "If this is a matrix product and 16 bits will do, raise the roof: use the tensor "
-            "cores (step 3).",
-        )
+        yield Advice(*cures.FOR_UNIT[Unit.CUDA_CORES])
 
 
-_RULES: tuple[Callable[[_Evidence], Iterator[Advice]], ...] = (
+_Rules = tuple[Callable[[_Evidence], Iterator[Advice]], ...]
+_ALL: _Rules = (
     _tiny,
     _few_blocks,
     _uncoalesced,
@@ -325,13 +377,69 @@ _RULES: tuple[Callable[[_Evidence], Iterator[Advice]], ...] = (
     _divergence,
     _instructions,
     _waiting,
+    _occupancy,
     _ceiling,
 )
+# The rules that bear on each of an estimate's limits, with plain mistakes first.
+_FOR_UNIT: Mapping[Unit, _Rules] = {
+    Unit.TENSOR_CORES: (_ceiling,),
+    Unit.CUDA_CORES: (_divergence, _ceiling),
+    Unit.ISSUE: (_divergence, _instructions, _ceiling),
+    Unit.INTEGER: (_divergence,),
+    Unit.GLOBAL: (_uncoalesced, _reuse),
+    Unit.L2: (_uncoalesced, _reuse),
+    Unit.L1: (_uncoalesced, _reuse),
+    Unit.SHARED: (_conflicts, _through_registers, _reuse),
+}
+_FOR_WAIT: Mapping[Wait, _Rules] = {
+    Wait.RUNNING: (_few_blocks, _occupancy),
+    Wait.ARITHMETIC: (_few_blocks, _occupancy),
+    Wait.SHARED: (_conflicts, _few_blocks, _occupancy),
+    Wait.GLOBAL: (_uncoalesced, _few_blocks, _waiting, _occupancy),
+}
 
 
-def for_kernel(
+def for_time(
     work: Work, occupancy: Occupancy, ceilings: Ceilings, verdict: Bottleneck
 ) -> tuple[Advice, ...]:
-    """Plain mistakes first, and then what would move the limit."""
-    seen = _Evidence(work, occupancy, ceilings, verdict)
-    return tuple(advice for rule in _RULES for advice in rule(seen))
+    """A measured time does not say what the warps wait for, so every rule is asked."""
+    rates = _Rates(ceilings.bandwidth, ceilings.l2_bandwidth, ceilings.shared_passes)
+    arithmetic = work.flops and work.flops / ceilings.roof(work.arithmetic).flops
+    seen = _Evidence(work, occupancy, verdict, rates, arithmetic, ceilings.card.sm == 90)
+    return tuple(advice for rule in _ALL for advice in rule(seen))
+
+
+def _evidence(work: Work, held: Occupancy, probed: ProbedCard, verdict: Bottleneck) -> _Evidence:
+    speeds = probed.speeds
+    passes = held.multiprocessors / speeds.wavefront_cycles
+    rates = _Rates(
+        *(speeds.clock * n for n in (speeds.dram_copy_bytes, speeds.l2_read_bytes, passes))
+    )
+    arithmetic = max(verdict.floors[Unit.TENSOR_CORES], verdict.floors[Unit.CUDA_CORES])
+    return _Evidence(work, held, verdict, rates, arithmetic, probed.card.sm == 90)
+
+
+def for_estimate(
+    estimate: LaunchEstimate, work: Work | None, probed: ProbedCard, verdict: Bottleneck
+) -> tuple[Advice, ...]:
+    """Cures for the verdict, and for nothing else. Counts, if there are any, make them sharper."""
+    kernel, held = estimate.launch.kernel, estimate.occupancy
+    blamed = _worst({line: cost for line, cost in verdict.lines.items() if line})
+    if verdict.cause is Cause.LAUNCH:
+        return (_MORE_WORK,)
+    if verdict.cause in (Cause.FEW_BLOCKS, Cause.PARTIAL_WAVE):
+        return (_for_grid(held),)
+    if verdict.cause is Cause.LOCAL_MEMORY:
+        return (_at(kernel, blamed, *_for_local_memory(kernel)),)
+    if verdict.cause is Cause.ATOMICS:
+        return (_at(kernel, blamed, *cures.FOR_ATOMICS),)
+
+    if verdict.wait is None:
+        rules, usual = _FOR_UNIT.get(verdict.busiest, ()), cures.FOR_UNIT[verdict.busiest]
+    else:
+        rules, usual = _FOR_WAIT.get(verdict.wait, ()), cures.FOR_WAIT[verdict.wait]
+    found: tuple[Advice, ...] = ()
+    if work:
+        seen = _evidence(work, held, probed, verdict)
+        found = tuple(advice for rule in rules for advice in rule(seen))
+    return found or (_at(kernel, blamed, *usual),)

@@ -7,22 +7,29 @@ from typing import Any
 
 import torch
 
-from kernelsteps.bench import ceilings, stored, work
+from kernelsteps.bench import ceilings, edited, probed_cards, stored, work
 from kernelsteps.bench.ceilings import Ceilings
-from kernelsteps.bench.report.tables import shape_name
 from kernelsteps.bench.run import ladder_shape
 from kernelsteps.bench.suites import problems
+from kernelsteps.bench.work import Work
 from kernelsteps.measure import timer
 from kernelsteps.measure.problem import Problem
 from kernelsteps.measure.results import Timing
 from kernelsteps.measure.trials import seeded
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.primitives.rung import find
-from kernelsteps.profiling import nsight, replay
+from kernelsteps.profiling import estimating, nsight, replay, subjects
+from kernelsteps.profiling.estimate_report import Estimate
 from kernelsteps.profiling.nsight import Reading
 from kernelsteps.profiling.report import Profile
 from kernelsteps.runtime import backends, gpu, sources
-from kernelsteps.runtime.errors import KernelError, message_alone
+from kernelsteps.runtime.errors import (
+    KernelError,
+    NoEstimateError,
+    SetupError,
+    TooSlowError,
+    message_alone,
+)
 from kernelsteps.runtime.raw import RawKernel, compiled
 
 _NO_GPU = Reading(why_missing="Nsight Compute's counters need the kernel to run on a GPU.")
@@ -44,8 +51,8 @@ def profile(
 
     `kernel` is a rung's name, with the `dtype` and `shape` of its problem if the usual ones will
     not do. Or it is a RawKernel, followed by the arguments of its launch, which runs on copies of
-    the arrays. Without a GPU the verdict is for the stored H100. `nsight=False` saves the seconds
-    that Nsight Compute takes, where it is installed.
+    the arrays. Without a GPU the time, the verdict and the advice are those of `ks.estimate`.
+    `nsight=False` saves the seconds that Nsight Compute takes, where it is installed.
 
     >>> import kernelsteps as ks
     >>> with ks.use_backend("sim"):
@@ -56,27 +63,14 @@ def profile(
     if not isinstance(nsight, bool):
         raise TypeError(f"profile: nsight is {nsight!r}, but must be True or False")
     if isinstance(kernel, RawKernel):
-        if dtype is not None or shape is not None:
-            raise TypeError(
-                "profile: dtype and shape are for a rung, and a RawKernel has its own arrays: "
-                "leave them out"
-            )
-        if grid is None or block is None or args is None:
-            raise TypeError(
-                f"profile: {kernel.name} is a RawKernel, so grid, block and args must follow it, "
-                "as in its launch"
-            )
+        grid, block, args = subjects.launch_of("profile", kernel, grid, block, args, dtype, shape)
         return _of_launch(kernel, grid, block, args, shared_mem, nsight)
     if not isinstance(kernel, str):
         raise TypeError(
             f"profile: kernel is of type {type(kernel).__name__}, but must be a rung's name or a "
             "ks.RawKernel"
         )
-    if not (grid is None and block is None and args is None and shared_mem == 0):
-        raise TypeError(
-            f"profile: {kernel} is a rung, which picks its own grid and block: give it only "
-            "`dtype=` and `shape=`"
-        )
+    subjects.refuse_launch("profile", kernel, grid, block, args, shared_mem)
     problem = problems.for_rungs("profile", [kernel], dtype, shape, counted=False)
     work.require_room("profile", problem, [kernel])
     return _of_rung(problem, kernel, nsight)
@@ -93,18 +87,40 @@ def _reading(wanted: bool, kernel: str, run: Callable[[], object]) -> Reading:
     return nsight.read(kernel, replay.ReplayJob(run, gpu.current_device(), sources.roots()[0]))
 
 
+def _estimated(
+    title: str, counted: Work, run: Callable[[], object], with_nsight: bool, notes: Sequence[str]
+) -> Profile:
+    """The profile without a GPU."""
+    estimate: Estimate | None = None
+    try:
+        probed = probed_cards.find("profile", None)
+        estimate = estimating.of_call(title, run, [counted], probed)
+    except (NoEstimateError, TooSlowError, SetupError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".:")
+        notes = [f"There is no estimate of its time: {reason}.", *notes]
+    reading = _NO_GPU if with_nsight else Reading()
+    return Profile(title, counted, stored.ceilings(), None, reading, tuple(notes), None, estimate)
+
+
+def _stored_time(problem: Problem, kernel: str, counted: Work) -> list[str]:
+    """A sentence, if this very code was measured at this shape."""
+    race, card = stored.race([kernel], problem.dtype.name, problem.shape) or (None, "")
+    time = next((e.seconds for e in race.entries if e.kernel == kernel), None) if race else None
+    if not time:
+        return []
+    if edited.is_edited(counted.launch.kernel):
+        return ["You have edited this rung, so the stored run's time does not apply to it."]
+    return [f"Measured on {card}, it took {time.median * 1e6:,.1f} µs."]
+
+
 def _of_rung(problem: Problem, kernel: str, with_nsight: bool) -> Profile:
-    title = f"{kernel}, {problem.dtype}, {shape_name(problem.shape)}"
+    title = subjects.rung_title(problem, kernel)
     counted = work.of_rung(problem, kernel)
     lacking = find("profile", kernel, RACED).refuses(problem.dtype, backends.card())
     if lacking or backends.backend() == "sim":
         notes = [f"{lacking}."] if lacking else []
-        race, _ = stored.race([kernel], problem.dtype.name, problem.shape) or (None, "")
-        time = next((e.seconds for e in race.entries if e.kernel == kernel), None) if race else None
-        if time:
-            notes.append("The time is from the stored run. Your edits change the counts, not it.")
-        reading = _NO_GPU if with_nsight else Reading()
-        return Profile(title, counted, stored.ceilings(), time, reading, tuple(notes), race)
+        notes += _stored_time(problem, kernel, counted)
+        return _estimated(title, counted, subjects.rung_call(problem, kernel), with_nsight, notes)
 
     race = problem.race([kernel])
     entry = race.entries[0]
@@ -134,8 +150,7 @@ def _of_launch(
     launch = launch._replace(kernel=compiled(kernel))  # for the real card, if there is one
     counted = work.of_launch(launch, report, replay.array_bytes(launch, args))
     if backends.backend() == "sim":
-        reading = _NO_GPU if with_nsight else Reading()
-        return Profile(kernel.name, counted, stored.ceilings(), None, reading)
+        return _estimated(kernel.name, counted, run, with_nsight, ())
 
     limits = _ceilings()
     torch.cuda.synchronize()

@@ -84,8 +84,8 @@ REFUSED = {
 NO_ARITHMETIC = """
     Architecture CompileError DataType Definition DefinitionError GemmConfig KernelError Layout
     Llama MemoryPool ModelError PreparedWeights QuantizedTensor SetupError Stream arange
-    auto_tune_gemm backend benchmark device_synchronize get_default_stream get_device
-    get_device_count get_device_memory_info int8_matmul managed_empty nn optim prefetch
+    auto_tune_gemm backend benchmark compare device_synchronize estimate get_default_stream
+    get_device get_device_count get_device_memory_info int8_matmul managed_empty nn optim prefetch
     prepare_weights profile rungs set_device tensor_map use_backend verify
 """
 CALLS = DIFFERENTIABLE | REFUSED
