@@ -82,7 +82,7 @@ def _doubts(
         yield "Its atomics compete for a few addresses, and the model of that is rough."
     if sample.has_run("nanosleep|%clock"):
         yield "It sleeps or watches the clock, and the model does not know for how long."
-    if sample.has_run(r"call.*\s(vprintf|malloc)\b"):
+    if sample.has_run(r"(?s)^call.*\b(vprintf|malloc)\b"):
         yield "The model does not know the time of printf or malloc, and leaves it out."
     if prediction.lost > _LOST:
         yield (
@@ -132,6 +132,7 @@ def of_call(
     have had a dry run. Raises NoEstimateError where the model does not know.
     """
     with (
+        simulator.without_collector(),
         backends.timed_run(),
         simulator.dispatching_as(probed.card),
         watching() as launches,
@@ -147,4 +148,5 @@ def of_call(
                 f"that none of them does.\n\n{error}"
             ) from None
     pairs = zip(launches, samples, strict=True)
-    return [_of_launch(launch, sample, probed, warm) for launch, sample in pairs]
+    with simulator.without_collector():
+        return [_of_launch(launch, sample, probed, warm) for launch, sample in pairs]

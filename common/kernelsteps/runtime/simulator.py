@@ -95,8 +95,8 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Decoding makes many objects, and keeps them. Searching them for garbage doubles its time."""
+def without_collector() -> Iterator[None]:
+    """For work that makes many objects and keeps them. Looking for garbage would double its time."""
     enabled = gc.isenabled()
     if enabled:  # or else another thread may be about to enable it
         gc.disable()
@@ -113,7 +113,7 @@ def _program(kernel: Kernel, dry_run: bool, timed: bool = False) -> "Program":
     from kernelsteps.sim.exec.program import Program  # only now: a GPU's user never needs it
 
     variables = _variables.get((kernel.ptx, dry_run), {})
-    with _without_collector():
+    with without_collector():
         program = Program(kernel.ptx, kernel.name, kernel.sources, variables, kernel.title)
     if any(region.writable for region in variables.values()):
         _variables[kernel.ptx, dry_run] = variables

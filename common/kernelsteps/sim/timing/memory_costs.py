@@ -61,8 +61,10 @@ class MemoryCosts:
     ) -> None:
         self._nearby, self.traffic, self._speeds = journal.nearby, traffic, speeds
         self._sharers = sharers = placement.sharers
-        stacks = placement.local_bytes * placement.resident
-        self._local_misses = max(0, 1 - placement.l1_bytes / max(stacks, 1))
+        # The shares of the threads' local memory that L1 and L2 have no room for.
+        stacks = max(placement.local_bytes, 1)
+        self._past_l1 = max(0, 1 - placement.l1_bytes / (stacks * placement.resident))
+        self._past_l2 = max(0, 1 - speeds.l2_usable_bytes / (stacks * placement.wave))
         self._copied: dict[Step, float] = {}
         self._passes: dict[int, float] = {}
         columns = (
@@ -115,25 +117,31 @@ class MemoryCosts:
         """The lanes' words lie side by side, so each different address is a line of its own."""
         speeds, samples, words = self._speeds, self._samples(step, "local"), _width(one) / WORD
         lines = words * (statistics.fmean(map(_different, samples)) if samples else 1)
+        moved = max(words * LINE_BYTES, lines * SECTOR_BYTES)
         loads = one.name.startswith("LD")
-        share = self._local_misses if loads else 1
-        moved = share * max(words * LINE_BYTES, lines * SECTOR_BYTES)
-        unit, rate = (
-            (Unit.L2_READ, speeds.l2_read_bytes)
-            if loads
-            else (Unit.L2_WRITE, speeds.l2_write_bytes)
-        )
+        if loads:
+            unit, whole, scattered = Unit.L2_READ, speeds.l2_read_bytes, speeds.l2_scattered_bytes
+        else:
+            unit, whole = Unit.L2_WRITE, speeds.l2_write_bytes
+            scattered = speeds.l2_scattered_write_bytes
+        past_l1 = self._past_l1 if loads else 1  # every store goes through to L2
+        past_l2 = past_l1 * self._past_l2
+
+        def cycles(share: float, whole: float, scattered: float) -> float:
+            return share * self._sharers * max(moved / whole, lines * SECTOR_BYTES / scattered)
+
         queued = (
             (Unit.L1, lines * speeds.line_cycles),
-            (Unit.PORT, moved / speeds.port_bytes),
-            (unit, moved * self._sharers / rate),
+            (Unit.PORT, past_l1 * moved / speeds.port_bytes),
+            (unit, cycles(past_l1, whole, scattered)),
+            (Unit.DRAM, cycles(past_l2, speeds.dram_copy_bytes, speeds.dram_scattered_bytes)),
         )
-        latency = speeds.l1_latency + share * (speeds.l2_latency - speeds.l1_latency)
+        latency = speeds.l1_latency + past_l1 * (speeds.l2_latency - speeds.l1_latency)
         return plain._replace(
             kind=Wait.LOCAL if loads else Wait.STORE,
-            queued=queued if moved else queued[:1],
-            latency=latency,
-            backlog=MISS_QUEUE if moved else plain.backlog,
+            queued=tuple(use for use in queued if use[1]),
+            latency=latency + past_l2 * (speeds.dram_latency - speeds.l2_latency),
+            backlog=MISS_QUEUE if past_l1 else plain.backlog,
         )
 
     def request(self, plain: Operation, number: int) -> Operation:
@@ -196,9 +204,6 @@ class MemoryCosts:
         return self._copied[step]
 
     def again(self, plain: Operation, number: int) -> Operation:
-        """A further instruction of a request that the assembler has split up."""
-        whole = self.request(plain, number)
-        queued = whole.queued[:1]
-        return whole._replace(
-            queued=queued, dram_latency=0, latency=self._speeds.l1_latency, follows=number
-        )
+        """A further instruction of a request that the assembler has split. The first has paid."""
+        kind, latency = self.request(plain, number).kind, self._speeds.l1_latency
+        return plain._replace(kind=kind, latency=latency, follows=number)

@@ -100,8 +100,9 @@ def predict(
         cycles += _wave_cycles(replay.spans, length, count) * (blocks - replayed) / resident
 
     busy = _busy(streams, blocks * uneven)
-    dram = requests.all_dram_cycles * min(uneven, 1)  # with the writes, which the replay leaves out
+    # The replay leaves the writes to DRAM out.
     asked = busy[Unit.DRAM] if any(busy[Unit.DRAM].values()) else busy[Unit.L2_WRITE]
+    dram = max(requests.all_dram_cycles * min(uneven, 1), sum(busy[Unit.DRAM].values()))
     scale = dram / (sum(asked.values()) or 1)
     busy[Unit.DRAM] = {line: own * scale for line, own in asked.items()}
     least = max(starts, requests.atomic_cycles, *(sum(lines.values()) for lines in busy.values()))

@@ -24,6 +24,7 @@ _FEW, _MANY = 6, 64  # clusters from all over the grid: at first, and if their w
 _MOST_LANES, _MOST_WORK = 1 << 15, 4e6  # threads, and their warps' instructions
 _RESIDENT_LANES = MULTIPROCESSORS * 2048
 _UNEVEN = 0.1  # of the mean, the spread of the work at which more are run
+_ATYPICAL = 0.2  # likewise, the distance from the usual at which another is followed
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -84,8 +85,10 @@ def _follow(
     launch: SimulatedLaunch, stripped: slicing.Slice, clusters: list[int], settings: Settings
 ) -> Journal:
     """Memory is put back as it was, so that the launch can be tried again."""
-    regions = launch.memory.regions.values()
-    before = [(one.data, one.data.copy()) for one in regions if stripped.writes_global]
+    regions = (
+        launch.memory.regions.values() if stripped.writes_global and stripped.reads_data else ()
+    )
+    before = [(one.data, one.data.copy()) for one in regions]
     journal = Journal(stripped.needed, stripped.reads_shared)
     batch, started = Batch(launch, clusters, journal), time.thread_time()
 
@@ -138,16 +141,17 @@ def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
     else:
         followed, others = x // 3 + x * (y // 3 + y * (z // 3)), _spread(total, _FEW)
     sample = _survey(launch, settings, dependent, followed, others)
-    if sample.uneven or (sample.code.reads_data and not sample.code.coupled):
+    if sample.uneven or sample.code.reads_data:
         # Run more, and follow a block like those in which most of the time goes.
-        work = sample.work
-        typical = sample.clusters[
-            np.abs(work - np.average(work, weights=work)).argmin() * sample.uneven
-        ]
-        more = int(min(_MANY, _MOST_LANES // width, _MOST_WORK // work.mean()))
-        if not sample.code.coupled:
-            others = _spread(total, max(_FEW, more))
-        sample = _survey(launch, settings, dependent, int(typical), others)
+        work, usual = sample.work, np.average(sample.work, weights=sample.work)
+        typical = followed
+        if abs(work[0] - usual) > _ATYPICAL * usual:
+            typical = int(sample.clusters[np.abs(work - usual).argmin()])
+        more = int(min(_MANY, _MOST_LANES // width, _MOST_WORK // work.mean(), total))
+        if more > 2 * len(others) and not sample.code.coupled:
+            sample = _survey(launch, settings, dependent, typical, _spread(total, more))
+        elif typical != followed:
+            sample = _survey(launch, settings, dependent, typical, others)
     if sample.code.exact or sample.code.coupled:
         return sample
     # A branch depends on a product, as in attention. That is affordable for one block.
