@@ -22,12 +22,15 @@ def _simulated():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_without_a_gpu_it_is_counted_beside_the_ladder(operation):
+def test_without_a_gpu_it_is_counted_and_estimated_beside_the_ladder(operation):
     make, shape, rung = OPERATIONS[operation]
     found = ks.benchmark(make(), operation, shape=shape)
     assert rung in [entry.kernel for entry in found.race.entries[:-1]]
     assert all(entry.counts["instructions"] and not entry.seconds for entry in found.race.entries)
-    assert "(yours) |" in found._repr_markdown_() and "µs" not in repr(found)
+    assert "(yours) |" in found._repr_markdown_() and "Measured" not in repr(found)
+    assert [e.kernel for e in found.estimated.entries if e.seconds] == [
+        entry.kernel for entry in found.race.entries
+    ]
     assert found.plot().png().startswith(b"\x89PNG")
 
 

@@ -65,8 +65,11 @@ def test_run_without_a_gpu_counts_and_labels_the_stored_times(tmp_path):
     ]
     page = (tmp_path / "results/index.html").read_text()
     assert "H100 80GB HBM3 (stored run)" in page
-    assert "H100 80GB HBM3" not in (page + output).replace("H100 80GB HBM3 (stored run)", "")
-    assert sorted(path.name for path in tmp_path.glob("*/*.png")) == ["counts.png", "ladder.png"]
+    text = " ".join((page + output).split()).replace("estimated for NVIDIA H100 80GB HBM3", "")
+    assert "H100 80GB HBM3" not in text.replace("H100 80GB HBM3 (stored run)", "")
+    assert "64³, NN, estimated for" in output
+    plots = sorted(path.stem for path in tmp_path.glob("*/*.png"))
+    assert plots == ["counts", "estimates", "ladder"]
 
 
 @pytest.mark.thorough

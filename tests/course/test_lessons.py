@@ -183,12 +183,10 @@ def test_a_lesson_that_the_card_cannot_run_goes_to_the_simulator(monkeypatch, ca
     assert "and T4 is SM75.\nRunning in the simulator" in capsys.readouterr().out
 
 
-def test_the_simulator_shows_only_stored_times_and_says_so():
+def test_the_simulator_says_which_times_are_stored():
     with ks.use_backend("sim"):
         assert "(stored run)" in repr(lesson.race("gemm_naive"))
-        assert "(stored run)" in repr(lesson.bandwidths())
-        with pytest.raises(ks.SetupError, match=r"no stored run.*lesson\.counts"):
-            lesson.race("gemm_naive", shape=(64, 64, 64))
+        assert "(stored run" in repr(lesson.bandwidths())
         with pytest.raises(ks.SetupError, match="timing needs a GPU"):
             lesson.seconds(lambda: None)
 
@@ -199,8 +197,6 @@ def test_the_stored_changes_and_softmax_speeds_have_a_row_each():
         assert names == [ablation.BEFORE, *ablation.CHANGES]
         block, cluster = lesson.softmax_speeds("softmax_block", "softmax_cluster").rows
         assert (block[0], cluster[0], len(block)) == ("softmax_block", "softmax_cluster", 4)
-        with pytest.raises(ks.SetupError, match=r"changes: .*1024³ are stored"):
-            lesson.changes((64, 64, 64))
         with pytest.raises(ValueError, match="softmax_warp"):
             lesson.softmax_speeds("gemm_naive")
 

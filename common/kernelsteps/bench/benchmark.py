@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from kernelsteps.bench import examining, work
+from kernelsteps.bench import examining, race_estimates, work
 from kernelsteps.bench.check_shapes import checked_multiples, shared_multiples, small_shapes
 from kernelsteps.bench.problem_arrays import ARGUMENTS
 from kernelsteps.bench.readers_kernel import ReadersKernel
@@ -61,7 +61,7 @@ def benchmark(
     real `shape`. The small shapes are ragged, but for the limits in `multiples`, such as
     `{"K": 8}`. With `ragged=False` they are whole tiles of 128, and `check_shapes` replaces them. A
     mistake that the simulator can name raises KernelError, and a wrong result AssertionError.
-    Without a GPU the table has counts in place of times.
+    Without a GPU it counts the kernels and estimates their times, beside any stored ones.
 
     >>> import kernelsteps as ks
     >>> mine = ks.RawKernel('''extern "C" __global__ void mine(
@@ -107,6 +107,7 @@ def benchmark(
     name = " + ".join(dict.fromkeys(report.kernel for report in reports)) + plots.YOURS
     covered = examining.covered(mine, small, limits)
 
+    estimated = None
     if backends.backend() == "sim":
         compared = examining.at_real_shape(
             mine, dry_run, small[0] if check_shapes is None else None
@@ -115,10 +116,10 @@ def benchmark(
         entries = [_counted(problem, rung) for rung in names]
         entries.append(Entry(kernel=name, status="ok", counts=counts))
         race, card = problem.counted(entries), backends.card().name
-        notes = [
-            f"{covered}, {compared}.",
-            "Timing needs a GPU. A large grid's counts are scaled up from two blocks.",
-        ]
+        estimates = race_estimates.of_rungs(problem, names).entries
+        yours = race_estimates.of_function(name, mine.prepared())
+        estimated = race_estimates.race(problem, [*estimates, yours])
+        notes = [f"{covered}, {compared}.", "A large grid's counts are scaled up from two blocks."]
     else:
         card = measuring_card().name
         # It is judged before the race takes any memory, and its errors reach the reader whole.
@@ -129,7 +130,7 @@ def benchmark(
         notes.append(
             f"Its layout is {own.layout}, and the others have their own, {problem.layout}."
         )
-    return Benchmark(race, card, tuple(notes))
+    return Benchmark(race, card, tuple(notes), estimated)
 
 
 def _require_function(launch: object, arrays: Sequence[str]) -> None:

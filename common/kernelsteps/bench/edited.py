@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from kernelsteps.runtime import sources
+from kernelsteps.runtime.errors import SetupError
 from kernelsteps.runtime.kernel import Kernel
 from kernelsteps.sim.printable import printable
 
@@ -20,13 +21,23 @@ def digest(text: str) -> str:
 
 
 @functools.cache
-def _measured() -> frozenset[tuple[str, str]]:
-    """The name and the digest of each file that was measured."""
-    files = json.loads(RECORD.read_bytes())["files"]
-    return frozenset((Path(file).name, own) for file, own in files.items())
+def _measured() -> dict[str, str]:
+    """The digest of each file that was measured, by its path from the top of the course."""
+    return dict(json.loads(RECORD.read_bytes())["files"])
 
 
 def is_edited(kernel: Kernel) -> bool:
     """Whether its file, or a header that it includes, differs from the code that was measured."""
     own = {(Path(path).name, digest(text)) for path, text in kernel.sources.items()}
-    return not own <= _measured()
+    return not own <= {(Path(file).name, known) for file, known in _measured().items()}
+
+
+def any_file() -> bool:
+    """Whether any of the files that were measured has been edited. Nothing is compiled."""
+    try:
+        return any(
+            digest(sources.read_text(sources.locate(file))) != known
+            for file, known in _measured().items()
+        )
+    except (OSError, SetupError):  # one is gone
+        return True

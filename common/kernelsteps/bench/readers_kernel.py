@@ -84,11 +84,15 @@ class ReadersKernel:
         per_block = most / 2 / compared.numel()
         return Sample(verdict, int(compared.sum()), per_block, bool(compared.flatten()[-1]))
 
-    def dry_run(self) -> list[tuple[Launch, Report]]:
-        """Its launches at the real size, diagnosed and counted in the simulator."""
+    def prepared(self) -> Callable[[], object]:
+        """A function that launches it at the real size, on arrays on the host."""
         with backends.dry_run():
             arrays = arrays_for(self.problem, seeded())
-        return dry_run(lambda: self._call(self.problem.shape, [*arrays.inputs, arrays.output]))
+        return lambda: self._call(self.problem.shape, [*arrays.inputs, arrays.output])
+
+    def dry_run(self) -> list[tuple[Launch, Report]]:
+        """Its launches at the real size, diagnosed and counted in the simulator."""
+        return dry_run(self.prepared())
 
     def candidate(self, name: str, sets: int, verdict: Verdict) -> Candidate:
         """For a race on so many sets of inputs, once `judge` has given its verdict."""

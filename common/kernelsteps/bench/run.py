@@ -3,9 +3,9 @@
 import datetime
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kernelsteps.bench import counts
+from kernelsteps.bench import counts, race_estimates
 from kernelsteps.bench.report.tables import shape_name
 from kernelsteps.bench.suites import attention_jobs, bandwidth, gemm, scaled, small, w4a8, w4a16
 from kernelsteps.bench.suites.gemm import LAYOUTS, usual_layout
@@ -56,6 +56,7 @@ class RaceJob:
 
     problem: Problem
     kernels: tuple[str, ...] | None
+    estimated: Problem | None = None  # without a GPU, that on which their times are estimated
 
     @property
     def label(self) -> str:
@@ -166,10 +167,9 @@ def _product_jobs(
     return jobs
 
 
-def plan(
+def _jobs(
     card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
 ) -> list[RaceJob]:
-    """All that these stages have to show, on these types, and on these shapes if any are given."""
     jobs = _product_jobs(card, stages, types, shapes)
     if half := next((dtype for dtype in (FLOAT16, BFLOAT16) if dtype in types), None):
         jobs += _layer_jobs(card, stages, half, shapes)
@@ -189,6 +189,26 @@ def plan(
     return jobs
 
 
+def _at_real_size(job: RaceJob) -> Problem:
+    """The problem of the stored race that a job counts in small."""
+    problem = job.problem
+    if problem.ladder == "attention":
+        shape = attention_jobs.usual_shape(job.kernels or (), problem.dtype, counted=False)
+    else:
+        shape = ladder_shape(simulator.CARD) if problem.ladder == "gemm" else (1, *SWEEP_LAYER)
+    return replace(problem, shape=shape)
+
+
+def plan(
+    card: Card, stages: Sequence[str], types: Sequence[DType], shapes: Sequence[Shape]
+) -> list[RaceJob]:
+    """All that these stages have to show, on these types, and on these shapes if any are given."""
+    jobs = _jobs(card, stages, types, shapes)
+    if card is not simulator.CARD:
+        return jobs
+    return [replace(job, estimated=job.problem if shapes else _at_real_size(job)) for job in jobs]
+
+
 def recorded(races: tuple[Race, ...] = ()) -> Results:
     """With today's date, the sources' commit and this machine."""
     date = datetime.date.today().isoformat()
@@ -196,11 +216,13 @@ def recorded(races: tuple[Race, ...] = ()) -> Results:
 
 
 def _add_race(job: RaceJob, results: Results) -> dict[str, object]:
-    if backends.backend() == "sim":
-        race = counts.survey(job.problem, job.kernels or ())
-    else:
-        race = job.problem.race(job.kernels)
-    return {"races": (*results.races, race)}
+    if backends.backend() != "sim":
+        return {"races": (*results.races, job.problem.race(job.kernels))}
+    race, estimates = counts.survey(job.problem, job.kernels or ()), results.estimates
+    right = [entry.kernel for entry in race.entries if entry.status == "ok"]
+    if job.estimated and right:
+        estimates += (race_estimates.of_rungs(job.estimated, right),)
+    return {"races": (*results.races, race), "estimates": estimates}
 
 
 def _steps(jobs: Sequence[RaceJob]) -> Iterator[tuple[str, Callable[[Results], dict[str, object]]]]:
@@ -217,7 +239,7 @@ def _steps(jobs: Sequence[RaceJob]) -> Iterator[tuple[str, Callable[[Results], d
 def measure(
     jobs: Sequence[RaceJob], keep: Callable[[Results], object] = lambda results: None
 ) -> Results:
-    """Time the jobs, or in the simulator count them. One that does not fit the card is skipped.
+    """Time the jobs, or without a GPU count and estimate them. One that does not fit is skipped.
 
     `keep` gets the results so far: at the start, and after each job, even one whose error ends
     the run. In those, the jobs still to come are listed as not reached.

@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kernelsteps.bench import edited
 from kernelsteps.bench.ceilings import Ceilings, Roof, roof_of
 from kernelsteps.bench.suites.attention import CUDNN, FLASH_2
 from kernelsteps.bench.suites.w4a8 import QUANTIZING
 from kernelsteps.bench.suites.w4a16 import READING, TORCH_INT4
-from kernelsteps.measure.results import Race, Results, load
+from kernelsteps.measure.results import EstimatedRace, Race, Results, load
 from kernelsteps.runtime import simulator, sources
 from kernelsteps.runtime.cards import Multiprocessor
 from kernelsteps.runtime.dtypes import DType
@@ -42,11 +43,16 @@ def file_in(folder: Path) -> Path:
     return folder / FILE if (folder / FILE).exists() else min(folder.glob("*.json"))
 
 
-def _labelled(folder: Path) -> Results:
+def _labelled(folder: Path, edits: bool = False) -> Results:
     """With a name for the card that no table or plot can show without saying that it is stored."""
     results = load(file_in(folder))
-    machine = results.machine.model_copy(update={"card": f"{results.machine.card} (stored run)"})
-    return results.model_copy(update={"machine": machine})
+    card = f"{results.machine.card} (stored run{', without your edits' * edits})"
+    return results.model_copy(update={"machine": results.machine.model_copy(update={"card": card})})
+
+
+def _shown(folder: Path) -> Results:
+    """For times that stand by themselves. The card's name also says if they may be out of date."""
+    return _labelled(folder, edited.any_file())
 
 
 def _only(race: Race, kernels: Collection[str]) -> Race | None:
@@ -58,12 +64,12 @@ def _only(race: Race, kernels: Collection[str]) -> Race | None:
 
 def whole() -> Results:
     """All that `kernelsteps run` measured."""
-    return _labelled(FOLDER)
+    return _shown(FOLDER)
 
 
 def study(name: str) -> Results:
     """What `kernelsteps study` measured."""
-    return _labelled(STUDIES / name)
+    return _shown(STUDIES / name)
 
 
 def beside(counted: Results) -> Results:
@@ -92,6 +98,22 @@ def race(labels: Collection[str], dtype: str, shape: tuple[int, ...]) -> tuple[R
     return None
 
 
+def race_like(estimated: EstimatedRace) -> Race | None:
+    """The race on this problem that has the most of these rungs, without its other rungs."""
+    labels = {entry.kernel for entry in estimated.entries}
+    problem = "rungs", estimated.ladder, estimated.dtype, estimated.shape, estimated.layout
+    races = [
+        race
+        for folder in (FOLDER, LESSONS)
+        for race in load(file_in(folder)).races
+        if (race.kind, race.ladder, race.dtype, race.shape, race.layout) == problem
+    ]
+    if not races:
+        return None
+    best = max(races, key=lambda race: sum(entry.kernel in labels for entry in race.entries))
+    return _only(best, labels) or best.model_copy(update={"entries": ()})
+
+
 def choices(layouts: Sequence[str], layer: tuple[int, int]) -> tuple[list[Race], str]:
     """The races of the library's own choices on one layer, and their card."""
     results = whole()
@@ -100,13 +122,13 @@ def choices(layouts: Sequence[str], layer: tuple[int, int]) -> tuple[list[Race],
 
 def bandwidths() -> tuple[dict[str, float], str]:
     """Those of `bandwidth.of_card`, and their card."""
-    results = _labelled(LESSONS)
+    results = _shown(LESSONS)
     return results.bandwidths, results.machine.card
 
 
 def softmax_rates() -> tuple[dict[str, float], str]:
     """Those of `small.softmax_rates` for all the rungs, and their card."""
-    results = _labelled(LESSONS)
+    results = _shown(LESSONS)
     return results.operators, results.machine.card
 
 
@@ -117,5 +139,6 @@ def ceilings() -> Ceilings:
     def roof(dtype: DType) -> Roof:
         return roof_of(ladders[dtype.name])
 
-    rates, card = bandwidths()
+    results = _labelled(LESSONS)
+    rates, card = results.bandwidths, results.machine.card
     return Ceilings(replace(simulator.CARD, name=card), SM, rates["copy"], rates["L2"], roof)

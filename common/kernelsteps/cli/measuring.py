@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
-def _sizes(text: str) -> tuple[int, ...]:
+def sizes_in(text: str) -> tuple[int, ...]:
     """None at all, unless every part is a number."""
     parts = [part.strip() for part in re.split("[xX×,]", text)]
     return tuple(map(int, parts)) if all(re.fullmatch("[0-9]{1,10}", x) for x in parts) else ()
 
 
 def _shape(text: str) -> tuple[int, int, int]:
-    if len(sizes := _sizes(text)) in (1, 3):
+    if len(sizes := sizes_in(text)) in (1, 3):
         m, n, k = (sizes * 3)[:3]
         if max(m * n, m * k, n * k) > 2**40:
             raise BadInput(f"--shape is {text!r}, which no card has the memory for")
@@ -42,7 +42,7 @@ def _shape(text: str) -> tuple[int, int, int]:
     )
 
 
-def _dtype(text: str) -> DType:
+def dtype_named(text: str) -> DType:
     if (dtype := dtypes.BY_NAME.get(text.lower())) and dtype in RACED_TYPES:
         return dtype
     raise BadInput(f"--dtype is {text!r}, but must be {dtypes.listed(list(RACED_TYPES))}")
@@ -63,12 +63,13 @@ def run(
 ) -> None:
     """Check and time every rung, then write results.json, plots and an HTML page.
 
-    Without a GPU, check and count them in the simulator, and show stored times. A job that does
-    not fit the card is listed as such, and a run that stops early keeps what it has measured.
+    Without a GPU, check and count them in the simulator, and estimate their times beside stored
+    ones. A job that does not fit the card is listed as such, and a run that stops early keeps what
+    it has measured.
     """
     chosen = [stage_named(text) for text in stages or STAGES]
     shapes = list(dict.fromkeys(map(_shape, shape or [])))
-    types = list(dict.fromkeys(map(_dtype, dtype))) if dtype else list(RACED_TYPES)
+    types = list(dict.fromkeys(map(dtype_named, dtype))) if dtype else list(RACED_TYPES)
     if not any(rung.stage in chosen and t in rung.types for rung in RACED for t in types):
         raise BadInput(f"no rung of {', '.join(chosen)} takes {dtypes.listed(types)}")
     root = sources.use_nearest(Path.cwd())
@@ -150,14 +151,14 @@ def _measure(jobs: Sequence["RaceJob"], path: Path) -> tuple["Results", BaseExce
 def _print_tables(results: "Results", simulated: bool) -> None:
     from kernelsteps.bench.report import attention_tables, page
 
-    for table in page.count_tables(results):
+    for table in page.count_tables(results) + page.estimate_tables(results):
         print_table(table)
     if simulated:
         times = page.timed(results)
         shown = [page.stage_table(times), *page.layer_tables(times)[:1]]
         shown += page.eight_bit_tables(times) + attention_tables.library(times)
         if any(table.rows for table in shown):
-            say("The simulator has no times. These came with the course:")
+            say("These times were measured on the original kernels, and came with the course:")
     else:
         shown = page.rung_tables(results) + page.dispatch_tables(results)
         shown += page.layer_tables(results) + page.eight_bit_tables(results)
@@ -208,34 +209,3 @@ def study(
     if unfit:
         raise studies.NoRoomError("\n".join(unfit))
     raise typer.Exit(0 if right else 1)
-
-
-def profile(
-    rung: Annotated[str, typer.Argument(metavar="RUNG", help="Such as gemm_naive.")],
-    dtype: Annotated[str | None, typer.Option(help="float32, float16, bfloat16 or int8.")] = None,
-    shape: Annotated[
-        str | None, typer.Option(help="One size, MxNxK, or attention's six sizes.")
-    ] = None,
-    nsight: Annotated[bool, typer.Option(help="Ask Nsight Compute too, if it is there.")] = True,
-) -> None:
-    """Say what limits a rung, and what to try next. Without a GPU, say it for a stored H100."""
-    element = None if dtype is None else _dtype(dtype)
-    sizes = None if shape is None else _sizes(shape)
-    if sizes == ():
-        raise BadInput(
-            f"--shape is {shape!r}, but must be one size, three as MxNxK, or attention's six"
-        )
-    if sizes and len(sizes) == 1 and not rung.startswith("attention"):
-        sizes *= 3
-    sources.use_nearest(Path.cwd())
-
-    import torch
-
-    from kernelsteps.profiling import api as profiling
-
-    try:
-        say(repr(profiling.profile(rung, dtype=element, shape=sizes, nsight=nsight)))
-    except (TypeError, ValueError) as error:
-        raise BadInput(str(error)) from None
-    except (MemoryError, torch.OutOfMemoryError):
-        raise BadInput("there is too little free memory: choose a smaller --shape") from None

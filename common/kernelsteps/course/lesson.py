@@ -5,13 +5,21 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from IPython.core.getipython import get_ipython
 from IPython.display import Markdown, display
 
 from kernelsteps.bench import counts as counting
-from kernelsteps.bench import stored, studies
-from kernelsteps.bench.report import attention_tables, climb, plots, tables
+from kernelsteps.bench import race_estimates, stored, studies
+from kernelsteps.bench.report import (
+    attention_tables,
+    climb,
+    estimate_plots,
+    estimates,
+    plots,
+    tables,
+)
 from kernelsteps.bench.report.picture import Picture
 from kernelsteps.bench.report.standings import Standings
 from kernelsteps.bench.report.study_report import StudyReport
@@ -33,7 +41,7 @@ from kernelsteps.definitions.definition import Definition
 from kernelsteps.measure import timer
 from kernelsteps.measure.machine import measuring_card
 from kernelsteps.measure.problem import Problem
-from kernelsteps.measure.results import Entry, Race, load
+from kernelsteps.measure.results import Entry, EstimatedRace, Race, load
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.ladders import LADDERS, RACED
 from kernelsteps.primitives.rung import find
@@ -46,6 +54,8 @@ from kernelsteps.runtime.raw import RawKernel
 from kernelsteps.runtime.sources import in_readers_copy
 from kernelsteps.sim.printable import printable
 from kernelsteps.sim.report import Counters, Report
+
+_Race = TypeVar("_Race", Race, EstimatedRace)
 
 ptx = in_readers_copy(assembly.ptx)
 sass = in_readers_copy(assembly.sass)
@@ -71,7 +81,9 @@ def start(*needs: str) -> None:
     version = backends.compiler().version
     if _simulated():
         print(f"Running in the simulator, as an SM90, with NVRTC {version}.")
-        print("It checks and counts. Any time that you see is from a stored run on a real card.")
+        print(
+            "It checks, counts and estimates. A measured time is from a stored run on a real card."
+        )
     else:
         card = measuring_card()
         print(f"Running on {card.name}: SM{card.sm}, {card.multiprocessors} SMs, NVRTC {version}.")
@@ -128,7 +140,7 @@ def verify(*names: str) -> None:
         print(f"{name} is met" + f", by the rule: {outcome.rule}" * bool(outcome.rule) + ".")
 
 
-def _require_right(outcome: Race) -> Race:
+def _require_right(outcome: _Race) -> _Race:
     for entry in outcome.entries:
         if entry.status == "wrong":
             raise WrongResultError(f"{entry.kernel} is wrong for {outcome.dtype}: {entry.note}")
@@ -208,6 +220,11 @@ class LessonStandings(Standings):
 
     def roofline(self, intensities: dict[str, float]) -> Picture:
         """Under this card's roofline, given each rung's FLOP per byte."""
+        if not any(entry.seconds for entry in self.race.entries):
+            raise SetupError(
+                "roofline: it needs measured times, and the course has none stored for this race. "
+                "Leave the shape out"
+            )
         return plots.roofline(self.race, intensities, _bandwidths()[0]["copy"], self.card)
 
 
@@ -221,16 +238,14 @@ def race(
     """Check rungs, and time them beside their peer, on a shape that suits the card.
 
     That is (M, N, K), or for attention (batch, heads, heads of K, queries, keys, head size).
-    The simulator has no times, so there this gives a stored race of the course's own kernels.
+    Without a GPU it estimates your own files on an H100, beside the originals' stored times.
     """
     problem = problems.for_rungs("race", kernels, dtype, shape, counted=False)
     if not _simulated():
         if isinstance(problem, gemm.GemmProblem):
             problem = replace(problem, depths=stages)
         return LessonStandings(_require_right(problem.race(kernels)), measuring_card().name)
-    labels = [gemm.label(kernel, depth) for kernel in kernels for depth in stages]
-    instead = "`lesson.counts` takes the same rungs, and shows what they do"
-    return _stored_race("race", labels, problem, instead)
+    return _estimated(problem, kernels, stages if problem.ladder == "gemm" else (None,))
 
 
 @in_readers_copy
@@ -239,21 +254,19 @@ def changes(shape: Shape | None = None) -> LessonStandings:
     sizes = problems.for_rungs("changes", ["gemm_cluster"], None, shape, counted=False)
     problem = gemm.GemmProblem(sizes.shape, sizes.dtype, sizes.layout)
     if _simulated():
-        instead = "4096³ and 1024³ are stored"
-        return _stored_race("changes", [ablation.BEFORE, *ablation.CHANGES], problem, instead)
+        return _estimated(problem, [ablation.BEFORE, *ablation.CHANGES])
     return LessonStandings(_require_right(ablation.race(problem)), measuring_card().name)
 
 
-def _stored_race(
-    caller: str, labels: Sequence[str], problem: Problem, instead: str
+def _estimated(
+    problem: Problem, kernels: Sequence[str], stages: Sequence[int | None] = (None,)
 ) -> LessonStandings:
-    if found := stored.race(labels, problem.dtype.name, problem.shape):
-        return LessonStandings(
-            *found, ("Your edits do not change these times. They show in lesson.counts.",)
-        )
-    raise SetupError(
-        f"{caller}: timing needs a GPU, and the course has no stored run of this race. {instead}"
-    )
+    """A race without a GPU. Its `race` has the stored times, if there are any."""
+    estimated = race_estimates.of_rungs(problem, kernels, stages)
+    _require_right(estimated)
+    untimed = problem.counted(()).model_copy(update={"kind": "rungs"})
+    times = estimates.measured(estimated) or untimed
+    return LessonStandings(times, f"{estimated.card} (stored run)", estimated=estimated)
 
 
 @in_readers_copy
@@ -267,6 +280,8 @@ def sweep(*kernels: str) -> Picture:
         for tokens in SWEEP_TOKENS
         if (names := within_reach(kernels, tokens))
     ]
+    if estimated := [one.estimated for one in standings if one.estimated]:
+        return estimate_plots.by_tokens(estimated)
     return plots.by_tokens([one.race for one in standings], standings[0].card)
 
 
@@ -305,21 +320,23 @@ def traffic(*kernels: str) -> Table:
     standings, rows = race(*kernels, dtype="float32"), []
     batch, heads, _, queries, keys, dim = standings.race.shape
     sample = problems.for_rungs("traffic", kernels, "float32", (1, 1, 1, 32, keys, dim), True)
-    for entry in standings.race.entries[: len(kernels)]:
-        counted = _require_right(sample.counted([counting.count(sample, entry.kernel)]))
+    times = {e.kernel: e.seconds.median for e in standings.race.entries if e.seconds}
+    for kernel in kernels:
+        counted = _require_right(sample.counted([counting.count(sample, kernel)]))
         costs = tables.costs(counted.entries[0].counts or {})
         moved = (costs["Sectors read"] + costs["Sectors written"]) * batch * heads * queries
-        time = entry.seconds.median if entry.seconds else math.nan
-        rows.append(
-            [
-                entry.kernel,
-                f"{moved / 1e9:,.2f}",
-                f"{time * 1e3:,.2f}",
-                f"{moved / time / 1e9:,.0f}",
-            ]
-        )
+        time = times.get(kernel)  # an edited rung has no stored one
+        cells = [f"{time * 1e3:,.2f}", f"{moved / time / 1e9:,.0f}"] if time else ["", ""]
+        rows.append([kernel, f"{moved / 1e9:,.2f}", *cells])
     title = f"Sectors asked for, in {tables.shape_name(standings.race.shape)}, on {standings.card}"
-    return Table(title, ["Kernel", "GB", "ms", "GB/s"], rows, ["The caches serve much of that."])
+    header, notes = ["Kernel", "GB", "ms", "GB/s"], ["The caches serve much of that."]
+    if estimated := standings.estimated:
+        header.append("Estimated ms")
+        notes += estimates.cautions([estimated])
+        for row, entry in zip(rows, estimated.entries, strict=True):
+            row[0] += plots.EDITED * entry.edited
+            row.append(estimates.rounded(entry.seconds * 1e3) if entry.seconds else entry.status)
+    return Table(title, header, rows, notes)
 
 
 def attention_results(which: str) -> Table:

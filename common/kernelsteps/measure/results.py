@@ -74,6 +74,31 @@ class Race(Parameters):
         return None
 
 
+class EstimatedEntry(_Record):
+    """One kernel's estimated time. It has a type of its own, so that none passes for measured."""
+
+    kernel: str
+    status: Literal["ok", "wrong", "unavailable"]
+    seconds: Seconds | None = None
+    edited: bool = False  # whether the rung differs from the one whose times are stored
+    original: Seconds | None = None  # the estimate of that one, if it is known
+    doubts: tuple[str, ...] = ()  # sentences on why it may be further off than usual
+    note: str = ""  # why there is no estimate
+
+
+class EstimatedRace(Parameters):
+    """Kernels on one problem, as the model of a card estimates them."""
+
+    ladder: str
+    card: str
+    entries: tuple[EstimatedEntry, ...]
+
+    @property
+    def has_times(self) -> bool:
+        """Whether any of its kernels could be estimated."""
+        return any(entry.seconds for entry in self.entries)
+
+
 class Skipped(_Record):
     """A job that was planned, and has no measurement."""
 
@@ -102,6 +127,7 @@ class Results(_Record):
     bandwidths: dict[str, float] = {}  # in bytes a second
     operators: dict[str, float] = {}  # likewise, of softmax and the other small ones
     skipped: tuple[Skipped, ...] = ()
+    estimates: tuple[EstimatedRace, ...] = ()  # of a run without a GPU
 
     @property
     def failures(self) -> list[tuple[Race, Entry]]:

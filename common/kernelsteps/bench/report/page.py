@@ -7,12 +7,19 @@ from pathlib import Path
 import jinja2
 
 from kernelsteps.bench import stored
-from kernelsteps.bench.report import attention_tables, output, plots, tables
+from kernelsteps.bench.report import (
+    attention_tables,
+    estimate_plots,
+    estimates,
+    output,
+    plots,
+    tables,
+)
 from kernelsteps.bench.report.tables import Table
 from kernelsteps.bench.run import LAYER_TOKENS, MAIN_LAYERS, MAIN_SHAPES, SWEEP_LAYER, SWEEP_TOKENS
 from kernelsteps.bench.suites.w4a8 import QUANTIZING
 from kernelsteps.bench.suites.w4a16 import READING, TORCH_INT4
-from kernelsteps.measure.results import Race, Results
+from kernelsteps.measure.results import EstimatedRace, Race, Results
 from kernelsteps.ops.gemm.ladder import LADDER
 from kernelsteps.ops.ladders import RACED
 
@@ -57,6 +64,10 @@ def omissions(results: Results) -> list[str]:
 
 def count_tables(results: Results) -> list[Table]:
     return [tables.counted(race) for race in _counted(results)]
+
+
+def estimate_tables(results: Results) -> list[Table]:
+    return [estimates.table(race) for race in results.estimates]
 
 
 def rung_tables(results: Results) -> list[Table]:
@@ -154,11 +165,20 @@ def _drawn(results: Results, kind: str) -> list[Race]:
     return [race for race in races if not (repeated and race.dtype == "bfloat16")]
 
 
+def _drawn_estimates(results: Results) -> list[EstimatedRace]:
+    """Those that have a time, and again without bfloat16's beside float16's."""
+    races = [race for race in results.estimates if race.has_times]
+    repeated = any(race.dtype == "float16" for race in races)
+    return [race for race in races if not (repeated and race.dtype == "bfloat16")]
+
+
 def pictures(results: Results) -> dict[str, bytes]:
     """PNG files by name."""
     files, times = {}, timed(results)
     if races := [*_drawn(results, "counts"), *(r for r in _counted(results) if r.ladder != "gemm")]:
         files["counts.png"] = plots.counts(races).png()
+    if estimated := _drawn_estimates(results):
+        files["estimates.png"] = estimate_plots.ladder(estimated).png()
     if races := _drawn(times, "rungs"):
         files["ladder.png"] = plots.ladder(races, times.machine.card).png()
     if races := _of_kind(times, "dispatch"):
@@ -183,6 +203,7 @@ def page(results: Results, images: dict[str, bytes]) -> str:
         provenance=provenance(results),
         omissions=omissions(results),
         counts=count_tables(results),
+        estimates=estimate_tables(results),
         timed_on=provenance(times),
         stages=stage_table(times),
         ladders=rung_tables(times),

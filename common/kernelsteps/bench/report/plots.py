@@ -18,6 +18,7 @@ from kernelsteps.measure.results import Race
 from kernelsteps.ops.ladders import LADDERS, RACED
 
 YOURS = " (yours)"  # ends the name of a reader's own kernel
+EDITED, ORIGINAL = ", edited", ", original"  # end the names of a rung's two versions
 HUES = {
     "step1_fp32_gemm": "Oranges",
     "step2_tiled": "Greens",
@@ -46,7 +47,7 @@ _LAYOUT_MARKERS = {"NN": "o", "NT": "s", "TN": "^", "TT": "D"}
 
 def colour(kernel: str) -> tuple[float, float, float, float]:
     """The colour of a rung, or of one of its variants, such as "gemm_cp_async, 2 stages"."""
-    if kernel.endswith(YOURS):
+    if kernel.endswith((YOURS, EDITED)):
         return 0.86, 0.08, 0.24, 1.0
     name = kernel.partition(",")[0]
     ladders = "gemm", "w4a16", "w4a8", "attention"
@@ -132,7 +133,7 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
     shapes = sorted({race.shape for race in races}, key=lambda shape: (len(set(shape)) > 1, shape))
     figure, [axes] = chart(9, 4.8)
     for offset, (dtype, shade) in enumerate(_TYPE_COLOURS.items()):
-        for layout, marker in _LAYOUT_MARKERS.items():
+        for layout, symbol in _LAYOUT_MARKERS.items():
             points = [
                 (shapes.index(race.shape) + 0.17 * (offset - 1.5), ratio)
                 for race in races
@@ -142,7 +143,7 @@ def dispatch(races: Sequence[Race], card: str) -> Picture:
             if points:
                 x, y = zip(*points, strict=True)
                 label = f"{dtype} {layout}"
-                axes.plot(x, y, marker, color=shade, markersize=4.5, fillstyle="none", label=label)
+                axes.plot(x, y, symbol, color=shade, markersize=4.5, fillstyle="none", label=label)
     axes.axhline(1, label="the peer", **PEER_LINE)
     axes.set_xticks(range(len(shapes)), map(shape_name, shapes), rotation=35, ha="right")
     axes.set(xlabel="M×N×K", ylabel="speed, as a multiple of the peer's", yscale="log")
@@ -178,10 +179,10 @@ def _speedups(
     return Picture(figure)
 
 
-def _marker(kernel: str) -> str:
+def marker(kernel: str) -> str:
     """The rungs of a stage have like colours, so each also has its own marker."""
-    names = [rung.name for rung in RACED]
-    return "o^Dv"[names.index(kernel) % 4] if kernel in names else "o"
+    name, names = kernel.partition(",")[0], [rung.name for rung in RACED]
+    return "o^Dv"[names.index(name) % 4] if name in names else "o"
 
 
 def by_tokens(races: Sequence[Race], card: str) -> Picture:
@@ -191,7 +192,7 @@ def by_tokens(races: Sequence[Race], card: str) -> Picture:
         for entry in race.entries:
             if ratio := race.ratio(entry):
                 styles = {READING: ":", TORCH_INT4: "s-"}
-                style = styles.get(entry.kernel, f"{_marker(entry.kernel)}-")
+                style = styles.get(entry.kernel, f"{marker(entry.kernel)}-")
                 curve = entry.kernel, style, colour(entry.kernel)
                 curves.setdefault(curve, []).append((race.shape[0], ratio))
     title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}, on {card}"
@@ -223,10 +224,11 @@ def roofline(race: Race, intensities: dict[str, float], bandwidth: float, card: 
     label = f"arithmetic: {peak:.0f} {unit(race)}, {race.peer.kernel}"
     axes.loglog([ridge, right], [peak, peak], "k--", label=label)
     for entry in race.entries:
-        if entry.kernel in intensities and (rate := race.rate(entry)):
-            point = intensities[entry.kernel], rate
-            marker, shade = _marker(entry.kernel), colour(entry.kernel)
-            axes.plot(*point, marker, color=shade, markersize=8, label=entry.kernel)
+        name = entry.kernel.removesuffix(ORIGINAL)
+        if name in intensities and (rate := race.rate(entry)):
+            point = intensities[name], rate
+            shape, shade = marker(entry.kernel), colour(entry.kernel)
+            axes.plot(*point, shape, color=shade, markersize=8, label=entry.kernel)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
     axes.set(xlabel="FLOP per byte fetched", ylabel=unit(race), title=f"The roofline of {card}")

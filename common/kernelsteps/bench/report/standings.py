@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from kernelsteps.bench.report import plots, tables
+from kernelsteps.bench.report import estimate_plots, estimates, plots, tables
 from kernelsteps.bench.report.picture import Picture
-from kernelsteps.measure.results import Race
+from kernelsteps.measure.results import EstimatedRace, Race
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,20 +14,26 @@ class Standings:
     race: Race  # with times, or with the simulator's counts
     card: str
     notes: tuple[str, ...] = ()
+    estimated: EstimatedRace | None = None  # without a GPU. Any times in `race` are then stored
 
-    def _table(self) -> tables.Table:
-        counted = self.race.kind == "counts"
-        table = tables.counted(self.race) if counted else tables.rungs(self.race, self.card)
-        return replace(table, notes=[*table.notes, *self.notes])
+    def _tables(self) -> list[tables.Table]:
+        shown = [estimates.table(self.estimated)] if self.estimated else []
+        if self.race.kind == "counts":
+            shown.append(tables.counted(self.race))
+        *others, last = shown or [tables.rungs(self.race, self.card)]
+        return [*others, replace(last, notes=[*last.notes, *self.notes])]
 
     def plot(self) -> Picture:
-        """Bars of speed with the peer as a line, or bars of the simulator's counts."""
-        if self.race.kind == "counts":
+        """Bars of speed with the peer as a line. Without any speed, bars of the counts."""
+        estimated = self.estimated
+        if self.race.kind == "counts" and not (estimated and estimated.has_times):
             return plots.counts([self.race])
+        if estimated:
+            return estimate_plots.ladder([estimated])
         return plots.ladder([self.race], self.card)
 
     def _repr_markdown_(self) -> str:
-        return self._table().markdown()
+        return "\n\n".join(table.markdown() for table in self._tables())
 
     def __repr__(self) -> str:
-        return repr(self._table())
+        return "\n\n".join(map(repr, self._tables()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kernelsteps.bench.report.markdown import escaped
-from kernelsteps.measure.results import Entry, Race
+from kernelsteps.measure.results import Entry, Parameters, Race
 from kernelsteps.sim.printable import printable
 
 Key = TypeVar("Key")
@@ -51,7 +51,7 @@ def shape_name(shape: Sequence[int]) -> str:
     return f"{shape[0]}³" if len(shape) == 3 and len(set(shape)) == 1 else "×".join(map(str, shape))
 
 
-def unit(race: Race) -> str:
+def unit(race: Parameters) -> str:
     return "TOP/s" if race.dtype == "int8" else "TFLOP/s"
 
 
