@@ -1,7 +1,11 @@
 """Likely attempts at step 7's exercises."""
 
+import re
+
 import pytest
 
+from kernelsteps.runtime import disassembler
+from kernelsteps.runtime.errors import SetupError
 from tests.course.exercises.attempts import attempt
 
 OVERRUN, WRONG, SLOW = "access out of bounds", "wrong output", "too slow"
@@ -67,6 +71,28 @@ WEIGH = "weigh(before, step - 1);"
 )
 def test_an_attempt(name, old, new, reason):
     assert attempt(name, (old, new)).reason == reason
+
+
+def test_without_a_disassembler_the_other_goals_decide(monkeypatch):
+    def refuse(_):
+        raise SetupError("no disassembler")
+
+    monkeypatch.setattr(disassembler, "with_encodings", refuse)
+    outcome = attempt("gram_overlap")
+    assert (outcome.state, "not judged. no disassembler" in outcome.evidence) == ("passed", True)
+
+
+def test_a_ring_passes_with_a_margin():
+    speedup, goal = re.search(
+        r"came: (\S+), and the goal is (\S+)", attempt("gram_overlap").evidence
+    ).groups()
+    assert float(speedup) > 1.15 * float(goal)
+
+
+def test_a_copy_that_nobody_uses_is_in_flight_and_saves_no_time():
+    spare = "__shared__ float spare[256]; cp_async(&spare[threadIdx.x], X, false);"
+    outcome = attempt("gram_overlap", (REQUEST, f"{REQUEST} cp_async_wait<0>(); {spare}"))
+    assert (outcome.reason, "no copy in flight: 0," in outcome.evidence) == (SLOW, True)
 
 
 def test_a_ring_may_request_first_and_meet_twice():

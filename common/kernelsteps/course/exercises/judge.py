@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from kernelsteps.course.exercises import files, sharing
+from kernelsteps.course.exercises import files, sharing, speed
 from kernelsteps.course.exercises.marks import Marks, blank
 from kernelsteps.course.exercises.model import (
     TOO_SLOW,
@@ -71,8 +71,8 @@ def _compiled(exercise: Exercise, code: str, filename: str) -> Kernel:
     return kernel
 
 
-def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
-    """The report, and every array as the kernel left it."""
+def _launch(kernel: Kernel, case: Case) -> dict[str, Array]:
+    """Every array as the kernel left it."""
     data = {}
     for name, value in case.arguments.items():
         if isinstance(value, Out):
@@ -83,7 +83,7 @@ def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
             data[name] = given.copy()
     arrays = {name: describe(kernel.name, f"`{name}`", array) for name, array in data.items()}
     listed = list(arrays.values())
-    with simulator.recording() as reports, calling(kernel.name, listed, listed) as call:
+    with calling(kernel.name, listed, listed) as call:
         values: list[object] = []
         for name, value in case.arguments.items():
             if isinstance(value, TensorMapArgument):
@@ -93,7 +93,7 @@ def _launch(kernel: Kernel, case: Case) -> tuple[Report, dict[str, Array]]:
             else:
                 values.append(call.view(arrays[name]) if name in arrays else value)
         call.launch(kernel, case.grid, case.block, values, case.shared_bytes)
-    return reports[0], data
+    return data
 
 
 def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
@@ -102,7 +102,8 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
         return ExerciseOutcome(exercise, "wrong", reason, f"{launch}\n\n{evidence}", marks=marks)
 
     try:
-        report, arrays = _launch(kernel, case)
+        with simulator.recording() as reports:
+            arrays = _launch(kernel, case)
     except KernelError as error:
         # The verdict names the diagnosis, and here the limits cannot be raised.
         text = re.sub(r"^\w+, in the simulator: .*\n\n| If it only needs longer.*", "", str(error))
@@ -120,7 +121,7 @@ def _try(exercise: Exercise, kernel: Kernel, case: Case) -> ExerciseOutcome:
             return wrong("changes an input", f"The kernel changed {name}, which it may only read.")
         if isinstance(given, Out) and (marks := Marks.of(name, given, arrays[name])).marks.any():
             return wrong(WRONG_OUTPUT, marks.words(), marks)
-    return ExerciseOutcome(exercise, "passed", report=report)
+    return ExerciseOutcome(exercise, "passed", report=reports[0])
 
 
 def _standing(goal: Goal, report: Report) -> str:
@@ -158,7 +159,7 @@ def _unfair_block(kernel: Kernel, case: Case) -> str:
         return ""
     with backends.use_backend("sim", check=False), contextlib.redirect_stdout(io.StringIO()):
         try:
-            _, arrays = _launch(*sharing.first_block_alone(kernel, case))
+            arrays = _launch(*sharing.first_block_alone(kernel, case))
         except (KernelError, TooSlowError):  # it waits for the others
             return ""
     return sharing.among_blocks(case, arrays)
@@ -174,6 +175,13 @@ def _unshared_work(
         or _unfair_block(kernel, widest)
         or (sharing.among_threads(workers, cases[-1], report) if workers else "")
     )
+
+
+def _speed(exercise: Exercise, kernel: Kernel, case: Case, least: float) -> tuple[bool, str]:
+    """Whether the estimate of this case meets the goal, and the words for that."""
+    original = _compiled(exercise, files.original(exercise), f"{exercise.name}.cu")
+    *_, its_case = exercise.cases(original.constants)
+    return speed.standing(lambda: _launch(kernel, case), lambda: _launch(original, its_case), least)
 
 
 def _shortened(printed: str) -> str:
@@ -204,14 +212,18 @@ def _run(exercise: Exercise, code: str, filename: str) -> ExerciseOutcome:
     lines = [f"It is right on all {len(cases)} cases, and the simulator finds no mistake:"]
     lines += [f"    {one.label}" for one in cases]
     standings = [_standing(goal, report) for goal in exercise.goals]
+    views: list[View] = [goal.view for goal in exercise.goals if not goal.is_met(report)]
+    if exercise.speedup:
+        fast, words = _speed(exercise, kernel, case, exercise.speedup)
+        standings.insert(0, words)
+        if not fast:
+            views.append("pipeline")
     if unshared := _unshared_work(exercise, kernel, cases, report):
         standings.append(unshared)
+        views.append("source")
     if standings:
         lines += ["", f"With {case.label}:", *standings]
     outcome = replace(outcome, evidence="\n".join(lines))
-    views: list[View] = [goal.view for goal in exercise.goals if not goal.is_met(report)]
-    if unshared:
-        views.append("source")
     return replace(outcome, state="too slow", reason=TOO_SLOW, view=views[0]) if views else outcome
 
 

@@ -105,6 +105,7 @@ class Exercise:
     `cases` gets the values that the C++ expressions in `constants` have in the reader's file.
     The blocks must always share the work. If their threads must too, `workers` says how many take
     part, or no loop of the last case may outlast `most_steps` instructions.
+    With a `speedup`, the last case's estimate must beat that of the reader's file by this factor.
     """
 
     name: str
@@ -120,6 +121,7 @@ class Exercise:
     workers: Workers | None = None
     most_steps: int | None = None
     goals: tuple[Goal, ...] = ()
+    speedup: float | None = None
 
     @property
     def fails(self) -> str:

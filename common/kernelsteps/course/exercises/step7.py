@@ -140,10 +140,9 @@ EXERCISES = (
         workers=Workers("store"),
         goals=(
             _overlap("percent of the multiplying with no copy in flight", "fma", "copy"),
-            # There are 16 tiles, and a deep ring asks for a few past the end.
-            times("times that a warp starts copies", "copy", 16 + 8),
             times("times that it loads without cp.async", "load", 2),
         ),
+        speedup=1.3,  # a ring gains about 1.7, and a copy that nobody uses next to nothing
     ),
     _exercise(
         name="ring_tail",
