@@ -1,4 +1,4 @@
-"""Profiles for the stored card, and the paths of a GPU with the timer mocked."""
+"""Profiles with an estimate or a stored time, and the paths of a GPU with the timer mocked."""
 
 import dataclasses
 
@@ -13,11 +13,13 @@ from kernelsteps.bench.suites import problems
 from kernelsteps.measure.results import Timing
 from kernelsteps.ops.ladders import RACED
 from kernelsteps.profiling import api as profiling
-from kernelsteps.profiling import nsight, replay
+from kernelsteps.profiling import bottleneck, estimating, nsight, replay
 from kernelsteps.profiling import report as profile_report
-from kernelsteps.profiling.bottleneck import Bottleneck, Unit
+from kernelsteps.profiling.bottleneck import Unit
 from kernelsteps.runtime.dtypes import FLOAT16, INT8
+from kernelsteps.runtime.errors import NoEstimateError, TooSlowError
 from kernelsteps.runtime.raw import compiled
+from tests.accuracy import edits
 from tests.bench.pretence import SECONDS, pretend_gpu
 from tests.cli.test_commands import NAIVE, NO_GPU, kernelsteps
 from tests.course import kernels
@@ -65,22 +67,65 @@ def small(body, *args, threads=N, block=256, head="float* x", options=()):
     return ks.profile(kernel, (threads // block,), (block,), args or (np.ones(N, "f4"),))
 
 
+def measured(rung):
+    """The profile that the stored card would have given."""
+    problem = problems.for_rungs("test", [rung], None, None, counted=False)
+    race, _ = stored.race([rung], problem.dtype.name, problem.shape)
+    time = next(entry.seconds for entry in race.entries if entry.kernel == rung)
+    counted = work.of_rung(problem, rung)
+    return profile_report.Profile(
+        rung, counted, stored.ceilings(), time, nsight.Reading(), (), race
+    )
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("rung", LESSONS)
 def test_the_verdict_on_the_stored_time_is_the_lessons(rung):
-    found = ks.profile(rung)
+    found = measured(rung)
     assert (found.bottleneck.limit, topics(found)[0]) == LESSONS[rung]
-    assert found.bound in found.verdict
-    assert "(stored run)" in repr(found) and "Your edits change the counts" in found.markdown()
+    assert found.bound in found.verdict and "Estimated" not in repr(found)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung.name for rung in RACED if rung.name not in LESSONS])
-def test_without_a_stored_time_every_other_rung_gets_a_verdict_and_no_time(rung):
+def test_every_other_rung_gets_an_estimate_that_finds_a_small_problem_too_small(rung):
     found = ks.profile(rung, shape=(1, 2, 1, 70, 200, 64) if "attention" in rung else (9, 200, 256))
-    assert (found.seconds, found.tflops, found.bound) == (None, None, "latency-bound")
-    assert "blocks" in topics(found) or "size" in topics(found)
-    assert "µs" not in repr(found) and "GB/s" not in repr(found)
+    assert found.seconds == found.estimate.seconds and found.time is None
+    assert topics(found) in (["blocks"], ["size"])
+    assert "Estimated time" in repr(found) and "Measured" not in repr(found)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kernel", "variant", "topic"),
+    [
+        ("gemm_cp_async", "no overlap", "pipeline"),
+        ("gemm_wgmma", "no overlap", "pipeline"),
+        ("gemm_cp_async", "no swizzle", "bank conflicts"),
+        ("gemm_cp_async", "spills for 4 blocks", "spills"),
+        ("gemm_warp_tiles", "spills for 3 blocks", "spills"),
+    ],
+)
+def test_a_broken_rung_is_told_what_broke_and_gets_no_stored_time(kernel, variant, topic):
+    every = (*edits.FLOAT16_GEMM, *edits.FLOAT32_GEMM)
+    before = ks.profile(kernel)
+    with next(one for one in every if (one.kernel, one.variant) == (kernel, variant)).in_use():
+        after = ks.profile(kernel)
+    assert topics(after) == [topic] and topic not in topics(before)
+    assert after.seconds > 1.1 * before.seconds
+    assert "Measured on" in before.markdown() and "Measured on" not in after.markdown()
+
+
+@pytest.mark.parametrize("error", [NoEstimateError, TooSlowError, ks.SetupError])
+def test_without_an_estimate_a_profile_says_why_and_has_its_counts(monkeypatch, error):
+    def refuse(*_):
+        raise error("for this reason")
+
+    monkeypatch.setattr(estimating.estimating, "of_call", refuse)
+    found = small("x[i] += 1;")
+    assert (found.seconds, found.tflops, found.bound, found.advice) == (None, None, None, ())
+    assert "for this reason" in found.markdown() and "Instructions" in repr(found)
+    assert "µs" not in repr(found) and found.plot().png()
 
 
 def test_the_roof_is_the_peers_unless_a_rung_is_well_ahead():
@@ -89,7 +134,7 @@ def test_the_roof_is_the_peers_unless_a_rung_is_well_ahead():
 
 
 def test_gemm_mma_is_blamed_for_its_conflicts_whether_or_not_it_also_waits():
-    found = ks.profile("gemm_mma")
+    found = measured("gemm_mma")
     assert (found.bottleneck.busiest, topics(found)[0]) == (Unit.SHARED, "bank conflicts")
 
 
@@ -105,7 +150,7 @@ def test_l1_serves_a_blocks_repeated_loads_and_l2_the_rest():
 
 @pytest.mark.parametrize(("busy", "limit"), [(0.7, Unit.TENSOR_CORES), (0.4, Unit.L2)])
 def test_l2_is_the_limit_only_where_no_other_unit_is_busy(busy, limit):
-    assert Bottleneck({Unit.L2: 0.9, Unit.TENSOR_CORES: busy}, 1.0, waits=False).limit is limit
+    assert bottleneck.of_time({Unit.L2: 0.9, Unit.TENSOR_CORES: busy}, 1.0, False).limit is limit
 
 
 def test_too_few_blocks_are_named():
@@ -114,7 +159,7 @@ def test_too_few_blocks_are_named():
 
 
 def test_the_figures_are_those_that_the_first_lesson_works_out():
-    found = ks.profile("gemm_coalesced")
+    found = measured("gemm_coalesced")
     assert found.work.intensity == pytest.approx(64 / (5 * 32), rel=0.01)
     assert found.work.best_intensity == pytest.approx(4096 / 6)
     assert found.tflops == pytest.approx(found.race.rate(found.race.entries[0]))
@@ -132,11 +177,14 @@ def test_extrapolated_counts_are_those_of_the_whole_loop(rung, shape):
     assert dict(short.counters) == pytest.approx(dict(whole.counters), rel=0.01)
 
 
-def test_an_edit_changes_the_counts_and_not_the_stored_time(edit):
+@pytest.mark.thorough
+def test_an_edit_changes_the_counts_and_the_time(edit):
     before = ks.profile("gemm_naive")
     edit(NAIVE, "kTile = 32", "kTile = 16")
     after = ks.profile("gemm_naive")
-    assert after.seconds == before.seconds and after.work.intensity > 1.5 * before.work.intensity
+    assert after.seconds < 0.8 * before.seconds
+    assert after.work.intensity > 1.5 * before.work.intensity
+    assert "You have edited" in after.markdown() and "Measured on" not in after.markdown()
 
 
 def test_conflicts_are_traced_to_their_line_and_padding_cures_them():
@@ -149,15 +197,17 @@ def test_conflicts_are_traced_to_their_line_and_padding_cures_them():
     plain, padded = map(transposing, (kernels.TRANSPOSE, kernels.TRANSPOSE.replace("2];", "3];")))
     assert [number for number, _ in plain.advice[0].lines] == [6]
     assert "32 times" in plain.advice[0].text
-    assert (plain.bottleneck.limit, padded.bottleneck.limit) == (Unit.SHARED, Unit.GLOBAL)
+    assert plain.bottleneck.limit is Unit.SHARED and padded.seconds < 0.8 * plain.seconds
+    assert padded.bottleneck.busiest is Unit.GLOBAL and "bank conflicts" not in topics(padded)
     with pytest.raises(ValueError, match="no place on the roofline"):
         plain.plot()
 
 
 def timed(found, share):
     """As if its busiest unit had been found to need this share of its time."""
-    seconds = found.bottleneck.seconds / share
-    return dataclasses.replace(found, time=Timing(median=seconds, low=seconds, high=seconds))
+    seconds = max(bottleneck.floors(found.work, found.ceilings).values()) / share
+    time = Timing(median=seconds, low=seconds, high=seconds)
+    return dataclasses.replace(found, time=time, estimate=None)
 
 
 @pytest.mark.parametrize("scale", ["", " * n + 1"])
@@ -202,7 +252,7 @@ def test_another_kernel_in_the_file_changes_no_verdict():
 def test_wide_loads_are_not_taken_for_scattered_ones():
     wide = small("x[i].x += x[i].w; x[i] = x[i];", threads=N // 4, head="float4* x")
     whole = small("float4 v = x[i]; x[i] = {v.w, v.z, v.y, v.x};", threads=N // 4, head="float4* x")
-    assert "coalescing" in topics(wide) and topics(whole) == ["fewer bytes"]
+    assert "coalescing" in topics(timed(wide, 0.9)) and topics(whole) == ["fewer bytes"]
     assert whole.work.array_bytes == 2 * 4 * N  # read, and written back
 
 
@@ -218,7 +268,8 @@ def test_wide_loads_are_not_taken_for_scattered_ones():
     ],
 )
 def test_a_mistake_gets_its_advice(body, topic):
-    assert topic in topics(small(body))
+    found = small(body)
+    assert topic in topics(found) and topic in topics(timed(found, 1))
     assert topic not in topics(small("x[i] += 1;"))
 
 
@@ -280,7 +331,7 @@ def test_bad_arguments_are_named(args, keywords, text):
 )
 def test_the_command_raises_one_kind_of_error(rung, dtype, shape, text):
     with pytest.raises(cli.BadInput, match=text):
-        cli.measuring.profile(rung, dtype, shape, True)
+        cli.profiling.profile(rung, dtype, shape, True)
 
 
 @pytest.mark.thorough

@@ -11,7 +11,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from kernelsteps.cli import contracts, generating, learning, measuring, probing
+from kernelsteps.cli import contracts, generating, learning, measuring, probing, profiling
 from kernelsteps.cli.terminal import BadInput, complain
 from kernelsteps.runtime.errors import CompileError, KernelError, SetupError
 from kernelsteps.sim.printable import printable
@@ -53,7 +53,8 @@ for command in (
     measuring.study,
     generating.generate,
     learning.check,
-    measuring.profile,
+    profiling.profile,
+    profiling.estimate,
     probing.probe,
     contracts.verify,
     contracts.export,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kernelsteps.bench.ceilings import Ceilings
-from kernelsteps.bench.work import Work, l2_bytes, shared_passes
+from kernelsteps.bench.work import Work, conflicts, l2_bytes, shared_passes
 from kernelsteps.measure.occupancy import SCHEDULERS, Occupancy
 from kernelsteps.profiling.breakdown import Breakdown
 from kernelsteps.profiling.wording import WAITS, several
@@ -23,7 +23,7 @@ COVERING_WARPS = 3 * SCHEDULERS  # of an SM
 SHORTEST_SECONDS = 1e-6  # less work than this takes longer to start than to do
 UNEVEN = 0.75  # the balance of blocks among SMs below which the grid is to blame
 # An estimate knows more. These are shares of its time, or of its warps' time.
-FULL, MOST, NOTABLE_WAIT, NOTABLE_SPILLS = 0.7, 0.5, 0.1, 0.25
+FULL, MOST, NOTABLE_WAIT, NOTABLE_SPILLS, NOTABLE_CONFLICTS = 0.7, 0.5, 0.1, 0.25, 0.4
 
 
 class Unit(enum.Enum):
@@ -234,7 +234,18 @@ def _busiest_unit(parts: Breakdown) -> Bottleneck:
     return replace(found, lines=estimate.busy[top])
 
 
-def of_estimate(parts: Breakdown) -> Bottleneck:
+def _is_busy(found: Bottleneck, overhead: float, work: Work | None) -> bool:
+    """Whether the busiest unit is nearly full, or loses much of the time to bank conflicts."""
+    share = found.shares[found.busiest] / (1 - overhead)
+    if share >= FULL:
+        return True
+    if not work or found.busiest is not Unit.SHARED:
+        return False
+    wasted = conflicts(work.counters) / max(shared_passes(work.counters), 1)
+    return share * wasted >= NOTABLE_CONFLICTS
+
+
+def of_estimate(parts: Breakdown, work: Work | None) -> Bottleneck:
     """The first cause that holds, from the launch as a whole down to a warp's waits."""
     estimate, found = parts.estimate, _busiest_unit(parts)
     top, share = next(iter(estimate.units.items()))
@@ -254,7 +265,7 @@ def of_estimate(parts: Breakdown) -> Bottleneck:
         return replace(found, cause=cause, sentence=sentence)
 
     wait = _main_wait(parts.waits)
-    is_busy = share >= FULL * (1 - estimate.overhead) or wait is Wait.TURN
+    is_busy = _is_busy(found, estimate.overhead, work) or wait is Wait.TURN
     local = {unit: own * parts.serves(unit, Wait.LOCAL) for unit, own in estimate.units.items()}
     if max(local.values()) >= NOTABLE_SPILLS or (wait is Wait.LOCAL and not is_busy):
         return _local_memory(found, parts, local)

@@ -56,9 +56,9 @@ class Comparison:
         (first, _), *others = self.speedups.items()
         close = self.too_close
         sentences = [
-            f"By the estimates, {name} is {speedup:.2f} times as fast as {first}."
+            f"{name} is an estimated {speedup:.2f} times as fast as {first}."
             if speedup > 1
-            else f"By the estimates, {name} takes {1 / speedup:.2f} times as long as {first}."
+            else f"{name} takes an estimated {1 / speedup:.2f} times as long as {first}."
             for name, speedup in others
             if (first, name) not in close
         ]

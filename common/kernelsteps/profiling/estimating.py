@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernelsteps.bench import estimating, probed_cards, work
+from kernelsteps.bench import edited, estimating, probed_cards, work
 from kernelsteps.bench.probed_cards import ProbedCard
 from kernelsteps.bench.suites import problems
 from kernelsteps.bench.work import Work
@@ -100,7 +100,7 @@ def of_call(
         place = next((n for n, own in enumerate(left) if own.launch.kernel.name == name), None)
         counts = None if place is None else left.pop(place)
         breakdown = Breakdown(one)
-        verdict = bottleneck.of_estimate(breakdown)
+        verdict = bottleneck.of_estimate(breakdown, counts)
         parts.append(Part(breakdown, verdict, advice.for_estimate(one, counts, probed, verdict)))
     notes = (_UNCHECKED,) if counted is None else ()
     return Estimate(title, probed.card.name, warm, tuple(parts), notes)
@@ -135,7 +135,10 @@ def _of_rung(rung: str, dtype: object, shape: object, probed: ProbedCard, warm: 
     with _unless_too_slow():
         counted = [work.of_rung(problem, rung)]
     title = subjects.rung_title(problem, rung)
-    return of_call(title, subjects.rung_call(problem, rung), counted, probed, warm)
+    found = of_call(title, subjects.rung_call(problem, rung), counted, probed, warm)
+    if any(edited.is_edited(part.model.launch.kernel) for part in found.parts):
+        return found
+    return replace(found, notes=())  # the course's own code has been checked
 
 
 def _of_function(

@@ -67,7 +67,8 @@ def activity(spans: Sequence[Span], unit: Unit, edges: NDArray[np.float64]) -> N
                 own += begin, begin + cycles
                 total += total[-1], total[-1] + cycles
     so_far = np.mean([np.interp(edges, *pair) for pair in zip(times, worked, strict=True)], axis=0)
-    return np.diff(so_far) / np.diff(edges)
+    shares: NDArray[np.float64] = np.diff(so_far) / np.diff(edges)
+    return shares
 
 
 def _draw_warps(
@@ -112,9 +113,10 @@ def plot(estimate: LaunchEstimate, card: str, start: float | None, length: float
     for axes, unit in zip(strips, units, strict=True):
         _draw_unit(axes, unit, estimate, shown)
 
+    some = f"{count} of its {len(every)} warps" if count < len(every) else "its warps"
     title = (
         f"{estimate.launch.kernel.title}: an estimated {microseconds(estimate.seconds)} on {card}\n"
-        f"One SM, with {count} of its {len(every)} running warps, and how busy its units are"
+        f"One SM: {some}, and how busy its units are"
     )
     top.set_title(title, loc="left", fontsize=10, parse_math=False)
     label = "µs since the launch began"

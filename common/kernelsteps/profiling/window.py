@@ -9,11 +9,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kernelsteps.bench.estimating import LaunchEstimate
 from kernelsteps.profiling.wording import number
-from kernelsteps.sim.timing.sm import Span
+from kernelsteps.sim.timing.sm import Span, Wait
 
 _TURNS = 4  # of the main loop
+_CHOICES = 16  # windows that are tried
 _FEWEST_SPANS, _MOST_SPANS = 40, 500  # of one warp
 
 
@@ -57,21 +61,38 @@ def _turn_starts(own: Sequence[Span]) -> list[int]:
     return max(loops or steady, key=period, default=[])
 
 
+def _mix(spans: Sequence[Span]) -> NDArray[np.float64]:
+    """The share of these spans' time that goes to each wait."""
+    cycles = [0.0] * len(Wait)
+    for span in spans:
+        cycles[span.wait] += span.weight * (span.issued - span.start)
+        cycles[Wait.RUNNING] += span.weight * (span.end - span.issued)
+    total = sum(cycles) or 1
+    return np.array([own / total for own in cycles])
+
+
 def _steady_state(spans: Sequence[Span]) -> tuple[float, float]:
-    """A few turns that take the usual time, or all of a short launch."""
+    """A few turns in which the warps wait as they do overall, or all of a short launch."""
     [(warp, _)] = Counter(span.warp for span in spans).most_common(1)
     own = [span for span in spans if span.warp == warp]
     starts = _turn_starts(own)
     turns = max(_TURNS, math.ceil(_FEWEST_SPANS * len(starts) / len(own)))
-    if choices := list(zip(starts, starts[turns:], strict=False)):
-        inner = choices[len(choices) // 4 : len(choices) - len(choices) // 4]
-        inner.sort(key=lambda pair: own[pair[1]].start - own[pair[0]].start)
-        first, last = inner[len(inner) // 2]
-        return own[first].start, own[min(last, first + _MOST_SPANS)].start
-    if len(own) > _MOST_SPANS:
-        first = (len(own) - _MOST_SPANS) // 3
-        return own[first].start, own[first + _MOST_SPANS].start
-    return 0, max(span.end for span in spans)
+    places = list(zip(starts, starts[turns:], strict=False))
+    if not places and len(own) <= _MOST_SPANS:
+        return 0, max(span.end for span in spans)
+    places = places or [(first, len(own) - 1) for first in range(len(own) - _MOST_SPANS)]
+    inner = places[len(places) // 8 : len(places) - len(places) // 4]
+    choices = [
+        (own[first].start, own[min(last, first + _MOST_SPANS)].start)
+        for first, last in inner[:: len(inner) // _CHOICES + 1]
+    ]
+    overall, issued = _mix(spans), [span.issued for span in spans]
+
+    def oddness(choice: tuple[float, float]) -> float:
+        first, last = (bisect.bisect_left(issued, time) for time in choice)
+        return float(np.abs(_mix(spans[first:last]) - overall).sum())
+
+    return min(choices, key=oddness)
 
 
 def choose(estimate: LaunchEstimate, start: float | None, length: float | None) -> Window:
