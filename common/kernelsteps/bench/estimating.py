@@ -77,6 +77,8 @@ def _doubts(
     elif sample.uneven and few:
         yield f"The estimate is for {what} that differ in their work.{few}"
 
+    if not sample.code.exact:
+        yield "Some of its branches depend on the tensor cores' results, which were taken as zero."
     names = {one.opcode for block in code for one in block.instructions}
     if prediction.atomics > _HEAVY_ATOMICS * prediction.cycles or "ATOMS.CAST.SPIN" in names:
         yield "Its atomics compete for a few addresses, and the model of that is rough."

@@ -96,7 +96,7 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collector() -> Iterator[None]:
-    """For work that makes many objects and keeps them. Looking for garbage would double its time."""
+    """For work that keeps the many objects it makes. Looking for garbage would double its time."""
     enabled = gc.isenabled()
     if enabled:  # or else another thread may be about to enable it
         gc.disable()

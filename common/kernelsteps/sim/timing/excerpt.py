@@ -4,30 +4,42 @@ import numpy as np
 
 from kernelsteps.sim.arrays import Array
 
-_STRETCHES = 4  # in the middle, between the start and the end
+_STRETCHES = 4  # at most, between the start and the end
 _SETTLING = 0.25  # the share of a stretch that counts only once, since a cut disturbs what follows
+_LONG_LOOP = 16  # turns
+
+
+def _turn_cost(costs: Array, places: Array) -> float:
+    """That of one turn of the outermost long loop."""
+    counts = np.bincount(places)
+    return float(costs.sum() / counts[counts >= _LONG_LOOP].min(initial=len(places)))
 
 
 def weights(costs: Array, places: Array, budget: float) -> Array:
     """For how many visits each one stands, or 0 if it is left out.
 
-    `costs` is what each would take to replay, and `places` numbers the code that each visits. A cut
-    ends at the code where it began, so that a warp goes on as if it had only skipped some turns of
-    a loop.
+    `costs` is what each would take to replay, and `places` numbers the code that each visits. Only
+    whole turns of a loop are cut out, and whole turns stand for them.
     """
-    ends = np.cumsum(costs)
-    result = np.ones(len(costs))
-    if not len(costs) or ends[-1] <= 1.25 * budget:
+    ends, result = np.cumsum(costs), np.ones(len(costs))
+    least = min(2.5 * _turn_cost(costs, places), budget)  # a stretch needs more than one turn
+    cuts = int(np.clip(budget // max(least, 1) - 1, 1, _STRETCHES))
+    kept = max(budget / (cuts + 1), least)
+    left_out = (ends[-1] - kept * (cuts + 1)) / cuts
+    if left_out < kept / 2:
         return result
-    kept = budget / (_STRETCHES + 1)
-    left_out = (ends[-1] - budget) / _STRETCHES
-    resumed = 0
-    for number in range(_STRETCHES):
+    rarity, resumed = np.bincount(places), 0
+    for number in range(cuts):
         cut = kept * (number + 1.25) + left_out * number
         first, last = np.searchsorted(ends, (cut, cut + left_out))
-        again = first + np.flatnonzero(places[first : last + 1] == places[first])[-1]
-        settled = ends[resumed] + kept * (_SETTLING + 0.25 * (number == 0))
-        start = min(int(np.searchsorted(ends, settled)), first - 1)
-        result[start:first] += costs[first:again].sum() / max(costs[start:first].sum(), 1)
-        result[first:again], resumed = 0, again
+        looping = np.flatnonzero(np.bincount(places[resumed : first + 1]) > 1)
+        looping = looping[np.isin(looping, places[first + 1 : last + 1])]
+        if len(looping):
+            turns = np.flatnonzero(places == looping[rarity[looping].argmin()])
+            first, again = (turns[turns <= end][-1] for end in (first, last))
+            before = turns[(turns >= resumed) & (turns < first)]
+            settled = ends[resumed] + kept * _SETTLING * (1 if number else 2)
+            start = before[min(np.searchsorted(ends[before], settled), len(before) - 1)]
+            result[start:first] += costs[first:again].sum() / max(costs[start:first].sum(), 1)
+            result[first:again], resumed = 0, again
     return result

@@ -22,6 +22,7 @@ from kernelsteps.sim.timing.journal import Journal
 
 _FEW, _MANY = 6, 64  # clusters from all over the grid: at first, and if their work differs
 _MOST_LANES, _MOST_WORK = 1 << 15, 4e6  # threads, and their warps' instructions
+_MOST_EXACT_WORK = 4e5
 _RESIDENT_LANES = MULTIPROCESSORS * 2048
 _UNEVEN = 0.1  # of the mean, the spread of the work at which more are run
 _ATYPICAL = 0.2  # likewise, the distance from the usual at which another is followed
@@ -152,9 +153,9 @@ def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
             sample = _survey(launch, settings, dependent, typical, _spread(total, more))
         elif typical != followed:
             sample = _survey(launch, settings, dependent, typical, others)
-    if sample.code.exact or sample.code.coupled:
+    if sample.code.exact or sample.code.coupled or sample.work[0] > _MOST_EXACT_WORK:
         return sample
-    # A branch depends on a product, as in attention. That is affordable for one block.
+    # A branch depends on a product, as in attention. That is affordable for one block, unless it is long.
     whole = replace(launch, program=launch.program.twin())
     stripped = slicing.strip(whole.program, products=True)
     journal = _follow(whole, stripped, sample.clusters[:1].tolist(), settings)
