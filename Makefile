@@ -20,7 +20,7 @@ THREADS = $(if $(CUDA),,OMP_NUM_THREADS=1)
 # A notebook's cells must stay together.
 PYTEST = $(THREADS) PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest --nbval -n auto --maxprocesses 4 --dist loadfile
 
-CUDA_FILES = $(wildcard step*/*.cu step*/[0-9]*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*/*.cuh common/kernelsteps/runtime/*/*.cuh)
+CUDA_FILES = $(wildcard step*/*.cu step*/[0-9]*/*.cu step*/extras/*.cu step*/solutions/*.cu common/*/*.cu common/include/*/*.cuh common/kernelsteps/runtime/*/*.cuh) $(wildcard tests/accuracy/kernels/*.cu)
 NOTEBOOKS = $(wildcard step*/*.ipynb step*/extras/*.ipynb)
 
 .PHONY: run test thorough lab lint format notebooks sanitize

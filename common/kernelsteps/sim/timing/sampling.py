@@ -155,7 +155,7 @@ def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
             sample = _survey(launch, settings, dependent, typical, others)
     if sample.code.exact or sample.code.coupled or sample.work[0] > _MOST_EXACT_WORK:
         return sample
-    # A branch depends on a product, as in attention. That is affordable for one block, unless it is long.
+    # A branch depends on a product, as in attention. One short block can work those out.
     whole = replace(launch, program=launch.program.twin())
     stripped = slicing.strip(whole.program, products=True)
     journal = _follow(whole, stripped, sample.clusters[:1].tolist(), settings)
