@@ -90,6 +90,8 @@ def operation(one: MachineInstruction, line: int, speeds: Speeds) -> Operation:
             return later(Wait.SHARED, speeds.shuffle_latency, Unit.L1, speeds.shuffle_cycles)
         case "BAR":
             return plain._replace(queued=((Unit.BARRIERS, BARRIER),))
+        case "SYNCS" if one.result_board is not None:
+            return plain._replace(kind=Wait.MBARRIER, latency=ASIDE)
         case "LDC":
             return plain._replace(kind=Wait.CONSTANT, latency=speeds.constant_latency)
         case "HGMMA" | "IGMMA" | "QGMMA":

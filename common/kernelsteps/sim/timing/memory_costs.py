@@ -162,6 +162,7 @@ class MemoryCosts:
                 latency=(speeds.tma_latency or 0) + delay,
                 dram_latency=dram_latency,
                 backlog=np.inf,
+                operand_board=None,  # TMA takes the order at once
                 arrives=source.meeting,
             )
 
