@@ -207,7 +207,7 @@ def test_a_comparison_gives_the_ratio_unless_that_is_too_small_to_tell(copy):
 def test_a_comparison_takes_only_estimates(copy):
     with pytest.raises(TypeError, match="two estimates or more"):
         ks.compare(copy)
-    with pytest.raises(TypeError, match="got a str"):
+    with pytest.raises(TypeError, match="is of type str"):
         ks.compare(copy, "gemm_naive")
 
 
@@ -253,3 +253,13 @@ def test_the_command_estimates_one_rung_and_compares_several(capsys):
     ):
         with pytest.raises(cli.BadInput, match=text):
             cli.profiling.estimate(rungs, None, None, card, False)
+
+
+@pytest.mark.parametrize(("threads", "blamed"), [(32, True), (256, False)])
+def test_tiny_blocks_are_limited_by_their_start(threads, blamed):
+    code = "__global__ void k(float* x) { x[blockIdx.x * blockDim.x + threadIdx.x] *= 2; }"
+    x = np.ones(1 << 22, np.float32)
+    found = ks.estimate(ks.RawKernel(code, "k"), (x.size // threads,), (threads,), (x,))
+    assert (
+        (found.advice[0].topic == "fewer blocks") == ("starting blocks" in found.verdict) == blamed
+    )

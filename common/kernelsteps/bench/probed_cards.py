@@ -76,6 +76,8 @@ def load(path: Path) -> ProbedCard:
     version = content.get("format") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{name} is not a card's file: it has no format number")
+    if "card" not in content:
+        raise ValueError(f"{name} is not a card's file: it names no card")
     if version > FORMAT:
         raise ValueError(
             f"{name} has format {version}, and this version reads up to {FORMAT}: "

@@ -427,6 +427,8 @@ def for_estimate(
     blamed = _worst({line: cost for line, cost in verdict.lines.items() if line})
     if verdict.cause is Cause.LAUNCH:
         return (_MORE_WORK,)
+    if verdict.cause is Cause.MANY_BLOCKS:
+        return (Advice(*cures.FOR_MANY_BLOCKS),)
     if verdict.cause in (Cause.FEW_BLOCKS, Cause.PARTIAL_WAVE):
         return (_for_grid(held),)
     if verdict.cause is Cause.LOCAL_MEMORY:

@@ -39,12 +39,13 @@ class Unit(enum.Enum):
     INTEGER = "integer units"
     FP64 = "float64 units"
     SFU = "special function units"
+    CONSTANT = "constant cache"
     BARRIERS = "barrier unit"
 
     @property
     def bound(self) -> Bound:
         """What a kernel is called that it limits."""
-        moves_bytes = self in (Unit.GLOBAL, Unit.L2, Unit.L1, Unit.SHARED)
+        moves_bytes = self in (Unit.GLOBAL, Unit.L2, Unit.L1, Unit.SHARED, Unit.CONSTANT)
         return "memory-bound" if moves_bytes else "compute-bound"
 
     @property
@@ -64,6 +65,7 @@ _OF_MODEL = {
     sm.Unit.SFU: Unit.SFU,
     sm.Unit.TENSOR: Unit.TENSOR_CORES,
     sm.Unit.L1: Unit.L1,
+    sm.Unit.CONSTANT: Unit.CONSTANT,
     sm.Unit.BARRIERS: Unit.BARRIERS,
     sm.Unit.PORT: Unit.L2,
     sm.Unit.L2_READ: Unit.L2,
@@ -83,6 +85,7 @@ class Cause(enum.Enum):
     PARTIAL_WAVE = "a partial wave"
     ATOMICS = "atomics"
     LAUNCH = "the launch"
+    MANY_BLOCKS = "starting blocks"
 
 
 @dataclass(frozen=True)
@@ -252,6 +255,12 @@ def of_estimate(parts: Breakdown, work: Work | None) -> Bottleneck:
     if estimate.overhead >= MOST:
         sentence = f"It is mostly launch: {estimate.overhead:.0%} of its time is to start and end."
         return replace(found, cause=Cause.LAUNCH, sentence=sentence)
+    if estimate.starts >= max(FULL, share, estimate.atomics):
+        sentence = (
+            f"It is limited by starting blocks: for its {estimate.occupancy.grid_blocks:,}, that "
+            f"alone takes {estimate.starts:.0%} of its time."
+        )
+        return replace(found, cause=Cause.MANY_BLOCKS, sentence=sentence, lines={})
     if estimate.atomics >= max(MOST, share):
         sentence = (
             f"It is limited by atomics: those to one address take turns, for "

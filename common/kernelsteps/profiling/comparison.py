@@ -181,7 +181,7 @@ def compare(*estimates: Estimate, **named: Estimate) -> Comparison:
     for one in given:
         if not isinstance(one, Estimate):
             raise TypeError(
-                f"compare: it takes what ks.estimate gives, and got a {type(one).__name__}"
+                f"compare: it takes what ks.estimate gives, but one is of type {type(one).__name__}"
             )
     if len(given) < 2:
         raise TypeError(f"compare: it takes two estimates or more, and got {len(given)}")

@@ -31,6 +31,11 @@ FOR_ATOMICS = (
     "Use fewer atomics. Reduce within the warp and the block first (step 2), or spread them over "
     "more addresses.",
 )
+FOR_MANY_BLOCKS = (
+    "fewer blocks",
+    "Use fewer blocks. Give each 128 threads or more, let a thread take several elements, and "
+    "launch none that has nothing to do.",
+)
 FOR_UNIT = {
     Unit.TENSOR_CORES: (
         "roof",
@@ -58,6 +63,11 @@ FOR_UNIT = {
         "Take fewer exponentials, roots, divisions and conversions. Multiply by a reciprocal that "
         "is computed once, outside the loop.",
     ),
+    Unit.CONSTANT: (
+        "constants",
+        "Let all lanes read the same constant. Constant memory serves one address at a time, so a "
+        "table that each lane indexes belongs in shared memory (step 2).",
+    ),
     Unit.BARRIERS: _FEWER_BARRIERS,
     Unit.GLOBAL: (
         "fewer bytes",
@@ -83,9 +93,8 @@ FOR_WAIT = {
     Wait.RUNNING: _INDEPENDENT_WORK,
     Wait.ARITHMETIC: _INDEPENDENT_WORK,
     Wait.CONSTANT: (
-        "constants",
-        "Read constant memory and special registers once, before the loop, and let all lanes read "
-        "the same constant.",
+        "arguments",
+        "Give each thread more to do. Reading its arguments and its index takes much of its time.",
     ),
     Wait.SHARED: (
         "shared latency",

@@ -20,6 +20,7 @@ UNITS = {
     Unit.SFU: "special function units",
     Unit.TENSOR: "tensor cores",
     Unit.L1: "L1 and shared memory",
+    Unit.CONSTANT: "constant cache",
     Unit.BARRIERS: "barrier unit",
     Unit.PORT: "the SM's link to L2",
     Unit.L2_READ: "L2, reading",

@@ -138,11 +138,26 @@ def test_atomics_on_one_address_take_turns_over_the_whole_card():
     assert cycles(spread) < cycles(found) / 100 and not spread.doubts
 
 
-def test_one_long_block_sets_the_time():
-    uneven = kernel(CHAIN.replace("k < n", "k < (blockIdx.x ? 10 : n)"))
-    found = estimate(uneven, 4096, 128, floats(1 << 19), 20_000)
-    assert 4 * 20_000 < cycles(found) < 5.5 * 20_000
-    assert "differ in their work" in found.doubts[0]
+@pytest.mark.parametrize("long", ["blockIdx.x == 0", "blockIdx.x == 777", "blockIdx.x % 128 == 5"])
+def test_a_rare_long_block_sets_the_time(long):
+    uneven = kernel(CHAIN.replace("k < n", f"k < ({long} ? n : 10)"))
+    found = estimate(uneven, 4096, 128, floats(1 << 19), 10_000)
+    assert 4 * 10_000 < cycles(found) < 5.5 * 10_000
+
+
+def test_a_grid_too_large_to_survey_is_in_doubt_if_its_blocks_differ():
+    uneven = kernel(CHAIN.replace("k < n", "k < blockIdx.x % n * 100"))
+    assert "differ in their work" in estimate(uneven, 20_000, 128, floats(1 << 22), 50).doubts[0]
+
+
+def test_constant_memory_serves_one_address_at_a_time():
+    code = f"""__constant__ float table[1024];
+      __global__ void k(float* x, int mask) {{ {INDEX} float v = 0;
+        for (int k = 0; k < 32; ++k) v += table[32 * k + (i & mask)];
+        x[i] = v; }}"""
+    reading, x = ks.RawKernel(code, "k"), floats(1 << 18)
+    same, apart = (estimate(reading, 1024, 256, x, mask) for mask in (0, 31))
+    assert next(iter(apart.units)) == Unit.CONSTANT and cycles(apart) > 10 * cycles(same)
 
 
 def test_blocks_that_share_out_their_work_all_run():

@@ -58,8 +58,8 @@ def _change(entry: EstimatedEntry) -> str:
     if not (entry.seconds and entry.original):
         return ""
     gain = entry.original / entry.seconds
-    if abs(gain - 1) < 0.02:
-        return f"By the estimate, your edit leaves {entry.kernel} about as fast as it was."
+    if max(gain, 1 / gain) < 1 + USUAL_ERROR:
+        return f"What your edit does to {entry.kernel} is too small for the model to tell."
     change = f"{gain:.2f} times as fast" if gain > 1 else f"{1 / gain:.2f} times as slow"
     return f"By the estimate, your edit makes {entry.kernel} {change} as the original."
 

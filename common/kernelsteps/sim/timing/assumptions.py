@@ -8,7 +8,7 @@ JUMP = 8  # what a branch that is taken loses while the next instruction is fetc
 ASIDE = 25  # the latency of an instruction that reads a special register or an mbarrier
 OPERANDS = 8  # in which a unit reads the registers of an instruction that it has taken
 BARRIER = 2  # for each warp that comes to one: CUDA's guide gives 16 threads a cycle
-CONSTANT_TURN = 4  # for each further address of a load from constant memory
+CONSTANT_TURN = 2  # for each further address of a load from constant memory. No launch tests it
 QUEUE = 40  # of work that can wait for the SFU or for L1, before a warp must wait too
 MISS_QUEUE = 400  # likewise of requests on their way to L2
 

@@ -95,7 +95,8 @@ class MemoryCosts:
                 if (samples := self._samples(step, "const"))
                 else 1
             )
-            return plain._replace(cycles=plain.cycles + CONSTANT_TURN * (turns - 1))
+            queued = ((Unit.CONSTANT, CONSTANT_TURN * (turns - 1)),)
+            return plain._replace(queued=queued) if turns > 1 else plain
         if one.name in ("LDL", "STL") or (step, "local") in self._nearby:
             return self._local(plain, one, step)
         samples = self._samples(step, "shared")

@@ -76,10 +76,9 @@ def _wave_cycles(spans: Sequence[Span], length: float, count: int) -> float:
     return (last.clock - first.clock) / (count - 1)
 
 
-def predict(
+def _of_grid(
     sample: Sample, code: Sequence[MachineBlock], placement: Placement, speeds: Speeds
 ) -> Prediction:
-    """Right behind another launch, as in a CUDA graph."""
     start = speeds.block_start + sample.geometry.padded // WARP * speeds.warp_start
     starts = start * placement.blocks
     placement, uneven = waves.evened_out(sample, placement)
@@ -112,3 +111,14 @@ def predict(
         launch = speeds.dependent_launch
     cycles = max(cycles * uneven, least) + launch
     return Prediction(cycles, launch, busy, requests.atomic_cycles, starts, lost, replay.spans)
+
+
+def predict(
+    sample: Sample, code: Sequence[MachineBlock], placement: Placement, speeds: Speeds
+) -> Prediction:
+    """Right behind another launch, as in a CUDA graph. One long block may outlast the rest."""
+    whole = _of_grid(sample, code, placement, speeds)
+    if not sample.longest:
+        return whole
+    alone = replace(placement, grid_blocks=sample.geometry.ranks)
+    return max(whole, _of_grid(sample.longest, code, alone, speeds), key=lambda one: one.cycles)

@@ -20,12 +20,15 @@ from kernelsteps.sim.settings import Settings
 from kernelsteps.sim.timing import slicing
 from kernelsteps.sim.timing.journal import Journal
 
-_FEW, _MANY = 6, 64  # clusters from all over the grid: at first, and if their work differs
-_MOST_LANES, _MOST_WORK = 1 << 15, 4e6  # threads, and their warps' instructions
+_FEW = 6  # clusters from all over the grid, that run beside the one that is followed
+_BATCH_LANES = 1 << 15
+# Limits on threads, and on their warps' instructions.
+_CENSUS_LANES, _CENSUS_WORK = 1 << 20, 3e6
 _MOST_EXACT_WORK = 4e5
 _RESIDENT_LANES = MULTIPROCESSORS * 2048
-_UNEVEN = 0.1  # of the mean, the spread of the work at which more are run
+_UNEVEN = 0.1  # of the mean, the spread from which the blocks' work counts as uneven
 _ATYPICAL = 0.2  # likewise, the distance from the usual at which another is followed
+FAR_LONGER = 4  # beyond this multiple, a block's time does not follow from a shorter one's
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -42,6 +45,7 @@ class Sample:
     axes: tuple[int, ...]  # along which the rows after the first are its neighbours
     clusters: Array  # those that ran, by their numbers
     work: Array  # the instructions that each one's warps executed
+    longest: "Sample | None" = None  # a cluster that is far longer than the first, by itself
 
     @property
     def uneven(self) -> bool:
@@ -131,28 +135,45 @@ def _survey(
     )
 
 
+def _census(launch: SimulatedLaunch, settings: Settings, first: Sample) -> tuple[Array, Array]:
+    """The clusters and their work, with as many more as are cheap: a rare one may be long."""
+    geometry, code = launch.geometry, first.code
+    count = int(min(_CENSUS_LANES // geometry.width, _CENSUS_WORK // first.work.mean()))
+    more = np.setdiff1d(_spread(math.prod(geometry.clusters), count), first.clusters)
+    if code.coupled or count < 2 * len(first.clusters):
+        return first.clusters, first.work
+    rows = max(_BATCH_LANES // geometry.width, 1)
+    batches = (more[start : start + rows].tolist() for start in range(0, len(more), rows))
+    work = [_work(_follow(launch, code, own, settings), code.steps, len(own)) for own in batches]
+    return np.append(first.clusters, more), np.concatenate([first.work, *work])
+
+
 def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
     """Raises a Fault, or TooSlow."""
     (x, y, z), width = launch.geometry.clusters, launch.geometry.width
     total = x * y * z
     if slicing.strip(launch.program, products=False).coupled:
         # They may wait for each other, or share out their work. So all run, or else the first.
-        count = total if total * width <= _RESIDENT_LANES else max(_MOST_LANES // width, 2)
+        count = total if total * width <= _RESIDENT_LANES else max(_BATCH_LANES // width, 2)
         followed, others = count // 3, list(range(count))
     else:
         followed, others = x // 3 + x * (y // 3 + y * (z // 3)), _spread(total, _FEW)
     sample = _survey(launch, settings, dependent, followed, others)
-    if sample.uneven or sample.code.reads_data:
-        # Run more, and follow a block like those in which most of the time goes.
-        work, usual = sample.work, np.average(sample.work, weights=sample.work)
-        typical = followed
+    if sample.code.loops or sample.uneven:
+        clusters, work = _census(launch, settings, sample)
+        usual = np.average(work, weights=work)  # of a block like those where most of the time goes
         if abs(work[0] - usual) > _ATYPICAL * usual:
-            typical = int(sample.clusters[np.abs(work - usual).argmin()])
-        more = int(min(_MANY, _MOST_LANES // width, _MOST_WORK // work.mean(), total))
-        if more > 2 * len(others) and not sample.code.coupled:
-            sample = _survey(launch, settings, dependent, typical, _spread(total, more))
-        elif typical != followed:
+            typical = int(clusters[np.abs(work - usual).argmin()])
             sample = _survey(launch, settings, dependent, typical, others)
+        rest = ~np.isin(clusters, sample.clusters)
+        clusters, work = (
+            np.append(sample.clusters, clusters[rest]),
+            np.append(sample.work, work[rest]),
+        )
+        sample = replace(sample, clusters=clusters, work=work)
+        if work.max() > FAR_LONGER * work[0]:
+            own = _survey(launch, settings, dependent, int(clusters[work.argmax()]), others)
+            sample = replace(sample, longest=replace(own, work=own.work[:1]))
     if sample.code.exact or sample.code.coupled or sample.work[0] > _MOST_EXACT_WORK:
         return sample
     # A branch depends on a product, as in attention. One short block can work those out.

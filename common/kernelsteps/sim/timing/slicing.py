@@ -46,6 +46,13 @@ class Slice(NamedTuple):
         return self._has(r"(ld|ldu|atom)\b(?!.*\.(param|shared|local|const))|cp\.async\.c[ag]")
 
     @property
+    def loops(self) -> bool:
+        """Whether it has a loop, so that one block might take far longer than the others."""
+        return any(
+            target.number <= block.number for block in self.steps for target in block.targets
+        )
+
+    @property
     def coupled(self) -> bool:
         """Whether one depends on what other blocks do."""
         return self._has(r"(atom|ld\.(volatile|relaxed|acquire))\b(?!.*\.shared)")

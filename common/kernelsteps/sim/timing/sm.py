@@ -33,11 +33,12 @@ class Unit(enum.IntEnum):
     SFU = 5
     TENSOR = 6
     L1 = 7  # with shared memory
-    BARRIERS = 8
-    PORT = 9  # between the SM and L2
-    L2_READ = 10
-    L2_WRITE = 11
-    DRAM = 12
+    CONSTANT = 8  # the cache of constant memory
+    BARRIERS = 9
+    PORT = 10  # between the SM and L2
+    L2_READ = 11
+    L2_WRITE = 12
+    DRAM = 13
 
 
 class Wait(enum.IntEnum):

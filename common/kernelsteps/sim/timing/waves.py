@@ -9,7 +9,7 @@ import numpy as np
 from kernelsteps.sim.arrays import Array
 from kernelsteps.sim.exec.lanes import coordinates
 from kernelsteps.sim.timing.placement import Placement
-from kernelsteps.sim.timing.sampling import Sample
+from kernelsteps.sim.timing.sampling import FAR_LONGER, Sample
 
 _MOST_CLUSTERS = 50_000  # that are dealt out one by one. Of more, the last wave's tail is lost
 
@@ -40,12 +40,13 @@ def evened_out(sample: Sample, placement: Placement) -> tuple[Placement, float]:
     if np.ptp(sample.work) < 0.02 * sample.work[0]:
         return placement, 1
     work, ranks = work_by_cluster(sample), sample.geometry.ranks
-    like_it = math.ceil(work.mean() * placement.grid_blocks)
+    mean, work = float(work.mean()), work.clip(max=FAR_LONGER)
+    like_it = math.ceil(mean * placement.grid_blocks)
     if like_it < placement.wave / 2:  # a few long ones have their SMs to themselves
         return replace(placement, grid_blocks=like_it), float(work.max())
     if len(work) * ranks < placement.grid_blocks:
-        return placement, float(work.mean())
+        return placement, mean
     ends = [0.0] * max(placement.wave // ranks, 1)
     for one in work.tolist():  # each goes to the first place that is free
         heapq.heapreplace(ends, ends[0] + one)
-    return placement, max(ends) / math.ceil(len(work) / len(ends))
+    return placement, max(mean, max(ends) / math.ceil(len(work) / len(ends)))
