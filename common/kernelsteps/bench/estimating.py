@@ -64,7 +64,7 @@ def _doubts(
 ) -> Iterator[str]:
     ran, total = len(sample.clusters), math.prod(sample.geometry.clusters)
     what = "clusters" if sample.geometry.ranks > 1 else "blocks"
-    few = f" It rests on {ran} of the {total:,} {what}, and may miss a rare long one." * (
+    few = f" It rests on {ran:,} of the {total:,} {what}, and may miss a rare long one." * (
         ran < total
     )
     if sample.code.coupled:
