@@ -1,6 +1,7 @@
 """The cards that have been probed: their versioned JSON files, and finding one by its name."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -89,6 +90,12 @@ def load(path: Path) -> ProbedCard:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise ValueError(f"{name} is damaged at {printable(place)}: {first['msg']}") from None
+
+
+@functools.cache
+def of_the_course() -> ProbedCard:
+    """The stored card as it comes with the course, even if the reader has probed its like."""
+    return load(BUNDLED / f"{STORED}.json")
 
 
 def _known() -> dict[str, ProbedCard | ValueError]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from kernelsteps.bench import edited, estimating, probed_cards, work
-from kernelsteps.bench.probed_cards import ProbedCard
 from kernelsteps.bench.suites import ablation, gemm
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.problem import Problem
@@ -20,12 +19,6 @@ SHIPPED = sources.BUNDLED / f"common/results/estimates/{probed_cards.STORED}.jso
 
 _Key = tuple[str, str, tuple[int, ...], str]  # a label, and its problem's type, shape and layout
 _of_edits: dict[tuple[_Key, tuple[Launch, ...]], EstimatedEntry] = {}
-
-
-@functools.cache
-def card() -> ProbedCard:
-    """The stored card as it comes with the course, even if the reader has probed its like."""
-    return probed_cards.load(probed_cards.BUNDLED / f"{probed_cards.STORED}.json")
 
 
 @functools.cache
@@ -82,7 +75,7 @@ class RungCall:
 def of_function(label: str, run: Callable[[], object]) -> EstimatedEntry:
     """Of all the launches that it makes. Where there is no estimate, the entry says why."""
     try:
-        launches = estimating.of_call(run, card())
+        launches = estimating.of_call(run, probed_cards.of_the_course())
     except (NoEstimateError, TooSlowError, SetupError) as error:
         return EstimatedEntry(kernel=label, status="unavailable", note=str(error))
     doubts = dict.fromkeys(doubt for one in launches for doubt in one.doubts)
@@ -91,7 +84,7 @@ def of_function(label: str, run: Callable[[], object]) -> EstimatedEntry:
 
 
 def _launches(run: Callable[[], object]) -> tuple[Launch, ...]:
-    on_card = simulator.dispatching_as(card().card)
+    on_card = simulator.dispatching_as(probed_cards.of_the_course().card)
     with backends.dry_run(), on_card, watching(skip=True) as launches:
         run()
     return tuple(launches)
@@ -153,7 +146,7 @@ def of_rung(call: RungCall) -> EstimatedEntry:
 def race(problem: Problem, entries: Iterable[EstimatedEntry]) -> EstimatedRace:
     """These entries, in the form in which results are kept."""
     fields = dict(problem.parameters)
-    name = card().card.name
+    name = probed_cards.of_the_course().card.name
     return EstimatedRace(**fields, ladder=problem.ladder, card=name, entries=tuple(entries))
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from kernelsteps.bench import estimating, race_estimates
+from kernelsteps.bench import estimating, probed_cards
 from kernelsteps.runtime.errors import NoEstimateError, SetupError, TooSlowError
 
 
 def _seconds(run: Callable[[], object]) -> float:
     """With the inputs in L2, and without the launch, which would hide a short kernel's gain."""
-    [launch] = estimating.of_call(run, race_estimates.card(), warm=True)
+    [launch] = estimating.of_call(run, probed_cards.of_the_course(), warm=True)
     return launch.seconds * (1 - launch.overhead)
 
 
