@@ -5,13 +5,12 @@ Each is the results.json of `kernelsteps run`, or a file of `kernelsteps study`.
 run from the commit that it measured, since the sources as they stand are recorded with it.
 """
 
-import re
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-from kernelsteps.bench import stored, studies
+from kernelsteps.bench import probed_cards, stored, studies
 from kernelsteps.bench.report import attention_tables, study_report
 from kernelsteps.bench.report import page as report
 from kernelsteps.bench.report.tables import Table
@@ -23,7 +22,7 @@ START, END = "<!-- Drawn by tools/publish_results.py. -->", "<!-- End of drawn t
 
 
 def _file_name(results: Results) -> str:
-    return re.sub("[^a-z0-9]+", "-", results.machine.card.lower()).strip("-") + ".json"
+    return f"{probed_cards.slug(results.machine.card)}.json"
 
 
 def _study_text(runs: dict[str, Results], said: str) -> list[str]:

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import json
 import math
 import os
 import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
+from kernelsteps.measure import versioned
 from kernelsteps.runtime import sources, user_folders
 from kernelsteps.runtime.cards import Card, Multiprocessor
 from kernelsteps.runtime.files import write_atomically
@@ -19,7 +19,7 @@ from kernelsteps.sim.timing.speeds import Speeds
 
 FORMAT = 1
 BUNDLED = sources.BUNDLED / "common/results/cards"
-STORED = "nvidia-h100-80gb-hbm3"  # the card of bench/stored.py, which would import torch
+STORED = "nvidia-h100-80gb-hbm3"  # the card of the stored results
 # These are differences, or absent on some cards. Any other number may be divided by.
 _MAY_BE_ZERO = "block_start", "warp_start", "block_turnaround", "wgmma_latency", "reserved_bytes"
 _CURE = "`kernelsteps probe` adds the card that it runs on"
@@ -67,29 +67,10 @@ def own_folder() -> Path | None:
 
 def load(path: Path) -> ProbedCard:
     """Read a file that `ProbedCard.save` wrote. Any failure is a ValueError that names it."""
-    name = printable(str(path))
     try:
-        content = json.loads(path.read_bytes())
+        return versioned.load(path, ProbedCard, FORMAT, "a card's file", subject="card")
     except OSError as error:
-        raise ValueError(f"{name} cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not JSON: {error}") from None
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise ValueError(f"{name} is not a card's file: it has no format number")
-    if "card" not in content:
-        raise ValueError(f"{name} is not a card's file: it names no card")
-    if version > FORMAT:
-        raise ValueError(
-            f"{name} has format {version}, and this version reads up to {FORMAT}: "
-            "upgrade kernelsteps"
-        )
-    try:
-        return ProbedCard.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{name} is damaged at {printable(place)}: {first['msg']}") from None
+        raise ValueError(f"{printable(str(path))} cannot be read: {error.strerror}") from None
 
 
 @functools.cache

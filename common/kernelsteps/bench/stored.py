@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernelsteps.bench import edited
+from kernelsteps.bench import edited, probed_cards
 from kernelsteps.bench.ceilings import Ceilings, Roof, roof_of
 from kernelsteps.bench.suites.attention import CUDNN, FLASH_2
 from kernelsteps.bench.suites.w4a8 import QUANTIZING
@@ -14,7 +14,7 @@ from kernelsteps.runtime import simulator, sources
 from kernelsteps.runtime.cards import Multiprocessor
 from kernelsteps.runtime.dtypes import DType
 
-FILE = "nvidia-h100-80gb-hbm3.json"
+FILE = f"{probed_cards.STORED}.json"
 FOLDER = sources.BUNDLED / "common/results"
 LESSONS = FOLDER / "lessons"  # the few races that only a lesson runs, and the bandwidths
 STUDIES = FOLDER / "studies"  # a folder for each

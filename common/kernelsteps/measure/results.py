@@ -1,15 +1,14 @@
 """Measurements, and the versioned JSON file that holds them."""
 
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from kernelsteps.measure import versioned
 from kernelsteps.runtime.files import write_atomically
-from kernelsteps.sim.printable import printable
 
 FORMAT = 1
 
@@ -164,23 +163,5 @@ def _with_fields(race: Race) -> Race:
 
 def load(path: Path) -> Results:
     """Read a file that `Results.save` wrote."""
-    name = printable(str(path))
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{name} is not JSON: {error}") from None
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise ValueError(f"{name} is not a results file: it has no format number")
-    if version > FORMAT:
-        raise ValueError(
-            f"{name} has format {version}, and this version reads up to {FORMAT}: "
-            "upgrade kernelsteps"
-        )
-    try:
-        results = Results.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise ValueError(f"{name} is damaged at {printable(place)}: {first['msg']}") from None
+    results = versioned.load(path, Results, FORMAT, "a results file")
     return results.model_copy(update={"races": tuple(map(_with_fields, results.races))})

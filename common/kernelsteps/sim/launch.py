@@ -25,7 +25,7 @@ from kernelsteps.sim.settings import Settings
 
 _LANES = 1 << 14  # in a batch: enough to hide Python's share, and few enough for the CPU's cache
 _BYTES = 1 << 27  # for a batch's shared and local memory, with what the checks keep about it
-_RESIDENT_LANES = MULTIPROCESSORS * 2048  # blocks that wait for each other must fit a GPU together
+RESIDENT_LANES = MULTIPROCESSORS * 2048  # blocks that wait for each other must fit a GPU together
 _RESIDENT_BYTES = 1 << 30
 _DRY_RUN_LANES = 1 << 13  # a dry run of more threads runs only the first and last cluster
 _SAMPLE_SECONDS = 0.5  # the least from which the whole launch's time is estimated
@@ -63,7 +63,7 @@ class _Grid:
         if settings.dry_run and self._total > max(2, _DRY_RUN_LANES // width):
             self._order = _inner(launch.geometry) if settings.inner else (0, self._total - 1)
             self.skipped, self._total, self._rows = self._total - 2, 2, 1
-        self._room = max(1, min(_RESIDENT_LANES // width, _RESIDENT_BYTES // size))
+        self._room = max(1, min(RESIDENT_LANES // width, _RESIDENT_BYTES // size))
         self._resident: list[Scheduler] = []
         self._started = time.thread_time()
 

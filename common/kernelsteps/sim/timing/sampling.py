@@ -13,9 +13,9 @@ from kernelsteps.sim.checks import stalls
 from kernelsteps.sim.exec.batch import Batch, SimulatedLaunch
 from kernelsteps.sim.exec.lanes import WARP, Lanes, LaunchShape
 from kernelsteps.sim.exec.scheduler import Scheduler, StopReason
-from kernelsteps.sim.exec.special import MULTIPROCESSORS
 from kernelsteps.sim.exec.step import Block, Step
 from kernelsteps.sim.faults import TooSlow
+from kernelsteps.sim.launch import RESIDENT_LANES
 from kernelsteps.sim.settings import Settings
 from kernelsteps.sim.timing import slicing
 from kernelsteps.sim.timing.journal import Journal
@@ -25,7 +25,6 @@ _BATCH_LANES = 1 << 15
 # Limits on threads, and on their warps' instructions.
 _CENSUS_LANES, _CENSUS_WORK = 1 << 20, 3e6
 _MOST_EXACT_WORK = 4e5
-_RESIDENT_LANES = MULTIPROCESSORS * 2048
 _UNEVEN = 0.1  # of the mean, the spread from which the blocks' work counts as uneven
 _ATYPICAL = 0.2  # likewise, the distance from the usual at which another is followed
 FAR_LONGER = 4  # beyond this multiple, a block's time does not follow from a shorter one's
@@ -154,7 +153,7 @@ def run(launch: SimulatedLaunch, settings: Settings, dependent: bool) -> Sample:
     total = x * y * z
     if slicing.strip(launch.program, products=False).coupled:
         # They may wait for each other, or share out their work. So all run, or else the first.
-        count = total if total * width <= _RESIDENT_LANES else max(_BATCH_LANES // width, 2)
+        count = total if total * width <= RESIDENT_LANES else max(_BATCH_LANES // width, 2)
         followed, others = count // 3, list(range(count))
     else:
         followed, others = x // 3 + x * (y // 3 + y * (z // 3)), _spread(total, _FEW)
