@@ -15,7 +15,7 @@ from tests.support import H100
 def test_dependent_launch_waits_for_a_driver_whose_graphs_take_it(version, attributes, monkeypatch):
     monkeypatch.setattr(cards, "driver", lambda: driver)
     monkeypatch.setattr(cards, "driver_cuda_version", lambda: version)
-    assert gpu.launch_config((1, 1, 1), (32, 1, 1), 0, dependent=True).numAttrs == attributes
+    assert gpu.launch_config((1, 1, 1), (32, 1, 1), 0, True, 1).numAttrs == attributes
 
 
 def test_work_on_a_second_gpu_never_selects_the_first(monkeypatch):
@@ -39,3 +39,10 @@ def test_prefetch_is_left_out_where_pages_do_not_move_on_demand(on_demand, monke
     monkeypatch.setattr(gpu.cupy().cuda.runtime, "memPrefetchAsync", prefetch := mock.Mock())
     ks.prefetch(array)
     assert prefetch.called == on_demand
+
+
+def test_a_launch_can_name_its_cluster(monkeypatch):
+    monkeypatch.setattr(cards, "driver", lambda: driver)
+    (attribute,) = gpu.launch_config((6, 1, 1), (32, 1, 1), 0, False, 3).attrs
+    sizes = attribute.value.clusterDim
+    assert (sizes.x, sizes.y, sizes.z) == (3, 1, 1)

@@ -69,36 +69,42 @@ __device__ inline void claim_registers() {
 // clang-format off
 #define NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define NAMES_32 NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define NAMES_64 NAMES_32 \
-  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define NAMES_48 NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define NAMES_64 NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
 #define NAMES_80 NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
 #define NAMES_96 NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
 #define NAMES_112 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
 #define NAMES_128 NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define NAMES_160 NAMES_128 \
-  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82"
+#define NAMES_144 NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define NAMES_160 NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
 #define NAMES_176 NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define NAMES_192 NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
-#define NAMES_224 NAMES_192 \
-  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114"
-#define NAMES_256 NAMES_224 \
-  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define NAMES_208 NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
+#define NAMES_224 NAMES_208 ", %107, %108, %109, %110, %111, %112, %113, %114"
+#define NAMES_240 NAMES_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
+#define NAMES_256 NAMES_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
 
 #define FRAGMENT(C, n) C(acc[n][0]), C(acc[n][1]), C(acc[n][2]), C(acc[n][3])
-#define FOUR_FRAGMENTS(C, n) \
-  FRAGMENT(C, n), FRAGMENT(C, n + 1), FRAGMENT(C, n + 2), FRAGMENT(C, n + 3)
-#define SUMS_16(C) FRAGMENT(C, 0), FRAGMENT(C, 1)
-#define SUMS_32(C) FOUR_FRAGMENTS(C, 0)
-#define SUMS_64(C) SUMS_32(C), FOUR_FRAGMENTS(C, 4)
-#define SUMS_80(C) SUMS_64(C), FRAGMENT(C, 8), FRAGMENT(C, 9)
-#define SUMS_96(C) SUMS_64(C), FOUR_FRAGMENTS(C, 8)
-#define SUMS_112(C) SUMS_96(C), FRAGMENT(C, 12), FRAGMENT(C, 13)
-#define SUMS_128(C) SUMS_96(C), FOUR_FRAGMENTS(C, 12)
-#define SUMS_160(C) SUMS_128(C), FOUR_FRAGMENTS(C, 16)
-#define SUMS_176(C) SUMS_160(C), FRAGMENT(C, 20), FRAGMENT(C, 21)
-#define SUMS_192(C) SUMS_160(C), FOUR_FRAGMENTS(C, 20)
-#define SUMS_224(C) SUMS_192(C), FOUR_FRAGMENTS(C, 24)
-#define SUMS_256(C) SUMS_224(C), FOUR_FRAGMENTS(C, 28)
+#define TWO_FRAGMENTS(C, n) FRAGMENT(C, n), FRAGMENT(C, n + 1)
+#define SUMS_16(C) TWO_FRAGMENTS(C, 0)
+#define SUMS_32(C) SUMS_16(C), TWO_FRAGMENTS(C, 2)
+#define SUMS_48(C) SUMS_32(C), TWO_FRAGMENTS(C, 4)
+#define SUMS_64(C) SUMS_48(C), TWO_FRAGMENTS(C, 6)
+#define SUMS_80(C) SUMS_64(C), TWO_FRAGMENTS(C, 8)
+#define SUMS_96(C) SUMS_80(C), TWO_FRAGMENTS(C, 10)
+#define SUMS_112(C) SUMS_96(C), TWO_FRAGMENTS(C, 12)
+#define SUMS_128(C) SUMS_112(C), TWO_FRAGMENTS(C, 14)
+#define SUMS_144(C) SUMS_128(C), TWO_FRAGMENTS(C, 16)
+#define SUMS_160(C) SUMS_144(C), TWO_FRAGMENTS(C, 18)
+#define SUMS_176(C) SUMS_160(C), TWO_FRAGMENTS(C, 20)
+#define SUMS_192(C) SUMS_176(C), TWO_FRAGMENTS(C, 22)
+#define SUMS_208(C) SUMS_192(C), TWO_FRAGMENTS(C, 24)
+#define SUMS_224(C) SUMS_208(C), TWO_FRAGMENTS(C, 26)
+#define SUMS_240(C) SUMS_224(C), TWO_FRAGMENTS(C, 28)
+#define SUMS_256(C) SUMS_240(C), TWO_FRAGMENTS(C, 30)
+
+#define FOR_EACH_WIDTH(F) F(16) F(32) F(48) F(64) F(80) F(96) F(112) F(128) \
+  F(144) F(160) F(176) F(192) F(208) F(224) F(240) F(256)
 
 #define WGMMA(N, K_AND_TYPES, CONSTRAINT, FLAGS)                            \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, %2, 0;"                  \
@@ -125,12 +131,9 @@ __device__ inline void claim_registers() {
 // even if they are to be replaced, or CUDA 12.8's assembler makes each wgmma wait for the last.
 template <typename T, bool kAAlongK, bool kBAlongK, typename Sum, int kCount>
 __device__ inline void wgmma(Sum (&acc)[kCount][4], uint64_t a, uint64_t b, uint32_t add) {
-  static_assert(kCount == 10 || kCount == 14 || kCount == 22 || (kCount % 4 == 0 && kCount <= 32),
-                "no wgmma of this width here");
+  static_assert(kCount % 2 == 0 && kCount <= 32, "the width must be a multiple of 16, up to 256");
   static_assert(sizeof(T) == 2 || (kAAlongK && kBAlongK), "only 16-bit operands can be transposed");
-  WGMMA_IF_WIDTH(32)  WGMMA_IF_WIDTH(64)  WGMMA_IF_WIDTH(96)  WGMMA_IF_WIDTH(128)
-  WGMMA_IF_WIDTH(160) WGMMA_IF_WIDTH(192) WGMMA_IF_WIDTH(224) WGMMA_IF_WIDTH(256)
-  WGMMA_IF_WIDTH(80)  WGMMA_IF_WIDTH(112) WGMMA_IF_WIDTH(176)
+  FOR_EACH_WIDTH(WGMMA_IF_WIDTH)
 }
 
 #define WGMMA_FROM_REGISTERS(N, K_AND_TYPES, CONSTRAINT, FLAGS)                              \
@@ -156,13 +159,11 @@ __device__ inline void wgmma(Sum (&acc)[kCount][4], uint64_t a, uint64_t b, uint
 template <typename T, bool kAdd = true, bool kBAlongK = true, typename Sum, int kCount>
 __device__ inline void wgmma_from_registers(Sum (&acc)[kCount][4], const uint32_t (&a)[4],
                                             uint64_t b) {
-  static_assert(kCount == 2 || (kCount % 4 == 0 && kCount <= 32), "no wgmma of this width here");
+  static_assert(kCount % 2 == 0 && kCount <= 32, "the width must be a multiple of 16, up to 256");
   static_assert(kAdd || kSameType<T, int8_t>, "only int8 sums can be replaced here");
   uint64_t front, back;
   asm("mov.b64 %0, {%2, %3}; mov.b64 %1, {%4, %5};"
       : "=l"(front), "=l"(back) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
-  REGISTERS_IF_WIDTH(16)  REGISTERS_IF_WIDTH(32)  REGISTERS_IF_WIDTH(64)
-  REGISTERS_IF_WIDTH(96)  REGISTERS_IF_WIDTH(128) REGISTERS_IF_WIDTH(160)
-  REGISTERS_IF_WIDTH(192) REGISTERS_IF_WIDTH(224) REGISTERS_IF_WIDTH(256)
+  FOR_EACH_WIDTH(REGISTERS_IF_WIDTH)
 }
 // clang-format on

@@ -177,8 +177,12 @@ class Call:
         values: Sequence[object],
         shared_bytes: int = 0,
         dependent: bool = False,
+        cluster: int = 1,
     ) -> None:
-        """Start a kernel. From SM90 on, a `dependent` one may begin before the last has ended."""
+        """Start a kernel. From SM90 on, a `dependent` one may begin before the last has ended.
+
+        `cluster` is the blocks along x in a cluster, for a kernel without __cluster_dims__.
+        """
         packed = arguments.pack(kernel, values)
         grid3 = _dim3(kernel, "grid", grid, 0, MAX_GRID)
         block3 = _dim3(kernel, "block", block, 1, MAX_BLOCK)
@@ -197,7 +201,7 @@ class Call:
         if all(grid3):
             if not _skip.get():
                 dependent &= self.card.sm >= 90
-                self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent)
+                self.device.launch(kernel, grid3, block3, packed, shared_bytes, dependent, cluster)
             for launches in _watchers.get():
                 launches.append(Launch(kernel, grid3, block3, shared_bytes))
 
@@ -258,12 +262,12 @@ class BoundKernel:
         """How many blocks it takes for so many items."""
         return -(-items // self.per_block)
 
-    def launch(self, grid: int | tuple[int, ...], *arguments: object) -> None:
+    def launch(self, grid: int | tuple[int, ...], *arguments: object, cluster: int = 1) -> None:
         """Start it with the block and the shared memory that its spec names."""
         call, spec, sizes = self._call, self._spec, self._kernel.constants
         grid = grid if isinstance(grid, tuple) else (grid,)
-        block = [sizes[name] for name in spec.block]
-        call.launch(self._kernel, grid, block, arguments, sizes[spec.shared_bytes], spec.dependent)
+        block, shared_bytes = [sizes[name] for name in spec.block], sizes[spec.shared_bytes]
+        call.launch(self._kernel, grid, block, arguments, shared_bytes, spec.dependent, cluster)
 
     def launch_over(self, items: int, *arguments: object) -> None:
         """Start it with enough blocks for so many items."""

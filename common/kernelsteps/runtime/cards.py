@@ -23,6 +23,7 @@ class Card:
     # Whether managed pages move on demand. If not, as under WSL, they cannot be prefetched, and the
     # host may touch none of them while any kernel runs.
     concurrent_managed_access: bool = True
+    bandwidth: float = 3.35e12  # bytes a second at the memory's peak. The default is an H100's
 
     @property
     def architecture(self) -> str:
@@ -120,6 +121,7 @@ def card(index: int) -> Card:
         shared_bytes=ask("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=ask("L2_CACHE_SIZE"),
         concurrent_managed_access=bool(ask("CONCURRENT_MANAGED_ACCESS")),
+        bandwidth=2e3 * ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") / 8,
     )
 
 

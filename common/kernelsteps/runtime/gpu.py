@@ -131,18 +131,24 @@ def loaded(kernel: Kernel, device: int) -> Any:
     return function
 
 
-def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, dependent: bool) -> Any:
+def launch_config(grid: Dim3, block: Dim3, shared_bytes: int, dependent: bool, cluster: int) -> Any:
     """For the driver's extended launch, on the default stream."""
     api = cards.driver()
-    config = api.CUlaunchConfig()
+    config, names, attributes = api.CUlaunchConfig(), api.CUlaunchAttributeID, []
     config.gridDimX, config.gridDimY, config.gridDimZ = grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
     config.sharedMemBytes = shared_bytes
     if dependent and cards.driver_cuda_version() >= DEPENDENT_LAUNCH_SINCE:
-        attribute, names = api.CUlaunchAttribute(), api.CUlaunchAttributeID
-        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+        attributes.append(overlap := api.CUlaunchAttribute())
+        overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+    if cluster > 1:
+        attributes.append(clusters := api.CUlaunchAttribute())
+        clusters.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        sizes = clusters.value.clusterDim
+        sizes.x, sizes.y, sizes.z = cluster, 1, 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 
@@ -162,6 +168,7 @@ class DriverLaunch:
         arguments: Sequence[bytes],
         shared_bytes: int,
         dependent: bool,
+        cluster: int,
     ) -> None:
         self._failing = f"{kernel.title} could not be launched"
         try:
@@ -175,7 +182,8 @@ class DriverLaunch:
         for place, argument in zip(self.places, arguments, strict=True):
             ctypes.memmove(place, argument, len(argument))
         self._table = (ctypes.c_void_p * len(arguments))(*self.places)
-        self._config, self._stream = launch_config(grid, block, shared_bytes, dependent), 0
+        self._config = launch_config(grid, block, shared_bytes, dependent, cluster)
+        self._stream = 0
         addresses = self._config.getPtr(), function, ctypes.addressof(self._table), None
         self._start = functools.partial(cards.driver_library().cuLaunchKernelEx, *addresses)
 

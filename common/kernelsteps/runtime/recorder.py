@@ -36,6 +36,7 @@ class Recorded(NamedTuple):
     arguments: Sequence[bytes]
     shared_bytes: int
     dependent: bool
+    cluster: int
 
 
 class Recorder:
@@ -81,6 +82,8 @@ class Recorder:
         arguments: Sequence[bytes],
         shared_bytes: int,
         dependent: bool,
+        cluster: int,
     ) -> None:
         """Add it to `launches`."""
-        self.launches.append(Recorded(kernel, grid, block, arguments, shared_bytes, dependent))
+        launch = Recorded(kernel, grid, block, arguments, shared_bytes, dependent, cluster)
+        self.launches.append(launch)

@@ -27,6 +27,7 @@ from kernelsteps.sim.settings import Settings
 
 if TYPE_CHECKING:
     from kernelsteps.sim.checks.dependent import Footprint
+    from kernelsteps.sim.exec.lanes import LaunchShape
     from kernelsteps.sim.exec.program import Program
     from kernelsteps.sim.timing.sampling import Sample
 
@@ -226,17 +227,21 @@ class Simulator:
         arguments: Sequence[bytes],
         shared_bytes: int,
         dependent: bool,
+        cluster: int,
     ) -> None:
         """Run a kernel to its end."""
         from kernelsteps.sim import launch
+        from kernelsteps.sim.exec.lanes import LaunchShape
         from kernelsteps.sim.timing import sampling
 
         settings = self._settings
         try:
             program = _program(kernel, settings.dry_run, settings.timed)
-            _require_launchable(kernel, program, grid, block)
+            x, y, z = (*program.attributes.get("reqnctapercluster", (cluster,)), 1, 1)[:3]
+            geometry = LaunchShape(grid, block, (x, y, z))
+            _require_launchable(kernel, program, geometry)
             started = launch.prepared(
-                program, self._memory, grid, block, arguments, shared_bytes, settings, dependent
+                program, self._memory, geometry, arguments, shared_bytes, settings, dependent
             )
             _use_scratch_variables(program, self._memory)
             if settings.timed:
@@ -259,11 +264,11 @@ class Simulator:
             reports.append(report)
 
 
-def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: Dim3) -> None:
+def _require_launchable(kernel: Kernel, program: "Program", geometry: "LaunchShape") -> None:
     """Refuse what the driver would."""
+    grid, block, cluster = geometry.grid, geometry.block, geometry.cluster
     threads, registers = math.prod(block), kernel.resources.registers
     bound = math.prod(program.attributes.get("maxntid", block))
-    cluster = program.attributes.get("reqnctapercluster", ())
     required = (*program.attributes.get("reqntid", block), 1, 1)[:3]
     if block != required:
         reason = f"its block is {block}, but its PTX requires {required}"
@@ -276,7 +281,7 @@ def _require_launchable(kernel: Kernel, program: "Program", grid: Dim3, block: D
         )
     elif (local := kernel.resources.local_bytes) > LOCAL_BYTES:
         reason = f"a thread's local arrays take {local:,} bytes, and it may have {LOCAL_BYTES:,}"
-    elif any(size % part for size, part in zip(grid, cluster, strict=False)):
+    elif any(size % part for size, part in zip(grid, cluster, strict=True)):
         reason = f"the grid is {grid}, which is not a whole number of its clusters of {cluster}"
     else:
         return

@@ -11,7 +11,7 @@ from kernelsteps.sim.checks import stalls
 from kernelsteps.sim.checks.dependent import Overlap
 from kernelsteps.sim.checks.global_races import GlobalRaces
 from kernelsteps.sim.exec.batch import Batch, SimulatedLaunch
-from kernelsteps.sim.exec.lanes import WARP, Dim3, LaunchShape
+from kernelsteps.sim.exec.lanes import WARP, LaunchShape
 from kernelsteps.sim.exec.memory import PARAMETERS, Memory, Region, poisoned, region_of
 from kernelsteps.sim.exec.printout import Printout
 from kernelsteps.sim.exec.program import Program
@@ -127,19 +127,14 @@ def _writable(program: Program, memory: Memory) -> set[int] | None:
 def prepared(
     program: Program,
     memory: Memory,
-    grid: Dim3,
-    block: Dim3,
+    geometry: LaunchShape,
     arguments: Sequence[bytes],
     shared_bytes: int,
     settings: Settings,
     dependent: bool,
 ) -> SimulatedLaunch:
     """A `dependent` launch may overlap those in `memory.running`."""
-    x, y, z = (*program.attributes.get("reqnctapercluster", ()), 1, 1, 1)[:3]
-    geometry, layout = (
-        LaunchShape(grid, block, (x, y, z)),
-        SharedLayout(program.spans, shared_bytes),
-    )
+    layout = SharedLayout(program.spans, shared_bytes)
     choices = settings.check, settings.dry_run, settings.max_steps
     records = Tally(), Printout(silent=settings.dry_run)
     _set_parameters(program, memory, arguments)
