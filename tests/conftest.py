@@ -43,6 +43,20 @@ def tuning_file(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def in_simulator():
+    with backends.use_backend("sim"):
+        yield
+
+
+@pytest.fixture
+def races(in_simulator, monkeypatch):
+    """Takes a GPU's paths with a mocked timer, and gains the timed names of each race."""
+    from tests.bench.pretence import pretend_gpu  # slow to import, and most tests do not need it
+
+    return pretend_gpu(monkeypatch)
+
+
+@pytest.fixture
 def compiler():
     return nvrtc.find((13, 12))
 

@@ -10,14 +10,10 @@ from tests.bench.pretence import SECONDS, pretend_gpu
 from tests.course import kernels
 from tests.course.kernels import OPERATIONS
 
+pytestmark = pytest.mark.usefixtures("in_simulator")
+
 SHAPE = (64, 96, 32)
 NO_GUARD = "if (col >= N) return;", ""
-
-
-@pytest.fixture(autouse=True)
-def _simulated():
-    with ks.use_backend("sim"):
-        yield
 
 
 @pytest.mark.thorough

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import kernelsteps as ks
 from kernelsteps.bench import run
 from kernelsteps.bench.report import page
 from kernelsteps.bench.suites import humming_peer
@@ -15,7 +14,7 @@ from kernelsteps.bench.suites.humming_peer import HUMMING
 from kernelsteps.bench.suites.w4a16 import W4A16Problem
 from kernelsteps.measure.room import NoRoomError
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16
-from tests.bench.pretence import SETS, pretend_gpu
+from tests.bench.pretence import SETS
 
 PROBLEM = W4A16Problem((2, 64, 64), FLOAT16)
 
@@ -54,12 +53,6 @@ class Layer(torch.nn.Module):
         assert inputs.dtype == self.torch_dtype
         self.used.add(self)
         return (inputs.float() @ self.values.T).to(inputs.dtype)
-
-
-@pytest.fixture
-def races(monkeypatch):
-    with ks.use_backend("sim"):
-        yield pretend_gpu(monkeypatch)
 
 
 @pytest.fixture

@@ -38,16 +38,12 @@ from kernelsteps.measure.trials import seeded
 from kernelsteps.model import shapes, toy
 from kernelsteps.runtime.dtypes import FLOAT16, FLOAT32, INT8
 from kernelsteps.tune import gemm as tuning
-from tests.bench.pretence import SECONDS, pretend_gpu
+from tests.bench.pretence import SECONDS
 from tests.model.mixed import WIDE
 
+pytestmark = pytest.mark.usefixtures("races")
+
 OF_CARD = bandwidth.of_card
-
-
-@pytest.fixture(autouse=True)
-def races(monkeypatch):
-    with ks.use_backend("sim"):
-        yield pretend_gpu(monkeypatch)
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
 
 import kernelsteps as ks
 from kernelsteps.course import traced
@@ -22,14 +21,6 @@ extern "C" __global__ void clear(float* x) { x[threadIdx.x] = 0; }
 """
 UNGUARDED = TWO.replace("if (i < n) ", "")
 ENDLESS = TWO.replace("if (i < n) x[i] += BY", "while (n) atomicAdd(x, 1)")
-
-
-@pytest.fixture
-def shell():
-    shell = InteractiveShell.instance()
-    shell.run_line_magic("load_ext", "kernelsteps")
-    yield shell
-    InteractiveShell.clear_instance()
 
 
 def test_a_cell_defines_its_kernels(shell):

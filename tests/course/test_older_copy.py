@@ -57,7 +57,7 @@ def append(path, text="// mine\n"):
 
 def progress(copy):
     sources.use_nearest(copy)
-    states = {exercise.name: judge.state(exercise) for exercise in catalogue.ALL}
+    states = {exercise.name: judge.standing(exercise).state for exercise in catalogue.ALL}
     return {name: state for name, state in states.items() if state != "not started"}
 
 

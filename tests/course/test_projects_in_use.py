@@ -19,7 +19,7 @@ from kernelsteps.runtime import backends, dtypes, simulator, sources
 from kernelsteps.runtime.call import watching
 from tests.bench.pretence import pretend_gpu
 from tests.cli.test_commands import kernelsteps
-from tests.course.exercises.test_check import shell, shown  # noqa: F401
+from tests.course.exercises.test_check import shown
 from tests.course.exercises.test_projects import REFERENCES
 from tests.support import T4
 
@@ -49,7 +49,7 @@ def names(standings):
     return [entry.kernel for entry in (standings.estimated or standings.race).entries]
 
 
-def test_the_verdict_and_the_hints_follow_the_readers_progress(course, capsys, shell):  # noqa: F811
+def test_the_verdict_and_the_hints_follow_the_readers_progress(course, capsys, shell):
     assert (course / PROJECT.file).read_text(encoding="utf-8") == files.original(PROJECT)
     assert repr(exercises.check(PROJECT.name)) == "my_mma_gemm: not started"
     reach(course, 1)
@@ -76,7 +76,7 @@ def test_the_command_checks_a_project_and_init_keeps_it(course):
 
 
 @pytest.mark.thorough
-def test_a_right_cell_says_that_the_races_read_the_file(course, shell):  # noqa: F811
+def test_a_right_cell_says_that_the_races_read_the_file(course, shell):
     def panel():
         cell = VERSIONS[2].read_text(encoding="utf-8")
         return shown(shell.run_cell_magic("cuda", f"--exercise {PROJECT.name}", cell))[0][

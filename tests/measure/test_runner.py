@@ -5,7 +5,6 @@ import weakref
 import pytest
 import torch
 
-import kernelsteps as ks
 from kernelsteps.measure import runner, timer
 from kernelsteps.measure.case import (
     UNRECORDED,
@@ -19,13 +18,9 @@ from kernelsteps.measure.case import (
 from kernelsteps.measure.checker import Expectation, Verdict
 from kernelsteps.measure.results import Entry, Timing
 from kernelsteps.runtime.errors import CardLimitError, CompileError, KernelError
-from tests.bench.pretence import SECONDS, pretend_gpu
+from tests.bench.pretence import SECONDS
 
-
-@pytest.fixture(autouse=True)
-def races(monkeypatch):
-    with ks.use_backend("sim"):
-        yield pretend_gpu(monkeypatch)
+pytestmark = pytest.mark.usefixtures("races")
 
 
 def idle(index):

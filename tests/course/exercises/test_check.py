@@ -3,11 +3,10 @@
 from unittest.mock import Mock
 
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
 from kernelsteps.cli.copy_out import copy_out
-from kernelsteps.course import exercises, magic
+from kernelsteps.course import exercises
 from kernelsteps.course.exercises import catalogue, files, judge, notebook
 from kernelsteps.runtime import sources
 from tests.cli.test_commands import kernelsteps
@@ -23,14 +22,6 @@ def course(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / ADD_BIAS.stage)
     sources.use_nearest(tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def shell():
-    shell = InteractiveShell.instance()
-    magic.register(shell)
-    yield shell
-    InteractiveShell.clear_instance()
 
 
 def shown(checked):

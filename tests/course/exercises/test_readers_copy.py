@@ -6,7 +6,6 @@ import shutil
 
 import nbformat
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 
 import kernelsteps as ks
 from kernelsteps.course import exercises, lesson, traced
@@ -38,14 +37,6 @@ def file(tmp_path, monkeypatch):
     path.write_text(ORIGINAL)
     monkeypatch.chdir(path.parents[1])
     return path
-
-
-@pytest.fixture
-def shell():
-    shell = InteractiveShell.instance()
-    shell.run_line_magic("load_ext", "kernelsteps")
-    yield shell
-    InteractiveShell.clear_instance()
 
 
 def solve(shell):
