@@ -1,8 +1,7 @@
 """Launch every rung, type and tiling once on ragged shapes, for compute-sanitizer to watch.
 
 Usage: compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [PART...]
-The parts are gemm, operators, attention, attention_options, attention_backward, w4a16, w4a8,
-quantized_gemm, small, small_backward, bitsandbytes, optimizers and model.
+The parts are listed at the end of this file, and all of them run by default.
 """
 
 import dataclasses

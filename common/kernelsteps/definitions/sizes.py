@@ -103,7 +103,7 @@ def _groups(
     return [([name for name in free if name in key], own) for key, own in groups.items()]
 
 
-def _candidates(name: str, own: Sequence[Condition], known: Sizes, wanted: int) -> Iterator[int]:
+def _candidates(own: Sequence[Condition], known: Sizes, wanted: int) -> Iterator[int]:
     """The wanted size, those near it, and those that the conditions' own numbers suggest."""
     yield wanted
     yield from range(wanted + 1, wanted + _NEARBY)
@@ -144,7 +144,7 @@ def _search(
         name, *rest = left
         about = [one for one in own if name in one.expression.names]
         ready = [one for one in about if one.expression.names <= {*known, name}]
-        for size in _candidates(name, about, known, wanted[name]) if about else [wanted[name]]:
+        for size in _candidates(about, known, wanted[name]) if about else [wanted[name]]:
             if next(tries) > _MOST_TRIES:
                 raise GaveUp
             sizes = {**known, name: size}

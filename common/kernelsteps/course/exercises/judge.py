@@ -21,7 +21,7 @@ from kernelsteps.course.exercises.model import (
     TensorMapArgument,
     View,
 )
-from kernelsteps.course.exercises.outcome import ExerciseOutcome, State
+from kernelsteps.course.exercises.outcome import ExerciseOutcome
 from kernelsteps.course.exercises.project import Project
 from kernelsteps.runtime import backends, simulator
 from kernelsteps.runtime.errors import CompileError, KernelError, TooSlowError
@@ -171,8 +171,3 @@ def standing(exercise: Exercise | Project) -> ExerciseOutcome:
     code = files.current(exercise)
     started = files.is_started(exercise, code)
     return judge(exercise, code) if started else ExerciseOutcome(exercise, "not started")
-
-
-def state(exercise: Exercise | Project) -> State:
-    """The state of the reader's file."""
-    return standing(exercise).state
