@@ -46,7 +46,10 @@ class Driver:
         assert all(place % 64 == 0 for place in places)
         arguments = list(map(ctypes.string_at, places, (one.size for one in kernel.parameters)))
         grid, block = tuple(sizes[:3]), tuple(sizes[3:6])
-        self.simulator.launch(kernel, grid, block, arguments, sizes[6], dependent=False)
+        attributes = {one.id: one.value for one in driver.CUlaunchConfig(_ptr=config).attrs}
+        named = attributes.get(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+        cluster = named.clusterDim.x if named else 1
+        self.simulator.launch(kernel, grid, block, arguments, sizes[6], False, cluster)
 
     def cuTensorMapReplaceAddress(self, place, address):
         moved = dataclasses.replace(
