@@ -106,6 +106,18 @@ def test_estimates_have_their_own_columns_and_an_edit_is_marked_only_there():
     assert "† This estimate includes your edits to gemm_coalesced." in table.notes
 
 
+def test_a_row_without_an_estimate_is_explained():
+    every = load(stored.FOLDER / "estimates" / stored.FILE).estimates
+    one_token = [race for race in every if race.ladder == "w4a16" and race.shape[0] == 1]
+    sweep = [race for race in every if race.ladder == "w4a16"]
+
+    def is_explained(estimates):
+        notes = page.stage_table(STORED.model_copy(update={"estimates": estimates})).notes
+        return any("one token only" in note for note in notes)
+
+    assert is_explained(one_token) and not is_explained(sweep) and not is_explained(())
+
+
 def test_a_file_of_the_first_release_has_a_summary():
     released = load(sources.BUNDLED / "tests/measure/results_format_1.json")
     assert [row[1] for row in page.stage_table(released).rows][:2] == [

@@ -47,7 +47,7 @@ def verify(
         Path | None, typer.Option(help="Add flashinfer-bench's Trace lines to this file.")
     ] = None,
 ) -> None:
-    """Hold the library's kernels, or your own, against JSON definitions.
+    """Check the library's kernels, or your own, against JSON definitions.
 
     This runs each definition's `reference`, which is Python code: verify only files that you trust.
     """

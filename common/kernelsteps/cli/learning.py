@@ -9,8 +9,9 @@ import typer
 from kernelsteps.cli import copy_out
 from kernelsteps.cli.doctor import findings
 from kernelsteps.cli.terminal import BadInput, say, stage_named
-from kernelsteps.ops.ladders import STAGES
 from kernelsteps.runtime import sources
+
+_FIRST_LESSON = "step1_fp32_gemm/fp32_gemm.ipynb"
 
 
 def check(
@@ -70,7 +71,8 @@ def init(
             f"Of the files that you had not changed, {len(changes.replaced)} were replaced and "
             f"{len(changes.removed)} removed."
         )
-    say(f"Added {len(changes.added)} files to {folder}. Start with {STAGES[0]}, in `jupyter lab`.")
+    say(f"Added {len(changes.added)} files to {folder.absolute()}")
+    say(f"To begin, run `jupyter lab` in that folder, and open {_FIRST_LESSON}.")
 
 
 def doctor() -> None:

@@ -250,6 +250,11 @@ def _notes(shown: Sequence[Row]) -> Iterator[str]:
         if row.before and row.before.work != row.best.work:
             other = "float32" if row.before.work.ladder == "gemm" else "16-bit activations"
             yield f"* Step {row.before.step} has the same shape, but computes with {other}."
+    unestimated = [row.best.work for row in shown if not row.best.estimated]
+    if len(unestimated) < len(shown) and any(
+        work.ladder == "w4a16" and work.shape[0] > 1 for work in unestimated
+    ):
+        yield "W4A16 is estimated for one token only, unless you give --shape."
     if names := list(dict.fromkeys(name for row in shown for name in row.edited)):
         yield f"† This estimate includes your edits to {', '.join(names)}."
 
