@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL, ROOT = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1]
 # The opening of Alice's Adventures in Wonderland, by Lewis Carroll, which is in the public domain.
@@ -18,8 +19,6 @@ TEXT = (
 )
 
 if __name__ == "__main__":
-    from transformers import AutoModelForCausalLM, AutoTokenizer  # which the tests do not install
-
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
     layer, inputs = model.get_submodule("model.layers.15.mlp.up_proj"), []
     layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0]))
