@@ -135,13 +135,18 @@ def formats() -> None:
 
 
 def layers() -> None:
-    """Every W4A16 rung, in every tiling."""
+    """Every W4A16 rung, in every tiling, and the two kernels beside them."""
     every_tiling(w4a16.W4A16Problem, w4a16_ladder.LADDER)
-    x = np.ones((11, 2592), np.float16)
-    for n in (37, 48 * backends.card().multiprocessors - 5):  # w4a16_ring, with K divided and not
-        q = ks.quantize(np.ones((n, x.shape[1]), np.float16), "q4_1")
-        if not np.all(ks.linear(x, q.prepare()) == x.shape[1]):
-            raise SystemExit(f"linear is wrong for {n} rows of q4_1")
+    sms = backends.card().multiprocessors
+    for form, (m, n, k) in [
+        ("q4_1", (11, 32 * sms - 5, 2592)),  # w4a16_ring, with K divided
+        ("nf4", (3, 48 * sms - 5, 2624)),  # and not
+        ("nf4", (37, 136, 2624)),  # w4a16_persistent, in clusters
+        ("q4_0", (70, 232 * sms + 8, 96)),  # and with several tiles for a block
+    ]:
+        q = ks.quantize(np.ones((n, k), np.float16), form)
+        if not np.all(ks.linear(np.ones((m, k), np.float16), q.prepare()) == k):
+            raise SystemExit(f"linear is wrong for {form} at {m, n, k}")
 
 
 def scaled_products() -> None:

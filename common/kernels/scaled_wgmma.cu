@@ -54,7 +54,7 @@ struct Shared {
 
 // The block's place: its rows of W, its tokens, and its steps along K.
 struct Part {
-  int top, first_token, first_step, steps;
+  int top, first_token, tokens, first_step, steps;
 };
 
 __device__ void produce(Shared& shared, const Part& part, const TensorMap& x, const TensorMap& W) {
@@ -63,7 +63,7 @@ __device__ void produce(Shared& shared, const Part& part, const TensorMap& x, co
     shared.empty[ring.slot].wait(ring.phase ^ 1);
     Stage& stage = shared.stages[ring.slot];
     Mbarrier& full = shared.full[ring.slot];
-    full.arrive_expecting(sizeof(stage.x) + sizeof(stage.weights));
+    full.arrive_expecting(part.tokens * kRowBytes + sizeof(stage.weights));
     tma_load(stage.weights, W, 0, part.top, step * kWeightBytes, full);
     tma_load(&stage.x, x, 0, part.first_token, step * kStepK, full);
   }
@@ -127,14 +127,13 @@ __device__ void consumers_sync() { asm volatile("bar.sync 1, %0;" ::"n"(kConsume
 // Each block of the cluster adds up a share of the tile, scales it and writes it. A thread keeps
 // the same four rows of W for all of its tokens.
 __device__ void add_and_store(const Shared& shared, const Part& part, const Scales& scales,
-                              Output* y, int M, int N) {
+                              Output* y, int N) {
   constexpr int kAcross = kRows / 4, kDown = kConsumers / kAcross;
   const int row = threadIdx.x % kAcross * 4, left = N - part.top - row;
   float row_scales[4];
   for (int j = 0; j < 4; ++j) row_scales[j] = scales.cols[part.top + row + j];
 
-  const int tokens = min(kTokens, M - part.first_token);
-  for (int token = blockIdx.z * kDown + threadIdx.x / kAcross; token < tokens;
+  for (int token = blockIdx.z * kDown + threadIdx.x / kAcross; token < part.tokens;
        token += kSplit * kDown) {
     const float& own = shared.partial[token][row];
     float total[4] = {};
@@ -157,13 +156,23 @@ __device__ void add_and_store(const Shared& shared, const Part& part, const Scal
 
 // y starts on a 16-byte boundary.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(1, 1, kSplit)
-    scaled_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap W,
+    scaled_wgmma(const __grid_constant__ TensorMap whole_x,
+                 const __grid_constant__ TensorMap last_x, const __grid_constant__ TensorMap W,
                  Output* y, int M, int N, int K, Scales scales) {
   Shared& shared = dynamic_shared<Shared>();
   const int warp = warp_index(), lane = lane_index(), rank = blockIdx.z;
   const int steps = ceil_div(K, kStepK), first_step = rank * steps / kSplit;
-  const Part part{int(blockIdx.x) * kRows, int(blockIdx.y) * kTokens, first_step,
+  const int first_token = blockIdx.y * kTokens;
+  const Part part{int(blockIdx.x) * kRows, first_token, min(kTokens, M - first_token), first_step,
                   (rank + 1) * steps / kSplit - first_step};
+
+  // TMA is slow to fill rows that lie outside an array, so the last tokens have a box of their
+  // size. wgmma also reads the rows that this leaves out.
+  const TensorMap& x = part.tokens == kTokens ? whole_x : last_x;
+  for (int i = part.tokens * kRowChunks + threadIdx.x; i < kTokens * kRowChunks; i += kThreads) {
+    for (Stage& stage : shared.stages) stage.x.chunks[i / kRowChunks][i % kRowChunks] = {};
+    fence_for_tma();
+  }
 
   if (threadIdx.x == 0) {
     prefetch(x);
@@ -201,7 +210,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(1, 1,
     } else {
       consumers_sync();
     }
-    add_and_store(shared, part, scales, y, M, N);
+    add_and_store(shared, part, scales, y, N);
     if (kSplit > 1) cluster_sync();  // a block may not leave while another reads its partial sums
   }
 }

@@ -1,4 +1,4 @@
-// W4A16 for up to 16 tokens on Hopper, in the formats that take many instructions to decode.
+// W4A16 for up to 16 tokens on Hopper, in any format that has tiles.
 //
 // As in step 4's w4a16_mma, warps divide K, and scales are applied to the sums. But that rung keeps
 // its loads in registers, so a block has room for few rows, and each of the many blocks reads all
@@ -11,7 +11,7 @@
 #include "base/swizzle.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/tma.cuh"
-#include "quant/decoders.cuh"
+#include "quant/pair_table.cuh"
 
 #ifndef TOKENS  // the library picks these to suit the shape
 #define TOKENS 16
@@ -36,13 +36,16 @@ using Accumulators = float[kFragments][4];  // of one band
 // ours. Later, some SMs would be empty already, and would get two of its blocks.
 constexpr int kLastSteps = (14 + kBands / 2) / kBands;
 
+// A step of Q4_0 or NF4 is so short that a prefetch costs more than it saves.
+constexpr bool kPrefetches = !kSameType<Weights::Tile, PackedTile>;
+
 using XTile = SwizzledTile<kTokens>;
 struct __align__(128) Stage {
   Weights::Tile bands[kBands];
 };
 
 // A tile of x goes to registers as soon as it has come, so x needs one stage fewer.
-constexpr int kRingBytes = 14 * 1024;
+constexpr int kRingBytes = (112 * 1024 - kTableBytes<Weights>) / kWarps;
 constexpr int kStages = (kRingBytes + sizeof(XTile)) / (sizeof(Stage) + sizeof(XTile));
 static_assert(kStages >= 2, "the ring has no room for so many rows");
 
@@ -64,6 +67,13 @@ __device__ void tma_prefetch(const TensorMap& map, int batch, int row, int col) 
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(col), "r"(row), "r"(batch)
                : "memory");
+}
+
+// After this, TMA may overwrite what the warp has read. Without the fence a load may still be
+// queued, and on a busy SM a copy can overtake it.
+__device__ void finish_reading() {
+  fence_for_tma();
+  __syncwarp();
 }
 
 // The offsets' term, offset * the sum of x, is a small GEMM too. It runs in tf32, which keeps 11 of
@@ -119,10 +129,27 @@ __device__ void multiply(Accumulators& acc, const Weights& weights, const Activa
   }
 }
 
+#ifdef CODE_BOOK
+// A code book's tile has one scale for each row, so all four of its slices add up first.
+__device__ void multiply(Accumulators& acc, const TableWeights& weights, const Activations& x) {
+  Accumulators unscaled = {};
+#pragma unroll
+  for (int slice = 0; slice < kTileSlices; ++slice) {
+    for (int n = 0; n < kFragments; ++n) {
+      const uint32_t* b = &x.b[slice / 2][n][slice % 2 * 2];
+      multiply_slice(unscaled[n], weights, slice, b[0], b[1]);
+    }
+  }
+  const float2 scale = weights.slice_scale(0);
+  for (int n = 0; n < kFragments; ++n) {
+    for (int i = 0; i < 4; ++i) acc[n][i] += (i < 2 ? scale.x : scale.y) * unscaled[n][i];
+  }
+}
+#endif
+
 // A thread adds up four rows of one token, over all the warps of the cluster, and writes them.
 __device__ void add_and_store(const Shared& shared, const Element* bias, Element* y, int M, int N) {
-  const int top = blockIdx.x * kRows, first_token = blockIdx.y * kTokens;
-  const int vectors = min(kTokens, M - first_token) * (kRows / 4);
+  const int top = blockIdx.x * kRows, vectors = M * (kRows / 4);
   for (int i = blockIdx.z * kThreads + threadIdx.x; i < vectors; i += kSplit * kThreads) {
     const int token = i / (kRows / 4), row = i % (kRows / 4) * 4, left = N - top - row;
     float total[4];
@@ -133,7 +160,7 @@ __device__ void add_and_store(const Shared& shared, const Element* bias, Element
       const auto four = load_vector<4>(kSplit > 1 ? &in_block(own, w / kWarps) : &own);
       for (int j = 0; j < 4; ++j) total[j] += four[j];
     }
-    Element* out = y + static_cast<size_t>(first_token + token) * N + top + row;
+    Element* out = y + static_cast<size_t>(token) * N + top + row;
     if (N % 4 == 0 && left > 0) {
       store_vector<4, Element>(out, {total[0], total[1], total[2], total[3]});
     } else {
@@ -144,6 +171,7 @@ __device__ void add_and_store(const Shared& shared, const Element* bias, Element
   }
 }
 
+// M is at most kTokens. TMA is slow to fill rows that lie outside an array, so a box of x has M.
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #if SPLIT > 1
     __cluster_dims__(1, 1, kSplit)
@@ -159,12 +187,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   // A step's barrier waits for its weights and for its x.
   const auto load_weights = [&](int step, int slot) {
     if (lane != 0 || step >= steps) return;
-    full[slot].arrive_expecting(sizeof(Stage::bands) + sizeof(XTile));
+    full[slot].arrive_expecting(sizeof(Stage::bands) + M * kRowBytes);
     tma_load(&ring.stages[slot], W, first_band, step, 0, full[slot]);
   };
   const auto load_x = [&](int step, int x_slot, int slot) {
     if (lane != 0 || step >= steps) return;
-    tma_load(&ring.x[x_slot], x, 0, blockIdx.y * kTokens, step * kPackedK, full[slot]);
+    tma_load(&ring.x[x_slot], x, 0, 0, step * kPackedK, full[slot]);
   };
 
   if (lane == 0) {
@@ -176,6 +204,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 
   // The weights are nobody's result, so the whole ring fills before x exists.
   for (int slot = 0; slot < kStages; ++slot) load_weights(first_step + slot * kStride, slot);
+#pragma unroll
+  for (int first = 0; first < kTokens; first += kWarpSize / kRowChunks) {
+    const int token = first + lane / kRowChunks;
+    for (XTile& tile : ring.x) {
+      if (token >= M) tile.chunks[token][lane % kRowChunks] = {};
+    }
+  }
+  __syncwarp();
+  if constexpr (kTableBytes<Weights> > 0) {
+    fill_table<Weights>();
+    __syncthreads();
+  }
   wait_for_previous_kernel();
   for (int slot = 0; slot < kStages - 1; ++slot) load_x(first_step + slot * kStride, slot, slot);
 
@@ -187,16 +227,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     if (step + kLastSteps * kStride >= steps) let_next_kernel_start();
     full[now.slot].wait(now.phase);
     const Activations activations(ring.x[x_now.slot]);
-    __syncwarp();
+    finish_reading();
     const int refill = step + kStages * kStride;
     load_x(refill - kStride, x_now.slot, previous);
     // The stage is not free until the end of the step. Its next weights can wait in L2.
-    if (lane == 0 && refill < steps) tma_prefetch(W, first_band, refill, 0);
+    if (kPrefetches && lane == 0 && refill < steps) tma_prefetch(W, first_band, refill, 0);
 #pragma unroll
     for (int r = 0; r < kBands; ++r) {
       multiply(acc[r], Weights::of(ring.stages[now.slot].bands[r], lane), activations);
     }
-    __syncwarp();
+    finish_reading();
     load_weights(refill, now.slot);
     previous = now.slot;
     now.advance();

@@ -29,7 +29,7 @@ class _Uncompiled:
     def blocks(self, items):
         return 1
 
-    def launch(self, *_):
+    def launch(self, *_, cluster=1):
         pass
 
     launch_over = launch

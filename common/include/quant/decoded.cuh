@@ -73,15 +73,18 @@ __device__ inline float2 weights_of(const Weights& weights, int slice, int i) {
   }
 }
 
-// The same, rounded to Element.
-template <typename Weights>
-__device__ inline Pair rounded_pair(const Weights& weights, int slice, int i) {
-  const float2 both = weights_of(weights, slice, i);
+__device__ inline Pair rounded(float2 both) {
   if constexpr (kSameType<Element, __half>) {
     return bit_cast<Pair>(__float22half2_rn(both));
   } else {
     return bit_cast<Pair>(__float22bfloat162_rn(both));
   }
+}
+
+// The weights of pair i of a slice, rounded to Element.
+template <typename Weights>
+__device__ inline Pair rounded_pair(const Weights& weights, int slice, int i) {
+  return rounded(weights_of(weights, slice, i));
 }
 
 // For w4a16_wgmma: the values of rounded_pair. One instruction gives both, if the scales are of

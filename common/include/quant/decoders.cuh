@@ -45,6 +45,35 @@ struct PackedWeights : LaneWeights {
   }
 };
 
+// One of a pair, which has a value for each of a lane's two rows, in both halves of a register.
+template <typename Both>
+__device__ inline Both of_row(Both rows, int i) {
+  return i % 2 ? Both(rows.y, rows.y) : Both(rows.x, rows.x);
+}
+
+// Pair i of a slice times its row's scale, as w4a16_wgmma works it out. In bfloat16, a float32
+// scale goes in two parts.
+__device__ inline Pair times_scale(Pair codes, float2 scales, int i) {
+  const Pair most = rounded(scales);
+  if constexpr (kSameType<Element, __half>) return codes * of_row(most, i);
+  const Pair rest = rounded({scales.x - float(most.x), scales.y - float(most.y)});
+  return __hfma2(codes, of_row(most, i), codes * of_row(rest, i));
+}
+
+// So does a float16 scale. Its first eight bits and its last three each fit a bfloat16 exactly.
+__device__ inline Pair times_scale(Pair codes, __half2 scales, int i) {
+  if constexpr (kSameType<Element, __half>) return codes * bit_cast<Pair>(of_row(scales, i));
+  const __half2 most = bit_cast<__half2>(bit_cast<uint32_t>(scales) & twice(0xfff8));
+  const auto converted = [&](__half2 rows) {
+    return of_row(bit_cast<Pair>(float(i % 2 ? rows.y : rows.x)), 1);  // a float's upper half
+  };
+  return __hfma2(codes, converted(most), codes * converted(scales - most));
+}
+
+__device__ inline Pair scaled_pair(const PackedWeights& weights, int slice, int i) {
+  return times_scale(weights.pair(slice, i), weights.scale(slice / 2), i);
+}
+
 // How the formats with blocks of 32 get their codes back. The block must start as zeros.
 __device__ inline void put_nibble(uint8_t (&bytes)[16], int i, int code) {
   bytes[i % 16] |= (code & 15) << i / 16 * 4;
@@ -183,9 +212,8 @@ __device__ inline Pair scaled_pair(const Q6_KWeights& weights, int slice, int i)
   if constexpr (!kSameType<Element, __half>) return rounded_pair(weights, slice, i);
   const __half2 d = bit_cast<__half2>(weights.scales[2]), own = weights.small_scales(slice);
   const __half2 most = __hmul2_rn(d, own), rest = __hfma2(d, own, -most);
-  const auto of_row = [&](__half2 rows) { return i % 2 ? __high2half2(rows) : __low2half2(rows); };
   const __half2 codes = bit_cast<__half2>(weights.pair(slice, i));
-  return bit_cast<Pair>(__hfma2(codes, of_row(most), codes * of_row(rest)));
+  return bit_cast<Pair>(__hfma2(codes, of_row(most, i), codes * of_row(rest, i)));
 }
 
 // MXFP4's codes are floats already. Their sign moves to the top of a 16-bit float, and their other

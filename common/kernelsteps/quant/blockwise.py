@@ -256,6 +256,10 @@ class Blockwise(Encoding):
         book = ",".join(f"{word:#x}" for word in words)
         return (f"-DCODE_BOOK={book}",)
 
+    def tile_decoder(self, element: DType) -> tuple[str, ...]:
+        """The code book as a table in shared memory: see pair_table.cuh."""
+        return *self.decoder(element), "-DWEIGHTS=TableWeights"
+
 
 NESTED = Blockwise("dynamic8", DYNAMIC8, 256)
 

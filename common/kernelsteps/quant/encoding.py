@@ -124,6 +124,10 @@ class Encoding(abc.ABC):
         """The compiler options with which a W4A16 rung reads it."""
         raise NotImplementedError
 
+    def tile_decoder(self, element: DType) -> tuple[str, ...]:
+        """The same for the kernels beside the ladder, which know every struct that reads a tile."""
+        return (f"-DWEIGHTS={self.tile.decoder}",)
+
 
 def part(stored: View, start: int, shape: Sequence[int], dtype: DType) -> View:
     """The array that begins so many bytes into a storage on the device."""

@@ -94,6 +94,7 @@ def test_tiles_give_the_same_bits_as_plain_codes(form, options, dtype):
 @pytest.mark.thorough
 def test_many_tokens_expand_the_tiles_in_equal_slabs(monkeypatch):
     require(w4a16_ladder.WGMMA, "float16")
+    monkeypatch.setattr(w4a16_ladder, "choose", lambda *_: w4a16_ladder.WGMMA)
     monkeypatch.setattr(expanding, "pays", lambda *_: True)
     monkeypatch.setattr(launch, "EXPANDED_BYTES", 768 * 64 * 2)
     x, bias = normal((20, 64), "float16"), normal(1000, "float16", 2)
@@ -108,11 +109,12 @@ def test_many_tokens_expand_the_tiles_in_equal_slabs(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "form", "expands"),
     [
-        ((256, 14336, 4096), "nf4", False),
-        ((2048, 14336, 4096), "nf4", True),
-        ((2048, 3584, 18944), "fp4", True),
-        ((2048, 256, 256), "nf4", False),  # a second launch would cost more than it saves
-        ((2048, 14336, 4096), "q4_0", False),
+        ((2048, 14336, 4096), "nf4", False),  # only w4a16_wgmma is slow enough, with its ragged N
+        ((256, 14335, 4096), "nf4", False),
+        ((2048, 14335, 4096), "nf4", True),
+        ((2048, 3583, 18944), "fp4", True),
+        ((2048, 255, 256), "nf4", False),  # a second launch would cost more than it saves
+        ((2048, 14335, 4096), "q4_0", False),
     ],
 )
 def test_when_the_weights_are_expanded(shape, form, expands):

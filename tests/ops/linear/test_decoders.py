@@ -9,8 +9,8 @@ import torch
 
 import kernelsteps as ks
 from kernelsteps.bench.suites import w4a16
-from kernelsteps.ops.linear import launch, w4a16_ladder
-from kernelsteps.ops.linear.w4a16_ladder import MMA, WGMMA, RingTiling, ring_for
+from kernelsteps.ops.linear import launch
+from kernelsteps.ops.linear.w4a16_ladder import MMA, WGMMA
 from kernelsteps.ops.small import decoder_steps
 from kernelsteps.quant import ggml, tiles
 from kernelsteps.runtime import backends, nvrtc
@@ -20,7 +20,7 @@ from kernelsteps.runtime.kernel import from_course
 from kernelsteps.runtime.spec import macro_options
 from tests.ops.test_compilation import CARDS, assert_in_registers, compiler_for
 from tests.quant.blocks import DECODED, random_blocks, random_matrix, read_by_gguf
-from tests.support import H100, numpy_type
+from tests.support import numpy_type
 
 QUICK = ("q4_k", "q6_k", "q8_0")
 every_format = pytest.mark.parametrize(
@@ -36,19 +36,6 @@ def runnable(rung, dtype):
     if reason := rung.refuses(dtype, backends.card()):
         pytest.skip(reason)
     return rung.name
-
-
-@pytest.fixture
-def force_ring(monkeypatch):
-    """Makes the library choose w4a16_ring, which `kernel` cannot name, in this tiling."""
-
-    def force(form, dtype, tiling):
-        ring = ring_for(ggml.FORMATS[form].tile)
-        runnable(ring, dtype)
-        forced = dataclasses.replace(ring, tiling=lambda *_: tiling)
-        monkeypatch.setattr(w4a16_ladder, "choose", lambda *_: forced)
-
-    return force
 
 
 def columns(form, blocks):
@@ -110,61 +97,7 @@ def test_every_size_of_tile(form, rung):
         assert_product(x, q, values, dataclasses.replace(rung, tiling=lambda *_, t=tiling: t))
 
 
-@every_format
-@every_type
-def test_the_ring_has_ggufs_weights(form, dtype, force_ring):
-    force_ring(form, dtype, RingTiling(16, 32, 2))
-    q, values = random_matrix(form, 21, 256)
-    picked = np.random.default_rng(0).permutation(256)[:16]
-    x = np.eye(256, dtype=numpy_type(dtype.name))[picked]
-    np.testing.assert_array_equal(ks.linear(x, q.prepare()), values.T[picked].astype(x.dtype))
-
-
-@every_format
-@every_type
-def test_the_ring_goes_round_on_a_ragged_product(form, dtype, force_ring):
-    force_ring(form, dtype, RingTiling(16, 80, 1))
-    q, values = random_matrix(form, 85, columns(form, 7))
-    x = np.random.default_rng(1).normal(1, 2, (11, q.shape[1])).astype(numpy_type(dtype.name))
-    assert_product(x, q, values)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    ("form", "tiling", "blocks"),
-    [
-        ("q4_k", RingTiling(8, 112, 1), 7),
-        ("q6_k", RingTiling(16, 112, 1), 7),
-        ("q5_1", RingTiling(16, 64, 2), 13),
-        ("q5_k", RingTiling(8, 32, 2), 25),
-    ],
-)
-def test_the_rings_other_tilings(form, tiling, blocks, force_ring):
-    force_ring(form, FLOAT16, tiling)
-    q, values = random_matrix(form, tiling.rows + 4, columns(form, blocks))
-    x = np.random.default_rng(1).normal(1, 2, (tiling.tokens - 3, q.shape[1])).astype(np.float16)
-    assert_product(x, q, values)
-
-
-@pytest.mark.parametrize(
-    ("form", "m", "n", "expected"),
-    [
-        ("q4_k", 16, 14336, (16, 112, 1)),  # 128 blocks
-        ("q4_k", 8, 18944, (8, 80, 1)),  # 237
-        ("q8_0", 1, 14336, (8, 64, 1)),  # seven of its tiles would not fit
-        ("q6_k", 9, 4096, (16, 64, 2)),
-        ("q6_k", 9, 1, (16, 32, 2)),
-    ],
-)
-def test_the_ring_shares_the_rows_evenly(form, m, n, expected):
-    shape = m, n, 4096
-    ring = w4a16_ladder.choose(shape, FLOAT16, ggml.FORMATS[form], True, H100)
-    assert ring.tiling(shape, H100) == RingTiling(*expected)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "on_hopper"), [(8, "w4a16_mma"), (16, "w4a16_ring"), (17, "w4a16_wgmma")]
-)
+@pytest.mark.parametrize(("tokens", "on_hopper"), [(16, "w4a16_mma"), (17, "w4a16_persistent")])
 def test_the_library_chooses_a_fast_rung(tokens, on_hopper):
     q = random_matrix("q4_k", 32, 256)[0].prepare()
     with watching(skip=True) as launches:
@@ -227,16 +160,3 @@ def test_the_kernels_compile_without_spills(form, card):
         assert kernel.constants[asked[0]] == tile.nbytes
         assert "warning #" not in kernel.log
         assert_in_registers(kernel)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("form", DECODED)
-def test_two_of_the_rings_largest_blocks_fit_an_sm(form):
-    tile = ggml.FORMATS[form].tile
-    ring, decoder = ring_for(tile), tiles.decoder_options(tile.decoder)
-    options = *decoder, *ring.options((16, 10**6, 4096), H100), *macro_options(ELEMENT=FLOAT16)
-    target = compiler_for(H100), H100.architecture
-    kernel = from_course(ring.file, ring.name, *target, options, ring.expressions)
-    assert 2 * kernel.constants[ring.shared_bytes] + 1024 <= H100.shared_bytes
-    assert "warning #" not in kernel.log
-    assert_in_registers(kernel)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import kernelsteps as ks
 from kernelsteps.bench.suites import w4a16
 from kernelsteps.ops.linear import launch, w4a16_ladder
+from kernelsteps.ops.linear.persistent import PERSISTENT
+from kernelsteps.ops.linear.ring import RING
 from kernelsteps.ops.linear.w4a16_ladder import LADDER, MMA, WARP, WGMMA
 from kernelsteps.quant import encodings, ggml
 from kernelsteps.runtime import dtypes, gpu, nvrtc
@@ -192,9 +194,12 @@ def test_expanded_weights_come_a_slab_at_a_time(monkeypatch):
     [
         (1, 4096, True, H100, MMA),
         (1, 4096, False, H100, WARP),
-        (16, 4096, True, H100, MMA),
-        (16, 14336, True, H100, WGMMA),
-        (2048, 4096, False, H100, WGMMA),
+        (1, 14336, True, H100, RING),
+        (16, 2048, True, H100, MMA),
+        (16, 4096, True, H100, RING),
+        (17, 4096, True, H100, PERSISTENT),
+        (2048, 4096, False, H100, PERSISTENT),
+        (2048, 50257, True, H100, WGMMA),
         (64, 4096, True, T4, MMA),
         (2048, 4096, True, A100, None),
         (1, 4096, True, V100, WARP),

@@ -113,7 +113,7 @@ def _choose(
     if eight_bits:
         return w4a8_ladder.choose(shape, w._packed, card)
     rung = w4a16_ladder.choose(shape, dtype, w._form, w._packed, card)
-    looks_up = rung and rung.hopper_only and isinstance(w._form, Blockwise)
+    looks_up = rung is w4a16_ladder.WGMMA and isinstance(w._form, Blockwise)
     return None if looks_up and expanding.pays(shape, 4.5, _CODE_BOOK_EFFICIENCY, card) else rung
 
 

@@ -7,9 +7,9 @@ weight again for every tile of tokens. Expanding costs the same for any number o
 from kernelsteps.ops.linear.layer import Shape
 from kernelsteps.runtime.cards import Card
 
-# From the stored results of an H100. An H200's memory is faster, so there the rule expands late.
+# From the stored results of an H100.
 _FLOPS_AN_SM = 5.8e12  # of a dense 16-bit GEMM
-_BYTES_A_SECOND = 3e12  # that a copy reads and writes
+_COPYING = 0.9  # the share of the memory's peak bandwidth that a copy reaches
 _LAUNCH_SECONDS = 2e-6
 
 
@@ -17,5 +17,5 @@ def pays(shape: Shape, bits: float, efficiency: float, card: Card) -> bool:
     """On Hopper, for weights of so many bits whose own kernel has this share of a GEMM's speed."""
     m, n, k = shape
     dense = 2 * m * n * k / (_FLOPS_AN_SM * card.multiprocessors)
-    expanding = n * k * (bits / 8 + 2) / _BYTES_A_SECOND + _LAUNCH_SECONDS
+    expanding = n * k * (bits / 8 + 2) / (_COPYING * card.bandwidth) + _LAUNCH_SECONDS
     return expanding + dense < dense / efficiency

@@ -7,6 +7,7 @@ from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import GemmRung
 from kernelsteps.ops.gemm.product import Product, Scales
+from kernelsteps.ops.linear import persistent, ring
 from kernelsteps.ops.linear.layer import LinearOperands, LinearRung, tiles_map
 from kernelsteps.ops.linear.w4a8_ladder import PACK_TOKENS
 from kernelsteps.primitives.copy import copy_matrices
@@ -14,13 +15,13 @@ from kernelsteps.quant import narrow
 from kernelsteps.quant.ggml import Q8_1
 from kernelsteps.quant.tensor import QuantizedTensor
 from kernelsteps.quant.tiles import PACKED_K, PACKED_ROWS, decoder_options
-from kernelsteps.runtime import sources
 from kernelsteps.runtime.arrays import Array
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import INT8, UINT8, DType
 from kernelsteps.runtime.views import View
 
 EXPANDED_BYTES = 1 << 27  # the most weights that exist as floats at one time
+_BESIDE_THE_LADDER = {ring.RING: ring.run, persistent.PERSISTENT: persistent.run}
 
 
 def run(
@@ -29,12 +30,15 @@ def run(
     """A W4A16 or W4A8 rung. It gets the weights, and 8-bit activations, in the form it reads."""
     (m, n), k, dtype = layer.y.shape, w.shape[1], layer.y.dtype
     weights = w._tiles(call, stored) if rung.packed else w._blocks(call, stored)
+    if own_launch := _BESIDE_THE_LADDER.get(rung):
+        own_launch(call, layer, w._form, weights)
+        return
     options = *rung.options((m, n, k), call.card), *rung.word_options(weights, w._form, k)
     if rung.eight_bits:
         kernel = call.kernel(rung, *options, OUTPUT=dtype)
     elif rung.packed and not w._form.tile.in_lessons:
-        decoder = decoder_options(w._form.tile.decoder)
-        kernel = call.kernel(_as_it_came(rung), *decoder, *options, ELEMENT=dtype)
+        decoder = decoder_options(w._form.tile.decoder)  # an earlier rung knew only Q4_0's tile
+        kernel = call.kernel(rung.of_this_version(), *decoder, *options, ELEMENT=dtype)
     else:
         kernel = call.kernel(rung, *w._form.decoder(dtype), *options, ELEMENT=dtype)
     rows, tokens = kernel["kRows"], kernel["kTokens"]
@@ -53,11 +57,6 @@ def run(
                 x_map = call.tensor_map(x.broadcast((1, *x.shape)), tokens)
             operands = x_map, tiles_map(call, weights, (rows // PACKED_ROWS, kernel["kDepth"]))
         kernel.launch(grid, *operands, layer.bias, piece.y, count, n, k)
-
-
-def _as_it_came(rung: LinearRung) -> LinearRung:
-    """The package's own file. A reader's version may know only Q4_0's tile."""
-    return replace(rung, file=str(sources.BUNDLED / rung.file))
 
 
 def _q8_1(call: Call, x: View, k: int) -> View:
@@ -80,9 +79,9 @@ def _token_tiles(call: Call, x: View, tokens: int, k: int) -> View:
 
 def dense(call: Call, layer: LinearOperands, weights: View, first: int = 0) -> None:
     """The columns of y from `first` on that these rows of weights give."""
-    y = layer.y.narrowed(1, first, weights.shape[0])
-    bias = layer.bias and layer.bias.narrowed(0, first, weights.shape[0]).broadcast(y.shape)
-    gemm_dispatch.run("linear", call, Product(layer.x, weights, y, bias=bias))
+    own = layer.columns(first, weights.shape[0])
+    bias = own.bias and own.bias.broadcast(own.y.shape)
+    gemm_dispatch.run("linear", call, Product(own.x, weights, own.y, bias=bias))
 
 
 def _slabs(call: Call, n: int, k: int, dtype: DType) -> Iterator[tuple[int, View]]:

@@ -27,10 +27,18 @@ class LinearOperands:
 
     def pieces(self, tokens: int) -> Iterator["LinearOperands"]:
         """One for each launch, if a block takes so many tokens. A grid's y stops at 65535."""
-        most = MAX_GRID[1] * tokens
+        return self.slices(MAX_GRID[1] * tokens)
+
+    def slices(self, most: int) -> Iterator["LinearOperands"]:
+        """Its tokens, at most so many at a time."""
         for first in range(0, self.y.shape[0], most):
             x, y = self.x.narrowed(0, first, most), self.y.narrowed(0, first, most)
             yield replace(self, x=x, y=y)
+
+    def columns(self, first: int, count: int) -> "LinearOperands":
+        """For these rows of the weights alone. The rows of its y have gaps between them."""
+        bias = self.bias and self.bias.narrowed(0, first, count)
+        return replace(self, bias=bias, y=self.y.narrowed(1, first, count))
 
 
 @dataclass(frozen=True)

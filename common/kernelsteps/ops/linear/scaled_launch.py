@@ -47,9 +47,10 @@ def by_wgmma(call: Call, rung: LinearRung, product: Product, scales: Scales, bit
     w_map = call.encoded_map(weights.broadcast((1, *weights.shape)), (1, rows, width), width)
     for piece, own_scales in _pieces(x, y, scales, tokens):
         count = piece.y.shape[0]
-        x_map = call.tensor_map(piece.x.broadcast((1, *piece.x.shape)), tokens)
+        stack = piece.x.broadcast((1, *piece.x.shape))
+        x_maps = (call.tensor_map(stack, box) for box in (tokens, count % tokens or tokens))
         grid = -(-n // rows), -(-count // tokens), kernel["kSplit"]
-        kernel.launch(grid, x_map, w_map, piece.y, count, n, k, own_scales)
+        kernel.launch(grid, *x_maps, w_map, piece.y, count, n, k, own_scales)
     if y is not c:
         copy_matrices(call, y, c)
 

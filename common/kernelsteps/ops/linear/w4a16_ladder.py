@@ -7,6 +7,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+from kernelsteps.ops.linear import persistent, ring
 from kernelsteps.ops.linear.layer import (
     LinearRung,
     MmaTiling,
@@ -17,7 +18,8 @@ from kernelsteps.ops.linear.layer import (
     packed_rung,
 )
 from kernelsteps.quant.encoding import Encoding
-from kernelsteps.quant.tiles import PACKED_ROWS, Tile
+from kernelsteps.quant.ggml import Q4_0
+from kernelsteps.quant.tiles import PACKED_ROWS
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
 
@@ -48,13 +50,6 @@ class WgmmaTiling(Tiling):
         return self._waves(shape, card) * self.blocks * (multiplying + adding)
 
 
-@dataclass(frozen=True)
-class RingTiling(Tiling):
-    """A variant of w4a16_ring."""
-
-    split: int
-
-
 # From the most blocks to the fewest.
 _MMA_TILINGS = (
     *(
@@ -76,8 +71,6 @@ _WGMMA_TILINGS = tuple(
     )
     for split in (1, 2, 4)
 )
-# A block of w4a16_ring has registers for so many bands, and room for two stages of this size.
-_RING_BANDS, _RING_STAGE_BYTES = 7, 6 * 1024
 
 
 @functools.lru_cache(maxsize=1024)
@@ -89,30 +82,6 @@ def _for_wgmma(shape: Shape, card: Card, decoding: int = 0) -> WgmmaTiling:
     tokens = min(shape[0], 64)
     possible = (one for one in _WGMMA_TILINGS if one.tokens >= tokens and one.suits(shape, card))
     return min(possible, key=lambda tiling: tiling.cost(shape, card, decoding))
-
-
-def _for_ring(shape: Shape, card: Card, most_bands: int) -> RingTiling:
-    """The fewest blocks that share the bands of 16 rows evenly among the SMs.
-
-    Every block reads x, so where each would get few rows, pairs of blocks divide K instead.
-    """
-    bands = shape[1] / PACKED_ROWS / card.multiprocessors  # for each SM
-    split = 2 if bands <= 2 else 1
-    own = math.ceil(split * bands / math.ceil(bands / most_bands))
-    return RingTiling(8 if shape[0] <= 8 else 16, PACKED_ROWS * max(own, 2), split)
-
-
-@functools.cache
-def ring_for(tile: Tile) -> LinearRung:
-    """The kernel for few tokens on Hopper, which is beside the ladder, for one kind of tile."""
-    most_bands = min(_RING_BANDS, _RING_STAGE_BYTES // tile.nbytes)
-    return hopper_rung(
-        "common/kernels/w4a16_ring.cu",
-        "each warp has a ring that TMA fills, so that a block can take many rows",
-        types={FLOAT16: 90, BFLOAT16: 90},
-        constants=("kRows", "kTokens", "kDepth", "kSplit"),
-        tiling=functools.partial(_for_ring, most_bands=most_bands),
-    )
 
 
 _STAGE = "step4_quant_w4a16"
@@ -144,7 +113,7 @@ _WGMMA_FOR_OTHERS = replace(WGMMA, tiling=functools.partial(_for_wgmma, decoding
 def choose(
     shape: Shape, dtype: DType, form: Encoding, packed: bool, card: Card
 ) -> LinearRung | None:
-    """The fastest rung. With None, it is faster to expand the weights for a GEMM rung."""
+    """The fastest rung, or kernel beside them. With None, expanding the weights is faster."""
     tokens, n, k = shape
     by_warps = not WARP.refuses_format(form, (n, k))
     if MMA.refuses(dtype, card) or MMA.refuses_format(form, (n, k)):
@@ -153,11 +122,11 @@ def choose(
         return WARP
     if WGMMA.refuses(dtype, card):
         return MMA if tokens <= 64 else None
-    if not form.tile.in_lessons:
-        if tokens > 16:
-            return _WGMMA_FOR_OTHERS
-        # With one band of rows for each SM, the ring pays only for 16 tokens.
+    if tokens <= ring.MOST_TOKENS:
+        # The ring takes longer to start, so it loses on small layers.
         few_rows = n <= PACKED_ROWS * card.multiprocessors
-        return MMA if few_rows and tokens <= 8 else ring_for(form.tile)
-    # Up to 16 tokens, wgmma pays only once there are rows enough to fill the SMs with its tiles.
-    return MMA if tokens <= (16 if n <= 32 * card.multiprocessors else 8) else WGMMA
+        small = form == Q4_0 and tokens <= 8 and n * k <= 4096 * 4096
+        return MMA if few_rows or small else ring.RING
+    if n % persistent.ROW_MULTIPLE == 0:
+        return persistent.PERSISTENT
+    return WGMMA if form.tile.in_lessons else _WGMMA_FOR_OTHERS
