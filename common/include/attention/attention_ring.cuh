@@ -81,7 +81,6 @@ struct Producer {
     const bool leader = lane_index() == 0;
     const int batch = a.queries.starts ? 0 : place.batch;
     const int top = a.queries[place.batch].first + place.first;
-    if (leader) tma_prefetch_rows(maps.q, batch, place.head, top);  // their stage may not be free
     const int slot = announce(work);
     if (leader) tma_load_rows(shared.q[slot], maps.q, batch, place.head, top, shared.q_full[slot]);
     __syncwarp();  // no lane may fall a phase behind the barriers
