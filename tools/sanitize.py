@@ -36,7 +36,8 @@ from kernelsteps.ops.attention.derivative import attention_gradients
 from kernelsteps.ops.gemm import grouped_launch
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.ladder import LADDER, GemmRung, usual_result
-from kernelsteps.ops.gemm.other_kernels import STREAM_K
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE, STREAM_K
+from kernelsteps.ops.gemm.plans import EQUAL_PARTS, EVENLY, Schedule
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.linear import scaled_ladder, w4a8_ladder, w4a16_ladder
 from kernelsteps.ops.linear.layer import LinearRung
@@ -54,7 +55,9 @@ SHAPES = [(1, 35, 79, 19), (2, 144, 272, 656)]
 MANY_TILES = (140, 16, 32, 144)
 
 
-def multiply(rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], along_k: bool) -> None:
+def multiply(
+    rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], along_k: bool, beta: int = 3
+) -> None:
     """One product with alpha and beta, which must come out exact."""
     batches, m, n, k = shape
     draw = np.random.default_rng(0).integers
@@ -65,18 +68,31 @@ def multiply(rung: GemmRung, dtype: DType, shape: tuple[int, int, int, int], alo
     arrays = [describe("sanitize", name, x) for name, x in zip("ABC", (a, b, c), strict=True)]
     with calling("sanitize", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
-        gemm_launch.run(call, rung, Product(left, right, result, 2, 3))
-    expected = 2 * a.astype(np.float32) @ b.astype(np.float32).mT + 3
+        gemm_launch.run(call, rung, Product(left, right, result, 2, beta))
+    expected = 2 * a.astype(np.float32) @ b.astype(np.float32).mT + beta
     if not np.array_equal(c, expected.astype(c.dtype)):
         raise SystemExit(f"{rung.name} is wrong for {dtype} at {shape}")
 
 
 def stream_k() -> None:
-    """Every tiling, with so long a K that the few tiles are shared."""
+    """With so long a K that the few tiles are shared."""
     if not STREAM_K.refuses(dtypes.FLOAT16, backends.card()):
-        for tiling in STREAM_K.tilings:
-            rung = replace(STREAM_K, tilings=(tiling,))
-            multiply(rung, dtypes.FLOAT16, (1, 150, 264, 4104), along_k=True)
+        multiply(STREAM_K, dtypes.FLOAT16, (1, 150, 264, 4104), along_k=True)
+
+
+def any_shape() -> None:
+    """Each kind of cluster and each way to divide K, on tiles that cross both edges."""
+    if ANY_SHAPE.refuses(dtypes.FLOAT16, backends.card()):
+        return
+    for schedule in (
+        Schedule(64, 32, blocks_per_sm=2, swapped=True, parts=5),
+        Schedule(128, 80, swapped=True, cluster_m=2, cluster_n=2, last_wave=EVENLY),
+        Schedule(64, 96, cluster_m=4, cluster_n=2),
+        Schedule(192, 144, swapped=True),
+        Schedule(128, 256, cluster_n=2, last_wave=EQUAL_PARTS),
+    ):
+        rung, shape = replace(ANY_SHAPE, schedule=schedule), (1, 150, 264, 1032)
+        multiply(rung, dtypes.FLOAT16, shape, along_k=True, beta=0)
 
 
 def require_right(case: BenchmarkCase) -> None:
@@ -419,6 +435,7 @@ if __name__ == "__main__":
         "attention": attention,
         "attention_options": attention_options,
         "stream_k": stream_k,
+        "any_shape": any_shape,
         "attention_backward": attention_backward,
         "formats": formats,
         "w4a16": layers,

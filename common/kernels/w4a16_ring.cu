@@ -27,8 +27,7 @@ using Weights = WEIGHTS;
 constexpr int kTokens = TOKENS, kRows = ROWS;
 constexpr int kSplit = SPLIT;  // blocks that divide K
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kDepth = 1;                          // tiles along K in one stage
-constexpr int kStride = kSplit * kWarps * kDepth;  // from one of a warp's steps to its next
+constexpr int kStride = kSplit * kWarps;  // from one of a warp's steps to its next
 constexpr int kBands = kRows / kPackedRows, kFragments = kTokens / 8;
 using Accumulators = float[kFragments][4];  // of one band
 

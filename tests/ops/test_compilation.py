@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kernelsteps.ops.extras import conv
-from kernelsteps.ops.gemm import grouped_launch, other_kernels
+from kernelsteps.ops.gemm import grouped_launch, other_kernels, plans
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import tilings as gemm_tilings
 from kernelsteps.ops.gemm.ladder import DEPTHS, LADDER, SUM_TYPES
@@ -74,6 +74,17 @@ def test_every_tiling_in_every_layout(rung, dtype, tiling):
         kernel = build(rung, dtype, H100, along_k=along_k, tiling=tiling)
         assert_in_registers(kernel)
         assert [kernel.constants[size] for size in rung.tile] == [tiling.m, tiling.n]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tile", [(64, 64, 2), (64, 256, 1), (128, 256, 1), (192, 192, 1)], ids=str)
+def test_the_largest_tiles_of_a_plan_leave_registers_for_a_bias_and_gelu(tile):
+    fused = "-DACTIVATION=gelu", "-DBIAS=__half", "-DBIAS_BY_ROW=0", "-DBIAS_BY_COLUMN=1"
+    rung, schedule = other_kernels.ANY_SHAPE, plans.Schedule(*tile)
+    for more in ((), fused):
+        kernel = build(rung, dtypes.FLOAT16, H100, tiling=schedule, more=more)
+        assert_in_registers(kernel)
+        assert "Potential Performance Loss" not in kernel.log
 
 
 @pytest.mark.thorough

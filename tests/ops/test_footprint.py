@@ -9,6 +9,7 @@ import pytest
 
 import kernelsteps as ks
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
+from kernelsteps.ops.gemm import plans
 from kernelsteps.runtime.call import watching
 from tests.support import card, imagined_product
 
@@ -63,6 +64,7 @@ def test_changing_shapes_fill_the_caches_and_then_keep_nothing():
         product = imagined_product(size, 64, 64)
         method = gemm_dispatch.choose("gemm", product, card())
         method.rung.tiling(product.workload, card())
+        plans.best(product.workload, plans.Operands(), card())
 
     def multiply(size):  # a GPU's larger caches are held to the same in test_warm.py
         a = np.ones((2 + size % 50, 8 + size // 50 * 8), np.float16)

@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import struct
 from types import SimpleNamespace
 
 import torch
@@ -32,6 +33,15 @@ class HostTensors(TorchArrays):
         return functools.partial(torch.empty_strided, like.shape, like.strides, dtype=dtype)
 
 
+def cluster_of(config):
+    """Its blocks along x, from the bytes of a CUlaunchConfig and of its 72-byte attributes."""
+    first, count = struct.unpack("<QI", ctypes.string_at(config + 40, 12))
+    values = dict(
+        struct.unpack("<I4xI", ctypes.string_at(first + 72 * i, 12)) for i in range(count)
+    )
+    return values.get(int(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), 1)
+
+
 class Driver:
     def __init__(self):
         self.simulator, self.kernels, self.turns = None, [], itertools.count()
@@ -46,10 +56,7 @@ class Driver:
         assert all(place % 64 == 0 for place in places)
         arguments = list(map(ctypes.string_at, places, (one.size for one in kernel.parameters)))
         grid, block = tuple(sizes[:3]), tuple(sizes[3:6])
-        attributes = {one.id: one.value for one in driver.CUlaunchConfig(_ptr=config).attrs}
-        named = attributes.get(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
-        cluster = named.clusterDim.x if named else 1
-        self.simulator.launch(kernel, grid, block, arguments, sizes[6], False, cluster)
+        self.simulator.launch(kernel, grid, block, arguments, sizes[6], False, cluster_of(config))
 
     def cuTensorMapReplaceAddress(self, place, address):
         moved = dataclasses.replace(

@@ -90,7 +90,7 @@ UNUSABLE = {
 def test_an_unusable_file_is_ignored_with_one_note_and_kept(tuning_file, content, reason):
     tuning_file.write_bytes(content)
     with pytest.warns(UserWarning, match=f"tuning.json is ignored.*{reason}"):
-        assert gemm_dispatch.choose("gemm", PRODUCT, H100).rung.name == "gemm_cluster"
+        assert gemm_dispatch.choose("gemm", PRODUCT, H100).rung.name == "gemm_any_shape"
     assert tuned.recall(H100, PRODUCT) is None
     with pytest.warns(UserWarning, match="is not remembered .* move it away"):
         tuned.remember(H100, PRODUCT, CHOICE)

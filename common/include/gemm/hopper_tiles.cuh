@@ -14,6 +14,7 @@ constexpr int kSlices = kRowBytes / 32;  // one wgmma takes 32 bytes of K
 //   M or N contiguous:  a box for every 64 of them, with a row for each k.
 template <int kWidth, bool kAlongK>
 struct OperandTile {
+  static constexpr bool kIsAlongK = kAlongK;
   static constexpr int kBoxCols = kRowBytes / sizeof(Element);
   static constexpr int kBoxRows = kAlongK ? kWidth : kTileK;
   static constexpr int kBoxes = kAlongK ? 1 : ceil_div(kWidth, kBoxCols);

@@ -24,7 +24,8 @@ struct StreamK {
 
   // Where a worker's share begins, among the steps of all the shared tiles.
   __device__ int boundary(int worker) const {
-    return int64_t{shared_tiles} * steps * min(worker, sharers) / sharers;
+    if (shared_tiles == 0) return 0;
+    return uint32_t(shared_tiles) * steps * min(worker, sharers) / sharers;
   }
 
   // Calls take(piece) for all of a worker's pieces. It goes through its share backwards, so what

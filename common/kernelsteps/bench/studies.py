@@ -94,6 +94,13 @@ STUDIES = {
             for shape in ((128, 128, 65536), (64, 64, 262144), (512, 512, 16384))
         ],
     ),
+    "waves": Study(
+        "Ragged waves",
+        [
+            _product((m, n, 8192), kernels=("gemm_cluster", "gemm_stream_k"))
+            for m, n in ((1024, 4096), (1024, 4352), (1280, 7424), (256, 4096), (139, 9280))
+        ],
+    ),
     "grouped": Study(
         "Grouped products",
         [

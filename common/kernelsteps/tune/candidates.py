@@ -25,6 +25,8 @@ _MORE_MMA = (
 def heuristic(product: Product, card: Card) -> GemmConfig:
     """What the library does when nothing has been tuned, spelled out as far as a config can."""
     choice = gemm_dispatch.choose("auto_tune_gemm", product, card, DispatchOptions(config=USUAL))
+    if choice.rung is other_kernels.ANY_SHAPE:  # a config has no words for its plans
+        return USUAL
     rung, dtype, work = choice.rung, product.a.dtype, choice.product.workload
     work = work._replace(batches=choice.parts, k_bytes=work.k_bytes // choice.parts)
     tiling = rung.tiling(work, card, dtype) if dtype in rung.types else None

@@ -75,6 +75,16 @@ def test_the_workspace_is_what_padding_and_parts_need():
     assert size(256, config=GemmConfig(split_k=4)) == 4 * 16 * 24 * 4
 
 
+def test_the_workspace_serves_a_run_with_beta_too():
+    m, n, k = 408, 536, 2824  # whose plan shares a wave only if C is added
+    arrays = (np.zeros(shape, np.float16) for shape in ((m, k), (k, n), (m, n)))
+    with ks.use_backend("sim"), call.watching(skip=True) as launches:
+        operation = GemmOperation(m, n, k)
+        operation.run(*arrays, beta=1)
+    assert launches[0].kernel.name == "clear_flags"
+    assert operation.get_workspace_size() > 4 * m * n
+
+
 def test_a_workspace_from_a_pool():
     a, b = small_integers((16, 255), "float16"), small_integers((255, 24), "float16", 1)
     operation = GemmOperation(16, 24, 255, config=GemmConfig(split_k=2))

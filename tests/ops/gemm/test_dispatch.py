@@ -59,9 +59,28 @@ def test_arch_is_a_cap(card, arch, rung):
     assert choice(card, FLOAT16, arch=ks.Architecture(arch)).rung.name == rung
 
 
+@pytest.mark.parametrize(
+    ("shape", "rung"),
+    [
+        ((2048, 14336, 4096), "gemm_cluster"),
+        ((2047, 14336, 4096), "gemm_any_shape"),
+        ((1024, 4352, 4096), "gemm_any_shape"),
+        ((16, 512, 16384), "gemm_any_shape"),
+    ],
+)
+def test_hopper_has_a_plan_unless_whole_tiles_fill_its_waves(shape, rung):
+    assert choice(H100, BFLOAT16, shape).rung.name == rung
+    assert choice(H100, INT8, shape).rung.name == "gemm_cluster"
+    assert choice(H100, BFLOAT16, shape, config=ks.GemmConfig(stages=3)).rung.name == "gemm_cluster"
+
+
 @pytest.mark.parametrize("card", [T4, A100, H100], ids=lambda card: card.name)
 def test_a_small_result_of_a_long_sum_is_split(card):
     assert choice(card, FLOAT16, (128, 128, 65536)).parts > 1
+
+
+def test_a_sum_too_long_for_a_plan_is_still_split():
+    assert choice(H100, FLOAT16, (256, 256, 10_000_000)).parts > 8
 
 
 @pytest.mark.parametrize(

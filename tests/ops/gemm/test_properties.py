@@ -62,8 +62,9 @@ def test_any_shape_on_any_rung(data, shape, seed):
 @pytest.mark.thorough
 @given(shapes, seeds, st.sampled_from(["float32", "float16"]))
 def test_the_layout_never_changes_the_result(shape, seed, dtype):
-    m, n, k = shape
-    a, b = normal((m, k), dtype, seed), normal((k, n), dtype, seed + 1)
+    """Integers stand in for float16, whose layout has a say in the order of its sums."""
+    (m, n, k), draw = shape, normal if dtype == "float32" else small_integers
+    a, b = draw((m, k), dtype, seed), draw((k, n), dtype, seed + 1)
     plain = ks.matmul(a, b)
     assert_equal(ks.matmul(a.T.copy(), b, trans_a=True), plain)
     assert_equal(ks.matmul(a, b.T.copy(), trans_b=True), plain)

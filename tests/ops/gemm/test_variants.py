@@ -96,7 +96,7 @@ def test_the_parts_are_kept_in_float32():
 
 
 def test_one_part_is_never_split_but_gemm_splits_by_itself():
-    a, b = operands(8, 8, 8192)
+    a, b = operands(8, 8, 32768)
     assert len(launched(ks.splitk_gemm, a, b)) == 1
     assert kernel_names(launched(ks.gemm, a, b))[-1] == "sum_parts"
 

@@ -13,6 +13,7 @@ from kernelsteps.measure.case import Baseline, BenchmarkCase, Candidate, Compari
 from kernelsteps.measure.checker import Verdict
 from kernelsteps.measure.problem import Problem, Shapes
 from kernelsteps.measure.trials import Trials, judged, seeded
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.api import gemm
@@ -114,7 +115,7 @@ class GemmProblem(Problem):
         comparison = Comparison(lambda: checker.expect(*inputs[0], self.result_type), outputs[0])
 
         def ours(kernel: str | None, stages: int | None) -> Candidate:
-            name = kernel or gemm_ladder.choose("gemm", self.dtype, backends.card()).name
+            name = kernel or chosen(*inputs[0], outputs[0])
             return Candidate(
                 label(name, stages),
                 lambda i: gemm(*inputs[i], outputs[i % count], kernel=kernel, stages=stages),
@@ -134,6 +135,13 @@ def multiply(rung: gemm_ladder.GemmRung, a: Tensor, b: Tensor, c: Tensor) -> Non
     with calling("gemm", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
         gemm_launch.run(call, rung, Product(left, right, result))
+
+
+def chosen(a: Tensor, b: Tensor, c: Tensor) -> str:
+    """The kernel that the library runs for these arrays."""
+    views = (describe("gemm", name, x).view for name, x in zip("ABC", (a, b.T, c), strict=True))
+    left, right, result = views
+    return gemm_dispatch.choose("gemm", Product(left, right, result), backends.card()).rung.name
 
 
 def usual_layout(dtype: DType) -> str:

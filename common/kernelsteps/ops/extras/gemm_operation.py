@@ -106,11 +106,14 @@ class GemmOperation:
 
     def _planned(self, request: GemmRequest) -> tuple[GemmRequest, str, int]:
         a, b, c = self._imagined(request.layouts)
-        checked = gemm_request.check(request, a, b, None, None)
-        device = Recorder(backends.card(), backends.compiler())
-        with unwatched():
-            choice = checked.run_into(Call("NumPy", None, device), c)
-        return request, choice.rung.name, device.scratch_bytes
+        sizes = []
+        for beta in (1.0, 0.0):  # which may lead to different plans
+            checked = gemm_request.check(request._replace(beta=beta), a, b, c, None)
+            device = Recorder(backends.card(), backends.compiler())
+            with unwatched():
+                choice = checked.run_into(Call("NumPy", None, device), c)
+            sizes.append(device.scratch_bytes)
+        return request, choice.rung.name, max(sizes)
 
     def _warm_form(self) -> tuple[object]:
         return (self,)

@@ -76,7 +76,6 @@ def describing(tiling: Tiling, dtype: DType) -> GemmConfig:
     k = STEP_BYTES // dtype.size
     if isinstance(tiling, HopperTiling):
         return GemmConfig((tiling.m, tiling.n, k), (64, tiling.n, k), cluster_size=tiling.cluster)
-    assert isinstance(tiling, WarpTiling)  # no config leads to gemm_stream_k
     return GemmConfig((tiling.m, tiling.n, k * tiling.depth), (tiling.warp_m, tiling.warp_n, k))
 
 

@@ -11,8 +11,10 @@ from kernelsteps.ops.gemm import other_kernels, split_k, tuned
 from kernelsteps.ops.gemm import tilings as gemm_tilings
 from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.ladder import GemmRung, Signature
-from kernelsteps.ops.gemm.other_kernels import GEMV_COLUMNS, GEMV_ROWS, TUNABLE
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE, GEMV_COLUMNS, GEMV_ROWS, TUNABLE
+from kernelsteps.ops.gemm.plans import MOST_BLOCKS
 from kernelsteps.ops.gemm.product import Product
+from kernelsteps.ops.gemm.stream_k import MOST_STEPS
 from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import Card
@@ -22,6 +24,7 @@ from kernelsteps.runtime.views import View
 USUAL = GemmConfig()
 _LEAST_PART = 1024  # bytes of K; a shorter part spends its time starting and ending
 _LEAST_VECTOR = 512  # bytes, which is one load for each lane of a warp
+_FULL_WAVES = 0.95  # the share of the time for which the SMs have work
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,24 @@ def _following(operator: str, product: Product, card: Card, config: GemmConfig) 
     if dtype in FP8 and aligned and not rung.wgmma:  # float16 holds every value exactly
         rung, stages = gemm_config.rung_for(operator, config, FLOAT16, card, aligned)
         rung = replace(rung, types={FLOAT16: rung.types[FLOAT16]})
-    return KernelChoice(product, rung, stages, config.split_k or _parts(rung, product, card))
+    parts = config.split_k or _parts(rung, product, card)
+    if config == USUAL and _needs_a_plan(product, card, parts):
+        return KernelChoice(product, ANY_SHAPE, None, 1)
+    return KernelChoice(product, rung, stages, parts)
+
+
+def _needs_a_plan(product: Product, card: Card, parts: int) -> bool:
+    """Whether gemm_any_shape will do better than the ladder's last rung with K in so many parts."""
+    work, pairs = product.workload, card.multiprocessors // 2
+    if ANY_SHAPE.refuses(product.a.dtype, card):
+        return False
+    if parts > 2 * MOST_BLOCKS and work.waves(64, 64, 1) * MOST_BLOCKS < pairs:
+        return False  # no cluster can divide K among enough SMs
+    if parts > 1 and work.k_bytes > MOST_STEPS * split_k.STEP_BYTES:
+        return False  # and no plan divides so long a K
+    tiles = work.waves(256, 256, 1)  # of gemm_cluster's pairs of blocks, at their fastest
+    full_waves = tiles >= _FULL_WAVES * work.waves(256, 256, pairs) * pairs
+    return not (work.m % 256 == work.n % 256 == 0 and full_waves)
 
 
 def _is_aligned(view: View) -> bool:

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from kernelsteps.ops.gemm import tilings as gemm_tilings
+from kernelsteps.ops.gemm.plans import Schedule
 from kernelsteps.ops.gemm.tilings import Tiling, TilingProblem
 from kernelsteps.primitives.rung import Rung, find
 from kernelsteps.runtime.cards import Card
@@ -40,6 +41,8 @@ class Signature(enum.Enum):
     POINTERS = "A, B, C, M, N, K: dense and row-major, one product a launch"
     MATRICES = "A, B, C as Matrix structs"
     TENSOR_MAPS = "tensor maps of A, B and perhaps C, then C as a Matrix, and K"
+    STREAM_K = "the same, with a StreamK in place of K"
+    PLAN = "a GemmPlan, and C as a Matrix"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +63,7 @@ class GemmRung(Rung):
     fused: bool = False  # whether it takes a Fused, whatever is asked of it
     single_stores: bool = False  # whether C may lie on any boundary
     tilings: tuple[Tiling, ...] = ()
+    schedule: Schedule | None = None  # for one that takes a plan, unless the formula is to pick it
     macros: tuple[tuple[str, int], ...] = ()  # further ones, for a variant
 
     @property
@@ -89,7 +93,7 @@ class GemmRung(Rung):
         dtype: DType,
         output: DType,
         along_k: tuple[bool, bool] = (True, True),
-        tiling: Tiling | None = None,
+        tiling: Tiling | Schedule | None = None,
         stages: int | None = None,
     ) -> tuple[str, ...]:
         macros: dict[str, object] = {"ELEMENT": dtype, "OUTPUT": output}

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelsteps.ops.gemm import stream_k
+from kernelsteps.ops.gemm import any_shape, plans, stream_k
 from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Signature
 from kernelsteps.ops.gemm.product import BLEND, FUSED, Product
-from kernelsteps.ops.gemm.tilings import StreamKTiling
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.runtime.call import MAX_GRID, BoundKernel, Call
 from kernelsteps.runtime.dtypes import FLOAT32, DType
 from kernelsteps.runtime.structs import Struct
-from kernelsteps.runtime.views import View
+from kernelsteps.runtime.views import MAX_EXTENT, View
 
 MATRIX = Struct(
     "Matrix<Output>",
@@ -48,10 +48,21 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     product = replace(product, a=a, b=b, c=result).with_readable_bias(call)
 
     along_k = a_along_k, b_along_k
+    if rung.signature is Signature.PLAN:
+        _launch_planned(call, rung, product, along_k)
+    else:
+        _launch(call, rung, product, along_k, stages)
+    if not in_place:
+        copy_matrices(call, result, c)
+
+
+def _launch(
+    call: Call, rung: GemmRung, product: Product, along_k: tuple[bool, bool], stages: int | None
+) -> None:
+    dtype, dense = product.a.dtype, rung.signature is Signature.POINTERS
     tiling = rung.tiling(product.workload, call.card, dtype)
-    options = (*rung.options(dtype, output, along_k, tiling, stages), *product.options)
-    swapped = isinstance(tiling, StreamKTiling) and tiling.swapped
-    epilogue = _epilogue(replace(rung, fused=True) if swapped else rung, product)
+    options = (*rung.options(dtype, product.c.dtype, along_k, tiling, stages), *product.options)
+    epilogue = _epilogue(rung, product)
     structs = (MATRIX, epilogue) if epilogue else (MATRIX,)
     kernel = call.kernel(rung, *options, structs=() if dense else structs)
 
@@ -59,14 +70,42 @@ def run(call: Call, rung: GemmRung, product: Product, stages: int | None = None)
     most_rows = MAX_GRID[1] * kernel[rung.tile[0]]
     for piece in product.pieces(1 if dense else MAX_GRID[2], most_rows):
         last = [piece.packed(epilogue)] if epilogue else [piece.alpha, piece.beta]
-        operands = _operands(call, rung, kernel, piece, along_k)
-        if isinstance(tiling, StreamKTiling):  # its StreamK takes the place of K
-            stream_k.launch(call, kernel, tiling, piece.workload, operands[:-1], last[0])
-        else:
-            kernel.launch(_grid(call, rung, kernel, piece.c), *operands, *last)
+        grid = _grid(call, rung, kernel, piece.c)
+        operands = [*_operands(call, rung, kernel, piece, along_k)]
+        if rung.signature is Signature.STREAM_K:
+            grid, operands[-1] = _shared_out(call, rung, kernel, piece.workload)
+        kernel.launch(grid, *operands, *last)
 
-    if not in_place:
-        copy_matrices(call, result, c)
+
+def _shared_out(
+    call: Call, rung: GemmRung, kernel: BoundKernel, work: TilingProblem
+) -> tuple[tuple[int], bytes]:
+    """The grid and the StreamK, for a rung that shares its last wave wherever it can."""
+    cluster = kernel[rung.cluster]
+    rows, cols = cluster * kernel[rung.tile[0]], kernel[rung.tile[1]]
+    tiles, steps = work.waves(rows, cols, 1), -(-work.k_bytes // 128)
+    sharing = stream_k.share_last_wave(tiles, steps, call.card.multiprocessors // cluster)
+    return (sharing.workers * cluster,), stream_k.argument(call, sharing, rows, cols)
+
+
+def _launch_planned(
+    call: Call, rung: GemmRung, product: Product, along_k: tuple[bool, bool]
+) -> None:
+    dtype, epilogue = product.a.dtype, FUSED[FLOAT32]
+    adds_matrix = product.beta != 0 or (product.bias and all(product.bias.strides[-2:]))
+    kinds = plans.Operands(*along_k, transposable=product.c.dtype.size == 2 and not adds_matrix)
+    for piece in product.pieces(MAX_GRID[2], MAX_EXTENT):
+        if rung.schedule:
+            plan = plans.planned(rung.schedule, piece.workload, call.card)
+        else:
+            plan = plans.best(piece.workload, kinds, call.card)
+        in_kernel = (along_k[1], along_k[0]) if plan.schedule.swapped else along_k
+        options = *rung.options(dtype, piece.c.dtype, in_kernel, plan.schedule), *product.options
+        kernel = call.kernel(rung, *options, structs=(MATRIX, epilogue))
+        a, b = stored(rung, piece.a, along_k[0]), stored(rung, piece.b, along_k[1])
+        c = stored(rung, piece.c, True)
+        operands = (a, along_k[0]), (b, along_k[1])
+        any_shape.launch(call, kernel, plan, operands, c, (matrix(c), piece.packed(epilogue)))
 
 
 def reads_in_place(rung: GemmRung, product: Product) -> bool:

@@ -1,11 +1,11 @@
-"""The GEMM kernels that stand beside the ladder: for one vector, any tile and ragged waves."""
+"""The GEMM kernels that stand beside the ladder: for one vector, any tile and any shape."""
 
 from dataclasses import replace
 
+from kernelsteps.ops.gemm import any_shape, stream_k
 from kernelsteps.ops.gemm import ladder as gemm_ladder
-from kernelsteps.ops.gemm import stream_k
 from kernelsteps.ops.gemm import tilings as gemm_tilings
-from kernelsteps.ops.gemm.ladder import BOX_A, BOX_B, BOX_C, SUM_TYPES, GemmRung
+from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Signature
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -48,12 +48,22 @@ STREAM_K = replace(
     file="step7_pipeline/2_hopper/5_gemm_stream_k.cu",
     idea="the blocks share the steps of the last wave's tiles",
     types={FLOAT16: 90, BFLOAT16: 90},
-    box_rows=(f"{BOX_A} / kClusterN", f"{BOX_B} / kClusterM", BOX_C),
-    constants=("kConsumerWarps",),
+    signature=Signature.STREAM_K,
     structs=(stream_k.STREAM_K,),
-    tilings=gemm_tilings.STREAM_K,
+    tilings=(),
 )
-FORCEABLE = (*gemm_ladder.LADDER, *GEMV_LADDER, TUNABLE, STREAM_K)
+ANY_SHAPE = replace(
+    STREAM_K,
+    file="common/kernels/gemm_any_shape.cu",
+    idea="a plan for the shape: the tile, the cluster, and how K is divided",
+    signature=Signature.PLAN,
+    cluster="1",
+    box_rows=(),
+    structs=(any_shape.PLAN,),
+    pipelined=False,
+    fused=True,
+)
+FORCEABLE = (*gemm_ladder.LADDER, *GEMV_LADDER, TUNABLE, STREAM_K, ANY_SHAPE)
 
 
 def has_mma(dtype: DType, card: Card) -> bool:

@@ -15,7 +15,7 @@ from kernelsteps.ops.gemm.blocked import Operand
 from kernelsteps.ops.gemm.config import GemmConfig
 from kernelsteps.ops.gemm.dispatch import USUAL, DispatchOptions, KernelChoice
 from kernelsteps.ops.gemm.ladder import DEPTHS, SUM_TYPES, usual_result
-from kernelsteps.ops.gemm.other_kernels import FORCEABLE
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE, FORCEABLE
 from kernelsteps.ops.gemm.product import ACTIVATIONS, Product
 from kernelsteps.primitives.rung import find
 from kernelsteps.primitives.scalars import flag, number, whole
@@ -189,9 +189,8 @@ def _options(request: GemmRequest, element: DType) -> DispatchOptions:
     if reason := rung.refuses_type(element):
         raise TypeError(f"{operator}: {reason}. Convert the arrays, or leave `kernel` out")
     if stages is not None and not rung.pipelined:
-        raise ValueError(
-            f"{operator}: stages is {stages}, but {rung.name} has no pipeline: leave it out"
-        )
+        reason = "chooses its own" if rung is ANY_SHAPE else "has no pipeline"
+        raise ValueError(f"{operator}: stages is {stages}, but {rung.name} {reason}: leave it out")
     if config and replace(config, stages=None, split_k=None) != USUAL:
         raise ValueError(
             f"{operator}: kernel is {rung.name}, but enable_padding and enable_preload choose the "

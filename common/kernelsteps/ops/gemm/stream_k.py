@@ -1,9 +1,8 @@
-"""Launch gemm_stream_k: say how its workers share the last tiles, and give them room to meet."""
+"""The host's side of stream_k.cuh: how workers share the last tiles, and room for them to meet."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from kernelsteps.ops.gemm.tilings import StreamKTiling, TilingProblem
-from kernelsteps.runtime.call import BoundKernel, Call
+from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.dtypes import FLOAT32, INT32
 from kernelsteps.runtime.spec import KernelSpec
 from kernelsteps.runtime.structs import Struct
@@ -11,25 +10,36 @@ from kernelsteps.runtime.structs import Struct
 STREAM_K = Struct(
     "StreamK", {"steps whole_tiles shared_tiles sharers": "int32", "partials ready": "pointer"}
 )
+LEAST_SHARE = 6  # steps. With fewer, handing the accumulators over costs more than it saves
+MOST_STEPS = 1 << 17  # of a tile that is shared. Boundaries are worked out in 32 bits
 _CLEAR_FLAGS = KernelSpec("common/kernels/clear_flags.cu", dependent=True)
 
 
-def launch(
-    call: Call,
-    kernel: BoundKernel,
-    tiling: StreamKTiling,
-    work: TilingProblem,
-    operands: Sequence[object],
-    epilogue: object,
-) -> None:
-    """`operands` are the kernel's arguments before its StreamK."""
-    *counts, workers = sharing = tiling.sharing(work, call.card)
+class Sharing(NamedTuple):
+    """The counts in the struct StreamK, and how many workers there are in all."""
+
+    steps: int
+    whole_tiles: int
+    shared_tiles: int
+    sharers: int
+    workers: int
+
+
+def share_last_wave(tiles: int, steps: int, room: int) -> Sharing:
+    """Among as many of `room` workers as there are steps for. A full wave is left as it is."""
+    last = tiles % room
+    sharers = min(room, last * steps // LEAST_SHARE)
+    if sharers <= last or steps > MOST_STEPS:
+        return Sharing(steps, tiles, 0, 1, min(tiles, room))
+    return Sharing(steps, tiles - last, last, sharers, room if tiles > room else sharers)
+
+
+def argument(call: Call, sharing: Sharing, rows: int, cols: int) -> bytes:
+    """A StreamK, for workers with rows x cols accumulators. Its flags are cleared on the stream."""
     partials = ready = 0
     if sharing.shared_tiles:
-        blocks = sharing.sharers * tiling.cluster
-        partials = call.scratch((blocks, tiling.m, tiling.n), FLOAT32, "the partial sums").pointer
-        flags = call.scratch((blocks, kernel["kConsumerWarps"]), INT32, "the partial sums")
+        partials = call.scratch((sharing.sharers, rows, cols), FLOAT32, "the partial sums").pointer
+        flags = call.scratch((sharing.sharers, rows // 16), INT32, "the partial sums")
         call.kernel(_CLEAR_FLAGS).launch_over(flags.size, flags, flags.size)
         ready = flags.pointer
-    stream = STREAM_K.pack(*counts, partials, ready)
-    kernel.launch(workers * tiling.cluster, *operands, stream, epilogue)
+    return STREAM_K.pack(*sharing[:4], partials, ready)

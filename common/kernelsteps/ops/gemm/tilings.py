@@ -2,7 +2,7 @@
 
 Large tiles load the least for each multiply-add, and small ones leave fewer SMs idle. The models'
 constants were fitted to timings of every tiling on some thirty shapes, on an H200. Those
-of WGMMA and of `split_cost` come from an H100. Those of StreamKTiling are estimates.
+of WGMMA and of `split_cost` come from an H100.
 """
 
 import functools
@@ -11,9 +11,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelsteps.runtime.cards import Card
-
-_LEAST_SHARE = 4  # steps. With fewer, handing the accumulators over costs more than it saves
-_BYTES_A_CYCLE = 48  # between one SM and L2
 
 
 class TilingProblem(NamedTuple):
@@ -73,75 +70,6 @@ class HopperTiling:
         return waves * math.ceil(work.k_bytes / 128) * step + 1500 * (self.cluster - 1)
 
 
-class Sharing(NamedTuple):
-    """The counts in the struct StreamK of stream_k.cuh, and how many workers there are in all."""
-
-    steps: int
-    whole_tiles: int
-    shared_tiles: int
-    sharers: int
-    workers: int
-
-
-@dataclass(frozen=True)
-class StreamKTiling:
-    """A variant of gemm_stream_k."""
-
-    m: int
-    n: int
-    cluster_m: int = 1
-    cluster_n: int = 1
-    swapped: bool = False
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def macros(self) -> dict[str, int]:
-        tile = {"TILE_M": self.m, "TILE_N": self.n, "SWAPPED": int(self.swapped)}
-        return tile | {"CLUSTER_M": self.cluster_m, "CLUSTER_N": self.cluster_n}
-
-    def sharings(self, work: TilingProblem, card: Card) -> list[Sharing]:
-        """Whole tiles only; the last wave's tiles in equal parts; and their steps dealt evenly."""
-        tiles = work.waves(self.m * self.cluster_m, self.n * self.cluster_n, 1)
-        steps, room = math.ceil(work.k_bytes / 128), card.multiprocessors // self.cluster
-        found = [Sharing(steps, tiles, 0, 1, min(tiles, room))]
-        if last := tiles % room:
-            most = min(room, last * steps // _LEAST_SHARE)
-            for sharers in sorted({most // last * last, most}):
-                if sharers > last:
-                    workers = room if tiles > room else sharers
-                    found.append(Sharing(steps, tiles - last, last, sharers, workers))
-        return found
-
-    def cycles(self, work: TilingProblem, sharing: Sharing) -> float:
-        """Roughly, those of the busiest block."""
-        rows = self.m / self.cluster_n + self.n / self.cluster_m  # of 128 bytes, that it fetches
-        loads = rows * (2 if work.whole_lines else 4)
-        # Shared memory moves a row a cycle. Each is written once, and every warpgroup reads all of
-        # one operand's rows, and its own of the other's.
-        tall, wide = (self.n, self.m) if self.swapped else (self.m, self.n)
-        shared = 2 * tall + wide + tall // 64 * wide
-        step = max(self.m * self.n / 32, loads, shared)
-        steps = math.ceil(sharing.whole_tiles / sharing.workers) * sharing.steps
-        fixed = 1500 * (self.cluster > 1)
-        if sharing.shared_tiles:
-            steps += math.ceil(sharing.shared_tiles * sharing.steps / sharing.sharers)
-            # One worker writes its accumulators, and the owner reads those of all the others.
-            transfers = math.ceil(sharing.sharers / sharing.shared_tiles)
-            fixed += 3000 + transfers * 4 * self.m * self.n // _BYTES_A_CYCLE
-        return steps * step + fixed
-
-    def sharing(self, work: TilingProblem, card: Card) -> Sharing:
-        """The one expected to be fastest."""
-        return min(self.sharings(work, card), key=functools.partial(self.cycles, work))
-
-    def cost(self, work: TilingProblem, card: Card) -> float:
-        """Roughly, clock cycles."""
-        return self.cycles(work, self.sharing(work, card))
-
-
 @dataclass(frozen=True)
 class WarpTiling:
     """A variant of the kernels that are built on block_product.cuh."""
@@ -165,7 +93,7 @@ class WarpTiling:
         return work.waves(self.m, self.n, card.multiprocessors) * self.m * self.n / self.efficiency
 
 
-Tiling = Fp32Tiling | HopperTiling | StreamKTiling | WarpTiling
+Tiling = Fp32Tiling | HopperTiling | WarpTiling
 
 FP32 = (
     Fp32Tiling(128, 256, 16, 8, efficiency=1.0),
@@ -178,13 +106,6 @@ HOPPER = (
     *(HopperTiling(64, n, 1) for n in (128, 96, 64)),
 )
 FP8 = tuple(tiling for tiling in HOPPER if tiling.n != 224)  # see wgmma_fp8.cuh
-STREAM_K = (
-    *(StreamKTiling(128, n, cluster_m=2) for n in (256, 192, 128)),
-    *(StreamKTiling(m, n, cluster_n=2) for m, n in ((128, 256), (128, 128), (192, 128))),
-    StreamKTiling(128, 64),
-    *(StreamKTiling(m, 128, swapped=True) for m in (32, 64, 96)),
-    StreamKTiling(160, 128, cluster_n=2, swapped=True),
-)
 MMA = (
     WarpTiling(128, 128, 64, 32),
     WarpTiling(64, 128, 32, 64, efficiency=0.85),

@@ -104,7 +104,8 @@ class Planner:
             for split, share in _CLUSTERS.items():  # one wave, of the smallest tiles that allow it
                 room = int(share * sms) // split // token_tiles
                 if room >= fewest and self.k >= _LEAST_PART * split:
-                    yield Division(rows, -(-groups // -(-groups // room)), tokens, split)
+                    groups_a_tile = math.ceil(groups / room)
+                    yield Division(rows, math.ceil(groups / groups_a_tile), tokens, split)
 
     def _whole_waves(self, rows: int) -> Iterator[Division]:
         """Launches of large, equal tiles that stop before the last wave, which would be ragged."""

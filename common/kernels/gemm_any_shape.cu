@@ -1,0 +1,239 @@
+// The GEMM that the library runs on Hopper, for 16-bit floats of any shape.
+//
+// It is gemm_stream_k with more choices: which operand is wgmma's M, which blocks of a cluster
+// share a tile, and whether the cluster divides K instead. Only the tile's size is compiled in, and
+// the launch brings the rest as a plan, so a few variants serve every shape.
+
+#include "gemm/cluster_sum.cuh"
+#include "gemm/gemm_plan.cuh"
+#include "gemm/transposing_outbox.cuh"
+
+#ifndef TILE_M  // the library picks these to suit the shape
+#define TILE_M 128
+#define TILE_N 256
+#define BLOCKS 1
+#endif
+
+constexpr int kTileM = TILE_M, kTileN = TILE_N;
+constexpr int kBlocks = BLOCKS;  // that fit an SM. With two, the next kernel can set up beside this
+constexpr int kGroups = kTileM / kWgmmaM, kConsumerWarps = 4 * kGroups;
+constexpr int kConsumers = kConsumerWarps * kWarpSize;
+// Two more warps are the producers. Only four together can give their registers to the others.
+constexpr bool kReallocateRegisters = kGroups * kTileN > 256;
+constexpr int kThreads = kConsumers + (kReallocateRegisters ? 4 : 2) * kWarpSize;
+constexpr int kProducerRegisters = 56, kConsumerRegisters = kGroups == 2 ? 224 : 152;
+constexpr int kEarlySteps = 4;  // that L2 fetches while the kernel before finishes
+
+using Tiles = Stage<kTileM, kTileN>;
+using TileA = decltype(Tiles::a);
+using TileB = decltype(Tiles::b);
+using Strip = Sum[kTileN / 8][4];
+using Outputs = OutputBoxes[kConsumerWarps];
+using Block = BlockPlace<kTileM, kTileN>;
+
+// A block with only one piece has no use for its ring in the epilogue, so the ring can be longer.
+constexpr int kRoom = (228 / kBlocks - 2) * 1024;
+constexpr int kMostStages = kRoom / sizeof(Tiles);
+constexpr int kFewestStages = (kRoom - sizeof(Outputs)) / sizeof(Tiles);
+
+struct Shared {
+  union {
+    Tiles stages[kMostStages];
+    struct {
+      Tiles shorter_ring[kFewestStages];
+      Outputs outputs;
+    };
+    ClusterSum<kTileN, kTileM> cluster_sum;
+  };
+  Mbarrier full[kMostStages], empty[kMostStages];
+};
+
+// As RingPosition, for the ring that the plan allows.
+struct Ring {
+  int stages, slot = 0;
+  uint32_t phase = 0;
+
+  __device__ explicit Ring(const GemmPlan& plan)
+      : stages(plan.one_piece ? kMostStages : kFewestStages) {}
+
+  __device__ void advance() {
+    if (++slot == stages) {
+      slot = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// True for one lane. Unlike `lane == 0`, it tells the compiler that no other lane goes along.
+__device__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// By one thread. Each operand has its own, since one could not issue a small tile's loads in time.
+template <typename Tile>
+__device__ void produce(Shared& shared, const Block& block, bool is_a, Tile Tiles::* operand) {
+  const OperandStream& stream = is_a ? block.plan.a : block.plan.b;
+  const int own = is_a ? block.across : block.down;
+  const uint16_t ranks = is_a ? block.same_row() : block.same_column();
+  Ring ring(block.plan);
+  bool started = false;
+  block.for_each_piece([&](Piece piece, TileCorner corner) {
+    const TileLoads<Tile> loads(stream, corner.batch, is_a ? corner.row : corner.col, own, ranks);
+    if (!started) {
+      if (loads.boxes > 0) prefetch(*loads.map);
+      const int end = min(piece.end, piece.begin + kEarlySteps);
+      for (int step = piece.begin; stream.read_once && step < end; ++step) loads.prefetch(step);
+      wait_for_previous_kernel();
+      started = true;
+    }
+#pragma unroll 1
+    for (int step = piece.begin; step < piece.end; ++step, ring.advance()) {
+      shared.empty[ring.slot].wait(ring.phase ^ 1);
+      loads.load(shared.stages[ring.slot].*operand, step, shared.full[ring.slot]);
+    }
+  });
+  let_next_kernel_start();  // any earlier, its first loads would compete with ours
+
+  // The block may not leave while another block's release is still on its way to these barriers.
+  for (int i = 0; block.blocks > 1 && i < ring.stages; ++i, ring.advance()) {
+    shared.empty[ring.slot].wait(ring.phase ^ 1);
+  }
+}
+
+__device__ void consumers_sync() { asm volatile("bar.sync 4, %0;" ::"n"(kConsumers) : "memory"); }
+
+// The rows that TMA leaves out reach no result. Still, wgmma is not to read what nobody has
+// written, so a tile at an edge clears them in the stages that it is the first to use.
+__device__ void clear_edges(Shared& shared, const GemmPlan& plan, TileCorner corner, int from_slot,
+                            int to_slot) {
+  const int a_rows = filled_rows<TileA>(plan.a, corner.row);
+  const int b_rows = filled_rows<TileB>(plan.b, corner.col);
+  if (from_slot == to_slot || (a_rows + b_rows) * kRowBytes == sizeof(Tiles)) return;
+#pragma unroll 1
+  for (int slot = from_slot; slot < to_slot; ++slot) {
+    clear_from<kConsumers>(shared.stages[slot].a, a_rows);
+    clear_from<kConsumers>(shared.stages[slot].b, b_rows);
+  }
+  fence_for_tma();
+  consumers_sync();
+}
+
+// acc = A B, over one piece.
+__device__ void multiply(Shared& shared, const Block& block, Ring& ring, Piece piece, Strip& acc) {
+  const int warp = warp_index(), lane = lane_index();
+  // A stage is released in every block of the worker. Those are a power of two, and their ranks
+  // differ from this one's in the low bits alone. A worker of one block releases only its own.
+  const auto release = [&](int slot) {
+    if (lane < block.blocks) shared.empty[slot].arrive_in_block(blockIdx.x ^ lane);
+  };
+  int previous = 0;
+  for (int step = piece.begin; step < piece.end; ++step, ring.advance()) {
+    shared.full[ring.slot].wait(ring.phase);
+    shared.stages[ring.slot].multiply(acc, warp / 4, step > piece.begin);
+    wgmma_wait<1>();
+    if (step > piece.begin) release(previous);
+    previous = ring.slot;
+  }
+  wgmma_finish(acc);
+  release(previous);
+}
+
+// As Fused::apply. If the strip is part of Cᵀ, then beta is 0 and the bias is at most a vector.
+__device__ void apply(const Fused& epilogue, Strip& acc, const Matrix<Output>& C, bool swapped,
+                      int batch, int top, int left) {
+  epilogue.blend.apply(acc, C, batch, top, left);
+  if constexpr (Fused::kHasBias) {
+    if (swapped && !(BIAS_BY_ROW && BIAS_BY_COLUMN)) {
+      for_each_pair(acc, [&](int row, int col, Sum& x, Sum& y) {
+        x += epilogue.bias.at(C, batch, left + col, top + row);
+        y += epilogue.bias.at(C, batch, left + col + 1, top + row);
+      });
+    } else {
+      epilogue.bias.add(acc, C, batch, top, left);
+    }
+  }
+  for_each_pair(acc, [](int, int, Sum& x, Sum& y) {
+    x = activation::ACTIVATION(x);
+    y = activation::ACTIVATION(y);
+  });
+}
+
+__device__ void consume(Shared& shared, const Block& block, const Matrix<Output>& C,
+                        const Fused& epilogue) {
+  const GemmPlan& plan = block.plan;
+  const int warp = warp_index();
+  const auto strip_in = [&](int worker) {
+    return (worker * gridDim.x + blockIdx.x) * kConsumerWarps + warp;
+  };
+  Outbox outbox{shared.outputs[warp]};
+  TransposingOutbox transposing{&shared.outputs[warp / 4 * 4], warp};
+  Ring ring(plan);
+  int used_slots = 0;
+  block.for_each_piece([&](Piece piece, TileCorner corner) {
+    const int used_after = min(used_slots + piece.end - piece.begin, ring.stages);
+    clear_edges(shared, plan, corner, used_slots, used_after);
+    used_slots = used_after;
+
+    wait_for_previous_kernel();
+    Strip acc = {};
+    multiply(shared, block, ring, piece, acc);
+    if (plan.one_piece) consumers_sync();  // the epilogue may now write over the stages
+
+    // Adding up the pieces of a tile.
+    const auto [batch, tile_row, tile_col] = corner;
+    if (plan.parts > 1) {
+      shared.cluster_sum.add_and_store(acc, plan.parts, C, batch, tile_col, tile_row, epilogue);
+      return;
+    }
+    if (piece.end < plan.stream.steps) return plan.stream.hand_over(acc, strip_in(block.worker));
+    if (piece.begin > 0) {
+      for (int worker = block.worker - 1; plan.stream.has_piece(worker, piece.tile); --worker) {
+        plan.stream.take_over(acc, strip_in(worker));
+      }
+    }
+
+    // Epilogue, unless the whole warpgroup is beyond an edge. A plan gets here with swapped
+    // operands only if C has 16 bits, and without them only if its tile is as wide as an outbox.
+    if (tile_row + warp / 4 * kWgmmaM >= plan.a.extent || tile_col >= plan.b.extent) return;
+    const int row = tile_row + 16 * warp;
+    apply(epilogue, acc, C, plan.swapped, batch, row, tile_col);
+    if constexpr (sizeof(Output) == 2) {
+      if (plan.swapped) return transposing.send(acc, plan.c, batch, tile_col, row);
+    }
+    if constexpr (kTileN >= 64) outbox.send(acc, plan.c, batch, row, tile_col);
+  });
+  outbox.drain();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
+    gemm_any_shape(const __grid_constant__ GemmPlan plan, Matrix<Output> C, Fused epilogue) {
+  Shared& shared = dynamic_shared<Shared>();
+  const Block block(plan, C.batches);
+  const int warp = warp_index();
+  if (threadIdx.x < kMostStages) {
+    shared.full[threadIdx.x].init(2);
+    shared.empty[threadIdx.x].init(block.blocks * kConsumerWarps);
+    publish_mbarriers();
+  }
+  if (threadIdx.x == 1 * kWarpSize) prefetch(plan.c);
+  if (threadIdx.x == 2 * kWarpSize) prefetch(plan.a.map);
+  if (threadIdx.x == 3 * kWarpSize) prefetch(plan.b.map);
+  __syncthreads();
+  if (block.blocks > 1) cluster_sync();  // the other blocks' barriers are ready too
+
+  if (warp >= kConsumerWarps) {
+    if constexpr (kReallocateRegisters) give_up_registers<kProducerRegisters>();
+    if (warp > kConsumerWarps + 1 || !elect_one()) return;
+    if (warp == kConsumerWarps) {
+      produce(shared, block, true, &Tiles::a);
+    } else {
+      produce(shared, block, false, &Tiles::b);
+    }
+  } else {
+    if constexpr (kReallocateRegisters) claim_registers<kConsumerRegisters>();
+    consume(shared, block, C, epilogue);
+  }
+}
