@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelsteps as ks
-from kernelsteps.ops.gemm import stream_k
+from kernelsteps.ops.gemm import plans, stream_k
 from kernelsteps.ops.gemm.other_kernels import STREAM_K
 from kernelsteps.ops.gemm.stream_k import Sharing
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.runtime.call import watching
 from tests.ops.linear.test_linear import require
-from tests.support import torch_device
+from tests.support import H100, torch_device
 
 
 def integers(*shape, seed=0):
@@ -23,11 +24,16 @@ def shared(function, *arrays, workers, whole=0, **options):
     """Its result with all but `whole` tiles shared among so many workers."""
     require(STREAM_K, torch.float16)
 
-    def sharing(tiles, steps, room):
-        return Sharing(steps, whole, tiles - whole, workers, workers)
+    planned = plans.planned
+
+    def forced(*arguments):
+        plan = planned(*arguments)
+        tiles = plan.sharing.whole_tiles + plan.sharing.shared_tiles
+        sharing = Sharing(plan.sharing.steps, whole, tiles - whole, workers, workers)
+        return plan._replace(sharing=sharing)
 
     with pytest.MonkeyPatch.context() as patch, watching():  # a watched call is not replayed
-        patch.setattr(stream_k, "share_last_wave", sharing)
+        patch.setattr(plans, "planned", forced)
         return function(*arrays, **options, kernel=STREAM_K.name)
 
 
@@ -93,13 +99,20 @@ def test_the_bits_repeat_when_every_sm_shares():
     assert all(torch.equal(first, other) for other in others)
 
 
+def last_wave(tiles, steps):
+    """How the rung's 66 pairs of blocks share so many tiles."""
+    schedule = plans.Schedule(128, 256, cluster_m=2, last_wave=plans.EVENLY)
+    work = TilingProblem(1, 256, 256 * tiles, 128 * steps, True)
+    return plans.planned(schedule, work, H100).sharing
+
+
 def test_only_a_ragged_wave_with_steps_to_spare_is_shared():
-    assert stream_k.share_last_wave(132, 128, 66) == Sharing(128, 132, 0, 1, 66)
-    assert stream_k.share_last_wave(70, 2, 66) == Sharing(2, 70, 0, 1, 66)
-    assert stream_k.share_last_wave(70, 128, 66) == Sharing(128, 66, 4, 66, 66)
-    assert stream_k.share_last_wave(2, 30, 66) == Sharing(30, 0, 2, 10, 10)
+    assert last_wave(132, 128) == Sharing(128, 132, 0, 1, 66)
+    assert last_wave(70, 2) == Sharing(2, 70, 0, 1, 66)
+    assert last_wave(70, 128) == Sharing(128, 66, 4, 66, 66)
+    assert last_wave(2, 30) == Sharing(30, 0, 2, 10, 10)
 
 
 def test_the_kernels_boundaries_fit_32_bits():
     assert 132 * 132 * stream_k.MOST_STEPS < 2**32
-    assert stream_k.share_last_wave(65, stream_k.MOST_STEPS + 1, 66).shared_tiles == 0
+    assert last_wave(65, stream_k.MOST_STEPS + 1).shared_tiles == 0

@@ -19,7 +19,7 @@ from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.api import gemm
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.runtime import backends
-from kernelsteps.runtime.arrays import describe
+from kernelsteps.runtime.arrays import Array, describe
 from kernelsteps.runtime.call import calling
 from kernelsteps.runtime.dtypes import FLOAT32, INT8, DType
 
@@ -129,9 +129,14 @@ class GemmProblem(Problem):
         return BenchmarkCase(self.parameters, [*rungs, peer], [self.peer], sets)
 
 
+def _described(a: Tensor, b: Tensor, c: Tensor) -> list[Array]:
+    """With B as N x K, as a Product has it."""
+    return [describe("gemm", name, x) for name, x in zip("ABC", (a, b.T, c), strict=True)]
+
+
 def multiply(rung: gemm_ladder.GemmRung, a: Tensor, b: Tensor, c: Tensor) -> None:
     """Launch exactly this rung, with none of the choices that dispatch makes."""
-    arrays = [describe("gemm", name, x) for name, x in zip("ABC", (a, b.T, c), strict=True)]
+    arrays = _described(a, b, c)
     with calling("gemm", arrays, arrays[2:]) as call:
         left, right, result = map(call.view, arrays)
         gemm_launch.run(call, rung, Product(left, right, result))
@@ -139,8 +144,7 @@ def multiply(rung: gemm_ladder.GemmRung, a: Tensor, b: Tensor, c: Tensor) -> Non
 
 def chosen(a: Tensor, b: Tensor, c: Tensor) -> str:
     """The kernel that the library runs for these arrays."""
-    views = (describe("gemm", name, x).view for name, x in zip("ABC", (a, b.T, c), strict=True))
-    left, right, result = views
+    left, right, result = (array.view for array in _described(a, b, c))
     return gemm_dispatch.choose("gemm", Product(left, right, result), backends.card()).rung.name
 
 

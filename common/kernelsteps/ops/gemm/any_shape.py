@@ -1,6 +1,7 @@
 """Launch gemm_any_shape: turn a plan into the kernel's arguments."""
 
 from kernelsteps.ops.gemm import stream_k
+from kernelsteps.ops.gemm.ladder import BOX_A, BOX_B, BOX_C
 from kernelsteps.ops.gemm.plans import Plan
 from kernelsteps.runtime.call import BoundKernel, Call
 from kernelsteps.runtime.structs import Struct
@@ -18,8 +19,6 @@ PLAN = Struct(
         "tiles_m tiles_n parts swapped one_piece": "int32",
     },
 )
-_OUTBOX_ROWS = 16
-_STEP = 64  # of K, which is the rows of a box where K is not contiguous
 
 Operand = tuple[View, bool]  # as it is stored, and whether K is contiguous
 
@@ -38,15 +37,15 @@ def launch(
     a_is_larger = _extent(a) > _extent(b)  # only the larger one would push anything out of L2
     a_once, b_once = a_is_larger and plan.tiles_n == 1, not a_is_larger and plan.tiles_m == 1
     streams = (
-        _stream(call, a, schedule.m, schedule.cluster_n, a_once),
-        _stream(call, b, schedule.n, schedule.cluster_m, b_once),
+        _stream(call, a, kernel[BOX_A], schedule.cluster_n, a_once),
+        _stream(call, b, kernel[BOX_B], schedule.cluster_m, b_once),
     )
     if schedule.parts > 1:  # they meet in shared memory
         stream = stream_k.STREAM_K.pack(*sharing[:4], 0, 0)
     else:
         stream = stream_k.argument(call, sharing, schedule.cluster * schedule.m, schedule.n)
     choices = plan.tiles_m, plan.tiles_n, schedule.parts, schedule.swapped, int(plan.one_piece)
-    packed = PLAN.pack(*streams, call.tensor_map(c, _OUTBOX_ROWS), stream, *choices)
+    packed = PLAN.pack(*streams, call.tensor_map(c, kernel[BOX_C]), stream, *choices)
     grid = schedule.cluster, sharing.workers // schedule.parts
     kernel.launch(grid, packed, *last, cluster=schedule.cluster)
 
@@ -56,9 +55,9 @@ def _extent(operand: Operand) -> int:
     return stack.shape[1 if along_k else 2]
 
 
-def _stream(call: Call, operand: Operand, width: int, receivers: int, read_once: bool) -> bytes:
+def _stream(call: Call, operand: Operand, box_rows: int, receivers: int, read_once: bool) -> bytes:
     (stack, along_k), extent = operand, _extent(operand)
-    rows = (width if along_k else _STEP) // receivers
+    rows = box_rows // receivers
     edge_rows = extent % rows if along_k else 0
     maps = call.tensor_map(stack, rows), call.tensor_map(stack, edge_rows) if edge_rows else b""
     is_repeated = stack.shape[0] > 1 and stack.strides[0] == 0

@@ -95,7 +95,7 @@ def _needs_a_plan(product: Product, card: Card, parts: int) -> bool:
         return False
     if parts > 2 * MOST_BLOCKS and work.waves(64, 64, 1) * MOST_BLOCKS < pairs:
         return False  # no cluster can divide K among enough SMs
-    if parts > 1 and work.k_bytes > MOST_STEPS * split_k.STEP_BYTES:
+    if parts > 1 and work.steps > MOST_STEPS:
         return False  # and no plan divides so long a K
     tiles = work.waves(256, 256, 1)  # of gemm_cluster's pairs of blocks, at their fastest
     full_waves = tiles >= _FULL_WAVES * work.waves(256, 256, pairs) * pairs

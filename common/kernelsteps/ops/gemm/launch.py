@@ -81,11 +81,10 @@ def _shared_out(
     call: Call, rung: GemmRung, kernel: BoundKernel, work: TilingProblem
 ) -> tuple[tuple[int], bytes]:
     """The grid and the StreamK, for a rung that shares its last wave wherever it can."""
-    cluster = kernel[rung.cluster]
-    rows, cols = cluster * kernel[rung.tile[0]], kernel[rung.tile[1]]
-    tiles, steps = work.waves(rows, cols, 1), -(-work.k_bytes // 128)
-    sharing = stream_k.share_last_wave(tiles, steps, call.card.multiprocessors // cluster)
-    return (sharing.workers * cluster,), stream_k.argument(call, sharing, rows, cols)
+    (m, n), cluster = (kernel[size] for size in rung.tile), kernel[rung.cluster]
+    schedule = plans.Schedule(m, n, cluster_m=cluster, last_wave=plans.EVENLY)
+    sharing = plans.planned(schedule, work, call.card).sharing
+    return (sharing.workers * cluster,), stream_k.argument(call, sharing, cluster * m, n)
 
 
 def _launch_planned(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kernelsteps.ops.gemm import any_shape, stream_k
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import tilings as gemm_tilings
-from kernelsteps.ops.gemm.ladder import SUM_TYPES, GemmRung, Signature
+from kernelsteps.ops.gemm.ladder import BOX_A, BOX_B, BOX_C, SUM_TYPES, GemmRung, Signature
 from kernelsteps.primitives.rung import Rung
 from kernelsteps.runtime.cards import Card
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, INT8, DType
@@ -58,7 +58,7 @@ ANY_SHAPE = replace(
     idea="a plan for the shape: the tile, the cluster, and how K is divided",
     signature=Signature.PLAN,
     cluster="1",
-    box_rows=(),
+    box_rows=(BOX_A, BOX_B, BOX_C),
     structs=(any_shape.PLAN,),
     pipelined=False,
     fused=True,

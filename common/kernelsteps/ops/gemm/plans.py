@@ -134,10 +134,10 @@ def _planned(schedule: Schedule, work: TilingProblem, card: Card) -> Plan:
     rows, cols = _sides(schedule, work)
     down = _ceil_div(rows, schedule.m * schedule.cluster_m)
     across = _ceil_div(cols, schedule.n * schedule.cluster_n)
-    tiles, steps = work.batches * down * across, _ceil_div(work.k_bytes, 128)
+    tiles, steps = work.batches * down * across, work.steps
     room = _clusters_at_once(schedule.cluster, card)
 
-    # As in `stream_k.share_last_wave`, but for arrays, and with the two other ways to divide K.
+    # A ragged last wave goes to as many workers as there are steps for.
     last = np.maximum(tiles % room, 1)
     sharers = np.minimum(room, tiles % room * steps // LEAST_SHARE)
     sharers -= np.where(schedule.last_wave == EQUAL_PARTS, sharers % last, 0)

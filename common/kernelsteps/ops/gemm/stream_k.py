@@ -25,15 +25,6 @@ class Sharing(NamedTuple):
     workers: int
 
 
-def share_last_wave(tiles: int, steps: int, room: int) -> Sharing:
-    """Among as many of `room` workers as there are steps for. A full wave is left as it is."""
-    last = tiles % room
-    sharers = min(room, last * steps // LEAST_SHARE)
-    if sharers <= last or steps > MOST_STEPS:
-        return Sharing(steps, tiles, 0, 1, min(tiles, room))
-    return Sharing(steps, tiles - last, last, sharers, room if tiles > room else sharers)
-
-
 def argument(call: Call, sharing: Sharing, rows: int, cols: int) -> bytes:
     """A StreamK, for workers with rows x cols accumulators. Its flags are cleared on the stream."""
     partials = ready = 0

@@ -22,6 +22,11 @@ class TilingProblem(NamedTuple):
     k_bytes: int
     whole_lines: bool  # whether the rows of A and B start a multiple of 128 bytes apart
 
+    @property
+    def steps(self) -> int:
+        """Along K, for a kernel that takes 128 bytes of it at a time."""
+        return -(-self.k_bytes // 128)
+
     def waves(self, tile_m: int, tile_n: int, at_once: int) -> int:
         """How many turns it takes to compute all the tiles, `at_once` at a time."""
         tiles = self.batches * math.ceil(self.m / tile_m) * math.ceil(self.n / tile_n)
@@ -67,7 +72,7 @@ class HopperTiling:
         loads = rows * (1.5 if work.whole_lines else 4)  # a row across two cache lines costs more
         step = max(product, loads) + 0.3 * rows
         waves = work.waves(self.m * self.cluster, self.n, card.multiprocessors // self.cluster)
-        return waves * math.ceil(work.k_bytes / 128) * step + 1500 * (self.cluster - 1)
+        return waves * work.steps * step + 1500 * (self.cluster - 1)
 
 
 @dataclass(frozen=True)
