@@ -21,6 +21,7 @@ from kernelsteps.quant.encoding import Encoding
 from kernelsteps.quant.ggml import Q4_0
 from kernelsteps.quant.tiles import PACKED_ROWS
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.clusters import clusters_at_once
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
 
 
@@ -34,9 +35,7 @@ class WgmmaTiling(Tiling):
     efficiency: float  # its speed on a large product, against the best tile's
 
     def _waves(self, shape: Shape, card: Card) -> int:
-        # A cluster needs SMs that are close together, and clusters of four leave some over.
-        at_once = card.multiprocessors * self.blocks * (0.9 if self.split == 4 else 1)
-        return math.ceil(self.tiles(shape) * self.split / at_once)
+        return math.ceil(self.tiles(shape) / (self.blocks * clusters_at_once(self.split, card)))
 
     def suits(self, shape: Shape, card: Card) -> bool:
         """K is divided only to fill one wave, and only into parts of 512 or more."""
