@@ -3,10 +3,10 @@
 // It is w4a16_wgmma for the weights of quant/narrow.cuh, which lie row by row and not in tiles.
 // They are whole numbers, so wgmma gets them exactly, and both scales wait for the end.
 
-#include "base/swizzle.cuh"
-#include "base/vector.cuh"
+#include "gemm/cluster_sum.cuh"
+#include "gemm/consumers.cuh"
+#include "gemm/edge_rows.cuh"
 #include "gemm/epilogue.cuh"
-#include "ptx/cluster.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "quant/narrow.cuh"
@@ -26,10 +26,8 @@ constexpr int kConsumerWarps = kRows / 16, kConsumers = kConsumerWarps * kWarpSi
 
 // The consumers need the producer's registers, which only a whole warpgroup can give up.
 constexpr int kThreads = kConsumers + kWarpgroupSize;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kThreads;
 constexpr int kProducerRegisters = 32;
-constexpr int kConsumerRegisters =
-    (kBlockRegisters - kWarpgroupSize * kProducerRegisters) / kConsumers / 8 * 8;
+constexpr int kConsumerRegisters = consumer_registers(kConsumers, kProducerRegisters);
 
 struct Stage {
   SwizzledTile<kTokens> x;
@@ -46,7 +44,7 @@ constexpr int kStages = 224 * 1024 / sizeof(Stage);  // as many as fit
 struct Shared {
   union {
     Stage stages[kStages];
-    float partial[kTokens][kRows + 4];
+    ClusterSum<kTokens, kRows> partial;
   };
   float token_scales[kTokens];
   Mbarrier full[kStages], empty[kStages];
@@ -122,8 +120,6 @@ __device__ void consume(Shared& shared, int steps, int warp, float (&acc)[kToken
   wgmma_finish(acc);
 }
 
-__device__ void consumers_sync() { asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory"); }
-
 // Each block of the cluster adds up a share of the tile, scales it and writes it. A thread keeps
 // the same four rows of W for all of its tokens.
 __device__ void add_and_store(const Shared& shared, const Part& part, const Scales& scales,
@@ -135,22 +131,13 @@ __device__ void add_and_store(const Shared& shared, const Part& part, const Scal
 
   for (int token = blockIdx.z * kDown + threadIdx.x / kAcross; token < part.tokens;
        token += kSplit * kDown) {
-    const float& own = shared.partial[token][row];
-    float total[4] = {};
+    FourSums total = {};
     for (int rank = 0; rank < kSplit; ++rank) {
-      const auto four = load_vector<4>(kSplit > 1 ? &in_block(own, rank) : &own);
-      for (int j = 0; j < 4; ++j) total[j] += four[j];
+      shared.partial.add_to<kSplit>(total, token, row, rank);
     }
-    Vector<Output, 4> results;
-    for (int j = 0; j < 4; ++j) results[j] = total[j] * shared.token_scales[token] * row_scales[j];
+    for (int j = 0; j < 4; ++j) total[j] = total[j] * shared.token_scales[token] * row_scales[j];
     Output* out = y + static_cast<size_t>(part.first_token + token) * N + part.top + row;
-    if (N % 4 == 0 && left > 0) {
-      store_vector(out, results);
-    } else {
-      for (int j = 0; j < 4; ++j) {
-        if (j < left) out[j] = results[j];
-      }
-    }
+    store_four(out, total, N, left);
   }
 }
 
@@ -160,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(1, 1,
                  const __grid_constant__ TensorMap last_x, const __grid_constant__ TensorMap W,
                  Output* y, int M, int N, int K, Scales scales) {
   Shared& shared = dynamic_shared<Shared>();
-  const int warp = warp_index(), lane = lane_index(), rank = blockIdx.z;
+  const int warp = warp_index(), rank = blockIdx.z;
   const int steps = ceil_div(K, kStepK), first_step = rank * steps / kSplit;
   const int first_token = blockIdx.y * kTokens;
   const Part part{int(blockIdx.x) * kRows, first_token, min(kTokens, M - first_token), first_step,
@@ -169,8 +156,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(1, 1,
   // TMA is slow to fill rows that lie outside an array, so the last tokens have a box of their
   // size. wgmma also reads the rows that this leaves out.
   const TensorMap& x = part.tokens == kTokens ? whole_x : last_x;
-  for (int i = part.tokens * kRowChunks + threadIdx.x; i < kTokens * kRowChunks; i += kThreads) {
-    for (Stage& stage : shared.stages) stage.x.chunks[i / kRowChunks][i % kRowChunks] = {};
+  if (part.tokens < kTokens) {
+    for (Stage& stage : shared.stages) clear_from<kThreads>(stage.x, part.tokens);
     fence_for_tma();
   }
 
@@ -198,17 +185,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(1, 1,
     consume(shared, part.steps, warp, acc);
 
     // The accumulators are y transposed. They turn round in shared memory, in the ring's place.
-    consumers_sync();
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const int token = i / 4 * 8 + lane % 4 * 2 + i % 2,
-                row = 16 * warp + lane / 4 + i % 4 / 2 * 8;
-      shared.partial[token][row] = acc[i / 4][i % 4];
-    }
+    sync_threads(1, kConsumers);
+    shared.partial.put(acc, 16 * warp);
     if (kSplit > 1) {
       cluster_sync_memory();
     } else {
-      consumers_sync();
+      sync_threads(1, kConsumers);
     }
     add_and_store(shared, part, scales, y, N);
     if (kSplit > 1) cluster_sync();  // a block may not leave while another reads its partial sums

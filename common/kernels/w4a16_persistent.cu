@@ -7,11 +7,10 @@
 //
 // Where there are too few tiles for that, each goes to a cluster, whose blocks divide K.
 
-#include "base/swizzle.cuh"
-#include "ptx/cluster.cuh"
-#include "ptx/stmatrix.cuh"
-#include "ptx/tma.cuh"
-#include "ptx/wgmma.cuh"
+#include "gemm/cluster_sum.cuh"
+#include "gemm/consumers.cuh"
+#include "gemm/edge_rows.cuh"
+#include "gemm/transposing_outbox.cuh"
 #include "quant/pair_table.cuh"
 
 #ifndef TOKENS  // the library picks these to suit the shape
@@ -31,16 +30,15 @@ using Accumulators = float[kTokens / 8][4];
 // The producer's warpgroup gives its registers to the consumers.
 constexpr int kConsumers = kGroups * kWarpgroupSize, kThreads = kConsumers + kWarpgroupSize;
 constexpr int kProducerRegisters = 32;
-constexpr int kConsumerRegisters =
-    (65536 / kThreads / 8 * 8 * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
+constexpr int kConsumerRegisters = consumer_registers(kConsumers, kProducerRegisters);
 
 // A warpgroup's results leave in boxes of so many tokens. It fills one while TMA reads the other.
 constexpr int kBoxTokens = kTokens % 32 == 0 && kGroups < 3 ? 32 : 16;
-using Outbox = SwizzledTile<kBoxTokens>[2];
+using Boxes = SwizzledTile<kBoxTokens>[2];
 
 // Each stage costs the consumers a wait, so it has as many tiles along K as leave room for three
 // stages. A slot is the room for one such tile of x and of the weights, with its alignment.
-constexpr int kRingBytes = 226 * 1024 - kTableBytes<Weights> - kGroups * sizeof(Outbox);
+constexpr int kRingBytes = 226 * 1024 - kTableBytes<Weights> - kGroups * sizeof(Boxes);
 constexpr int kSlots =
     kRingBytes / (kTokens * kRowBytes + kGroups * kGroupWarps * sizeof(Weights::Tile) + 512);
 constexpr int kDepth = kSlots >= 12 ? 4 : kSlots >= 6 ? 2 : 1;
@@ -54,9 +52,9 @@ struct Stage {
 struct Shared {
   union {
     Stage stages[kStages];
-    float partial[kGroups][kTokens][kWgmmaM + 4];
+    ClusterSum<kTokens, kWgmmaM> partial[kGroups];
   };
-  Outbox outboxes[kGroups];
+  Boxes outboxes[kGroups];
   Mbarrier full[kStages], empty[kStages];
 };
 
@@ -168,15 +166,11 @@ __device__ void skip(Shared& shared, RingPosition<kStages>& ring, int steps) {
   }
 }
 
-__device__ void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-// The accumulators are y transposed. stmatrix turns them round, and TMA trims them at y's edges.
+// The accumulators are y transposed. They leave as they would through a TransposingOutbox, but in
+// smaller boxes, so that the ring has more room. TMA trims them at y's edges.
 __device__ void send(const Accumulators& acc, Shared& shared, const Tile& tile, const TensorMap& y,
                      int warp) {
-  const int lane = lane_index(), group = warp / kGroupWarps;
-  const int top = (tile.first_group + group) * kWgmmaM;
+  const int group = warp / kGroupWarps, top = (tile.first_group + group) * kWgmmaM;
   const bool sends = threadIdx.x % kWarpgroupSize == 0;
 #pragma unroll
   for (int first = 0; first < kTokens; first += kBoxTokens) {
@@ -184,13 +178,7 @@ __device__ void send(const Accumulators& acc, Shared& shared, const Tile& tile, 
     auto& box = shared.outboxes[group][first / kBoxTokens % 2];
 #pragma unroll
     for (int token = 0; token < kBoxTokens; token += 16) {
-      uint32_t words[4];
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &acc[(first + token) / 8 + i / 2][i % 2 * 2];
-        words[i] = bit_cast<uint32_t>(rounded({pair[0], pair[1]}));
-      }
-      const int chunk = warp % kGroupWarps * 2 + lane / 8 % 2;
-      stmatrix_x4_transposed(&box.at(token + lane / 16 * 8 + lane % 8, chunk), words);
+      store_transposed<Element>(box, token, acc, (first + token) / 8, warp % kGroupWarps);
     }
     fence_for_tma();
     if (sends) tma_store_wait<0>();  // the other box is then free
@@ -207,35 +195,18 @@ __device__ void add_and_store(const Accumulators& acc, Shared& shared, const Til
   const int lane = lane_index(), group = warp / kGroupWarps, split = schedule.split;
   auto& partial = shared.partial[group];
   sync_threads(1, tile.groups * kWarpgroupSize);
-#pragma unroll
-  for (int n = 0; n < kTokens / 8; ++n) {
-    for (int i = 0; i < 4; ++i) {
-      const int row = warp % kGroupWarps * kPackedRows + lane / 4 + i / 2 * 8;
-      partial[8 * n + lane % 4 * 2 + i % 2][row] = acc[n][i];
-    }
-  }
+  partial.put(acc, warp % kGroupWarps * kPackedRows);
   cluster_sync_memory();
 
   // Eight threads take a token, and each of them four rows in both halves of the group.
   const int row = lane % 8 * 4, top = (tile.first_group + group) * kWgmmaM + row;
   const int first = threadIdx.x % kWarpgroupSize / 8 * split + __clusterRelativeBlockIdx().x;
   for (int token = first; token < tile.tokens; token += kWarpgroupSize / 8 * split) {
-    float total[2][4] = {};
-    for (int rank = 0; rank < split; rank += 4) {  // the loads from four blocks overlap
-      Vector<float, 4> parts[8] = {};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float& own = partial[token][row + i % 2 * 32];
-        if (rank + i / 2 < split) parts[i] = load_vector<4>(&in_block(own, rank + i / 2));
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        for (int j = 0; j < 4; ++j) total[i % 2][j] += parts[i][j];
-      }
-    }
+    FourSums totals[2] = {};
+    partial.add_over_blocks(totals, token, row, split);
     Element* out = y + static_cast<size_t>(tile.first_token + token) * schedule.y_stride + top;
     for (int half = 0; half < 2 && top + 32 * half < schedule.N; ++half) {
-      const float* sums = total[half];
+      const FourSums& sums = totals[half];
       store_vector<4, Element>(out + 32 * half, {sums[0], sums[1], sums[2], sums[3]});
     }
   }
@@ -265,13 +236,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   } else if (group < kGroups) {
     // wgmma also reads the rows of x that the last tokens' box leaves out.
     const int last_tokens = schedule.M - (schedule.token_tiles - 1) * kTokens;
+    if (last_tokens < kTokens) {
 #pragma unroll 1
-    for (int i = last_tokens * kRowChunks + lane; i < kTokens * kRowChunks; i += kWarpSize) {
       for (int t = warp; t < kStages * kDepth; t += kGroups * kGroupWarps) {
-        shared.stages[t / kDepth].x[t % kDepth].chunks[i / kRowChunks][i % kRowChunks] = {};
+        clear_from<kWarpSize>(shared.stages[t / kDepth].x[t % kDepth], last_tokens, lane);
       }
+      fence_for_tma();
     }
-    if (last_tokens < kTokens) fence_for_tma();
     fill_table<Weights>();
   }
   __syncthreads();

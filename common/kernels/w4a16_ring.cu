@@ -9,7 +9,7 @@
 // while this one finishes.
 
 #include "base/swizzle.cuh"
-#include "ptx/cluster.cuh"
+#include "gemm/cluster_sum.cuh"
 #include "ptx/tma.cuh"
 #include "quant/pair_table.cuh"
 
@@ -56,7 +56,7 @@ struct Ring {
 struct Shared {
   union {
     Ring ring;
-    float partial[kTokens][kRows + 4];
+    ClusterSum<kTokens, kRows> partial;
   } warps[kWarps];
   Mbarrier full[kWarps][kStages];
 };
@@ -151,22 +151,13 @@ __device__ void add_and_store(const Shared& shared, const Element* bias, Element
   const int top = blockIdx.x * kRows, vectors = M * (kRows / 4);
   for (int i = blockIdx.z * kThreads + threadIdx.x; i < vectors; i += kSplit * kThreads) {
     const int token = i / (kRows / 4), row = i % (kRows / 4) * 4, left = N - top - row;
-    float total[4];
+    FourSums total;
     for (int j = 0; j < 4; ++j) total[j] = bias && j < left ? float(bias[top + row + j]) : 0.0f;
 #pragma unroll
     for (int w = 0; w < kSplit * kWarps; ++w) {
-      const float& own = shared.warps[w % kWarps].partial[token][row];
-      const auto four = load_vector<4>(kSplit > 1 ? &in_block(own, w / kWarps) : &own);
-      for (int j = 0; j < 4; ++j) total[j] += four[j];
+      shared.warps[w % kWarps].partial.add_to<kSplit>(total, token, row, w / kWarps);
     }
-    Element* out = y + static_cast<size_t>(token) * N + top + row;
-    if (N % 4 == 0 && left > 0) {
-      store_vector<4, Element>(out, {total[0], total[1], total[2], total[3]});
-    } else {
-      for (int j = 0; j < 4; ++j) {
-        if (j < left) out[j] = total[j];
-      }
-    }
+    store_four(y + static_cast<size_t>(token) * N + top + row, total, N, left);
   }
 }
 
@@ -243,14 +234,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   }
 
   // Each warp leaves its partial sums in its ring's place.
-  auto& partial = shared.warps[warp].partial;
-  for (int r = 0; r < kBands; ++r) {
-    for (int n = 0; n < kFragments; ++n) {
-      for (int i = 0; i < 4; ++i) {
-        partial[8 * n + lane % 4 * 2 + i % 2][16 * r + lane / 4 + i / 2 * 8] = acc[r][n][i];
-      }
-    }
-  }
+  for (int r = 0; r < kBands; ++r) shared.warps[warp].partial.put(acc[r], r * kPackedRows);
   if (kSplit > 1) {
     cluster_sync_memory();
   } else {
