@@ -89,6 +89,7 @@ def any_shape() -> None:
         Schedule(128, 80, swapped=True, cluster_m=2, cluster_n=2, last_wave=EVENLY),
         Schedule(64, 96, cluster_m=4, cluster_n=2),
         Schedule(192, 144, swapped=True),
+        Schedule(256, 144, swapped=True, last_wave=EVENLY),
         Schedule(128, 256, cluster_n=2, last_wave=EQUAL_PARTS),
     ):
         rung, shape = replace(ANY_SHAPE, schedule=schedule), (1, 150, 264, 1032)

@@ -1,10 +1,12 @@
-// The GEMM that the library runs on Hopper, for 16-bit floats of any shape.
+// The GEMM that the library runs on Hopper, for 16-bit floats and int8 of any shape.
 //
 // It is gemm_stream_k with more choices: which operand is wgmma's M, which blocks of a cluster
 // share a tile, and whether the cluster divides K instead. Only the tile's size is compiled in, and
 // the launch brings the rest as a plan, so a few variants serve every shape.
 
 #include "gemm/cluster_sum.cuh"
+#include "gemm/consumers.cuh"
+#include "gemm/edge_rows.cuh"
 #include "gemm/gemm_plan.cuh"
 #include "gemm/transposing_outbox.cuh"
 
@@ -16,12 +18,15 @@
 
 constexpr int kTileM = TILE_M, kTileN = TILE_N;
 constexpr int kBlocks = BLOCKS;  // that fit an SM. With two, the next kernel can set up beside this
-constexpr int kGroups = kTileM / kWgmmaM, kConsumerWarps = 4 * kGroups;
+// Four warpgroups would lack registers, so in the tallest tiles each warp has two strips.
+constexpr int kStrips = kTileM == 256 ? 2 : 1;
+constexpr int kGroups = kTileM / kWgmmaM / kStrips, kConsumerWarps = 4 * kGroups;
 constexpr int kConsumers = kConsumerWarps * kWarpSize;
 // Two more warps are the producers. Only four together can give their registers to the others.
-constexpr bool kReallocateRegisters = kGroups * kTileN > 256;
+constexpr bool kReallocateRegisters = kTileM * kTileN > 128 * 128;
 constexpr int kThreads = kConsumers + (kReallocateRegisters ? 4 : 2) * kWarpSize;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = kGroups == 2 ? 224 : 152;
+constexpr int kProducerRegisters = 56;
+constexpr int kConsumerRegisters = consumer_registers(kConsumers, kProducerRegisters);
 constexpr int kEarlySteps = 4;  // that L2 fetches while the kernel before finishes
 
 using Tiles = Stage<kTileM, kTileN>;
@@ -30,6 +35,9 @@ using TileB = decltype(Tiles::b);
 using Strip = Sum[kTileN / 8][4];
 using Outputs = OutputBoxes[kConsumerWarps];
 using Block = BlockPlace<kTileM, kTileN>;
+// Unless it has scales, the kernel ends with a Fused, which may do no more than a Blend.
+constexpr bool kFused = kSameType<Epilogue, Blend> || kSameType<Epilogue, Fused>;
+using Ending = Either<kFused, Fused, Epilogue>;
 
 // A block with only one piece has no use for its ring in the epilogue, so the ring can be longer.
 constexpr int kRoom = (228 / kBlocks - 2) * 1024;
@@ -103,7 +111,7 @@ __device__ void produce(Shared& shared, const Block& block, bool is_a, Tile Tile
   }
 }
 
-__device__ void consumers_sync() { asm volatile("bar.sync 4, %0;" ::"n"(kConsumers) : "memory"); }
+__device__ void consumers_sync() { sync_threads(4, kConsumers); }
 
 // The rows that TMA leaves out reach no result. Still, wgmma is not to read what nobody has
 // written, so a tile at an edge clears them in the stages that it is the first to use.
@@ -122,7 +130,8 @@ __device__ void clear_edges(Shared& shared, const GemmPlan& plan, TileCorner cor
 }
 
 // acc = A B, over one piece.
-__device__ void multiply(Shared& shared, const Block& block, Ring& ring, Piece piece, Strip& acc) {
+__device__ void multiply(Shared& shared, const Block& block, Ring& ring, Piece piece,
+                         Strip (&acc)[kStrips]) {
   const int warp = warp_index(), lane = lane_index();
   // A stage is released in every block of the worker. Those are a power of two, and their ranks
   // differ from this one's in the low bits alone. A worker of one block releases only its own.
@@ -132,18 +141,21 @@ __device__ void multiply(Shared& shared, const Block& block, Ring& ring, Piece p
   int previous = 0;
   for (int step = piece.begin; step < piece.end; ++step, ring.advance()) {
     shared.full[ring.slot].wait(ring.phase);
-    shared.stages[ring.slot].multiply(acc, warp / 4, step > piece.begin);
-    wgmma_wait<1>();
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) {
+      shared.stages[ring.slot].multiply(acc[s], s * kGroups + warp / 4, step > piece.begin);
+    }
+    wgmma_wait<kStrips>();
     if (step > piece.begin) release(previous);
     previous = ring.slot;
   }
-  wgmma_finish(acc);
+  for (Strip& strip : acc) wgmma_finish(strip);
   release(previous);
 }
 
 // As Fused::apply. If the strip is part of Cᵀ, then beta is 0 and the bias is at most a vector.
-__device__ void apply(const Fused& epilogue, Strip& acc, const Matrix<Output>& C, bool swapped,
-                      int batch, int top, int left) {
+__device__ Strip& apply(const Fused& epilogue, Strip& acc, const Matrix<Output>& C, bool swapped,
+                        int batch, int top, int left) {
   epilogue.blend.apply(acc, C, batch, top, left);
   if constexpr (Fused::kHasBias) {
     if (swapped && !(BIAS_BY_ROW && BIAS_BY_COLUMN)) {
@@ -159,17 +171,48 @@ __device__ void apply(const Fused& epilogue, Strip& acc, const Matrix<Output>& C
     x = activation::ACTIVATION(x);
     y = activation::ACTIVATION(y);
   });
+  return acc;
 }
 
+// An epilogue with scales, whose operands are never swapped.
+template <typename Scaling>
+__device__ auto& apply(const Scaling& epilogue, Strip& acc, const Matrix<Output>& C, bool,
+                       int batch, int top, int left) {
+  return epilogue.apply(acc, C, batch, top, left);
+}
+
+template <typename Ending>
 __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>& C,
-                        const Fused& epilogue) {
+                        const Ending& epilogue) {
   const GemmPlan& plan = block.plan;
   const int warp = warp_index();
-  const auto strip_in = [&](int worker) {
-    return (worker * gridDim.x + blockIdx.x) * kConsumerWarps + warp;
-  };
   Outbox outbox{shared.outputs[warp]};
   TransposingOutbox transposing{&shared.outputs[warp / 4 * 4], warp};
+
+  // Ends a piece for one of the tile's strips. A plan gets here with swapped operands only if all
+  // its types have 16 bits, and without them only if its tile is as wide as an outbox.
+  const auto finish = [&](Piece piece, TileCorner corner, Strip& acc, int strip) {
+    const auto strip_in = [&](int worker) {
+      return (worker * gridDim.x + blockIdx.x) * (kTileM / 16) + strip;
+    };
+    if (piece.end < plan.stream.steps) return plan.stream.hand_over(acc, strip_in(block.worker));
+    if (piece.begin > 0) {
+      for (int worker = block.worker - 1; plan.stream.has_piece(worker, piece.tile); --worker) {
+        plan.stream.take_over(acc, strip_in(worker));
+      }
+    }
+
+    // Epilogue, unless the whole warpgroup is beyond an edge.
+    const auto [batch, tile_row, col] = corner;
+    if (tile_row + strip / 4 * kWgmmaM >= plan.a.extent || col >= plan.b.extent) return;
+    const int row = tile_row + 16 * strip;
+    auto& results = apply(epilogue, acc, C, plan.swapped, batch, row, col);
+    if constexpr (sizeof(Element) == 2 && sizeof(Output) == 2) {
+      if (plan.swapped) return transposing.send(results, plan.c, batch, col, row);
+    }
+    if constexpr (kTileN >= 64) outbox.send(results, plan.c, batch, row, col);
+  };
+
   Ring ring(plan);
   int used_slots = 0;
   block.for_each_piece([&](Piece piece, TileCorner corner) {
@@ -178,38 +221,24 @@ __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>
     used_slots = used_after;
 
     wait_for_previous_kernel();
-    Strip acc = {};
+    Strip acc[kStrips] = {};
     multiply(shared, block, ring, piece, acc);
     if (plan.one_piece) consumers_sync();  // the epilogue may now write over the stages
 
-    // Adding up the pieces of a tile.
-    const auto [batch, tile_row, tile_col] = corner;
-    if (plan.parts > 1) {
-      shared.cluster_sum.add_and_store(acc, plan.parts, C, batch, tile_col, tile_row, epilogue);
-      return;
-    }
-    if (piece.end < plan.stream.steps) return plan.stream.hand_over(acc, strip_in(block.worker));
-    if (piece.begin > 0) {
-      for (int worker = block.worker - 1; plan.stream.has_piece(worker, piece.tile); --worker) {
-        plan.stream.take_over(acc, strip_in(worker));
+    if constexpr (kSameType<Ending, Fused> && kStrips == 1) {
+      if (plan.parts > 1) {
+        const auto [batch, row, col] = corner;
+        return shared.cluster_sum.add_and_store(acc[0], plan.parts, C, batch, col, row, epilogue);
       }
     }
-
-    // Epilogue, unless the whole warpgroup is beyond an edge. A plan gets here with swapped
-    // operands only if C has 16 bits, and without them only if its tile is as wide as an outbox.
-    if (tile_row + warp / 4 * kWgmmaM >= plan.a.extent || tile_col >= plan.b.extent) return;
-    const int row = tile_row + 16 * warp;
-    apply(epilogue, acc, C, plan.swapped, batch, row, tile_col);
-    if constexpr (sizeof(Output) == 2) {
-      if (plan.swapped) return transposing.send(acc, plan.c, batch, tile_col, row);
-    }
-    if constexpr (kTileN >= 64) outbox.send(acc, plan.c, batch, row, tile_col);
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) finish(piece, corner, acc[s], s * kConsumerWarps + warp);
   });
   outbox.drain();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
-    gemm_any_shape(const __grid_constant__ GemmPlan plan, Matrix<Output> C, Fused epilogue) {
+    gemm_any_shape(const __grid_constant__ GemmPlan plan, Matrix<Output> C, Ending epilogue) {
   Shared& shared = dynamic_shared<Shared>();
   const Block block(plan, C.batches);
   const int warp = warp_index();

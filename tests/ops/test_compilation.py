@@ -77,7 +77,9 @@ def test_every_tiling_in_every_layout(rung, dtype, tiling):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("tile", [(64, 64, 2), (64, 256, 1), (128, 256, 1), (192, 192, 1)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [(64, 64, 2), (64, 256, 1), (128, 256, 1), (192, 192, 1), (256, 176, 1)], ids=str
+)
 def test_the_largest_tiles_of_a_plan_leave_registers_for_a_bias_and_gelu(tile):
     fused = "-DACTIVATION=gelu", "-DBIAS=__half", "-DBIAS_BY_ROW=0", "-DBIAS_BY_COLUMN=1"
     rung, schedule = other_kernels.ANY_SHAPE, plans.Schedule(*tile)

@@ -51,9 +51,14 @@ struct BlockPlace {
   // Calls take(piece, corner) for each of the block's pieces.
   template <typename Take>
   __device__ void for_each_piece(Take take) const {
-    const TileOrder<1, 1, 16> order(batches, plan.tiles_m, plan.tiles_n);
+    // L2 serves neighbours faster if they read the same rows. So tall workers go side by side, and
+    // wide ones above each other.
+    const bool tall = kTileM * plan.b.receivers > kTileN * plan.a.receivers;
+    const TileOrder<1, 1, 16> order(batches, tall ? plan.tiles_n : plan.tiles_m,
+                                    tall ? plan.tiles_m : plan.tiles_n);
     plan.stream.for_each_piece(worker, gridDim.y, [&](Piece piece) {
-      const auto [batch, m, n] = order[piece.tile];
+      const auto [batch, fast, slow] = order[piece.tile];
+      const int m = tall ? slow : fast, n = tall ? fast : slow;
       const int row = m * plan.b.receivers + down, col = n * plan.a.receivers + across;
       take(piece, TileCorner{batch, row * kTileM, col * kTileN});
     });

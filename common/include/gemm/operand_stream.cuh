@@ -27,16 +27,6 @@ __device__ inline int filled_rows(const OperandStream& stream, int first) {
   return min(ceil_div(inside, Tile::kBoxCols), Tile::kBoxes) * Tile::kBoxRows;
 }
 
-// By a block's first kThreads threads: zeros for a tile's rows from `row` on.
-template <int kThreads, typename Tile>
-__device__ inline void clear_from(Tile& tile, int row) {
-  uint4* chunks = reinterpret_cast<uint4*>(&tile);
-#pragma unroll 1
-  for (int i = row * kRowChunks + threadIdx.x; i < sizeof(Tile) / kChunkBytes; i += kThreads) {
-    chunks[i] = {};
-  }
-}
-
 // What one block loads of an operand, for one tile of C.
 template <typename Tile>
 struct TileLoads {

@@ -18,7 +18,8 @@ DIVIDED = Schedule(64, 32, blocks_per_sm=2, swapped=True, parts=3)
 SWAPPED = Schedule(128, 80, swapped=True, cluster_m=2, last_wave=EVENLY)
 UPRIGHT = Schedule(64, 96, cluster_m=2, cluster_n=2)
 USUAL = Operands()
-KINDS = [DIVIDED, SWAPPED, UPRIGHT]
+TWO_STRIPS = Schedule(256, 144, swapped=True, last_wave=EVENLY)
+KINDS = [DIVIDED, SWAPPED, UPRIGHT, TWO_STRIPS]
 
 
 def forced(schedule):
@@ -74,6 +75,23 @@ def test_some_schedules_for_every_kind_of_operands(kinds):
     operands = Operands(*kinds)
     for schedule in random.Random(0).sample(list(plans.schedules(operands)), 2):
         assert_exact(schedule, 72, 200, 520, operands)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tile", [(64, 64, 2), (128, 64, 1)], ids=["square", "tall"])
+def test_more_tiles_than_a_band_each_way(tile):
+    assert_exact(Schedule(*tile), 17 * tile[0] + 5, 136, 8)
+    assert_exact(Schedule(*tile), tile[0] + 5, 17 * 64 + 8, 8)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "schedule", [DIVIDED, UPRIGHT, TWO_STRIPS._replace(swapped=False)], ids=str
+)
+def test_int8_sums_stay_exact_beyond_float32(schedule):
+    a, b = (integers(rows, 1552, seed=rows).to(torch.int8) + 120 for rows in (70, 136))
+    c = ks.matmul(a, b, trans_b=True, kernel=forced(schedule))
+    assert c.min() > 2**24 and torch.equal(c.double(), a.double() @ b.double().T)
 
 
 @pytest.mark.thorough
@@ -134,7 +152,7 @@ def test_the_bits_repeat_in_a_chain_of_launches(shape):
     m, n, k = shape
     a, b = (torch.randn(size, k, device="cuda").half() for size in (m, n))
     expected, every = a @ b.T, list(plans.schedules(Operands()))
-    tiles = (64, 48, 2), (64, 128, 1), (128, 64, 1), (192, 160, 1)
+    tiles = (64, 48, 2), (64, 128, 1), (128, 64, 1), (192, 160, 1), (256, 144, 1)
     for schedule in random.Random(m).sample([one for one in every if one[:3] in tiles], 30):
         rung = forced(schedule)
         first, *others = (ks.matmul(a, b, trans_b=True, kernel=rung) for _ in range(20))

@@ -70,7 +70,8 @@ def test_arch_is_a_cap(card, arch, rung):
 )
 def test_hopper_has_a_plan_unless_whole_tiles_fill_its_waves(shape, rung):
     assert choice(H100, BFLOAT16, shape).rung.name == rung
-    assert choice(H100, INT8, shape).rung.name == "gemm_cluster"
+    assert choice(H100, INT8, shape).rung.name == rung
+    assert choice(H100, FP8_E4M3, shape).rung.name == "gemm_cluster"
     assert choice(H100, BFLOAT16, shape, config=ks.GemmConfig(stages=3)).rung.name == "gemm_cluster"
 
 

@@ -9,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kernelsteps as ks
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm import tilings as gemm_tilings
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE
+from kernelsteps.ops.gemm.plans import Schedule
 from kernelsteps.ops.gemm.product import Outliers, Product
 from kernelsteps.ops.linear.llm_int8 import finishes_in_epilogue
 from kernelsteps.runtime.call import watching
@@ -125,11 +128,22 @@ def test_a_thread_lists_several_words_of_the_mask(monkeypatch):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["gemm_int8", "gemm_cp_async", "gemm_cluster"])
-def test_the_epilogue_on_each_cards_rung_and_in_pieces(name, monkeypatch):
-    require(rung := gemm_ladder.named("test", name), "int8")
+@pytest.mark.parametrize(
+    "rung",
+    [
+        *(
+            gemm_ladder.named("test", name)
+            for name in ("gemm_int8", "gemm_cp_async", "gemm_cluster")
+        ),
+        dataclasses.replace(ANY_SHAPE, schedule=Schedule(256, 128)),
+        dataclasses.replace(ANY_SHAPE, schedule=Schedule(64, 80, cluster_m=2, cluster_n=2)),
+    ],
+    ids=lambda rung: str(rung.schedule or rung.name),
+)
+def test_the_epilogue_on_each_cards_rung_and_in_pieces(rung, monkeypatch):
+    require(rung, "int8")
     rung = dataclasses.replace(rung, tilings=rung.tilings[:1])
-    monkeypatch.setattr(gemm_ladder, "choose", lambda *_: rung)
+    monkeypatch.setattr(gemm_dispatch, "scaling_rung", lambda *_: rung)
     monkeypatch.setattr(gemm_launch, "MAX_GRID", (None, 1, 1))
     x, q, bias, expected = whole_layer(141, 264, 288, 259)
     assert_rounded_once(ks.linear(x, q, bias, outlier_threshold=128), expected)
@@ -153,7 +167,9 @@ def test_the_epilogue_does_not_spill(card):
         ((256, 4096, 4096), FLOAT16, V100, False),
         ((256, 4096, 4096), FLOAT32, H100, False),
         ((1, 4096, 4096), FLOAT16, H100, False),
-        ((16, 512, 16384), FLOAT16, H100, False),
+        ((16, 512, 16384), FLOAT16, H100, True),
+        ((16, 512, 16384), FLOAT16, T4, False),
+        ((16, 64, 131008), FLOAT16, H100, False),
     ],
 )
 def test_where_the_epilogue_is_used(shape, dtype, card, expected):

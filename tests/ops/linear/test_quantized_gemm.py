@@ -321,9 +321,10 @@ def test_dispatch():
 
     assert chosen(65, "w4a16", True, H100) == chosen(2048, "w8a16", True, H100) == "scaled_wgmma"
     assert chosen(64, "w4a16", True, H100) == chosen(128, "w8a16", True, T4) == "gemm_few_rows"
-    assert chosen(256, "w8a16", False, H100) == chosen(4096, "w8a16", True, H100) == "gemm_cluster"
+    assert chosen(256, "w8a16", False, H100) == "gemm_any_shape"
+    assert chosen(4096, "w8a16", True, H100) == "gemm_cluster"
     assert chosen(16, "w8a8", True, H100) == chosen(64, "w4a8", True, T4) == "gemm_few_rows"
-    assert chosen(64, "w8a8", True, H100) == chosen(1, "w4a8", False, H100) == "gemm_cluster"
+    assert chosen(64, "w8a8", True, H100) == chosen(1, "w4a8", False, H100) == "gemm_any_shape"
     assert chosen(2048, "w4a8", True, T4) == "gemm_int8"
     with pytest.raises(ValueError, match="int8 needs the tensor cores of SM75 or later"):
         chosen(1, "w8a8", True, V100)

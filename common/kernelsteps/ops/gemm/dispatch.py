@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kernelsteps.ops.enums import Architecture, capped
 from kernelsteps.ops.gemm import config as gemm_config
+from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm import other_kernels, split_k, tuned
 from kernelsteps.ops.gemm import tilings as gemm_tilings
@@ -15,10 +16,11 @@ from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE, GEMV_COLUMNS, GEMV_ROW
 from kernelsteps.ops.gemm.plans import MOST_BLOCKS
 from kernelsteps.ops.gemm.product import Product
 from kernelsteps.ops.gemm.stream_k import MOST_STEPS
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.primitives.copy import copy_matrices
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import Card
-from kernelsteps.runtime.dtypes import FLOAT16, FP8
+from kernelsteps.runtime.dtypes import FLOAT16, FP8, DType
 from kernelsteps.runtime.views import View
 
 USUAL = GemmConfig()
@@ -83,15 +85,22 @@ def _following(operator: str, product: Product, card: Card, config: GemmConfig) 
         rung, stages = gemm_config.rung_for(operator, config, FLOAT16, card, aligned)
         rung = replace(rung, types={FLOAT16: rung.types[FLOAT16]})
     parts = config.split_k or _parts(rung, product, card)
-    if config == USUAL and _needs_a_plan(product, card, parts):
+    if config == USUAL and _needs_a_plan(product.workload, dtype, card, parts):
         return KernelChoice(product, ANY_SHAPE, None, 1)
     return KernelChoice(product, rung, stages, parts)
 
 
-def _needs_a_plan(product: Product, card: Card, parts: int) -> bool:
+def scaling_rung(operator: str, work: TilingProblem, dtype: DType, card: Card) -> GemmRung:
+    """The fastest for a product whose epilogue has scales."""
+    if _needs_a_plan(work, dtype, card, 1):
+        return ANY_SHAPE
+    return gemm_ladder.choose(operator, dtype, card)
+
+
+def _needs_a_plan(work: TilingProblem, dtype: DType, card: Card, parts: int) -> bool:
     """Whether gemm_any_shape will do better than the ladder's last rung with K in so many parts."""
-    work, pairs = product.workload, card.multiprocessors // 2
-    if ANY_SHAPE.refuses(product.a.dtype, card):
+    pairs = card.multiprocessors // 2
+    if ANY_SHAPE.refuses(dtype, card):
         return False
     if parts > 2 * MOST_BLOCKS and work.waves(64, 64, 1) * MOST_BLOCKS < pairs:
         return False  # no cluster can divide K among enough SMs

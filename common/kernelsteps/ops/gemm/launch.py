@@ -90,9 +90,11 @@ def _shared_out(
 def _launch_planned(
     call: Call, rung: GemmRung, product: Product, along_k: tuple[bool, bool]
 ) -> None:
-    dtype, epilogue = product.a.dtype, FUSED[FLOAT32]
+    dtype, scales = product.a.dtype, product.scales
+    epilogue = scales.struct if scales else FUSED[SUM_TYPES[dtype]]
     adds_matrix = product.beta != 0 or (product.bias and all(product.bias.strides[-2:]))
-    kinds = plans.Operands(*along_k, transposable=product.c.dtype.size == 2 and not adds_matrix)
+    transposable = dtype.size == product.c.dtype.size == 2 and not (adds_matrix or scales)
+    kinds = plans.Operands(*along_k, transposable, scaled=scales is not None)
     for piece in product.pieces(MAX_GRID[2], MAX_EXTENT):
         if rung.schedule:
             plan = plans.planned(rung.schedule, piece.workload, call.card)

@@ -56,6 +56,7 @@ ANY_SHAPE = replace(
     STREAM_K,
     file="common/kernels/gemm_any_shape.cu",
     idea="a plan for the shape: the tile, the cluster, and how K is divided",
+    types={FLOAT16: 90, BFLOAT16: 90, INT8: 90},
     signature=Signature.PLAN,
     cluster="1",
     box_rows=(BOX_A, BOX_B, BOX_C),

@@ -1,6 +1,6 @@
 """For gemm_any_shape: every way to lay a product out on the card, and the fastest by a formula.
 
-The formula's constants were fitted to some 10,000 timings of 328 random shapes, on an H200.
+The formula's constants were fitted to some 25,000 timings of 1,500 random shapes, on an H200.
 """
 
 import functools
@@ -13,23 +13,21 @@ import numpy as np
 from kernelsteps.ops.gemm.stream_k import LEAST_SHARE, MOST_STEPS, Sharing
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.clusters import clusters_at_once
 
 Numbers = Any  # one for a schedule, or an array with one for each of many schedules
 
 # The compiled variants: a tile's rows and columns, and how many blocks fit an SM.
 TILES = (
-    *((64, n, 2) for n in (32, 48, 64)),
-    *((64, n, 1) for n in range(80, 257, 16)),
+    *((64, n, 2) for n in range(32, 97, 16)),
+    *((64, n, 1) for n in (*range(80, 209, 16), 256)),
     *((128, n, 1) for n in range(64, 257, 16)),
     *((192, n, 1) for n in range(80, 193, 16)),
+    *((256, n, 1) for n in range(128, 177, 16)),
 )
 MOST_BLOCKS = 8  # of a cluster
+TWO_STRIPS = 256  # rows of a tile in which each warp has two
 WHOLE, EQUAL_PARTS, EVENLY = range(3)  # what becomes of the last wave's tiles
-
-# The SMs that clusters of each size can fill, on the cards that have 132. A cluster's SMs must be
-# in one group, and the groups' sizes leave some over.
-_ROOM_OF_132 = (0, 132, 132, 117, 120, 110, 102, 105, 120)
-_GROUPS = 8  # at most, on any Hopper card
 
 
 class Schedule(NamedTuple):
@@ -50,9 +48,14 @@ class Schedule(NamedTuple):
         return {"TILE_M": self.m, "TILE_N": self.n, "BLOCKS": self.blocks_per_sm}
 
     @property
+    def worker_blocks(self) -> Numbers:
+        """The blocks that load for each other, and so work as one."""
+        return self.cluster_m * self.cluster_n
+
+    @property
     def cluster(self) -> Numbers:
         """Its blocks."""
-        return self.cluster_m * self.cluster_n * self.parts
+        return self.worker_blocks * self.parts
 
 
 class Plan(NamedTuple):
@@ -62,6 +65,16 @@ class Plan(NamedTuple):
     tiles_m: Numbers  # how many workers' tiles cover a matrix
     tiles_n: Numbers
     sharing: Sharing
+
+    @property
+    def streams(self) -> Numbers:
+        """Whether workers share tiles through global memory."""
+        return (self.sharing.shared_tiles > 0) & (self.schedule.parts == 1)
+
+    @property
+    def pieces(self) -> Numbers:
+        """How many workers there are for each shared tile."""
+        return _ceil_div(self.sharing.sharers, np.maximum(self.sharing.shared_tiles, 1))
 
     @property
     def one_piece(self) -> Numbers:
@@ -76,16 +89,17 @@ class Operands(NamedTuple):
 
     a_along_k: bool = True
     b_along_k: bool = True
-    transposable: bool = True  # whether C has 16 bits, and no matrix is to be added to it
+    transposable: bool = True  # whether all have 16 bits, and no matrix is to be added to C
+    scaled: bool = False  # whether the epilogue has scales, which rules out swapping altogether
 
 
 def schedules(operands: Operands) -> Iterator[Schedule]:
     """All that the kernel can run."""
     for (m, n, blocks), swapped in itertools.product(TILES, (False, True)):
         tile = Schedule(m, n, blocks, swapped)
-        if not _suits(tile, operands):
+        if not _suits(tile, operands) or (swapped and operands.scaled):
             continue
-        if swapped:
+        if swapped and m < TWO_STRIPS:
             yield from (tile._replace(parts=parts) for parts in range(2, MOST_BLOCKS + 1))
         if swapped and not operands.transposable:
             continue
@@ -103,7 +117,8 @@ def _suits(tile: Schedule, operands: Operands) -> bool:
     if tile.swapped:
         m_along_k, n_along_k = n_along_k, m_along_k
     if n_along_k:
-        return bool(tile.swapped or tile.n >= 64)  # an outbox is that wide
+        # Without a swap, an outbox needs 64 columns, and more leave two blocks too short a ring.
+        return bool(tile.swapped or tile.n == 64 or (tile.n > 64 and tile.blocks_per_sm == 1))
     has_better = m_along_k and (tile.swapped or operands.transposable)  # it would only add variants
     return tile.n % 64 == 0 and not has_better
 
@@ -119,10 +134,7 @@ def _ceil_div(a: Numbers, b: Numbers) -> Numbers:
 
 
 def _clusters_at_once(size: Numbers, card: Card) -> Numbers:
-    if card.multiprocessors == _ROOM_OF_132[1]:
-        return np.take(_ROOM_OF_132, size) // size
-    left_over = _GROUPS * (size - 2 + size % 2)  # at worst, since a group's SMs come in pairs
-    return np.maximum((card.multiprocessors - left_over) // size, 1)
+    return np.take([clusters_at_once(one + 1, card) for one in range(MOST_BLOCKS)], size - 1)
 
 
 def _sides(schedule: Schedule, work: TilingProblem) -> tuple[Numbers, Numbers]:
@@ -150,42 +162,60 @@ def _planned(schedule: Schedule, work: TilingProblem, card: Card) -> Plan:
     return Plan(schedule, down, across, Sharing(*counts))
 
 
-def microseconds(plan: Plan, work: TilingProblem, card: Card) -> Numbers:
-    """An estimate: the slowest of five limits, and then what nothing hides."""
+def _limits(plan: Plan, work: TilingProblem, card: Card) -> tuple[Numbers, ...]:
+    """The microseconds that the main loop needs for each of five things."""
     schedule, (steps, whole, shared, sharers, workers) = plan.schedule, plan.sharing
     (rows, cols), area = _sides(schedule, work), schedule.m * schedule.n
-    worker_blocks = schedule.cluster_m * schedule.cluster_n
-    blocks = workers * worker_blocks
-    busiest = _ceil_div(whole, workers) * steps + _ceil_div(shared * steps, sharers)
-    # The kernel's kRoom, less its outputs, in rows of 128 bytes.
-    outputs = np.where(plan.one_piece, 0, 2 * schedule.m)
-    stages = ((228 // schedule.blocks_per_sm - 2) * 8 - outputs) // (schedule.m + schedule.n)
-    streams = (shared > 0) & (schedule.parts == 1)
-    out_of_step = streams & (sharers % np.maximum(shared, 1) > 0)  # then L2 serves fewer at once
-    readers: Numbers = np.where(rows > cols, plan.tiles_n, plan.tiles_m)  # of the larger operand
+    k_bytes, sms = float(work.batches * work.k_bytes), card.multiprocessors
+    multicast = schedule.worker_blocks > 1
 
-    # The more clusters read a tile at the same time, the less each of them costs L2.
-    from_l2 = work.batches * work.k_bytes * (rows * plan.tiles_n**0.75 + cols * plan.tiles_m**0.75)
-    from_dram = work.batches * (work.k_bytes * (work.m + work.n) + 2 * work.m * work.n)
-    flops = work.batches * work.m * work.n * work.k_bytes
-    limits = (
-        busiest * area / 56_500,  # the busiest block's tensor cores
-        busiest * (0.055 + 0.815 / (stages - 1)),  # the latency of its loads
-        from_dram / (0.955e-6 * card.bandwidth) * np.where(readers > 1, 1.3, 1),
-        from_l2 / 57_000 / card.multiprocessors * (1 + 0.22 * out_of_step) * (2 - work.whole_lines),
-        flops / 7.36e6 / card.multiprocessors,  # the card's power
-    )
-    main_loop = sum(limit**5 for limit in limits) ** 0.2  # limits that are close hinder each other
+    busiest = _ceil_div(whole, workers) * steps + _ceil_div(shared * steps, sharers)  # in steps
+    tensor_cores = busiest * area / 55_500
+
+    # The kernel's kRoom, less its outputs, in rows of 128 bytes.
+    warps = np.where(schedule.m == TWO_STRIPS, 8, schedule.m // 16)
+    outputs = np.where(plan.one_piece, 0, 32 * warps)
+    stages = ((228 // schedule.blocks_per_sm - 2) * 8 - outputs) // (schedule.m + schedule.n)
+    latency = busiest * (0.069 + np.where(multicast, 0.757, 0.66) / (stages - 1))
+
+    # DRAM is at its fastest if every SM asks for data, with a long ring, and each byte only once.
+    from_dram = k_bytes * (work.m + work.n) + work.batches * 2 * work.m * work.n
+    readers = np.where(rows > cols, plan.tiles_n, plan.tiles_m)  # of the larger operand
+    idle = np.maximum(1 - workers * schedule.worker_blocks / sms, 0)
+    slowness = 1 + 0.2 * idle + 0.062 * (schedule.blocks_per_sm > 1) + np.where(multicast, 0, 0.015)
+    dram = from_dram * slowness * np.where(readers > 1, 1.25, 1) / (0.963e-6 * card.bandwidth)
+
+    # The more clusters read a tile at the same time, the less each of them costs L2. A multicast
+    # gains less from that, and so does a product whose every tile is in pieces.
+    growth = 0.73 + 0.035 * np.log2(np.where(whole, 1, np.minimum(plan.pieces, 8)))
+    for_m = rows * plan.tiles_n ** (growth + 0.13 * (schedule.cluster_n > 1))
+    for_n = cols * plan.tiles_m ** (growth + 0.13 * (schedule.cluster_m > 1))
+    out_of_step = plan.streams & (sharers % np.maximum(shared, 1) > 0)
+    l2 = k_bytes * (for_m + for_n) * (1 + 0.16 * out_of_step) * (2 - work.whole_lines) / 53_700
+
+    # Energy. Each wgmma also reads its A again and works beyond the edges, and TMA fills the rings.
+    down, across = plan.tiles_m * schedule.cluster_m, plan.tiles_n * schedule.cluster_n
+    products = work.m * work.n * (0.54 + 12.6 / schedule.n) + 0.46 * down * across * area
+    power = k_bytes * (products + 9.8 * (rows * across + cols * down)) / 8.15e6
+    return tensor_cores, latency, dram, l2 / sms, power / sms
+
+
+def microseconds(plan: Plan, work: TilingProblem, card: Card) -> Numbers:
+    """An estimate: the slowest of the limits, and then what nothing hides."""
+    schedule, (_, whole, shared, _, workers) = plan.schedule, plan.sharing
+    (_, cols), area = _sides(schedule, work), schedule.m * schedule.n
+    # Limits that are close hinder each other.
+    main_loop = sum(limit**6 for limit in _limits(plan, work, card)) ** (1 / 6)
 
     # A kernel starts sooner if it can set up beside the one before it.
-    half_empty = 2 * blocks <= card.multiprocessors
-    start = np.where(schedule.blocks_per_sm > 1, 1.2, np.where(half_empty, 1.8, 2.6))
-    epilogues = area * (25e-6 + 46e-6 * (_ceil_div(whole + shared, workers) - 1))
-    in_cluster = 0.77 + 116e-6 * schedule.m * np.minimum(schedule.n, cols)
-    pieces = _ceil_div(sharers, np.maximum(shared, 1))
-    in_memory = 0.49 + 54e-6 * area + pieces * np.maximum(43e-6 * area, 0.4)
-    adding = in_cluster * (schedule.parts > 1) + in_memory * streams
-    return start + 0.47 * (worker_blocks > 1) + main_loop + epilogues + adding
+    half_empty = 2 * workers * schedule.worker_blocks <= card.multiprocessors
+    start = np.where(schedule.blocks_per_sm > 1, 1.02, np.where(half_empty, 1.35, 2.2))
+    start += 0.3 * (schedule.worker_blocks > 1)
+    epilogues = area * (36e-6 + 45e-6 * (_ceil_div(whole + shared, workers) - 1))
+    in_cluster = 0.38 + 0.06 * schedule.parts + 128e-6 * schedule.m * np.minimum(schedule.n, cols)
+    in_memory = 86e-6 * area + plan.pieces * np.maximum(45e-6 * area, 0.4)
+    adding = in_cluster * (schedule.parts > 1) + in_memory * plan.streams
+    return start + main_loop + epilogues + adding
 
 
 def _is_sensible(plan: Plan, work: TilingProblem, card: Card) -> Numbers:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
-from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm import launch as gemm_launch
 from kernelsteps.ops.gemm.other_kernels import has_mma
 from kernelsteps.ops.gemm.product import Outliers, Product
@@ -52,8 +51,8 @@ def run(call: Call, layer: LinearOperands, stored: View, threshold: float) -> No
     if finishes_in_epilogue(product, call.card):
         epilogue = Outliers(x, weights, scales, weight_scales, layer.bias)
         epilogue = _with_gathered(call, epilogue, mask) if mask else epilogue
-        rung = gemm_ladder.choose("linear", INT8, call.card).of_this_version()
-        gemm_launch.run(call, rung, replace(product, scales=epilogue))
+        rung = gemm_dispatch.scaling_rung("linear", product.workload, INT8, call.card)
+        gemm_launch.run(call, rung.of_this_version(), replace(product, scales=epilogue))
         return
 
     gemm_dispatch.run("linear", call, replace(product, c=(sums := call.scratch((m, n), INT32))))

@@ -5,8 +5,10 @@ Beside them stands a kernel for many 16-bit rows on Hopper, which no lesson show
 
 import functools
 
+from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import ladder as gemm_ladder
 from kernelsteps.ops.gemm.product import SCALES
+from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.ops.linear import expanding
 from kernelsteps.ops.linear.layer import LinearRung, MmaTiling, Shape, hopper_rung, in_one_wave
 from kernelsteps.ops.linear.w4a16_ladder import WgmmaTiling
@@ -79,4 +81,5 @@ def choose(
     needs_widening = bits < 8 * dtype.size
     if prepared and rows <= (128 if needs_widening else 16):
         return FEW_ROWS
-    return gemm_ladder.choose("quantized_gemm", dtype, card)
+    work = TilingProblem(1, rows, shape[1], shape[2] * dtype.size, whole_lines=True)
+    return gemm_dispatch.scaling_rung("quantized_gemm", work, dtype, card)
