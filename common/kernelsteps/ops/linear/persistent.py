@@ -15,6 +15,7 @@ from kernelsteps.quant.ggml import Q4_0
 from kernelsteps.quant.tiles import PACKED, PACKED_K, PACKED_ROWS
 from kernelsteps.runtime.call import Call
 from kernelsteps.runtime.cards import Card
+from kernelsteps.runtime.clusters import clusters_at_once
 from kernelsteps.runtime.dtypes import BFLOAT16, FLOAT16, DType
 from kernelsteps.runtime.spec import macro_options
 from kernelsteps.runtime.structs import Struct
@@ -36,9 +37,7 @@ TOKENS = range(32, 257, 16)  # that a tile may have. The kernel has a variant fo
 ROW_MULTIPLE = 8  # TMA writes y, whose rows must be whole chunks of 16 bytes
 _GROUP_ROWS = 64  # of the weights, for one warpgroup
 _LAUNCH_TOKENS = 8192  # with more at once, too few blocks would find each other's x in L2
-# Each size of cluster, and the share of the SMs that such clusters can fill. Their SMs must be
-# close together, so the larger ones leave some over.
-_CLUSTERS = {2: 1.0, 3: 0.87, 4: 0.87, 8: 0.87}
+_SPLITS = 2, 3, 4, 8  # the sizes of the clusters that may divide K
 _LEAST_PART = 4 * PACKED_K  # of K for a block of a cluster: the deepest stage
 
 
@@ -101,8 +100,8 @@ class Planner:
             waves = math.ceil(fewest * token_tiles / sms)
             yield Division(rows, fewest, tokens)
             yield Division(rows, min(groups, waves * sms // token_tiles), tokens)  # full waves
-            for split, share in _CLUSTERS.items():  # one wave, of the smallest tiles that allow it
-                room = int(share * sms) // split // token_tiles
+            for split in _SPLITS:  # one wave, of the smallest tiles that allow it
+                room = clusters_at_once(split, self.card) // token_tiles
                 if room >= fewest and self.k >= _LEAST_PART * split:
                     groups_a_tile = math.ceil(groups / room)
                     yield Division(rows, math.ceil(groups / groups_a_tile), tokens, split)
