@@ -25,7 +25,7 @@ constexpr int kConsumers = kConsumerWarps * kWarpSize;
 // Two more warps are the producers. Only four together can give their registers to the others.
 constexpr bool kReallocateRegisters = kTileM * kTileN > 128 * 128;
 constexpr int kThreads = kConsumers + (kReallocateRegisters ? 4 : 2) * kWarpSize;
-constexpr int kProducerRegisters = 56;
+constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = consumer_registers(kConsumers, kProducerRegisters);
 constexpr int kEarlySteps = 4;  // that L2 fetches while the kernel before finishes
 
@@ -145,7 +145,7 @@ __device__ void multiply(Shared& shared, const Block& block, Ring& ring, Piece p
     for (int s = 0; s < kStrips; ++s) {
       shared.stages[ring.slot].multiply(acc[s], s * kGroups + warp / 4, step > piece.begin);
     }
-    wgmma_wait<kStrips>();
+    wgmma_wait<kStrips>();  // each strip's product is a group, so the step before has finished
     if (step > piece.begin) release(previous);
     previous = ring.slot;
   }
@@ -181,9 +181,9 @@ __device__ auto& apply(const Scaling& epilogue, Strip& acc, const Matrix<Output>
   return epilogue.apply(acc, C, batch, top, left);
 }
 
-template <typename Ending>
+template <typename Last>  // which is Ending. Only a template can leave out what does not suit it
 __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>& C,
-                        const Ending& epilogue) {
+                        const Last& epilogue) {
   const GemmPlan& plan = block.plan;
   const int warp = warp_index();
   Outbox outbox{shared.outputs[warp]};
@@ -225,7 +225,7 @@ __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>
     multiply(shared, block, ring, piece, acc);
     if (plan.one_piece) consumers_sync();  // the epilogue may now write over the stages
 
-    if constexpr (kSameType<Ending, Fused> && kStrips == 1) {
+    if constexpr (kSameType<Last, Fused> && kStrips == 1) {  // the others' plans have one part
       if (plan.parts > 1) {
         const auto [batch, row, col] = corner;
         return shared.cluster_sum.add_and_store(acc[0], plan.parts, C, batch, col, row, epilogue);

@@ -2,7 +2,7 @@
 //
 // Consumers leave their results in shared memory and go back to work while TMA stores them. Two
 // blocks, one above the other in C, need the same tile of B, so each fetches half of it for both.
-// This is the rung that the library runs: it also takes its tile size from the shape, and sets up
+// The library runs this rung too, so it also takes its tile size from the shape, and sets up
 // while the kernel before it finishes.
 
 #include "gemm/hopper_tiles.cuh"

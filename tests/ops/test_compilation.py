@@ -90,6 +90,15 @@ def test_the_largest_tiles_of_a_plan_leave_registers_for_a_bias_and_gelu(tile):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("tile", [(128, 256, 1), (192, 192, 1), (256, 128, 1)], ids=str)
+def test_they_also_leave_registers_for_scales_and_for_the_producers_of_any_layout(tile):
+    rung, schedule = other_kernels.ANY_SHAPE, plans.Schedule(*tile)
+    scales = {"output": dtypes.FLOAT32, "more": ("-DEPILOGUE=Scales",)}
+    assert_in_registers(build(rung, dtypes.INT8, H100, tiling=schedule, **scales))
+    assert_in_registers(build(rung, dtypes.FLOAT16, H100, along_k=(False, False), tiling=schedule))
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("rung", [rung for rung in LADDER if rung.pipelined], ids=lambda r: r.name)
 def test_each_depth_takes_more_shared_memory(rung):
     kernels = [build(rung, next(iter(rung.types)), H100, stages=stages) for stages in DEPTHS]

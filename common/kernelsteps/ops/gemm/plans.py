@@ -180,7 +180,7 @@ def _limits(plan: Plan, work: TilingProblem, card: Card) -> tuple[Numbers, ...]:
 
     # DRAM is at its fastest if every SM asks for data, with a long ring, and each byte only once.
     from_dram = k_bytes * (work.m + work.n) + work.batches * 2 * work.m * work.n
-    readers = np.where(rows > cols, plan.tiles_n, plan.tiles_m)  # of the larger operand
+    readers: Numbers = np.where(rows > cols, plan.tiles_n, plan.tiles_m)  # of the larger operand
     idle = np.maximum(1 - workers * schedule.worker_blocks / sms, 0)
     slowness = 1 + 0.2 * idle + 0.062 * (schedule.blocks_per_sm > 1) + np.where(multicast, 0, 0.015)
     dram = from_dram * slowness * np.where(readers > 1, 1.25, 1) / (0.963e-6 * card.bandwidth)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import launch as gemm_launch
-from kernelsteps.ops.gemm.other_kernels import has_mma
+from kernelsteps.ops.gemm import plans
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE, has_mma
 from kernelsteps.ops.gemm.product import Outliers, Product
 from kernelsteps.ops.linear.layer import LinearOperands
 from kernelsteps.primitives.rung import Rung
@@ -69,7 +70,11 @@ def finishes_in_epilogue(product: Product, card: Card) -> bool:
     if 1 in y.shape:  # that is a GEMV
         return False
     in_int32 = replace(product, c=y._replace(dtype=INT32))
-    return gemm_dispatch.choose("linear", in_int32, card).parts <= _MOST_PARTS
+    choice = gemm_dispatch.choose("linear", in_int32, card)
+    if choice.rung is ANY_SHAPE:
+        plan = plans.best(product.workload, plans.Operands(transposable=False), card)
+        return bool(plan.schedule.parts <= 2 * _MOST_PARTS)  # stream-K makes up for a few more
+    return choice.parts <= _MOST_PARTS
 
 
 def _outlier_mask(call: Call, x: View, threshold: float) -> View:

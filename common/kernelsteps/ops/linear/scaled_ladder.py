@@ -7,6 +7,7 @@ import functools
 
 from kernelsteps.ops.gemm import dispatch as gemm_dispatch
 from kernelsteps.ops.gemm import ladder as gemm_ladder
+from kernelsteps.ops.gemm.other_kernels import ANY_SHAPE
 from kernelsteps.ops.gemm.product import SCALES
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from kernelsteps.ops.linear import expanding
@@ -62,7 +63,7 @@ WGMMA = hopper_rung(
 )
 ScaledRung = gemm_ladder.GemmRung | LinearRung
 LADDER: list[ScaledRung] = [*(rung for rung in gemm_ladder.LADDER if rung.epilogue), FEW_ROWS]
-FORCEABLE = (*LADDER, WGMMA)
+FORCEABLE = (*LADDER, WGMMA, ANY_SHAPE)
 
 
 def choose(
