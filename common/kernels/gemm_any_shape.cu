@@ -80,20 +80,31 @@ __device__ bool elect_one() {
   return elected;
 }
 
+// After this the mbarriers are ready, in all the blocks that load for each other. The producers
+// come here as late as they can: until their first load, the whole SM waits for them.
+__device__ void wait_for_barriers(const Block& block) {
+  sync_threads(5, kConsumers + 2 * kWarpSize);
+  if (block.blocks > 1) cluster_sync();
+}
+
 // By one thread. Each operand has its own, since one could not issue a small tile's loads in time.
 template <typename Tile>
-__device__ void produce(Shared& shared, const Block& block, bool is_a, Tile Tiles::* operand) {
+__device__ void produce(Shared& shared, const Block& block, const OperandMaps& maps, bool is_a,
+                        Tile Tiles::* operand) {
   const OperandStream& stream = is_a ? block.plan.a : block.plan.b;
   const int own = is_a ? block.across : block.down;
   const uint16_t ranks = is_a ? block.same_row() : block.same_column();
+  prefetch(maps.usual);
   Ring ring(block.plan);
   bool started = false;
   block.for_each_piece([&](Piece piece, TileCorner corner) {
-    const TileLoads<Tile> loads(stream, corner.batch, is_a ? corner.row : corner.col, own, ranks);
-    if (!started) {
+    const TileLoads<Tile> loads(stream, maps, corner.batch, is_a ? corner.row : corner.col, own,
+                                ranks);
+    if (!started) {  // a plan gives every block at least one piece
       if (loads.boxes > 0) prefetch(*loads.map);
       const int end = min(piece.end, piece.begin + kEarlySteps);
       for (int step = piece.begin; stream.read_once && step < end; ++step) loads.prefetch(step);
+      wait_for_barriers(block);
       wait_for_previous_kernel();
       started = true;
     }
@@ -183,7 +194,7 @@ __device__ auto& apply(const Scaling& epilogue, Strip& acc, const Matrix<Output>
 
 template <typename Last>  // which is Ending. Only a template can leave out what does not suit it
 __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>& C,
-                        const Last& epilogue) {
+                        const TensorMap& c_map, const Last& epilogue) {
   const GemmPlan& plan = block.plan;
   const int warp = warp_index();
   Outbox outbox{shared.outputs[warp]};
@@ -208,9 +219,9 @@ __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>
     const int row = tile_row + 16 * strip;
     auto& results = apply(epilogue, acc, C, plan.swapped, batch, row, col);
     if constexpr (sizeof(Element) == 2 && sizeof(Output) == 2) {
-      if (plan.swapped) return transposing.send(results, plan.c, batch, col, row);
+      if (plan.swapped) return transposing.send(results, c_map, batch, col, row);
     }
-    if constexpr (kTileN >= 64) outbox.send(results, plan.c, batch, row, col);
+    if constexpr (kTileN >= 64) outbox.send(results, c_map, batch, row, col);
   };
 
   Ring ring(plan);
@@ -238,31 +249,29 @@ __device__ void consume(Shared& shared, const Block& block, const Matrix<Output>
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
-    gemm_any_shape(const __grid_constant__ GemmPlan plan, Matrix<Output> C, Ending epilogue) {
+    gemm_any_shape(const __grid_constant__ GemmPlan plan, Matrix<Output> C, Ending epilogue,
+                   const __grid_constant__ GemmMaps maps) {
   Shared& shared = dynamic_shared<Shared>();
-  const Block block(plan, C.batches);
+  const Block block(plan);
   const int warp = warp_index();
-  if (threadIdx.x < kMostStages) {
-    shared.full[threadIdx.x].init(2);
-    shared.empty[threadIdx.x].init(block.blocks * kConsumerWarps);
+  if (threadIdx.x == 0) {  // a thread for each would be slower: a warp's lanes must take turns
+    for (Mbarrier& barrier : shared.full) barrier.init(2);
+    for (Mbarrier& barrier : shared.empty) barrier.init(block.blocks * kConsumerWarps);
     publish_mbarriers();
   }
-  if (threadIdx.x == 1 * kWarpSize) prefetch(plan.c);
-  if (threadIdx.x == 2 * kWarpSize) prefetch(plan.a.map);
-  if (threadIdx.x == 3 * kWarpSize) prefetch(plan.b.map);
-  __syncthreads();
-  if (block.blocks > 1) cluster_sync();  // the other blocks' barriers are ready too
 
   if (warp >= kConsumerWarps) {
     if constexpr (kReallocateRegisters) give_up_registers<kProducerRegisters>();
     if (warp > kConsumerWarps + 1 || !elect_one()) return;
     if (warp == kConsumerWarps) {
-      produce(shared, block, true, &Tiles::a);
+      produce(shared, block, maps.a, true, &Tiles::a);
     } else {
-      produce(shared, block, false, &Tiles::b);
+      produce(shared, block, maps.b, false, &Tiles::b);
     }
   } else {
+    if (threadIdx.x == kWarpSize) prefetch(maps.c);
+    wait_for_barriers(block);
     if constexpr (kReallocateRegisters) claim_registers<kConsumerRegisters>();
-    consume(shared, block, C, epilogue);
+    consume(shared, block, C, maps.c, epilogue);
   }
 }

@@ -8,12 +8,15 @@
 
 #include <gemm/hopper_tiles.cuh>
 
+struct OperandMaps {
+  TensorMap usual;  // its box is one receiver's part of a tile's box
+  TensorMap edge;   // the same, with only the rows that are left at the matrix's edge, if any
+};
+
 struct OperandStream {
-  TensorMap map;       // its box is one receiver's part of a tile's box
-  TensorMap edge_map;  // the same, with only the rows that are left at the matrix's edge, if any
-  int extent;          // the operand's M or N
-  int receivers;       // 1, 2 or 4 blocks of a cluster need the same tile. Each fetches for all
-  int read_once;       // whether no other cluster needs the tile, so that L2 need not keep it
+  int extent;     // the operand's M or N
+  int receivers;  // 1, 2 or 4 blocks of a cluster need the same tile. Each fetches for all
+  int read_once;  // whether no other cluster needs the tile, so that L2 need not keep it
 
   // Dividing by `receivers` is a shift by so much. A real division would delay the first load.
   __device__ int log2_receivers() const { return receivers / 2; }
@@ -40,7 +43,8 @@ struct TileLoads {
   uint64_t evict_first;
 
   // This block is number `own` among the receivers.
-  __device__ TileLoads(const OperandStream& stream, int batch, int first, int own, uint16_t ranks)
+  __device__ TileLoads(const OperandStream& stream, const OperandMaps& maps, int batch, int first,
+                       int own, uint16_t ranks)
       : batch(batch), first(first), ranks(stream.receivers > 1 ? ranks : 0) {
     const int rows = filled_rows<Tile>(stream, first);
     const int share = Tile::kBoxRows >> stream.log2_receivers();
@@ -48,10 +52,10 @@ struct TileLoads {
     bytes = rows * kRowBytes;
     if constexpr (Tile::kIsAlongK) {
       boxes = rows > part ? 1 : 0;
-      map = rows < part + share ? &stream.edge_map : &stream.map;
+      map = rows < part + share ? &maps.edge : &maps.usual;
     } else {
       boxes = rows / Tile::kBoxRows;
-      map = &stream.map;
+      map = &maps.usual;
     }
     read_once = stream.read_once;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelsteps.bench.suites import gemm_draw
-from kernelsteps.ops.gemm import plans
+from kernelsteps.ops.gemm import any_shape, plans
 from kernelsteps.ops.gemm.plans import Operands
 from kernelsteps.ops.gemm.tilings import TilingProblem
 from tests.support import H100
@@ -43,6 +43,7 @@ def test_any_plan_covers_the_product_in_one_wave_of_blocks(m, n, k, batches, ope
     )
     assert whole + shared == batches * plan.tiles_m * plan.tiles_n
     assert blocks(plan) <= sms
+    assert workers <= max(whole, sharers)  # a block without a piece would wait for ever
     assert not shared or shared < sharers <= min(workers, shared * steps)
     assert shared * steps * sharers < 2**32
     assert operands.transposable or not schedule.swapped or schedule.parts > 1
@@ -53,6 +54,14 @@ def test_any_plan_covers_the_product_in_one_wave_of_blocks(m, n, k, batches, ope
 def test_a_thousand_random_shapes_need_at_most_40_variants():
     tiles = {best(*shape).schedule[:3] for shape in itertools.islice(gemm_draw.shapes(1), 1000)}
     assert len(tiles) < 40  # gemm_cluster's largest tile is one more
+
+
+@given(st.integers(1, 2**31), st.integers(0, 2**31 - 1))
+def test_a_reciprocal_divides_exactly(value, n):
+    _, reciprocal, shift = any_shape.divisor(value)
+    assert reciprocal < 2**32
+    for one in (n, max(n - n % value - 1, 0), 2**31 - 1):
+        assert one * reciprocal >> shift == one // value
 
 
 def test_few_tiles_with_a_long_k_are_divided_in_a_cluster():

@@ -42,7 +42,7 @@ class Signature(enum.Enum):
     MATRICES = "A, B, C as Matrix structs"
     TENSOR_MAPS = "tensor maps of A, B and perhaps C, then C as a Matrix, and K"
     STREAM_K = "the same, with a StreamK in place of K"
-    PLAN = "a GemmPlan, and C as a Matrix"
+    PLAN = "a GemmPlan, and C as a Matrix. Its tensor maps come last of all"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -60,7 +60,8 @@ ANY_SHAPE = replace(
     signature=Signature.PLAN,
     cluster="1",
     box_rows=(BOX_A, BOX_B, BOX_C),
-    structs=(any_shape.PLAN,),
+    constants=(any_shape.BAND,),
+    structs=(any_shape.PLAN, any_shape.MAPS),
     pipelined=False,
     fused=True,
 )
