@@ -38,6 +38,7 @@ def test_a_copy_has_every_file_that_a_cell_names():
         (path.parent / name).resolve()
         for path in NOTEBOOKS
         for cell in nbformat.read(path, 4).cells
+        if cell.cell_type == "code"  # the prose also names what `make run` writes
         for name in re.findall(r'"([\w./-]+\.\w+)"', cell.source)
     }
     data = {file for file in named if file.is_file()}

@@ -14,6 +14,7 @@ from kernelsteps.model.dispatch import fastest_decoder
 from kernelsteps.model.recording import Recordings
 from kernelsteps.model.session import Sampling, Session
 from kernelsteps.ops.ladders import LADDERS
+from kernelsteps.runtime import sources
 from kernelsteps.runtime.call import watching
 from tests.model.test_llama import exact
 
@@ -93,6 +94,7 @@ def test_only_the_courses_kernels_compute(decoder):
         list(answer(decoder, 3))
     ran = {e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA}
     ours = {rung.name for ladder in LADDERS.values() for rung in ladder}
+    ours |= {file.stem for file in (sources.BUNDLED / "common/kernels").glob("*.cu")}
     assert {"rope_cache", "sample"} <= ran
     # The cache starts as torch's zeros, and tokens are copied in and out.
     assert [

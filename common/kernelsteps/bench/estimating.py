@@ -75,7 +75,7 @@ def _sampling_doubts(sample: Sample) -> Iterator[str]:
             "how long one waits for another."
         )
     elif sample.code.reads_data:
-        yield f"The estimate holds for this data, on which branches or addresses depend.{few}"
+        yield f"Some branches or addresses depend on the data, so other data may be slower.{few}"
     elif sample.uneven and few:
         yield f"The estimate is for {what} that differ in their work.{few}"
     elif sample.singles_out and sample.code.loops and few:

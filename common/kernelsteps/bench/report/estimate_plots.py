@@ -27,7 +27,14 @@ def _caption(figure: Figure, races: Sequence[EstimatedRace]) -> None:
     figure.set_figheight(height + added)
     share = added / (height + added)
     figure.set_layout_engine("constrained", rect=(0, share, 1, 1 - share))
-    figure.text(0.01, 0.01, "\n".join(lines), fontsize=8, color="#555555", parse_math=False)
+    figure.text(
+        0.01,
+        0.05 / (height + added),
+        "\n".join(lines),
+        fontsize=8,
+        color="#555555",
+        parse_math=False,
+    )
 
 
 def _label(axes: Axes, x: float, y: float, text: str) -> None:
@@ -65,7 +72,7 @@ def _bars(axes: Axes, race: EstimatedRace, times: Race | None, rows: Sequence[Ro
         axes.text(peer, 0.99, f" {label}", transform=above, va="top", fontsize=8)
     axes.set(xlim=(0, 1.17 * axes.get_xlim()[1]), ylim=(len(rows) - 0.4, -0.95), xlabel=unit(race))
     axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
-    title = f"{race.dtype}, {shape_name(race.shape)}"
+    title = f"{race.dtype}, {shape_name(race.shape)}, {race.layout}"
     axes.set_title(title, loc="left", fontsize=11, weight="bold")
 
 

@@ -64,7 +64,7 @@ def _name_rows(axes: Axes, race: Race) -> None:
     names = [entry.kernel for entry in race.entries]
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.4, -0.6)
-    title = f"{race.dtype}, {shape_name(race.shape)}"
+    title = f"{race.dtype}, {shape_name(race.shape)}, {race.layout}"
     axes.set_title(title, loc="left", fontsize=11, weight="bold")
 
 
@@ -202,7 +202,8 @@ def by_tokens(races: Sequence[Race], card: str) -> Picture:
                 style = styles.get(entry.kernel, f"{marker(entry.kernel)}-")
                 curve = entry.kernel, style, colour(entry.kernel)
                 curves.setdefault(curve, []).append((race.shape[0], ratio))
-    title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}, on {card}"
+    activations = " and Q8_1 activations" * (races[0].ladder == "w4a8")
+    title = f"Q4_0 weights of {shape_name(races[0].shape[1:])}{activations}, on {card}"
     return _speedups(curves, f"{races[0].dtype} {races[0].peer.kernel}", title)
 
 
