@@ -208,7 +208,9 @@ def microseconds(plan: Plan, work: TilingProblem, card: Card) -> Numbers:
     main_loop = sum(limit**6 for limit in _limits(plan, work, card)) ** (1 / 6)
 
     # A kernel starts sooner if it can set up beside the one before it.
-    start = np.where(schedule.blocks_per_sm > 1, 1.0, 1.35) + 0.2 * (schedule.worker_blocks > 1)
+    half_empty = 2 * workers * schedule.worker_blocks <= card.multiprocessors
+    start = np.where(schedule.blocks_per_sm > 1, 1.02, np.where(half_empty, 1.35, 2.2))
+    start += 0.3 * (schedule.worker_blocks > 1)
     epilogues = area * (36e-6 + 45e-6 * (_ceil_div(whole + shared, workers) - 1))
     in_cluster = 0.38 + 0.06 * schedule.parts + 128e-6 * schedule.m * np.minimum(schedule.n, cols)
     in_memory = 86e-6 * area + plan.pieces * np.maximum(45e-6 * area, 0.4)
