@@ -135,7 +135,8 @@ def test_each_row_fits_on_a_line_of_a_narrow_terminal(estimates, monkeypatch, ca
         monkeypatch.setattr(module, "console", narrow)
     shapes = {race.shape for race in STORED.races if race.kind == "rungs"}
     own = [race for race in estimates if race.shape in shapes]  # the others are a lesson's
-    results = STORED.model_copy(update={"estimates": own})
+    races = [race for race in STORED.races if race.ladder != "gemm_draw"]  # it has its own table
+    results = STORED.model_copy(update={"races": races, "seed": None, "estimates": own})
     measuring._print_results(results, every_table=False)
     lines = capsys.readouterr().out.splitlines()
     for row in page.stage_table(results).rows:

@@ -86,7 +86,7 @@ def test_a_chase_takes_the_latency_of_where_it_finds_its_data(stride, lines, war
     links = ((np.arange(stride * lines) + stride) % (stride * lines)).astype(np.int32)
     found = estimate(chase, 1, 1, links, 2000, warm=warm)
     assert cycles(found) / 2000 == approx(latency + 10, rel=0.12)
-    assert "this data" in found.doubts[0]
+    assert "depend on the data" in found.doubts[0]
 
 
 def test_bank_conflicts_are_charged_to_their_line():
